@@ -1,0 +1,73 @@
+"""Times whole processes side by side, and samples their private memory (Linux only)."""
+
+from __future__ import annotations
+
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+TOOL = [sys.executable, "-m", "onnx_gpt2_tools"]
+Command = Sequence[object]
+
+
+@dataclass(frozen=True)
+class Measurement:
+    seconds: float
+    megabytes: float  # peak RssAnon, summed over the process and its children
+    stdout: str
+
+
+def python(code: str, *arguments: object) -> Command:
+    return [sys.executable, "-c", code, *arguments]
+
+
+def _private_kilobytes(pid: int) -> int:
+    try:
+        status = Path(f"/proc/{pid}/status").read_text().splitlines()
+        children = [
+            child for task in Path(f"/proc/{pid}/task").glob("*/children") for child in task.read_text().split()
+        ]
+    except OSError:  # it has just ended
+        return 0
+    own = sum(int(line.split()[1]) for line in status if line.startswith("RssAnon:"))
+    return own + sum(_private_kilobytes(int(child)) for child in children)
+
+
+def measure(command: Command) -> Measurement:
+    with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:
+        start, peak = time.perf_counter(), 0
+        process = subprocess.Popen([str(word) for word in command], stdout=out, stderr=err)
+        while process.poll() is None:
+            peak = max(peak, _private_kilobytes(process.pid))
+            time.sleep(0.01)
+        seconds = time.perf_counter() - start
+        out.seek(0)
+        err.seek(0)
+        if process.returncode:
+            sys.exit(f"{command} failed:\n{err.read()[-2000:]}")
+        return Measurement(seconds, peak * 1024 / 1e6, out.read())
+
+
+def side_by_side(commands: Mapping[str, Callable[[Path], Command]], rounds: int = 3) -> dict[str, Measurement]:
+    """Run the commands in turn, each given an empty folder, and print median times as ratios to the first."""
+    runs: dict[str, list[Measurement]] = {label: [] for label in commands}
+    for _ in range(rounds):
+        for label, command in commands.items():
+            with tempfile.TemporaryDirectory() as folder:
+                runs[label].append(measure(command(Path(folder))))
+    results = {
+        label: Measurement(
+            statistics.median(run.seconds for run in each), max(run.megabytes for run in each), each[-1].stdout
+        )
+        for label, each in runs.items()
+    }
+    peer = next(iter(results.values()))
+    print("| command | seconds | ratio | private MB |\n| --- | ---: | ---: | ---: |")
+    for label, result in results.items():
+        print(f"| {label} | {result.seconds:.2f} | {result.seconds / peer.seconds:.2f} | {result.megabytes:,.0f} |")
+    return results

@@ -1,0 +1,56 @@
+"""The `onnx-gpt2` command. Commands import their libraries when run, so that `--help` is instant."""
+
+from __future__ import annotations
+
+import signal
+import sys
+from typing import Any
+
+import click
+
+from ..errors import InputError, RefusedError, ToolError
+from . import gpt2, terminal
+
+_INTERRUPTED = 130
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except ToolError as error:
+            message, status = str(error), error.exit_status
+        except BrokenPipeError:
+            raise  # click ends quietly
+        except OSError as error:
+            message, status = str(error), InputError.exit_status
+        except MemoryError:
+            message, status = "Out of memory.", RefusedError.exit_status
+        except KeyboardInterrupt:
+            message, status = "Interrupted.", _INTERRUPTED
+        terminal.progress(f"Error: {message}")
+        ctx.exit(status)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(package_name="onnx-gpt2-tools")
+def cli() -> None:
+    """ONNX graph surgery that cannot silently break a model, and GPT-2's weights in any format.
+
+    \b
+    Exit status:
+      0  done, and verified unless --no-verify
+      1  behaviour differs
+      2  bad usage, or a file that cannot be read or written
+      3  refused: the model cannot be converted, or cannot be verified
+    """
+
+
+for command in gpt2.COMMANDS:
+    cli.add_command(command)
+
+
+def main() -> None:
+    # Unwinding on SIGTERM, as on Ctrl-C, removes half-written files.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    cli()

@@ -1,0 +1,165 @@
+"""Edits to an onnx-ir model that keep names unique, outputs named and constants shared."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from .values import all_graphs, is_used, roots, subgraphs, walk
+
+
+def require_ir_version(model: ir.Model, version: int) -> None:
+    """Raise the IR version to at least `version`."""
+    if model.ir_version < 4 <= version:
+        # IR 3 lists every weight as an input. Left there, they would become overridable.
+        for graph in all_graphs(model):
+            kept = [value for value in graph.inputs if not value.is_initializer()]
+            graph.inputs.clear()
+            graph.inputs.extend(kept)
+    model.ir_version = max(model.ir_version, version)
+
+
+class Editor:
+    def __init__(self, model: ir.Model) -> None:
+        self.model = model
+        self._suffixes: Counter[str] = Counter()
+        self._constants: dict[tuple[object, ...], ir.Value] = {}
+        self._made: set[ir.Value] = set()
+        self._function_of = {
+            graph: root
+            for root in roots(model)[1:]
+            for graph in (root, *(body for node in walk(root) for body in subgraphs(node)))
+        }
+
+    @cached_property
+    def _taken(self) -> set[str | None]:
+        names: set[str | None] = set()
+        for graph in all_graphs(self.model):
+            names.update(graph.initializers, (value.name for value in graph.inputs))
+            for node in graph:
+                names.add(node.name)
+                names.update(value.name for value in node.outputs)
+        return names
+
+    def fresh_name(self, hint: str) -> str:
+        name = hint
+        while name in self._taken:
+            self._suffixes[hint] += 1
+            name = f"{hint}_{self._suffixes[hint]}"
+        self._taken.add(name)
+        return name
+
+    def constant(self, value: Any, near: ir.Node) -> ir.Value:
+        """A constant that `near` can read, made once for equal values. Python ints become int64, floats float32."""
+        array = np.asarray(value)
+        if not isinstance(value, np.ndarray | np.generic) and array.dtype.kind != "b":
+            array = array.astype(np.float32 if array.dtype.kind == "f" and array.size else np.int64)
+        function = self._function_of.get(near.graph)  # type: ignore[arg-type]
+        key = (function, array.dtype, array.shape, array.tobytes())
+        known = self._constants.get(key)
+        if known is not None and known.graph is not None:
+            return known
+        name = self.fresh_name("const")
+        if function is None:
+            result = self.initializer(name, ir.Tensor(array))
+        else:  # a function has no initializers
+            result = ir.Value(name=name)
+            node = ir.node("Constant", [], {"value": ir.Tensor(array)}, outputs=[result], name=name)
+            function.insert_before(function[0], node)
+        self._constants[key] = result
+        return result
+
+    def initializer(self, name: str, tensor: ir.TensorProtocol) -> ir.Value:
+        require_ir_version(self.model, 4)
+        value = ir.Value(name=name, type=ir.TensorType(tensor.dtype), shape=tensor.shape, const_value=tensor)
+        self.model.graph.register_initializer(value)
+        return value
+
+    def add(
+        self, before: ir.Node, op_type: str, inputs: Sequence[Any], outputs: int = 1, **attributes: Any
+    ) -> Sequence[ir.Value]:
+        """Insert a node. Inputs that are not values become constants; attributes that are None are left out."""
+        values = [
+            each if each is None or isinstance(each, ir.Value) else self.constant(each, before) for each in inputs
+        ]
+        while values and values[-1] is None:
+            values.pop()
+        stem = self.fresh_name(f"{before.name or before.outputs[0].name}/{op_type}")
+        results = [ir.Value(name=self.fresh_name(f"{stem}_{index}")) for index in range(outputs)]
+        given = {name: value for name, value in attributes.items() if value is not None}
+        node = ir.node(op_type, values, given, outputs=results, name=stem)
+        before.prepend(node)
+        self._made.update(results)
+        if (function := self._function_of.get(before.graph)) is not None:  # type: ignore[arg-type]
+            function.opset_imports.setdefault("", self.model.opset_imports[""])
+            self._function_of.update(dict.fromkeys(subgraphs(node), function))
+        return results
+
+    def before(self, node: ir.Node) -> Builder:
+        return Builder(self, node)
+
+    def replace(self, node: ir.Node, *values: ir.Value | None) -> None:
+        """Remove `node`, and let `values` stand for its outputs (None, or nothing, for an unused one).
+
+        A value that `add` has just made takes over the output's name, and its node takes over the metadata.
+        """
+        heir = values[0].producer() if values and values[0] in self._made else None  # type: ignore[union-attr]
+        if heir is not None:
+            heir.name, heir.doc_string = node.name, node.doc_string
+            heir.metadata_props.update(node.metadata_props)
+        for old, new in zip(node.outputs, values):
+            if new is not None and old.name:
+                self.redirect(old, new)
+        self.remove(node)
+
+    def redirect(self, old: ir.Value, new: ir.Value) -> None:
+        """Make every reader of `old` read `new`. A graph output keeps its name, through an Identity if need be."""
+        if old.is_graph_output() and not can_become_output(new, old):
+            [new] = self.add(old.producer(), "Identity", [new])  # type: ignore[arg-type]
+        if old.is_graph_output() or new in self._made:
+            self._made.discard(new)
+            new.name, old.name = old.name, self.fresh_name(f"{old.name}_replaced")
+            new.type, new.shape, new.doc_string = old.type, old.shape, old.doc_string
+            new.metadata_props.update(old.metadata_props)
+            new.meta.update(old.meta)
+        old.replace_all_uses_with(new, replace_graph_outputs=True)
+
+    def remove(self, node: ir.Node) -> None:
+        for inner in (node, *(inner for body in subgraphs(node) for inner in walk(body))):
+            inner.resize_inputs(0)
+        assert node.graph is not None
+        node.graph.remove(node)
+
+    def remove_if_unused(self, *values: ir.Value | None) -> None:
+        """Remove these values, and whatever only they needed."""
+        pending = list(values)
+        while pending:
+            value = pending.pop()
+            if value is None or value.graph is None or is_used(value) or value.is_graph_input():
+                continue
+            node = value.producer()
+            if node is None:
+                del value.graph.initializers[value.name]  # type: ignore[arg-type]
+            elif not any(map(is_used, node.outputs)):
+                pending += node.inputs
+                self.remove(node)
+
+
+def can_become_output(new: ir.Value, old: ir.Value) -> bool:
+    """Whether `new` can be renamed to stand for the graph output `old`."""
+    return new.producer() is not None and new.graph is old.graph and not new.is_graph_output()
+
+
+class Builder:
+    """`op.Reshape(x, [0, -1], allowzero=1)` inserts that node and returns its output."""
+
+    def __init__(self, editor: Editor, before: ir.Node) -> None:
+        self._editor, self._before = editor, before
+
+    def __getattr__(self, op_type: str) -> Callable[..., ir.Value]:
+        return lambda *inputs, **attributes: self._editor.add(self._before, op_type, inputs, **attributes)[0]

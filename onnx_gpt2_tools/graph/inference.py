@@ -1,0 +1,63 @@
+"""ONNX's type and shape inference, made to see past legacy ops and past what a file merely declares."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+
+import onnx
+
+from ..storage import protos
+
+
+def inferable(model: onnx.ModelProto) -> onnx.ModelProto:
+    """A copy in which whatever would blind inference is replaced by something with the same types and shapes."""
+    copy = onnx.ModelProto()
+    copy.CopyFrom(model)
+    legacy = {"TrainableDropout"} | ({"LayerNormalization"} if protos.opset(model) < 17 else set())
+    for node in protos.nodes(copy):
+        if node.op_type in legacy and node.domain in protos.DEFAULT_DOMAINS:
+            node.op_type = "Identity"
+            del node.input[1:], node.output[1:], node.attribute[:]
+    graph = copy.graph
+    inputs = {info.name for info in graph.input}
+    for sparse in graph.sparse_initializer:
+        if (name := sparse.values.name) not in inputs:
+            graph.input.append(onnx.helper.make_tensor_value_info(name, sparse.values.data_type, sparse.dims))
+    graph.ClearField("sparse_initializer")
+    return copy
+
+
+def infer(model: onnx.ModelProto) -> onnx.ModelProto:
+    """A copy whose value_info and outputs hold what follows from the inputs alone. Node order is kept.
+
+    Declared element types are kept where inference finds none, as behind a custom op. Declared shapes are not.
+    """
+    copy = inferable(model)
+    for index, graph in enumerate(protos.graphs(copy)):
+        for info in (*graph.value_info, *graph.output, *(graph.input if index else ())):
+            _forget_shape(info.type)
+    if copy.ir_version >= 4:  # a default value says nothing about what will be fed
+        inputs = {info.name for info in copy.graph.input}
+        fixed = [tensor for tensor in copy.graph.initializer if tensor.name not in inputs]
+        copy.graph.ClearField("initializer")
+        copy.graph.initializer.extend(fixed)
+    copy.ir_version = max(copy.ir_version, 4)
+    with suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
+        return onnx.shape_inference.infer_shapes(copy, data_prop=True)
+    return copy
+
+
+def declared_types(graph: onnx.GraphProto) -> dict[str, onnx.TypeProto]:
+    types = {
+        tensor.name: onnx.helper.make_tensor_type_proto(tensor.data_type, tensor.dims) for tensor in graph.initializer
+    }
+    infos = (*graph.output, *graph.value_info, *graph.input)
+    return types | {info.name: info.type for info in infos if info.type.WhichOneof("value")}
+
+
+def _forget_shape(type_: onnx.TypeProto) -> None:
+    kind = type_.WhichOneof("value")
+    if kind == "tensor_type":
+        type_.tensor_type.ClearField("shape")
+    elif kind in ("sequence_type", "optional_type"):
+        _forget_shape(getattr(type_, kind).elem_type)

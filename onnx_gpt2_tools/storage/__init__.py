@@ -1,0 +1,1 @@
+"""Model files. Large weights stay on disk from reading to writing."""

@@ -1,0 +1,258 @@
+"""Between snapshots and onnx-ir's editable graphs, carrying what onnx-ir alone would lose.
+
+Sparse tensors and map types have no form in onnx-ir, so they travel through it in disguise: a sparse tensor as a
+marked string tensor, a map as an opaque type, each holding its own serialised proto.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterable, Iterator, MutableSequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from ..errors import InputError, RefusedError
+from . import protos
+from .datafile import Range, Spill
+from .reading import adopt
+from .snapshot import Origin, Snapshot, as_array, belongs_on_disk
+
+_DISGUISE = "onnx_gpt2_tools.disguised"
+_ORIGIN = "onnx_gpt2_tools.origin"
+_DECLARED = "onnx_gpt2_tools.declared"
+
+logging.getLogger("onnx_ir").addHandler(logging.NullHandler())  # its warnings would otherwise print, unescaped
+
+
+class StoredTensor(ir.ExternalTensor):
+    """A tensor whose bytes stay in a file."""
+
+    def __init__(self, stored: Range, dtype: ir.DataType, shape: Iterable[int], name: str = "") -> None:
+        super().__init__(stored.file.location, stored.offset, stored.length, dtype, shape=ir.Shape(shape), name=name)
+        self.stored = stored
+
+    def numpy(self) -> np.ndarray:
+        return as_array(self.stored, self.dtype, [*self.shape.numpy()])
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.array(self.numpy(), dtype, copy=copy)
+
+    def tobytes(self) -> bytes:
+        return bytes(self.stored.view())
+
+    def tofile(self, file: Any) -> None:
+        self.stored.copy_to(file)
+
+
+def is_sparse(tensor: ir.TensorProtocol) -> bool:
+    return tensor.doc_string == _DISGUISE
+
+
+def to_ir(snapshot: Snapshot) -> ir.Model:
+    """An editable copy."""
+    proto = snapshot.copy().proto
+    _disguise(proto)
+    try:
+        model = ir.serde.deserialize_model(proto)
+    except Exception as error:  # onnx-ir wraps whatever went wrong, several deep
+        raise InputError(f"The model is not valid ONNX: {_root_cause(error)}") from error
+    for holder, tensor in _tensor_slots(model):
+        if isinstance(tensor, ir.ExternalTensor):
+            stored = Range(snapshot.files[str(tensor.location)], tensor.offset or 0, tensor.length or 0)
+            _put(holder, tensor, _stored_like(tensor, stored))
+        elif is_sparse(tensor) and isinstance(holder, ir.Value) and not holder.is_graph_input():
+            holder.type = holder.shape = None
+    model.meta[_ORIGIN] = snapshot.origin
+    model.meta[_DECLARED] = {info.name for graph in protos.graphs(proto) for info in graph.value_info}
+    return model
+
+
+def from_ir(model: ir.Model) -> Snapshot:
+    """A sorted snapshot of a model of our own, whose large tensors are moved to disk on the way."""
+    _spill_large_tensors(model)
+    _rename_shadowing_values(model)
+    proto = _serialise(model)
+    protos.sort(proto)
+    stored = [tensor.stored.file for _, tensor in _tensor_slots(model) if isinstance(tensor, StoredTensor)]
+    return Snapshot(proto, {file.location: file for file in stored}, model.meta.get(_ORIGIN, Origin()))
+
+
+def adopt_ir(model: ir.Model) -> Snapshot:
+    """A snapshot of a caller's model, which is left as it is."""
+    external = [tensor for _, tensor in _tensor_slots(model) if isinstance(tensor, ir.ExternalTensor)]
+    return adopt(_serialise(model), {str(tensor.location): Path(tensor.base_dir) for tensor in external})
+
+
+def check_editable(snapshot: Snapshot) -> None:
+    """Refuse a model that holds something an edit would lose."""
+    if snapshot.proto.training_info:
+        raise RefusedError("The model has training_info, whose graphs the passes cannot keep in step with their edits.")
+    known = snapshot.copy().proto
+    known.DiscardUnknownFields()
+    if known.ByteSize() != snapshot.proto.ByteSize():
+        raise RefusedError(f"The model has fields that onnx {onnx.__version__} does not know, and would lose them.")
+
+
+def _root_cause(error: BaseException) -> BaseException:
+    return _root_cause(error.__cause__) if error.__cause__ else error
+
+
+def _tensor_slots(model: ir.Model) -> Iterator[tuple[ir.Value | tuple[ir.Node, str], ir.TensorProtocol]]:
+    pending = [model.graph, *(function.graph for function in model.functions.values())]
+    while pending:
+        graph = pending.pop()
+        yield from (
+            (value, value.const_value) for value in graph.initializers.values() if value.const_value is not None
+        )
+        for node in graph:
+            for name, attribute in list(node.attributes.items()):
+                kind = None if attribute.is_ref() else attribute.type
+                values = attribute.value if kind in (ir.AttributeType.TENSORS, ir.AttributeType.GRAPHS) else None
+                if kind in (ir.AttributeType.TENSOR, ir.AttributeType.TENSORS):
+                    yield from (((node, name), tensor) for tensor in ([attribute.value] if values is None else values))
+                elif kind in (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS):
+                    pending += [attribute.value] if values is None else values
+
+
+def _put(holder: ir.Value | tuple[ir.Node, str], old: ir.TensorProtocol, new: ir.TensorProtocol) -> None:
+    if isinstance(holder, ir.Value):
+        holder.const_value = new
+        return
+    node, name = holder
+    attribute = node.attributes[name]
+    value = new if attribute.value is old else [new if each is old else each for each in attribute.value]
+    node.attributes[name] = ir.Attr(name, attribute.type, value, doc_string=attribute.doc_string)
+
+
+def _stored_like(tensor: ir.TensorProtocol, stored: Range) -> StoredTensor:
+    result = StoredTensor(stored, tensor.dtype, tensor.shape.numpy(), tensor.name or "")
+    result.doc_string = tensor.doc_string
+    result.metadata_props.update(tensor.metadata_props)
+    return result
+
+
+def _spill_large_tensors(model: ir.Model) -> None:
+    held = [
+        (holder, tensor)
+        for holder, tensor in _tensor_slots(model)
+        if not isinstance(tensor, StoredTensor)
+        and (isinstance(tensor, ir.ExternalTensor) or belongs_on_disk(tensor.dtype, [*tensor.shape.numpy()]))
+    ]
+    if held:
+        spill = Spill()
+        places = [spill.append(tensor.tobytes()) for _, tensor in held]
+        file = spill.finish()
+        for (holder, tensor), place in zip(held, places):
+            _put(holder, tensor, _stored_like(tensor, Range(file, *place)))
+
+
+def _rename_shadowing_values(model: ir.Model) -> None:
+    """A subgraph may reuse a name that its parent defines later, which an edit can turn into a clash."""
+
+    def defined(graph: ir.Graph) -> list[ir.Value]:
+        return [*graph.inputs, *graph.initializers.values(), *(value for node in graph for value in node.outputs)]
+
+    def visit(graph: ir.Graph, outer: list[set[str | None]]) -> None:
+        values = defined(graph)
+        scopes = [*outer, {value.name for value in values}]
+        for value in values if outer else ():
+            if (name := value.name) and any(name in scope for scope in outer):
+                while any(name in scope for scope in scopes):
+                    name += "_inner"
+                value.name = name
+                scopes[-1].add(name)
+        for node in graph:
+            for attribute in node.attributes.values():
+                if attribute.type == ir.AttributeType.GRAPH and not attribute.is_ref():
+                    visit(attribute.value, scopes)
+
+    for root in (model.graph, *(function.graph for function in model.functions.values())):
+        visit(root, [])
+
+
+def _serialise(model: ir.Model) -> onnx.ModelProto:
+    try:
+        proto = ir.serde.serialize_model(model)
+    except Exception as error:
+        raise InputError(f"The model is not valid ONNX: {_root_cause(error)}") from error
+    declared = model.meta.get(_DECLARED, ())
+    for graph in protos.graphs(proto):
+        # onnx-ir declares every initializer anew, and writes some entries twice.
+        weights = {tensor.name for tensor in graph.initializer}.difference(declared)
+        for index, info in reversed(list(enumerate(graph.value_info)) if weights else []):
+            if info.name in weights and not (info.doc_string or info.metadata_props):
+                del graph.value_info[index]
+        _keep_last(graph.quantization_annotation, "tensor_name")
+    for tensor in protos.tensors(proto):
+        if tensor.metadata_props:
+            _keep_last(tensor.metadata_props, "key")
+    _reveal(proto)
+    return proto
+
+
+def _keep_last(entries: MutableSequence[Any], key: str) -> None:
+    last = {getattr(entry, key): index for index, entry in enumerate(entries)}
+    for index in sorted(set(range(len(entries))) - set(last.values()), reverse=True):
+        del entries[index]
+
+
+def _leaf_types(body: protos.Body) -> Iterator[onnx.TypeProto]:
+    ends = [*body.input, *body.output] if isinstance(body, onnx.GraphProto) else []
+    for info in (*ends, *body.value_info):
+        type_ = info.type
+        while (kind := type_.WhichOneof("value")) in ("sequence_type", "optional_type"):
+            type_ = getattr(type_, kind).elem_type
+        yield type_
+
+
+def _wrapped(sparse: onnx.SparseTensorProto) -> onnx.TensorProto:
+    payload = [sparse.SerializeToString().hex().encode()]
+    string = onnx.TensorProto.STRING
+    return onnx.TensorProto(name=sparse.values.name, data_type=string, string_data=payload, doc_string=_DISGUISE)
+
+
+def _unwrapped(tensor: onnx.TensorProto) -> onnx.SparseTensorProto:
+    sparse = onnx.SparseTensorProto.FromString(bytes.fromhex(tensor.string_data[0].decode()))
+    sparse.values.name = tensor.name
+    return sparse
+
+
+def _disguise(proto: onnx.ModelProto) -> None:
+    for holder in (proto, *proto.functions):
+        versions = {"" if entry.domain == "ai.onnx" else entry.domain: entry.version for entry in holder.opset_import}
+        holder.ClearField("opset_import")
+        holder.opset_import.extend(onnx.helper.make_opsetid(*entry) for entry in versions.items())
+    for body in protos.bodies(proto):
+        if isinstance(body, onnx.GraphProto):
+            body.initializer.extend(map(_wrapped, body.sparse_initializer))
+        for type_ in _leaf_types(body):
+            if type_.HasField("map_type"):
+                name = type_.map_type.SerializeToString().hex()
+                type_.opaque_type.domain, type_.opaque_type.name = _DISGUISE, name
+        for node in body.node:
+            for attribute in node.attribute:
+                if attribute.HasField("sparse_tensor"):
+                    attribute.t.CopyFrom(_wrapped(attribute.sparse_tensor))
+                    attribute.type = onnx.AttributeProto.TENSOR
+
+
+def _reveal(proto: onnx.ModelProto) -> None:
+    for body in protos.bodies(proto):
+        if isinstance(body, onnx.GraphProto):
+            disguised = [index for index, tensor in enumerate(body.initializer) if tensor.doc_string == _DISGUISE]
+            body.sparse_initializer.extend(_unwrapped(body.initializer[index]) for index in disguised)
+            for index in reversed(disguised):
+                del body.initializer[index]
+        for type_ in _leaf_types(body):
+            if type_.HasField("opaque_type") and type_.opaque_type.domain == _DISGUISE:
+                type_.map_type.CopyFrom(onnx.TypeProto.Map.FromString(bytes.fromhex(type_.opaque_type.name)))
+        for node in body.node:
+            for attribute in node.attribute:
+                if attribute.HasField("t") and attribute.t.doc_string == _DISGUISE:
+                    attribute.sparse_tensor.CopyFrom(_unwrapped(attribute.t))
+                    attribute.ClearField("t")
+                    attribute.type = onnx.AttributeProto.SPARSE_TENSOR

@@ -1,0 +1,173 @@
+"""Walks over ONNX protos."""
+
+from __future__ import annotations
+
+import heapq
+import math
+from collections.abc import Iterator
+
+import ml_dtypes
+import onnx
+
+Body = onnx.GraphProto | onnx.FunctionProto
+DEFAULT_DOMAINS = ("", "ai.onnx")
+
+
+def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
+    for attribute in node.attribute:
+        if attribute.HasField("g"):
+            yield attribute.g
+        elif attribute.type == onnx.AttributeProto.GRAPHS:
+            yield from attribute.graphs
+
+
+def nested(body: Body) -> Iterator[Body]:
+    """`body` and every graph inside it, outermost first."""
+    yield body
+    for node in body.node:
+        for graph in subgraphs(node):
+            yield from nested(graph)
+
+
+def bodies(model: onnx.ModelProto) -> Iterator[Body]:
+    roots: list[Body] = [model.graph, *model.functions]
+    for root in roots:
+        yield from nested(root)
+
+
+def graphs(model: onnx.ModelProto) -> Iterator[onnx.GraphProto]:
+    return (body for body in bodies(model) if isinstance(body, onnx.GraphProto))
+
+
+def nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
+    return (node for body in bodies(model) for node in body.node)
+
+
+def tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+    """Every dense tensor: initializers and attribute values."""
+    for body in bodies(model):
+        if isinstance(body, onnx.GraphProto):
+            yield from body.initializer
+        for node in body.node:
+            for attribute in node.attribute:
+                if attribute.HasField("t"):
+                    yield attribute.t
+                elif attribute.type == onnx.AttributeProto.TENSORS:
+                    yield from attribute.tensors
+
+
+def constants(model: onnx.ModelProto) -> dict[str, onnx.TensorProto]:
+    """Initializers and the values of Constant nodes, by the name that nodes read them under."""
+    found = {tensor.name: tensor for graph in graphs(model) for tensor in graph.initializer}
+    for node in nodes(model):
+        if node.op_type == "Constant" and node.output and node.attribute:
+            value = node.attribute[0]
+            if value.HasField("t"):
+                found[node.output[0]] = value.t
+            elif value.name == "value_float":
+                found[node.output[0]] = onnx.TensorProto(data_type=onnx.TensorProto.FLOAT, float_data=[value.f])
+    return found
+
+
+def opset(model: onnx.ModelProto) -> int:
+    """The version of the default domain, or 0 if it is not imported."""
+    return next((entry.version for entry in model.opset_import if entry.domain in DEFAULT_DOMAINS), 0)
+
+
+def required_inputs(model: onnx.ModelProto) -> list[onnx.ValueInfoProto]:
+    weights = {tensor.name for tensor in model.graph.initializer}
+    weights |= {tensor.values.name for tensor in model.graph.sparse_initializer}
+    return [info for info in model.graph.input if info.name not in weights]
+
+
+def feedable_inputs(model: onnx.ModelProto) -> list[onnx.ValueInfoProto]:
+    """Required inputs and overridable initializers. IR 3 lists every weight as an input, yet none can be fed."""
+    return list(model.graph.input) if model.ir_version >= 4 else required_inputs(model)
+
+
+def dims(type_: onnx.TypeProto) -> list[int | str | None] | None:
+    """A tensor type's dims as sizes, names or None; None if even the rank is unknown."""
+    if not type_.tensor_type.HasField("shape"):
+        return None
+    return [
+        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or None
+        for dim in type_.tensor_type.shape.dim
+    ]
+
+
+def dtype_name(data_type: int) -> str:
+    known = data_type in onnx.TensorProto.DataType.values()
+    return onnx.TensorProto.DataType.Name(data_type).lower() if known else f"type {data_type}"
+
+
+def describe_type(type_: onnx.TypeProto) -> str:
+    kind = type_.WhichOneof("value")
+    if kind in ("sequence_type", "optional_type"):
+        return f"{kind.removesuffix('_type')}({describe_type(getattr(type_, kind).elem_type)})"
+    if kind != "tensor_type":
+        return kind.removesuffix("_type") if kind else "untyped"
+    shape = dims(type_)
+    sizes = "" if shape is None else f"[{', '.join('?' if dim is None else str(dim) for dim in shape)}]"
+    return dtype_name(type_.tensor_type.elem_type) + sizes
+
+
+def _bit_width(data_type: int) -> int:
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(data_type)
+    if dtype.type.__module__ != "ml_dtypes":
+        return dtype.itemsize * 8
+    return (ml_dtypes.iinfo if "int" in dtype.name else ml_dtypes.finfo)(dtype).bits
+
+
+BIT_WIDTHS = {data_type: _bit_width(data_type) for data_type in onnx.helper.get_all_tensor_dtypes()}
+
+
+def byte_count(tensor: onnx.TensorProto) -> int:
+    if tensor.data_type == onnx.TensorProto.STRING:
+        return sum(map(len, tensor.string_data))
+    return -(-math.prod(tensor.dims) * BIT_WIDTHS.get(tensor.data_type, 0) // 8)
+
+
+def reads(node: onnx.NodeProto) -> list[str]:
+    """The names a node depends on, those that its subgraphs capture included."""
+    names = [name for name in node.input if name]
+    for graph in subgraphs(node):
+        local = {info.name for info in graph.input} | {tensor.name for tensor in graph.initializer}
+        local.update(name for inner in graph.node for name in inner.output)
+        names += [name for inner in graph.node for name in reads(inner) if name not in local]
+        names += [info.name for info in graph.output if info.name not in local]
+    return names
+
+
+def sort(model: onnx.ModelProto) -> bool:
+    """Put every graph in topological order, moving as little as possible. True if anything moved."""
+    return any([_sort_body(body) for body in reversed(list(bodies(model)))])  # noqa: C419 (must not short-circuit)
+
+
+def _sort_body(body: Body) -> bool:
+    producer = {name: index for index, node in enumerate(body.node) for name in node.output}
+    needs = [{producer[name] for name in reads(node) if name in producer} for node in body.node]
+    if all(max(needed, default=-1) < index for index, needed in enumerate(needs)):
+        return False
+    users: list[list[int]] = [[] for _ in needs]
+    for index, needed in enumerate(needs):
+        for source in needed:
+            users[source].append(index)
+    ready = [index for index, needed in enumerate(needs) if not needed]
+    order = []
+    while ready:
+        index = heapq.heappop(ready)
+        order.append(body.node[index])
+        for user in users[index]:
+            needs[user].remove(index)
+            if not needs[user]:
+                heapq.heappush(ready, user)
+    if len(order) < len(needs):
+        stuck = next(node for node, needed in zip(body.node, needs) if needed)
+        raise ValueError(f"the graph has a cycle, at or before {describe_node(stuck)}")
+    body.ClearField("node")
+    body.node.extend(order)
+    return True
+
+
+def describe_node(node: onnx.NodeProto) -> str:
+    return f"{node.op_type} node {node.name or next(iter(node.output), '')!r}"

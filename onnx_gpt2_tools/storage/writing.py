@@ -1,0 +1,117 @@
+"""Writes a model, copying its large weights straight from the files they lie in."""
+
+from __future__ import annotations
+
+import filecmp
+import itertools
+from collections.abc import Iterable
+from pathlib import Path
+from typing import BinaryIO
+
+import onnx
+
+from ..errors import InputError, RefusedError
+from . import atomic, protos, wire
+from .datafile import ALIGNMENT, Range
+from .reading import PathLike, load_damaged
+from .snapshot import Origin, Snapshot, may_hold_dims, point_at, raw_bytes
+
+MAX_SINGLE_FILE_BYTES = 2**31 - 1
+_EXTERNAL_FROM_BYTES = 1024  # as onnx.save
+_PAGE = 4096
+_RAW_DATA = 9
+
+
+def check_target(target: Path, *origins: Origin) -> None:
+    atomic.check_writable(target)
+    for origin in origins:
+        if any(path and atomic.same_file(target, path) for path in (origin.path, *origin.data_paths)):
+            raise InputError(f"Cannot write {target}: it is part of the input, which is never changed.")
+
+
+def save(snapshot: Snapshot, path: PathLike, external_data: bool | None = None) -> None:
+    """Write atomically. By default, weights go to a file of their own if the input's did, or past 2 GB."""
+    target = Path(path)
+    check_target(target, snapshot.origin)
+    snapshot.check_files_unchanged()
+    if external_data or (external_data is None and snapshot.origin.data_paths):
+        return _save_with_data_file(snapshot, target)
+    chunks = _single_file(snapshot)
+    if sum(map(len, chunks)) > MAX_SINGLE_FILE_BYTES:
+        if external_data is None:
+            return _save_with_data_file(snapshot, target)
+        raise RefusedError("A single ONNX file holds at most 2 GB. This model needs external data.")
+    with atomic.writing(target) as file:
+        _write(chunks, file)
+
+
+def _write(chunks: Iterable[wire.Chunk], file: BinaryIO) -> None:
+    for chunk in chunks:
+        if isinstance(chunk, Range):
+            chunk.copy_to(file)
+        else:
+            file.write(chunk)  # type: ignore[call-overload]
+
+
+def _single_file(snapshot: Snapshot) -> list[wire.Chunk]:
+    data = snapshot.proto.SerializeToString()
+
+    def embed(field: wire.Field) -> list[wire.Chunk]:
+        tensor = onnx.TensorProto.FromString(data[field.payload : field.end])
+        if (stored := snapshot.range(tensor)) is None:
+            return [data[field.payload : field.end]]
+        tensor.ClearField("external_data")
+        tensor.ClearField("data_location")
+        return [tensor.SerializeToString(), wire.delimited_header(_RAW_DATA, len(stored)), stored]
+
+    return wire.replace_tensors(data, lambda field: data.find(b"location", field.payload, field.end) >= 0, embed)
+
+
+def _save_with_data_file(snapshot: Snapshot, target: Path) -> None:
+    result = snapshot.copy()
+    initializers = [tensor for graph in protos.graphs(result.proto) for tensor in graph.initializer]
+    moved = [tensor for tensor in protos.tensors(result.proto) if snapshot.range(tensor) is not None]
+    moved += [tensor for tensor in initializers if snapshot.range(tensor) is None and _moves(tensor, snapshot.origin)]
+    with atomic.staged(target) as data_draft, atomic.staged(target) as model_draft:
+        places = []
+        with atomic.durable(data_draft) as file:
+            for tensor in moved:
+                data = snapshot.range(tensor) or raw_bytes(tensor)
+                file.write(bytes(-file.tell() % (_PAGE if len(data) >= 16 * _PAGE else ALIGNMENT)))
+                places.append((file.tell(), len(data)))
+                _write([data], file)
+        data_path = _choose_data_path(target, data_draft, snapshot.origin)
+        for tensor, place in zip(moved, places):
+            point_at(tensor, data_path.name, *place)
+        with atomic.durable(model_draft) as file:
+            file.write(result.proto.SerializeToString())
+        if moved:
+            # Two files cannot be swapped at once. With the old model gone first, no moment pairs it with new weights.
+            target.unlink(missing_ok=True)
+            atomic.commit(data_draft, data_path)
+        atomic.commit(model_draft, target)
+
+
+def _moves(tensor: onnx.TensorProto, origin: Origin) -> bool:
+    size = protos.byte_count(tensor)
+    if not size or tensor.data_type == onnx.TensorProto.STRING or may_hold_dims(tensor.data_type, [*tensor.dims]):
+        return False
+    return size >= _EXTERNAL_FROM_BYTES or tensor.name in origin.external_names
+
+
+def _choose_data_path(target: Path, draft: Path, origin: Origin) -> Path:
+    """`TARGET.data`, unless that may hold another model's weights, as it does after the last output was renamed."""
+    try:
+        replaceable = load_damaged(target)[0].origin.data_paths
+    except InputError:
+        replaceable = frozenset()
+
+    def usable(path: Path) -> bool:
+        if not path.exists():
+            return True
+        if not path.is_file() or path.resolve() in origin.data_paths:
+            return False
+        return path.resolve() in replaceable or filecmp.cmp(path, draft, shallow=False)
+
+    suffixes = itertools.chain(["data"], (f"{number}.data" for number in itertools.count(1)))
+    return next(filter(usable, (target.with_name(f"{target.name}.{suffix}") for suffix in suffixes)))
