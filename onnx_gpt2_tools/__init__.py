@@ -9,6 +9,14 @@ from .errors import InputError, MismatchError, RefusedError, ToolError
 _HOMES = {
     "transform": "manager",
     "Result": "manager",
+    "assert_equivalent": "equivalence",
+    "Report": "report",
+    "Pass": "passes.base",
+    "Log": "passes.base",
+    "Editor": "graph.editor",
+    "NewInterface": "promise",
+    "NewInputDims": "promise",
+    "SameOutputs": "promise",
 }
 
 __all__ = ["InputError", "MismatchError", "RefusedError", "ToolError", *_HOMES]

@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from ..errors import InputError, RefusedError, ToolError
-from . import gpt2, terminal
+from . import gpt2, surgery, terminal
 
 _INTERRUPTED = 130
 
@@ -46,7 +46,7 @@ def cli() -> None:
     """
 
 
-for command in gpt2.COMMANDS:
+for command in (*surgery.COMMANDS, *gpt2.COMMANDS):
     cli.add_command(command)
 
 

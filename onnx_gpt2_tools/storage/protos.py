@@ -97,7 +97,8 @@ def dims(type_: onnx.TypeProto) -> list[int | str | None] | None:
 
 def dtype_name(data_type: int) -> str:
     known = data_type in onnx.TensorProto.DataType.values()
-    return onnx.TensorProto.DataType.Name(data_type).lower() if known else f"type {data_type}"
+    name = onnx.TensorProto.DataType.Name(data_type).lower() if known else f"type {data_type}"
+    return {"float": "float32", "double": "float64"}.get(name, name)
 
 
 def describe_type(type_: onnx.TypeProto) -> str:

@@ -1,0 +1,105 @@
+"""The commands that change and compare graphs."""
+
+from __future__ import annotations
+
+import inspect
+import textwrap
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ..runtime import process
+from . import terminal
+from .findings import FILE, error_text, feeds_used, reporting_failure, show_steps, verification_options
+
+_load_option = click.option(
+    "--load", "files", type=FILE, multiple=True, metavar="FILE.py", help="A file of your own passes. Repeatable."
+)
+
+
+@click.command()
+@click.argument("model")
+@click.option(
+    "--passes", "-p", "pipeline", required=True, metavar="LIST", help="Comma-separated, as in opset12,dropout."
+)
+@click.option("--output", "-o", type=FILE, help="By default NAME_opsetN.onnx or NAME_transformed.onnx, beside MODEL.")
+@click.option(
+    "--external-data/--single-file", default=None, help="How to store the weights. By default, as MODEL does."
+)
+@_load_option
+@click.option("--no-verify", is_flag=True, help="Write the result unchecked.")
+@verification_options
+def transform(
+    model: str,
+    pipeline: str,
+    output: Path | None,
+    external_data: bool | None,
+    files: tuple[Path, ...],
+    no_verify: bool,
+    report_path: Path | None,
+    **options: Any,
+) -> None:
+    """Apply passes to MODEL, verifying each. Nothing is written unless all of them pass."""
+    if not no_verify:
+        process.warm_up()
+    from .. import manager
+    from ..passes.opset import Opset, newest_opset
+    from ..passes.registry import catalogue, parse
+    from ..storage import hub, reading, writing
+
+    passes = parse(pipeline, catalogue(files, plugins=False))
+    if output is None:
+        versions = [each.version or newest_opset() for each in passes if isinstance(each, Opset)]
+        beside = Path(Path(model).name if hub.is_hub_path(model) else model)
+        output = beside.parent / f"{beside.stem}_{f'opset{versions[-1]}' if versions else 'transformed'}.onnx"
+    with reporting_failure(report_path, model, output):
+        terminal.progress(f"Reading {model}")
+        original = reading.load(model)
+        writing.check_target(output, original.origin)
+        result = manager.transform(original, passes, verify=not no_verify, progress=terminal.progress, **options)
+    result.save(output, external_data)
+    if report_path:
+        result.report.save(report_path)
+    show_steps(result.report)
+    terminal.result(f"Wrote {output}, {'unverified' if no_verify else f'verified on {feeds_used(result.report)}'}.")
+
+
+@click.command()
+@click.argument("a")
+@click.argument("b")
+@click.option("--strict", is_flag=True, help="B must also keep A's declared dims, and add no error to onnx's checks.")
+@verification_options
+def verify(a: str, b: str, strict: bool, report_path: Path | None, **options: Any) -> None:
+    """Check that model B behaves as model A does, and name the first node at which they part."""
+    process.warm_up()
+    from ..equivalence import assert_equivalent
+
+    with reporting_failure(report_path, a, b):
+        report = assert_equivalent(a, b, strict=strict, **options)
+    if report_path:
+        report.save(report_path)
+    [step] = report.steps
+    for note in step.notes:
+        terminal.result(note)
+    terminal.result(f"The models agree on {feeds_used(report)}. Largest error: {error_text(step.largest_error)}.")
+
+
+@click.command()
+@_load_option
+def passes(files: tuple[Path, ...]) -> None:
+    """List the passes and their options."""
+    from ..passes.base import options
+    from ..passes.registry import OPSET_NAME, catalogue
+
+    for name, kind in catalogue(files).items():
+        fields = [field for field in options(kind) if name != OPSET_NAME]
+        words = [
+            ":NAME=VALUE..." if "dict" in str(field.type) else f":{field.name.replace('_', '-')}={field.name.upper()}"
+            for field in fields
+        ]
+        terminal.result("opsetN, opset-latest" if name == OPSET_NAME else name + "".join(f"[{word}]" for word in words))
+        terminal.result(textwrap.indent(inspect.cleandoc(kind.__doc__ or ""), "    ") + "\n")
+
+
+COMMANDS = [transform, verify, passes]

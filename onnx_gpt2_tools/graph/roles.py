@@ -1,0 +1,148 @@
+"""What each input of a model is for, read from its name and from what the graph does with it."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from enum import Enum, auto
+
+import numpy as np
+import onnx
+import onnx.inliner
+from onnx import numpy_helper
+
+from ..storage import protos
+from .inference import declared_types, infer
+
+# Ops that pass values on, and through which of their inputs.
+_FIRST_INPUT = "Reshape Cast CastLike Squeeze Unsqueeze Identity Flatten Slice Expand Transpose Tile Gather Split Clip"
+_CARRIERS = dict.fromkeys(_FIRST_INPUT.split(), slice(0, 1)) | {"Where": slice(1, 3)}
+_CARRIERS |= dict.fromkeys(["Concat", "Add", "Sub", "Min", "Max"], slice(None))
+
+
+class Role(Enum):
+    TOKENS = auto()  # indices into a table
+    POSITIONS = auto()
+    MASK = auto()
+    CACHE = auto()
+    OTHER = auto()
+
+
+@dataclass(frozen=True)
+class Lookup:
+    """Rows of `table` are read by indices that come from the inputs `sources`, or that the graph computes."""
+
+    table: str
+    axis: int
+    rows: int
+    sources: dict[str, int]  # input -> what is added to it on the way
+
+
+@dataclass(frozen=True)
+class Input:
+    name: str
+    type: onnx.TypeProto
+    role: Role
+    limit: int | None  # values must stay below it
+
+    @property
+    def dims(self) -> list[int | str | None] | None:
+        return protos.dims(self.type)
+
+    @property
+    def past_axis(self) -> int:
+        """Of a cache: the axis that grows."""
+        dims = self.dims or []
+        dynamic = [axis for axis, dim in enumerate(dims) if not isinstance(dim, int) and axis > self.batch_axis]
+        return dynamic[-1] if dynamic else len(dims) - 2
+
+    @property
+    def batch_axis(self) -> int:
+        stacked_keys_and_values = self.role is Role.CACHE and len(self.dims or []) == 5
+        return 1 if stacked_keys_and_values else 0
+
+
+def flattened(model: onnx.ModelProto) -> onnx.ModelProto:
+    """The model with its local functions inlined, where onnx can do that."""
+    try:
+        return onnx.inliner.inline_local_functions(model) if model.functions else model
+    except (RuntimeError, ValueError, onnx.checker.ValidationError):
+        return model
+
+
+def lookups(model: onnx.ModelProto) -> list[Lookup]:
+    """Pass a flattened model to see inside its functions."""
+    makers = {name: node for node in protos.nodes(model) for name in node.output}
+    constants = protos.constants(model)
+    inputs = {info.name for info in protos.required_inputs(model)}
+    uses = []
+    for node in protos.nodes(model):
+        if node.op_type in ("Gather", "GatherBlockQuantized") and len(node.input) > 1:
+            axis = next((each.i for each in node.attribute if each.name in ("axis", "gather_axis")), 0)
+            uses.append((node.input[0], axis, node.input[1]))
+        elif node.op_type == "EmbedLayerNormalization" and len(node.input) > 4:
+            uses += [(node.input[2], 0, node.input[0]), (node.input[4], 0, node.input[1])]
+    uses = [use for use in uses if use[0] and use[2] not in constants]
+    shapes: dict[str, list[int | str | None] | None] = {name: [*tensor.dims] for name, tensor in constants.items()}
+    if any(table not in shapes for table, _, _ in uses):
+        for graph in protos.graphs(infer(model)):
+            shapes = {name: protos.dims(type_) for name, type_ in declared_types(graph).items()} | shapes
+
+    def sources(indices: str) -> dict[str, int]:
+        offsets, pending = {indices: 0}, [indices]
+        while pending:
+            node = makers.get(name := pending.pop())
+            if node is None or node.op_type not in _CARRIERS:
+                continue
+            scalars = [constants[each] for each in node.input if node.op_type == "Add" and each in constants]
+            added = sum(int(numpy_helper.to_array(each).item()) for each in scalars if _is_one_integer(each))
+            for source in node.input[_CARRIERS[node.op_type]]:
+                if source not in offsets:
+                    offsets[source] = offsets[name] + added
+                    pending.append(source)
+        return {name: offset for name, offset in offsets.items() if name in inputs}
+
+    return [
+        Lookup(table, axis, rows, sources(indices))
+        for table, axis, indices in uses
+        if -len(shape := shapes.get(table) or []) <= axis < len(shape) and isinstance(rows := shape[axis], int)
+    ]
+
+
+def _is_one_integer(tensor: onnx.TensorProto) -> bool:
+    return tensor.data_type in (onnx.TensorProto.INT64, onnx.TensorProto.INT32) and np.prod(tensor.dims) == 1
+
+
+def describe_inputs(model: onnx.ModelProto) -> list[Input]:
+    limits: dict[str, int] = {}
+    for lookup in lookups(flattened(model)):
+        for name, offset in lookup.sources.items():
+            limits[name] = max(1, min(limits.get(name, lookup.rows), lookup.rows - offset))
+    infos = protos.required_inputs(model)
+    token_ranks = {len(protos.dims(info.type) or []) for info in infos if info.name in limits}
+    return [
+        Input(info.name, info.type, _role(info, info.name in limits, token_ranks), limits.get(info.name))
+        for info in infos
+    ]
+
+
+def _role(info: onnx.ValueInfoProto, is_index: bool, token_ranks: set[int]) -> Role:
+    name, rank = str(info.name).lower(), len(protos.dims(info.type) or [])
+    dtype = protos.dtype_name(info.type.tensor_type.elem_type)
+    if "mask" in name and rank >= 2 and not is_index:
+        return Role.MASK
+    if "int" in dtype and re.search("position|pos_id", name) and rank >= 1:
+        return Role.POSITIONS
+    if is_index or ("int" in dtype and re.search("(input|token)_?ids", name)):
+        return Role.TOKENS
+    if re.search("past|cache", name) and "float" in dtype and rank >= 3:
+        return Role.CACHE
+    # Exporters' default names say nothing, but beside token ids, whole numbers that index no table are a mask.
+    return Role.MASK if rank >= 2 and rank in token_ranks and ("int" in dtype or dtype == "bool") else Role.OTHER
+
+
+def token_input(inputs: list[Input]) -> Input | None:
+    """The input that carries the text: the ids of the largest table, or else ready-made embeddings."""
+    tokens = [each for each in inputs if each.role is Role.TOKENS and len(each.dims or []) >= 2]
+    named = [each for each in inputs if each.name in ("input_ids", "inputs_embeds") and len(each.dims or []) >= 2]
+    return next(iter(named), None) or max(tokens, key=lambda each: each.limit or 0, default=None)

@@ -1,0 +1,133 @@
+"""What onnx's checker and strict shape inference find wrong with a model, in a form that can be compared."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from functools import wraps
+from weakref import WeakKeyDictionary
+
+import onnx
+
+from ..storage import protos
+from ..storage.snapshot import Snapshot
+from .inference import declared_types, infer, inferable
+
+Errors = dict[str, str]  # the error without its names and numbers -> the error
+_ONNX_ERRORS = (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, ValueError, RuntimeError)
+_QUARANTINE = "onnx_gpt2_tools.rejected"
+
+
+def _once_per_snapshot(find: Callable[[onnx.ModelProto], Errors]) -> Callable[[Snapshot], Errors]:
+    known: WeakKeyDictionary[Snapshot, Errors] = WeakKeyDictionary()
+
+    @wraps(find)
+    def cached(snapshot: Snapshot) -> Errors:
+        if snapshot not in known:
+            known[snapshot] = find(snapshot.proto)
+        return known[snapshot]
+
+    return cached
+
+
+def _kind(message: str) -> str:
+    message = re.sub(r"\(op_type:.*?\): ", "", message.splitlines()[0])
+    return re.sub(r"'[^']*'|\([^)]*\)|-?\d+", "_", message)
+
+
+def _complaint(check: Callable[..., object], *arguments: object, **options: object) -> str | None:
+    try:
+        check(*arguments, **options)
+    except _ONNX_ERRORS as error:
+        return str(error).strip() or type(error).__name__
+    return None
+
+
+@_once_per_snapshot
+def checker_errors(model: onnx.ModelProto) -> Errors:
+    """The checker stops at its first complaint, so each known fault is set aside to let it see the rest."""
+    if _complaint(onnx.checker.check_model, model) is None:
+        return {}
+    model = Snapshot(model).copy().proto
+    errors = {}
+    for info in (*model.graph.input, *model.graph.output):
+        kind = info.type.WhichOneof("value")
+        if kind is None or (kind == "tensor_type" and not info.type.tensor_type.HasField("shape")):
+            errors["no type or shape"] = f"{info.name!r} declares no type or no shape"
+            info.type.CopyFrom(onnx.helper.make_tensor_type_proto(onnx.TensorProto.FLOAT, []))
+    if not model.graph.name:
+        model.graph.name = errors["no graph name"] = "the graph has no name"
+    context = onnx.checker.C.CheckerContext()
+    context.ir_version = min(model.ir_version, onnx.IR_VERSION)
+    context.opset_imports = {entry.domain: entry.version for entry in model.opset_import} | {"": protos.opset(model)}
+    for node in protos.nodes(model):
+        if not any(True for _ in protos.subgraphs(node)) and (
+            message := _complaint(onnx.checker.check_node, node, context)
+        ):
+            errors[f"{node.op_type}: {_kind(message)}"] = f"{protos.describe_node(node)}: {message.splitlines()[0]}"
+            node.domain = _QUARANTINE
+    for holder in (model, *model.functions):
+        holder.opset_import.add(domain=_QUARANTINE, version=1)
+    if message := _complaint(onnx.checker.check_model, model):
+        errors[_kind(message)] = " ".join(message.split())
+    return errors
+
+
+@_once_per_snapshot
+def inference_errors(model: onnx.ModelProto) -> Errors:
+    message = _complaint(onnx.shape_inference.infer_shapes, inferable(model), True, strict_mode=True, data_prop=True)
+    lines = (message or "").replace("[ShapeInferenceError] Inference error(s): ", "").splitlines()
+    # One failure leaves the nodes behind it without types, and each of those complains too.
+    causes = [line for index, line in enumerate(lines) if line and (not index or "[ShapeInferenceError]" in line)]
+    return {_kind(line): line for line in reversed(causes)}
+
+
+def new_errors(before: Snapshot, after: Snapshot) -> list[str]:
+    found = []
+    for label, find in (("onnx's checker", checker_errors), ("strict shape inference", inference_errors)):
+        if errors := find(after):
+            found += [f"{label}: {message}" for kind, message in errors.items() if kind not in find(before)]
+    return found
+
+
+def _clash(declared: onnx.TypeProto, inferred: onnx.TypeProto) -> bool:
+    ours, theirs = protos.dims(declared), protos.dims(inferred)
+    if ours is None or theirs is None:
+        return False
+    return len(ours) != len(theirs) or any(type(a) is type(b) is int and a != b for a, b in zip(ours, theirs))
+
+
+def contradictions(model: onnx.ModelProto) -> list[tuple[onnx.ValueInfoProto, onnx.TypeProto]]:
+    """The declarations, inside `model`, whose shapes cannot be true; each with the inferred type."""
+    found = []
+    for graph, inferred in zip(protos.graphs(model), protos.graphs(infer(model))):
+        types = declared_types(inferred)
+        infos = [info for info in (*graph.value_info, *graph.output) if info.name in types]
+        found += [(info, types[info.name]) for info in infos if _clash(info.type, types[info.name])]
+    return found
+
+
+def without_stale_shapes(before: Snapshot, after: Snapshot) -> tuple[Snapshot, list[str]]:
+    """Mend the wrong declarations that `after` merely inherited: an edit can let inference see far enough to object.
+
+    Also returns a note for each output whose declaration changed.
+    """
+    if not inference_errors(after):
+        return after, []
+    inherited = {
+        (info.name, info.type.SerializeToString())
+        for graph in protos.graphs(before.proto)
+        for info in (*graph.value_info, *graph.output)
+    }
+    mended, notes = after.copy(), []
+    outputs = {info.name for info in after.proto.graph.output}
+    for info, inferred in contradictions(mended.proto):
+        if (info.name, info.type.SerializeToString()) not in inherited:
+            continue
+        if info.name not in outputs:
+            info.type.tensor_type.ClearField("shape")
+        elif not inference_errors(before):  # a valid model stays valid; otherwise the interface is left alone
+            was = protos.describe_type(info.type)
+            info.type.tensor_type.shape.CopyFrom(inferred.tensor_type.shape)
+            notes.append(f"output {info.name!r} was declared {was}, but is {protos.describe_type(inferred)}")
+    return mended, notes

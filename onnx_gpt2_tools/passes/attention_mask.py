@@ -1,0 +1,99 @@
+"""The declared dims of an attention mask."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from ..errors import InputError, RefusedError
+from ..graph.roles import Input, Role, describe_inputs, token_input
+from ..graph.values import all_graphs, inferred_types
+from ..promise import NewInputDims
+from ..storage import bridge
+from ..text import listing, suggestion
+from .base import Log, Pass
+
+USUAL_NAMES = ("attention_mask", "input_mask", "attn_mask", "mask", "padding_mask", "att_mask")
+Dims = list[int | str | None]
+
+
+@dataclass(frozen=True)
+class AttentionMask(Pass):
+    """Make the mask's batch follow the tokens', and its length cover the cache. Masks of rank 2 to 4 are handled.
+
+    `input` names the mask, if it has none of the usual names.
+
+        attention_mask[1, sequence]  ->  attention_mask[batch, past + sequence]
+    """
+
+    input: str | None = None
+
+    def apply(self, model: ir.Model, log: Log) -> NewInputDims | None:
+        inputs = describe_inputs(bridge.from_ir(model).proto)
+        names = [each.name for each in inputs]
+        if self.input is not None and self.input not in names:
+            raise InputError(
+                f"The model has no input {self.input!r}, only {listing(names)}.{suggestion(self.input, names)}"
+            )
+        mask = inputs[names.index(self.input)] if self.input else find_mask(inputs)
+        if mask is None:
+            raise RefusedError(
+                f"none of its inputs ({listing(names)}) has a mask's name. Use attention-mask:input=NAME."
+            )
+        if not 2 <= len(mask.dims or []) <= 4:
+            raise RefusedError(f"the mask {mask.name!r} must declare a rank from 2 to 4.")
+        wanted = mended_dims(mask, inputs)
+        if wanted is None:
+            raise RefusedError(f"it has no token input for the mask {mask.name!r} to follow.")
+        changed = {
+            each.name: dims for each in inputs if (dims := wanted.get(each.name, each.dims)) != each.dims and dims
+        }
+        for value in model.graph.inputs:
+            if value.name in changed and value.shape is not None:
+                was, value.shape = value.shape, _with_dims(value.shape, changed[value.name])
+                log.changed(f"{value.name} {was} to {value.shape}")
+        old_batch, new_batch = (mask.dims or [None])[0], wanted[mask.name][0]
+        freed = isinstance(old_batch, int) and not isinstance(new_batch, int)
+        if changed:
+            _forget_derived_shapes(model, old_batch if freed else None, new_batch)
+        return NewInputDims(row_by_row=freed)
+
+
+def find_mask(inputs: list[Input]) -> Input | None:
+    by_name = {str(each.name).lower().removesuffix(":0"): each for each in inputs}
+    others = [each for name, each in by_name.items() if "mask" in name and each.role is Role.MASK]
+    return next((by_name[name] for name in USUAL_NAMES if name in by_name), others[0] if len(others) == 1 else None)
+
+
+def mended_dims(mask: Input, inputs: list[Input]) -> dict[str, Dims] | None:
+    """What the mask and the tokens should declare, or None if there are no tokens."""
+    others = [each for each in inputs if each is not mask and len(each.dims or []) >= 2]
+    tokens = token_input(others) or next((each for each in others if each.role is Role.OTHER), None)
+    if tokens is None:
+        return None
+    token_dims, dims = list(tokens.dims or []), list(mask.dims or [])
+    dims[0] = token_dims[0] = token_dims[0] or "batch"
+    if cache := next((each for each in others if each.role is Role.CACHE), None):
+        past, length = (cache.dims or [])[cache.past_axis], token_dims[1]
+        if isinstance(past, int) and isinstance(length, int):
+            dims[-1] = past + length
+        elif isinstance(dims[-1], int) or dims[-1] in (None, length, past):  # a name of its own is not wrong
+            dims[-1] = f"{'past' if past is None else past} + {length or 'sequence'}"
+    return {tokens.name: token_dims, mask.name: dims}
+
+
+def _with_dims(shape: ir.Shape, dims: Dims) -> ir.Shape:
+    return ir.Shape(dims, denotations=[shape.get_denotation(axis) for axis in range(len(dims))])
+
+
+def _forget_derived_shapes(model: ir.Model, old_batch: int | str | None, batch: int | str | None) -> None:
+    """Shapes worked out from the old dims would mislead a runtime's optimiser."""
+    for graph in all_graphs(model):
+        for value in (value for node in graph for value in node.outputs if value not in model.graph.outputs):
+            value.shape = None
+    inferred = inferred_types(model) if old_batch is not None else {}
+    for value in model.graph.outputs:
+        true_shape = inferred[value].shape if value in inferred else None
+        if value.shape and value.shape[0] == old_batch and not (true_shape and true_shape[0] == old_batch):
+            value.shape = _with_dims(value.shape, [batch, *value.shape[1:]])  # type: ignore[list-item]

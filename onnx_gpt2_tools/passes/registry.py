@@ -1,0 +1,148 @@
+"""Finds passes by name, and reads pipelines such as `opset12,static-shapes:batch=1`."""
+
+from __future__ import annotations
+
+import dataclasses
+import importlib.util
+import inspect
+import os
+import re
+import sys
+import types
+import typing
+from collections.abc import Iterable
+from importlib.metadata import entry_points
+from pathlib import Path
+from typing import Any
+
+from ..errors import InputError
+from ..text import listing, suggestion
+from .attention_mask import AttentionMask
+from .base import Pass, options
+from .dropout import Dropout, StripDropout
+from .extract_initializers import ExtractInitializers
+from .opset import Opset
+
+ENTRY_POINT_GROUP = "onnx_gpt2_tools.passes"
+OPSET_NAME = "opsetN"
+Pipeline = str | Pass | Iterable[str | Pass]
+Catalogue = dict[str, type[Pass]]
+
+_BUILT_IN: list[type[Pass]] = [Dropout, StripDropout, AttentionMask, ExtractInitializers]
+
+
+def catalogue(files: Iterable[str | os.PathLike[str]] = (), plugins: bool = True) -> Catalogue:
+    """The built-in passes, those of installed packages, and those defined in `files`."""
+    known: Catalogue = {OPSET_NAME: Opset} | {kind.name: kind for kind in _BUILT_IN}
+    extra = [(kind.name, kind) for file in files for kind in _passes_in_file(Path(file))]
+    for entry in entry_points(group=ENTRY_POINT_GROUP) if plugins else ():
+        try:
+            kind = entry.load()
+        except Exception as error:
+            raise InputError(f"The installed pass {entry.name!r} cannot be loaded: {error}") from error
+        if not _is_pass(kind):
+            raise InputError(f"The entry point {entry.name!r} ({entry.value}) is not a Pass class.")
+        extra.append((entry.name, kind))
+    for name, kind in extra:
+        if known.setdefault(name, kind) is not kind:
+            raise InputError(f"Two passes are named {name!r}: in {known[name].__module__} and in {kind.__module__}.")
+    return known
+
+
+def _is_pass(value: object) -> bool:
+    return isinstance(value, type) and issubclass(value, Pass) and not inspect.isabstract(value)
+
+
+def _passes_in_file(path: Path) -> list[type[Pass]]:
+    spec = importlib.util.spec_from_file_location(f"onnx_gpt2_loaded.{path.stem}", path)
+    if not path.is_file() or spec is None or spec.loader is None:
+        raise InputError(f"{path} is not a Python file.")
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(module)
+    except Exception as error:
+        raise InputError(f"{path} cannot be loaded: {type(error).__name__}: {error}") from error
+    found = [each for each in vars(module).values() if _is_pass(each) and each.__module__ == spec.name]
+    if not found:
+        raise InputError(f"{path} defines no pass: no subclass of Pass with its `apply` method.")
+    return found
+
+
+def parse(pipeline: Pipeline, known: Catalogue | None = None) -> list[Pass]:
+    passes: list[Pass] = []
+    for item in pipeline if isinstance(pipeline, Iterable) and not isinstance(pipeline, str) else [pipeline]:
+        if isinstance(item, str):
+            passes += [_parse_one(text.strip(), known) for text in item.split(",") if text.strip()]
+        elif isinstance(item, Pass):
+            passes.append(item)
+        else:
+            raise InputError(f"{item!r} is neither a pass's name nor an instance of a Pass.")
+    if not passes:
+        raise InputError("No pass was named. `onnx-gpt2 passes` lists them.")
+    return passes
+
+
+def _parse_one(text: str, known: Catalogue | None) -> Pass:
+    # A colon starts an option only if `name=` follows, since tensor names such as `onnx::Add_1` hold colons too.
+    name, *settings = re.split(r"(?<!:):(?=[^:=+]+=)", text)
+    if version := re.fullmatch(r"opset(\d{1,4})|opset-latest", text):
+        return Opset(int(version[1]) if version[1] else None)
+    if ":" in name or (settings and name.startswith("opset")):
+        raise InputError(f"Cannot read {text!r}. Options are written PASS:NAME=VALUE, and opset passes take none.")
+    known = known or catalogue(plugins=False)
+    known = known if name in known else catalogue() | known
+    if name not in known or name == OPSET_NAME:
+        names = [
+            *(each for each in known if each != OPSET_NAME),
+            "opset-latest",
+            "opset" + (re.sub(r"\D", "", name) or "12"),
+        ]
+        raise InputError(f"There is no pass {name!r}.{suggestion(name, names)} `onnx-gpt2 passes` lists them.")
+    pairs = [setting.split("=", 1) for setting in settings]
+    if len(dict(pairs)) < len(pairs):
+        raise InputError(f"{text!r} gives an option twice.")
+    return _build(known[name], dict(pairs))
+
+
+def _build(kind: type[Pass], settings: dict[str, str]) -> Pass:
+    """A field that is a dict takes every option that names no other field."""
+    hints = typing.get_type_hints(kind)
+    fields = {field.name: hints[field.name] for field in options(kind)}
+    rest = next((name for name, hint in fields.items() if typing.get_origin(hint) is dict), None)
+    values: dict[str, Any] = {}
+    for key, text in settings.items():
+        field = key.replace("-", "_")
+        try:
+            if field in fields and field != rest:
+                values[field] = _convert(text, fields[field])
+            elif rest:
+                values.setdefault(rest, {})[key] = _convert(text, typing.get_args(fields[rest])[1])
+            else:
+                offered = f"Its options: {listing(fields)}.{suggestion(key, fields)}" if fields else "It takes none."
+                raise InputError(f"{kind.name} has no option {key!r}. {offered}")
+        except ValueError as error:
+            raise InputError(f"{kind.name}: {key}={text} is not {error}.") from None
+    unset = dataclasses.MISSING
+    if missing := [f.name for f in options(kind) if f.name not in values and f.default is f.default_factory is unset]:
+        raise InputError(f"{kind.name} needs the option {listing(missing)}, as in {kind.name}:{missing[0]}=VALUE.")
+    try:
+        return kind(**values)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{kind.name}: {error}") from error
+
+
+def _convert(text: str, hint: Any) -> Any:
+    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    if origin in (types.UnionType, typing.Union):
+        return _convert(text, arguments[0])
+    if origin in (tuple, list):
+        return origin(_convert(part, arguments[0]) for part in text.split("+"))
+    choices = {"true": True, "false": False} if hint is bool else {}
+    if choices := choices or ({str(each): each for each in arguments} if origin is typing.Literal else {}):
+        if (word := text.lower() if hint is bool else text) not in choices:
+            raise ValueError(f"one of {listing(choices)}")
+        return choices[word]
+    try:
+        return hint(text) if hint in (int, float, Path) else text
+    except ValueError:
+        raise ValueError("a whole number" if hint is int else "a number") from None

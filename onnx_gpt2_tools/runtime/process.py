@@ -1,0 +1,116 @@
+"""The worker process, as its parent sees it."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import pickle
+import re
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+_idle: list[Worker] = []
+
+
+class RunFailure(Exception):
+    """ONNX Runtime rejected a model or a feed."""
+
+
+class Aborted(RunFailure):
+    """ONNX Runtime crashed, or was stopped at the time limit."""
+
+    def __init__(self, message: str, timed_out: bool = False) -> None:
+        super().__init__(message)
+        self.timed_out = timed_out
+
+
+class Worker:
+    def __init__(self) -> None:
+        self._owner = os.getpid()
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", str(Path(__file__).with_name("worker.py")), *map(str, sys.path)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,  # Ctrl-C is for the parent to handle
+            env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
+        )
+
+    @property
+    def usable(self) -> bool:
+        return self._owner == os.getpid() and self._process.poll() is None
+
+    def call(self, method: str, *arguments: Any, timeout: float) -> Any:
+        assert self._process.stdin and self._process.stdout
+        late = threading.Event()
+
+        def give_up() -> None:
+            late.set()
+            self._process.kill()
+
+        timer = threading.Timer(timeout, give_up)
+        timer.daemon = True
+        timer.start()
+        try:
+            pickle.dump((method, arguments), self._process.stdin, protocol=5)
+            self._process.stdin.flush()
+            succeeded, result = pickle.load(self._process.stdout)
+        except (EOFError, OSError, pickle.UnpicklingError):
+            self.stop()
+            if late.is_set():
+                raise Aborted(
+                    f"it did not end within the limit of {timeout:.0f} s (--timeout)", timed_out=True
+                ) from None
+            raise Aborted(f"it crashed ONNX Runtime (exit status {self._process.returncode})") from None
+        except BaseException:
+            self.stop()
+            raise
+        finally:
+            timer.cancel()
+        if not succeeded:
+            raise RunFailure(_without_source_lines(result))
+        return result
+
+    def stop(self) -> None:
+        if self._owner != os.getpid():
+            return
+        self._process.kill()
+        self._process.wait()
+        for pipe in (self._process.stdin, self._process.stdout):
+            with suppress(OSError):
+                pipe.close()  # type: ignore[union-attr]
+
+
+def borrow() -> Worker:
+    """Workers are kept between calls, since starting one costs more than verifying a small model."""
+    with suppress(IndexError):
+        while True:
+            if (worker := _idle.pop()).usable:
+                return worker
+    return Worker()
+
+
+def give_back(worker: Worker) -> None:
+    if worker.usable:
+        _idle.append(worker)
+
+
+def warm_up() -> None:
+    """Start a worker now, so that it imports ONNX Runtime while the caller does something else."""
+    give_back(borrow())
+
+
+@atexit.register
+def _stop_idle_workers() -> None:
+    while _idle:
+        _idle.pop().stop()
+
+
+def _without_source_lines(message: str) -> str:
+    message = re.sub(r"\[ONNXRuntimeError\] : \d+ : \w+ : ", "", message)
+    message = re.sub(r"\S+\.(cc|cpp|h):\d+ .*?\)( const)?( \[with .*?\])? (?=[^:)])", "", message)
+    return " ".join(message.split())[:600]

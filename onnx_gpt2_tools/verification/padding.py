@@ -1,0 +1,27 @@
+"""Left padding. A causal model's padded tokens see no real token, so what it outputs there has no meaning."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from ..graph.roles import Input, Role, token_input
+from ..promise import Values
+
+
+def blank_left_padding(output: Any, feed: Values, inputs: list[Input]) -> Any:
+    """`output` with zeros at the tokens that come before their row's first real one."""
+    mask = next((feed[each.name] for each in inputs if each.role is Role.MASK and feed[each.name].ndim == 2), None)
+    tokens = token_input(inputs)
+    if mask is None or tokens is None or not isinstance(output, np.ndarray) or output.ndim < 2:
+        return output
+    padded = np.cumsum(mask != 0, axis=1) == 0
+    # [batch, tokens, ...] for logits and states; [..., batch, heads, tokens, size] for a cache
+    batch_axis, token_axis = (0, 1) if output.ndim <= 3 else (output.ndim - 4, output.ndim - 2)
+    length = output.shape[token_axis]
+    if output.shape[batch_axis] != len(padded) or length not in (padded.shape[1], feed[tokens.name].shape[1]):
+        return output
+    shape = [1] * output.ndim
+    shape[batch_axis], shape[token_axis] = len(padded), length
+    return np.where(padded[:, padded.shape[1] - length :].reshape(shape), np.zeros((), output.dtype), output)
