@@ -1,0 +1,48 @@
+"""The `opsetN` pass. Its rules load on first use, so that listing the passes stays quick."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from ...errors import InputError
+from ..base import Log, Pass
+from .runtime import newest_opset
+
+__all__ = ["Opset", "convert", "newest_opset"]
+
+
+@dataclass(frozen=True)
+class Opset(Pass):
+    """Convert to another opset, up or down, keeping the meaning: `opset17`, `opset-latest`.
+
+    Upgrades start from opset 7. Downgrades go as far as 11, expand newer operators and lower the IR version.
+    What has no exact form in the target is refused, with the lowest opset that can be reached.
+
+        opset 10                        opset13
+        Clip<min=0>(x)             ->   Clip(x, 0)
+        Softmax<axis=1>(x: 3-D)    ->   Reshape(Softmax(Flatten(x)), Shape(x))
+
+        opset 20                        opset13
+        Gelu(x)                    ->   0.5 * x * (1 + Erf(x / sqrt(2)))
+    """
+
+    version: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.version is not None and (type(self.version) is not int or self.version < 1):
+            raise InputError(f"There is no opset {self.version!r}. Name one by its number, such as opset17.")
+
+    def __str__(self) -> str:
+        return "opset-latest" if self.version is None else f"opset{self.version}"
+
+    def apply(self, model: ir.Model, log: Log) -> None:
+        convert(model, self.version or newest_opset(), log)
+
+
+def convert(model: ir.Model, target: int, log: Log) -> None:
+    """Convert a sorted model in place. After a RefusedError it is half converted, and of no use."""
+    from .converter import Converter
+
+    Converter(model, target, log).run()

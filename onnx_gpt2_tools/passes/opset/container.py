@@ -1,0 +1,138 @@
+"""The IR version: what a file may hold besides operators."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import onnx
+import onnx_ir as ir
+
+from ...graph.editor import Editor, require_ir_version
+from ...graph.values import all_graphs, all_nodes, describe, roots, walk
+from ...text import listing
+from ..base import Log
+from .facts import Facts
+from .functions import bindings, bound_body, splice
+from .runtime import NEWEST_IN_TABLE
+from .site import Scope, Site
+
+_FUNCTIONS, _OPTIONALS, _ATTRIBUTE_DEFAULTS, _OVERLOADS, _NODE_METADATA, _DEVICES = 8, 8, 9, 10, 10, 11
+# Element types are numbered in the order they came: IR version -> the last one that it knows.
+_LAST_TYPE = {4: 16, 9: 20, 10: 22, 11: 23, 12: 24, 13: 26, 14: 28}
+
+
+def ir_version_for(opset: int, domain: str = "ai.onnx") -> int:
+    """The IR version of the first ONNX release that has this opset."""
+    known = onnx.helper.OP_SET_ID_VERSION_MAP
+    return min((needed for (name, version), needed in known.items() if name == domain and version >= opset), default=0)
+
+
+def raise_version(model: ir.Model, target: int) -> None:
+    require_ir_version(model, ir_version_for(target))
+
+
+def adapt_functions(model: ir.Model, target: int, log: Log) -> None:
+    """Rewrite what the target's IR version does not know of local functions."""
+    version = ir_version_for(target)
+    if version < _FUNCTIONS and model.functions:
+        _inline_functions(model, log)
+    if version < _ATTRIBUTE_DEFAULTS:
+        _spell_out_defaults(model, log)
+    if version < _OVERLOADS:
+        calls = [(node, model.functions.get(node.op_identifier())) for node in all_nodes(model)]
+        functions = list(model.functions.values())
+        for function in (function for function in functions if function.overload):
+            name = f"{function.name}_{function.overload}"
+            while any(name == other.name for other in functions):
+                name += "_"
+            function.name, function.overload = name, ""
+        model.functions.clear()
+        model.functions.update({function.identifier(): function for function in functions})
+        for node, callee in calls:
+            if callee is not None:
+                node.op_type, node.overload = callee.name, ""
+
+
+def _spell_out_defaults(model: ir.Model, log: Log) -> None:
+    # A reference that its caller leaves unset falls back on the callee's default, which no single body can spell out.
+    defaults = {identifier: bindings(function, []) for identifier, function in model.functions.items()}
+    forwarded = {
+        node.op_identifier()
+        for node in all_nodes(model)
+        for each in node.attributes.values()
+        if each.is_ref() and each.name in defaults.get(node.op_identifier(), ())
+    }
+    if forwarded:
+        _inline_functions(model, log)
+    for node in all_nodes(model):
+        for name, default in defaults.get(node.op_identifier(), {}).items():
+            node.attributes.setdefault(name, default)
+    for function in model.functions.values():
+        for name in defaults[function.identifier()]:
+            function.attributes[name] = ir.Attr(name, ir.AttributeType.UNDEFINED, None)
+
+
+def _inline_functions(model: ir.Model, log: Log) -> None:
+    scope = Scope(Editor(model), Facts({}), log, 0)
+    while calls := [node for node in walk(model.graph) if node.op_identifier() in model.functions]:
+        for call in calls:
+            function = model.functions[call.op_identifier()]
+            body = bound_body(function, list(call.attributes.values()))
+            nodes, outputs = splice(scope.editor, call, body, call.inputs)
+            for node in nodes:
+                node.doc_string = node.doc_string or call.doc_string or function.doc_string
+                node.metadata_props.update(function.metadata_props | call.metadata_props | node.metadata_props)
+            site = Site(scope, call, 0, 0)
+            site.added = [(node, 0) for node in nodes]
+            site.replace(*outputs)
+            for domain, version in function.opset_imports.items():
+                model.opset_imports.setdefault(domain, version)
+            log.changed("function call inlined")
+    names = listing(function.name for function in model.functions.values())
+    log.note(f"The older IR version cannot hold these functions, so they were inlined and removed: {names}.")
+    model.functions.clear()
+
+
+def lower_version(model: ir.Model, target: int, log: Log) -> Iterator[tuple[int, str, str]]:
+    """Lower the IR version to the target's. Yields what stands in the way: the opset it needs, why, and its name."""
+    version = ir_version_for(target)
+    for needed, what, holder in _features(model):
+        if needed > version:
+            opsets = (opset for opset in range(target, NEWEST_IN_TABLE + 1) if ir_version_for(opset) >= needed)
+            yield next(opsets, NEWEST_IN_TABLE), f"IR version {version} has no {what}", holder
+    used = {node.domain for node in all_nodes(model)}
+    for domain, opset in list(model.opset_imports.items()):
+        if domain and (needed := ir_version_for(opset, domain)) > version:
+            if domain in used:
+                version = needed
+                log.note(f"Opset {opset} of {domain} is left as it is, and keeps the IR version at {needed}.")
+            else:
+                for graph in roots(model):
+                    graph.opset_imports.pop(domain, None)
+                log.note(f"The import of {domain} was dropped: no node uses it, and an older runtime would refuse it.")
+    if version < _NODE_METADATA <= model.ir_version and any(node.metadata_props for node in all_nodes(model)):
+        log.note(f"Node metadata is kept. A reader of IR version {version} skips it.")
+    model.ir_version = min(model.ir_version, version)
+
+
+def _features(model: ir.Model) -> Iterator[tuple[int, str, str]]:
+    """Whatever needs a certain IR version: that version, the feature, and what holds it."""
+    if model.device_configurations:
+        yield _DEVICES, "device configurations", "the model"
+    for graph in all_graphs(model):
+        for value in (*graph.inputs, *graph.outputs, *graph.initializers.values()):
+            type_ = value.type
+            while isinstance(type_, ir.SequenceType | ir.OptionalType):
+                if isinstance(type_, ir.OptionalType):
+                    yield _OPTIONALS, "optional types", f"value {value.name!r}"
+                type_ = type_.elem_type
+            if isinstance(type_, ir.TensorType):
+                yield _version_of(type_.dtype), f"type {type_.dtype.name.lower()}", f"value {value.name!r}"
+        for node in graph:
+            for each in node.attributes.values():
+                if each.type == ir.AttributeType.TENSOR and not each.is_ref():
+                    yield _version_of(each.value.dtype), f"type {each.value.dtype.name.lower()}", describe(node)
+
+
+def _version_of(dtype: ir.DataType) -> int:
+    return next((version for version, last in _LAST_TYPE.items() if dtype <= last), onnx.IR_VERSION + 1)

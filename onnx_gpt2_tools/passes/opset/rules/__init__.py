@@ -1,0 +1,1 @@
+"""The rules that the table names, by operator family."""

@@ -1,0 +1,183 @@
+"""Attention, and the cache update that goes with it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from onnx_ir import DataType as T
+
+from ..site import Site
+
+
+def attention_24(s: Site) -> None:
+    """A mask with one column was broadcast over the keys, and is now padded."""
+    if (mask := s.input(3)) is not None and s.dim(mask, -1) == 1:
+        s.set_inputs(*s.inputs(3), s.op.Expand(mask, _key_count(s)), s.input(4), s.input(5))
+
+
+def attention_before_24(s: Site) -> None:
+    if s.scope.target < 23 or s.input(6) is not None:
+        expand(s)
+    elif (mask := s.input(3)) is not None:
+        s.set_inputs(*s.inputs(3), _padded(s, mask), s.input(4), s.input(5))
+
+
+def attention_25(s: Site) -> None:
+    """Before 25, ONNX Runtime reads the lowest float in a mask as -inf, so that a row of them gives zeros."""
+    inputs = s.inputs(7)
+    if (mask := inputs[3]) is not None and s.dtype(mask).is_floating_point():
+        lowest, hidden = s.like(s.dtype(mask).min, mask), s.like(-math.inf, mask)
+        inputs[3] = _once(s, ("hard", mask), lambda: s.op.Where(s.op.Equal(mask, lowest), hidden, mask))
+        s.set_inputs(*inputs)
+    if len(s.dims() or ()) == 4:  # ignored until now, and since an error
+        s.set(q_num_heads=None, kv_num_heads=None)
+
+
+def attention_before_25(s: Site) -> None:
+    """ONNX Runtime reads a mask differently before 25, and does not broadcast it."""
+    if s.scope.target < 23 or s.input(3) is not None or max(_windows(s)) >= 0:
+        expand(s)
+
+
+def _windows(s: Site) -> tuple[int, int]:
+    return s.get("left_window_size", -1), s.get("right_window_size", -1)
+
+
+def _once(s: Site, key: tuple[object, ...], make: Callable[[], Any]) -> Any:
+    """What `make` gives, shared with the other layers of this graph."""
+    key = (*key, s.node.graph)
+    if key not in s.scope.shared:
+        s.scope.shared[key] = make()
+    return s.scope.shared[key]
+
+
+def _key_count(s: Site) -> ir.Value:
+    new, past = s.size(s.inputs(2)[1], -2), s.input(4)
+    return new if past is None else s.op.Add(new, s.size(past, -2))
+
+
+def _padded(s: Site, mask: ir.Value) -> ir.Value:
+    """Since 24, keys beyond the end of the mask are hidden."""
+    columns, new, past = s.dim(mask, -1), s.dim(s.inputs(2)[1], -2), s.dim(s.inputs(5)[4], -2) if s.input(4) else 0
+    total = new + past if isinstance(new, int) and isinstance(past, int) else new if past == 0 else None
+    if s.source < 24 or (columns is not None and columns == total):
+        return mask
+    shape = s.op.Concat(s.op.Slice(s.op.Shape(mask), [0], [-1]), s.op.Sub(_key_count(s), s.size(mask, -1)), axis=0)
+    return s.op.Concat(
+        mask, s.op.Expand(s.like(False if s.has_type(mask, T.BOOL) else -math.inf, mask), shape), axis=-1
+    )
+
+
+def expand(s: Site) -> None:
+    s.opset = 22
+    q, k, v, _, past_k, past_v = s.inputs(6)
+    flat = s.rank(next((each for each in (q, k, v) if s.dims(each)), q)) == 3
+    if flat:
+        q, k, v = (_split_heads(s, x, s.get(f"{kind}_num_heads")) for x, kind in ((q, "q"), (k, "kv"), (v, "kv")))
+    if past_k is not None:
+        k, v = s.op.Concat(past_k, k, axis=2), s.op.Concat(past_v, v, axis=2)
+    keys, values = _for_each_query_head(s, q, k, v)
+
+    stages = [s.op.MatMul(s.op.Mul(q, _scale(s, q)), s.op.Transpose(keys, perm=[0, 1, 3, 2]))]  # [B, H, T, S]
+    cap = s.get("softcap")
+    stages.append(s.op.Mul(s.op.Tanh(s.op.Div(stages[0], s.like(cap))), s.like(cap)) if cap > 0 else stages[0])
+    bias, sees_a_key = _shared_bias(s, q, k)
+    stages.append(stages[1] if bias is None else s.op.Add(stages[1], bias))
+    weights = s.op.Softmax(s.cast(stages[2], T(s.get("softmax_precision") or s.dtype())), axis=-1)
+    weights = s.cast(weights, s.dtype())
+    y = s.op.MatMul(s.cast(weights, s.dtype(v)) if s.facts.of(v).type else weights, values)
+    y = s.cast(y, s.dtype())
+    if sees_a_key is not None:  # a query that sees none gives zeros
+        y, weights = (s.op.Where(sees_a_key, each, s.like(0)) for each in (y, weights))
+    if flat:
+        size = s.dim(v, 3)
+        width = s.get("q_num_heads") * size if isinstance(size, int) else -1
+        y = s.op.Reshape(s.op.Transpose(y, perm=[0, 2, 1, 3]), [0, 0, width])
+    extras = (k, v, [*stages, weights][s.get("qk_matmul_output_mode")])
+    s.replace(y, *(value if s.uses(index) else None for index, value in enumerate(extras, 1)))
+
+
+def _split_heads(s: Site, x: ir.Value, heads: int) -> ir.Value:
+    width = s.dim(x, 2)
+    return s.op.Transpose(
+        s.op.Reshape(x, [0, 0, heads, width // heads if isinstance(width, int) else -1]), perm=[0, 2, 1, 3]
+    )
+
+
+def _for_each_query_head(s: Site, q: ir.Value, k: ir.Value, v: ir.Value) -> tuple[ir.Value, ir.Value]:
+    heads, groups = s.dim(q, 1), s.dim(k, 1)
+    if groups == 1 or (heads is not None and heads == groups):
+        return k, v
+    if isinstance(heads, int) and isinstance(groups, int):
+        picks = s.const(np.arange(heads) // (heads // groups))
+    else:
+        count = s.op.Gather(s.op.Shape(q), 1)
+        picks = s.op.Div(s.op.Range(0, count, 1), s.op.Div(count, s.size(k, 1)))
+    return s.op.Gather(k, picks, axis=1), s.op.Gather(v, picks, axis=1)
+
+
+def _scale(s: Site, q: ir.Value) -> ir.Value:
+    if (scale := s.get("scale")) is not None:
+        return s.like(scale)
+    if isinstance(size := s.dim(q, 3), int):
+        return s.like(size**-0.5)
+    return s.cast(s.op.Reciprocal(s.op.Sqrt(s.cast(s.size(q, 3), T.FLOAT))), s.dtype())
+
+
+def _shared_bias(s: Site, q: ir.Value, k: ir.Value) -> tuple[ir.Value | None, ir.Value | None]:
+    mask, past, _, valid = s.inputs(7)[3:]
+    lengths = (s.dim(s.x, -2), s.dim(s.inputs(2)[1], -2), 0 if past is None else s.dim(past, 2))
+    if s.source < 24 and not s.get("is_causal"):
+        lengths = (0, 0, 0)  # they play no part
+    if None in lengths or s.uses(3):
+        return _bias(s, q, k)
+    key = ("bias", mask, valid, lengths, s.get("is_causal"), _windows(s), s.dtype(), s.source)
+    return _once(s, key, lambda: _bias(s, q, k))  # type: ignore[no-any-return]
+
+
+def _bias(s: Site, q: ir.Value, k: ir.Value) -> tuple[ir.Value | None, ir.Value | None]:
+    """What is added to the scores, and which queries see a key. None where there is nothing to add, or all do."""
+    mask, past, _, valid = s.inputs(7)[3:]
+    (left, right), causal = _windows(s), s.get("is_causal")
+    lowest = s.like(s.dtype().min if s.source < 25 else -math.inf)  # see attention_25
+    hidden = lowest if s.uses(3) else s.like(-math.inf)
+    bias = None
+    if mask is not None:
+        mask = _padded(s, mask)
+        bias = s.op.Where(mask, s.like(0), hidden) if s.dtype(mask) == T.BOOL else s.cast(mask, s.dtype())
+
+    right = 0 if causal else right
+    if right >= 0 or left >= 0 or valid is not None:
+        queries, keys = s.op.Gather(s.op.Shape(q), 2), s.op.Range(0, s.op.Gather(s.op.Shape(k), 2), 1)
+        at = s.op.Unsqueeze(s.op.Range(0, queries, 1), [1])  # each query's position among the keys
+        outside = []
+        if valid is not None:
+            valid = s.op.Reshape(valid, [-1, 1, 1, 1])
+            outside.append(s.op.GreaterOrEqual(keys, valid))
+        if past is not None or valid is not None:
+            at = s.op.Add(at, s.op.Sub(valid, queries) if past is None else s.size(past, 2))
+        if right >= 0:
+            outside.append(s.op.Greater(keys, s.op.Add(at, right) if right else at))
+        if left >= 0:
+            outside.append(s.op.Less(keys, s.op.Sub(at, left)))
+        for condition in outside:
+            bias = s.op.Where(condition, hidden, bias or s.like(0))
+    if mask is None and valid is None and left < 0:  # the first key is never hidden
+        return bias, None
+    return bias, s.op.Greater(s.op.ReduceMax(bias, [-1]), lowest)
+
+
+def tensor_scatter(s: Site) -> None:
+    cache, update, starts = s.inputs(3)
+    rank, shape = s.rank(cache if s.dims() else update), s.op.Shape(update)
+    axis = s.get("axis") % rank
+    places = s.op.Reshape(s.op.Range(0, s.op.Gather(shape, axis), 1), [-1] + [1] * (rank - axis - 1))
+    if starts is not None:
+        places = s.op.Add(places, s.op.Reshape(starts, [-1] + [1] * (rank - 1)))
+    if s.get("mode") == "circular":
+        places = s.op.Mod(places, s.size(cache, axis))
+    s.replace(s.op.ScatterElements(cache, s.op.Expand(places, shape), update, axis=axis))

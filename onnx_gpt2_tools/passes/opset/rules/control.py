@@ -1,0 +1,96 @@
+"""Operators that hold subgraphs, sequences or optionals."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from ..site import Site, require
+from .shapes import END
+
+
+def scan_9(s: Site) -> None:
+    """Scan-8 runs once for each row of a leading batch axis. That becomes an outer Scan over the rows."""
+    node, editor = s.node, s.scope.editor
+    lengths, *given = s.inputs(len(node.inputs))
+    states = len(given) - s.get("num_scan_inputs")
+    s.set(scan_input_directions=s.pop("directions"))
+    batched = given if lengths is None else [*given, lengths]
+    rows = [ir.Value(name=editor.fresh_name(f"{value.name}_row")) for value in batched]
+    body = ir.Graph(rows, [], nodes=[], name=editor.fresh_name("each_row"))
+    outer = s.add("Scan", batched, len(node.outputs), body=body, num_scan_inputs=len(batched))
+
+    # New nodes need one to stand before, so the body gets a stand-in, which the inner Scan replaces.
+    results = [ir.Value(name=editor.fresh_name(f"{value.name}_row")) for value in outer]
+    stand_in = ir.Node("", "Scan", rows, node.attributes.values(), outputs=results, name=editor.fresh_name("row"))
+    node.attributes.clear()
+    body.append(stand_in)
+    body.outputs.extend(results)
+    row = Site(s.scope, stand_in, s.source, s.opset)
+    if lengths is None:
+        made = row.copy(rows)
+    else:  # scan the first `length` steps, and pad the outputs with zeros
+        require(s.scope.target >= 11, "its sequence_lens needs the Slice and Pad of opset 11")
+        row.opset = 11
+        length = row.op.Unsqueeze(rows[-1], axes=[0])
+        made = row.copy([*rows[:states], *(row.op.Slice(each, [0], length) for each in rows[states:-1])])
+        missing = row.op.Sub(row.size(rows[states], 0), length)
+        made = [*made[:states], *(_pad_first_axis(row, each, missing) for each in made[states:])]
+    stand_in.attributes.clear()  # or the body would be removed with it
+    row.replace(*made)
+    s.added[:0] = row.added
+    s.replace(*outer)
+
+
+def _pad_first_axis(s: Site, value: ir.Value, count: ir.Value) -> ir.Value:
+    zeros = s.op.Mul(s.op.Shape(value), 0)
+    return s.op.Pad(value, s.op.Concat(zeros, count, s.op.Slice(zeros, [1], [END]), axis=0))
+
+
+def sequence_map(s: Site) -> None:
+    """A Loop over the positions, whose body is the mapped graph and which carries the output sequences."""
+    body, editor, inputs = s.get("body"), s.scope.editor, s.inputs(len(s.node.inputs))
+    require(all(s.facts.of(value).type for value in inputs), "the types of its inputs are unknown")
+    dtypes = [s.dtype(value) for value in body.outputs]
+
+    def variable(name: str, type_: ir.TypeProtocol, shape: ir.Shape | None = None) -> ir.Value:
+        return ir.Value(name=editor.fresh_name(name), type=type_, shape=shape)
+
+    def node(op_type: str, operands: list[ir.Value], result: ir.Value) -> ir.Node:
+        return ir.Node("", op_type, operands, outputs=[result], name=editor.fresh_name(f"{result.name}/{op_type}"))
+
+    index = variable("index", ir.TensorType(ir.DataType.INT64), ir.Shape([]))
+    going, still_going = (variable("going", ir.TensorType(ir.DataType.BOOL), ir.Shape([])) for _ in range(2))
+    before, after = ([variable("items", ir.SequenceType(ir.TensorType(each))) for each in dtypes] for _ in range(2))
+    elements, results = list(body.inputs), list(body.outputs)
+    body.inputs.clear()
+    body.outputs.clear()
+    first = [node("Identity", [going], still_going)]
+    for value, element in zip(inputs, elements):
+        picked = variable(f"{element.name}_at", ir.TensorType(s.dtype(value)))
+        is_sequence = isinstance(s.facts.of(value).type, ir.SequenceType)
+        first.append(node("SequenceAt", [value, index], picked) if is_sequence else node("Identity", [value], picked))
+        element.replace_all_uses_with(picked)
+        results = [picked if each is element else each for each in results]
+    last = [node("SequenceInsert", [old, result], new) for old, result, new in zip(before, results, after)]
+    body.inputs.extend([index, going, *before])
+    middle = list(body)
+    body.remove(middle)
+    body.extend([*first, *middle, *last])
+    body.outputs.extend([still_going, *after])
+    s.node.attributes.clear()
+    empty = [s.op.SequenceEmpty(dtype=int(each)) for each in dtypes]
+    s.replace(*s.add("Loop", [s.op.SequenceLength(s.x), True, *empty], len(empty), body=body))
+
+
+def optional_before_18(s: Site) -> None:
+    """Since 18 these also take a plain value, which is always there, or no input."""
+    value = s.input(0)
+    type_ = s.facts.of(value).type
+    if value is None or not (type_ is None or isinstance(type_, ir.OptionalType)):
+        s.replace(s.const(value is not None) if s.node.op_type == "OptionalHasElement" else value)
+
+
+def identity_before_14(s: Site) -> None:
+    """Identity took no sequence. Adding an element and erasing it does the same."""
+    if isinstance(s.facts.of(s.x).type, ir.SequenceType):
+        s.replace(s.op.SequenceErase(s.op.SequenceInsert(s.x, s.like(0))))

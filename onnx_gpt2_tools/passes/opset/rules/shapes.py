@@ -1,0 +1,205 @@
+"""Operators that move data or read shapes."""
+
+from __future__ import annotations
+
+from itertools import pairwise
+
+import numpy as np
+import onnx_ir as ir
+
+from ....graph.values import producer
+from ..site import Dim, Site, require
+
+END = np.iinfo(np.int64).max
+
+
+def slice_10(s: Site) -> None:
+    s.set_inputs(s.x, s.pop("starts"), s.pop("ends"), s.pop("axes") or None)
+
+
+def top_k_10(s: Site) -> None:
+    s.set_inputs(s.x, [s.pop("k")])
+
+
+def pad_11(s: Site) -> None:
+    value = s.pop("value")
+    s.set_inputs(s.x, s.pop("pads"), s.like(value) if value and s.get("mode") == "constant" else None)
+
+
+def split_18(s: Site) -> None:
+    if s.input(1) is None:
+        s.set(num_outputs=len(s.node.outputs))
+
+
+def reshape_before_14(s: Site) -> None:
+    """Without allowzero, a 0 in the shape copies the input's dim. So a 0 must be spelt another way."""
+    shape = s.inputs(2)[1]
+    if not s.pop("allowzero"):
+        return
+    given, wanted = s.dims() or [], _entries(s, shape)
+    if -1 in (wanted or ()) or (given and all(isinstance(dim, int) and dim for dim in given)):
+        return  # no 0 can occur
+    doubtful = [
+        dim
+        for axis, dim in enumerate([None, None] if wanted is None else wanted)
+        if not (isinstance(dim, int) and dim) and (dim is None or [dim] != given[axis : axis + 1])
+    ]
+    if not doubtful:
+        return
+    single = len(doubtful) == 1 and sum(not (isinstance(dim, int) and dim) for dim in wanted or ()) == 1
+    key = ("without zeros", shape, single, s.node.graph)
+    if key not in s.scope.shared:
+        s.scope.shared[key] = _without_zeros(s, shape, single)
+    spelt, emptying = s.scope.shared[key]
+    if single:
+        s.set_inputs(s.x, spelt)
+    else:
+        s.replace(s.op.Expand(s.op.Reshape(s.x, spelt), emptying))
+
+
+def _without_zeros(s: Site, shape: ir.Value, single: bool) -> tuple[ir.Value, ir.Value | None]:
+    """The shape with its first 0 as -1 and any other as 1, and a shape that broadcasts those 1s to 0."""
+    if (fixed := s.constant(shape)) is not None:
+        spelt = np.maximum(fixed, 1)
+        spelt[np.argmin(fixed)] = -1
+        return s.const(spelt), s.const(np.minimum(fixed, 1))
+    is_zero = s.op.Equal(shape, 0)
+    if single:
+        return s.op.Where(is_zero, -1, shape), None
+    zeros = s.cast(is_zero, ir.DataType.INT64)
+    stand_in = s.op.Where(s.op.Equal(s.op.CumSum(zeros, 0), 1), -1, 1)
+    return s.op.Where(is_zero, stand_in, shape), s.op.Sub(1, zeros)
+
+
+def _entries(s: Site, vector: ir.Value) -> list[Dim] | None:
+    """What is known of each entry of a shape vector. None if even its length is unknown."""
+    if (fixed := s.constant(vector)) is not None:
+        return list(fixed.tolist())
+    if node := producer(vector, "Concat"):
+        parts = [_entries(s, part) for part in node.inputs if part is not None]
+        return None if None in parts else [entry for part in parts for entry in part or ()]
+    if (node := producer(vector, "Shape")) and not node.attributes:
+        return s.dims(node.inputs[0])
+    length = s.dim(vector, 0)
+    return [None] * length if isinstance(length, int) else None
+
+
+def shape_before_15(s: Site) -> None:
+    start, end = s.pop("start"), s.pop("end", END)
+    if (start, end) != (0, END):
+        s.replace(s.op.Slice(s.op.Shape(s.x), [start], [end]))
+
+
+def split_before_18(s: Site) -> None:
+    """Before 18 the parts are equal or given. Since, the last may be smaller."""
+    if (parts := s.pop("num_outputs")) is None or s.input(1) is not None:
+        return
+    length = s.dim(s.x, s.get("axis"))
+    if not isinstance(length, int):
+        total = s.size(s.x, s.get("axis"))
+        chunk = s.op.Div(s.op.Add(total, parts - 1), parts)
+        last = s.op.Sub(total, s.op.Mul(chunk, parts - 1))
+        s.set_inputs(s.x, s.op.Concat(*[chunk] * (parts - 1), last, axis=0))
+    elif length % parts:
+        size = -(-length // parts)
+        s.set_inputs(s.x, [size] * (parts - 1) + [length - size * (parts - 1)])
+
+
+def split_before_13(s: Site) -> None:
+    sizes = s.input(1)
+    if sizes is None or s.constant(sizes) is not None:
+        s.set(split=s.fixed(1, "split") or None)
+        s.set_inputs(s.x)
+        return
+    ends = s.op.CumSum(sizes, 0)
+    edges = [s.const([0]), *(s.op.Gather(ends, [part]) for part in range(len(s.node.outputs)))]
+    s.replace(*(s.op.Slice(s.x, start, end, [s.get("axis")]) for start, end in pairwise(edges)))
+
+
+def squeeze_before_13(s: Site) -> None:
+    """Also for Unsqueeze."""
+    axes = s.fixed(1, "axes")
+    if axes == [] and s.node.op_type == "Unsqueeze":
+        s.replace(s.x)
+    else:
+        s.set(axes=axes or None)
+        s.set_inputs(s.x)
+
+
+def spread(s: Site, values: ir.Value, axes: list[int], fill: ir.Value) -> ir.Value:
+    """`fill`, one or two entries for each axis, with `values` written at those of `axes`."""
+    rank, base, given = s.rank(), s.constant(fill), s.constant(values)
+    places = [axis % rank + half for half in range(0, rank if base is None else len(base), rank) for axis in axes]
+    if base is None or given is None:
+        return s.op.ScatterElements(fill, places, values)
+    base = base.copy()
+    base[places] = given
+    return s.const(base)
+
+
+def pad_before_18(s: Site) -> None:
+    x, pads, value, axes = s.inputs(4)
+    if axes is None:
+        return
+    if s.constant(axes) is not None and s.dims() is not None:
+        full = spread(s, pads, s.fixed(3, "axes"), s.const([0, 0] * s.rank()))
+    else:
+        zeros = s.op.Mul(s.op.Shape(x), 0)
+        halves = s.add("Split", [pads], 2)
+        full = s.op.Concat(*(s.op.ScatterElements(zeros, axes, half) for half in halves), axis=0)
+    s.set_inputs(x, full, value)
+
+
+def pad_before_19(s: Site) -> None:
+    """Wrapping is a Gather along each padded axis."""
+    if s.get("mode") != "wrap":
+        return
+    pads, axes = s.fixed(1, "pads"), s.fixed(3, "axes")
+    require(min(pads) >= 0, "older opsets have no mode=wrap, and its pads are negative")
+    result, half = s.x, len(pads) // 2
+    for axis, before, after in zip(axes or range(half), pads[:half], pads[half:]):
+        if before or after:
+            length = s.op.Gather(s.op.Shape(s.x), axis)
+            result = s.op.Gather(result, s.op.Mod(s.op.Range(-before, s.op.Add(length, after), 1), length), axis=axis)
+    s.replace(result)
+
+
+def trilu(s: Site) -> None:
+    x, k = s.inputs(2)
+    shape = s.op.Shape(x)
+    rows, columns = (s.op.Range(0, s.op.Gather(shape, axis), 1) for axis in (-2, -1))
+    diagonal = s.op.Unsqueeze(rows if k is None else s.op.Add(rows, k), [1])
+    outside = s.op.Less(columns, diagonal) if s.get("upper") else s.op.Greater(columns, diagonal)
+    if s.has_type(x, ir.DataType.BOOL):  # runtimes have no Where for bool
+        s.replace(s.op.And(x, s.op.Not(outside)))
+    else:
+        s.replace(s.op.Where(outside, s.like(0), x))
+
+
+def space_to_depth_before_28(s: Site) -> None:
+    """CRD is DCR with the channels in another order."""
+    if s.pop("mode") == "CRD":
+        cells = s.get("blocksize") ** 2
+        order = s.op.Range(0, s.op.Mul(s.op.Gather(s.op.Shape(s.x), 1), cells), 1)
+        order = s.op.Reshape(s.op.Transpose(s.op.Reshape(order, [cells, -1])), [-1])
+        s.replace(s.op.Gather(s.copy([s.x])[0], order, axis=1))
+
+
+def gather_nd_before_12(s: Site) -> None:
+    """Batch dims become leading coordinates of each index."""
+    if not (batch_dims := s.pop("batch_dims")):
+        return
+    x, indices = s.inputs(2)
+    rank, shape = s.rank(indices), s.op.Shape(indices)
+    column = s.op.Concat(s.op.Slice(shape, [0], [-1]), [1], axis=0)
+    positions = (s.op.Range(0, s.op.Gather(shape, axis), 1) for axis in range(batch_dims))
+    leading = [
+        s.op.Expand(s.op.Unsqueeze(each, axes=[other for other in range(rank) if other != axis]), column)
+        for axis, each in enumerate(positions)
+    ]
+    s.set_inputs(x, s.op.Concat(*leading, indices, axis=-1))
+
+
+def indices_before_29(s: Site) -> None:
+    x, indices, updates = s.inputs(3)
+    s.set_inputs(x, s.cast(indices, ir.DataType.INT64), updates)
