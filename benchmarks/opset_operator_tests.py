@@ -91,6 +91,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("targets", nargs="*", default=["up28", "down17", "down13", "down11"])
     parser.add_argument("--list", action="store_true", help="name each of our results that is not right")
+    parser.add_argument("--alone", action="store_true", help="leave the version converter out")
     args = parser.parse_args()
     ort.set_default_logger_severity(4)
     warnings.simplefilter("ignore")
@@ -105,7 +106,9 @@ def main() -> int:
             parser.error(f"{name!r} is not like up28 or down17")
         target, sign = int(match[2]), 1 if match[1] == "up" else -1
         chosen = [case for case in cases if sign * (target - protos.opset(case.model)) > 0]
-        for label, converter in (("version_converter", onnx.version_converter.convert_version), ("opsetN", ours)):
+        for label, converter in [("version_converter", onnx.version_converter.convert_version), ("opsetN", ours)][
+            args.alone :
+        ]:
             counts: Counter[str] = Counter()
             for case in chosen:
                 verdict, detail = judge(converter, case, target)

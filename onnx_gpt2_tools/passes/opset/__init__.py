@@ -7,8 +7,9 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from ...errors import InputError
+from ...graph.values import all_nodes, opset
 from ..base import Log, Pass
-from .runtime import newest_opset
+from .runtime import gap, newest_opset
 
 __all__ = ["Opset", "convert", "newest_opset"]
 
@@ -38,7 +39,22 @@ class Opset(Pass):
         return "opset-latest" if self.version is None else f"opset{self.version}"
 
     def apply(self, model: ir.Model, log: Log) -> None:
-        convert(model, self.version or newest_opset(), log)
+        convert(model, self.version or _latest_for(model, log), log)
+
+
+def _latest_for(model: ir.Model, log: Log) -> int:
+    """The newest opset in which the runtime still runs each of the model's operators."""
+    newest = newest_opset()
+    gaps = {
+        node.op_type: at
+        for node in all_nodes(model)
+        if not node.domain and (at := gap(node.op_type, opset(model), newest))
+    }
+    if not gaps:
+        return newest
+    first = min(gaps, key=gaps.__getitem__)
+    log.note(f"Stopped at opset {gaps[first] - 1}: the installed ONNX Runtime does not run {first} in a newer one.")
+    return gaps[first] - 1
 
 
 def convert(model: ir.Model, target: int, log: Log) -> None:

@@ -8,13 +8,14 @@ import onnx_ir as ir
 
 from ...errors import RefusedError
 from ...graph.editor import Editor
-from ...graph.values import all_nodes, describe, inferred_types, opset, roots, subgraphs, walk
+from ...graph.values import all_nodes, describe, inferred_types, is_op, opset, roots, subgraphs, walk
 from ..base import Log
 from . import container, runtime, table
 from .facts import Facts
 from .functions import Variants
 from .narrowing import narrow
-from .site import Blocked, Scope, Site
+from .rules.control import declare_scan_ranks
+from .site import Blocked, Rule, Scope, Site
 
 OLDEST_SOURCE = 7
 OLDEST_DOWNGRADE = 11
@@ -31,7 +32,8 @@ class Converter:
     def run(self) -> None:
         model, target = self.model, self.target
         self._check_range()
-        self._check_operators()
+        if target != self.source:
+            self._check_operators()
         if target > self.source:
             container.raise_version(model, target)
         elif target < self.source:
@@ -53,8 +55,13 @@ class Converter:
             raise RefusedError(f"Opset {target} is too new: {newest} is the newest that can be written and run here.")
         if source > runtime.NEWEST_IN_TABLE:
             raise RefusedError(f"The model has opset {source}, and the rules end at {runtime.NEWEST_IN_TABLE}.")
-        if source < OLDEST_SOURCE:
-            raise RefusedError(f"The model has opset {source}, and the rules start at {OLDEST_SOURCE}.")
+        if source < min(target, OLDEST_SOURCE):
+            standard = {node.op_type for node in all_nodes(self.model) if not node.domain}
+            if changed := sorted(op_type for op_type in standard if table.step(op_type, source, OLDEST_SOURCE)):
+                raise RefusedError(
+                    f"The model has opset {source}. The rules start at opset {OLDEST_SOURCE}, "
+                    f"by which these operators had changed: {', '.join(changed)}."
+                )
         if target < min(source, OLDEST_DOWNGRADE):
             raise RefusedError(f"The model has opset {source}, and downgrades stop at opset {OLDEST_DOWNGRADE}.")
 
@@ -89,11 +96,13 @@ class Converter:
         for body in subgraphs(node):
             for inner in list(body):
                 self._convert(scope, inner, version, origin)
+        if is_op(node, "Scan") and self.target < version:
+            declare_scan_ranks(Site(scope, node, version, self.target))
         if node.op_identifier() in self.model.functions:
             self._variants.redirect(node, scope.facts)
             return
         op_type, edited = node.op_type, False
-        while not node.domain and node.graph is not None and (step := table.step(node.op_type, version, self.target)):
+        while not node.domain and node.graph is not None and (step := self._step(node, version)):
             source, version, rule = step
             site, name = Site(scope, node, source, version), origin or describe(node)
             try:
@@ -111,6 +120,11 @@ class Converter:
         if edited and not origin:
             self.log.changed(f"{op_type} rewritten")
 
+    def _step(self, node: ir.Node, version: int) -> tuple[int, int, Rule | None] | None:
+        step = table.step(node.op_type, version, self.target)
+        gap = runtime.gap(node.op_type, max(version, self.source), self.target)
+        return (gap - 1, gap, _bridge_gap) if gap and (step is None or step[1] >= gap) else step
+
     def _refusal(self) -> str:
         down = self.target < self.source
         opsets = [needed for needed, _ in self._blockers]
@@ -119,3 +133,18 @@ class Converter:
             lines.append(f"  {', '.join(names)}: {reason} ({'needs' if down else 'changed in'} opset {needed})")
         reach = min(max(opsets), self.source) if down else max(min(opsets) - 1, self.source)
         return "\n".join([*lines, f"The {'lowest' if down else 'highest'} opset that can be reached is {reach}."])
+
+
+def _bridge_gap(s: Site) -> None:
+    op_type, missing = (
+        s.node.op_type,
+        f"the installed ONNX Runtime does not run {s.node.op_type} from opset {s.opset} on",
+    )
+    if op_type not in table.STAND_INS:
+        raise Blocked(missing)
+    s.opset = s.source
+    try:
+        table.STAND_INS[op_type](s)
+    except Blocked as reason:
+        raise Blocked(f"{missing}, and {reason}") from None
+    s.scope.log.note(f"{op_type} was expanded, since {missing}. Opset {s.source} keeps it.")

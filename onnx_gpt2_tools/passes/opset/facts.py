@@ -25,7 +25,9 @@ class Facts:
         if value in self.types:
             return self.types[value]
         tensor = self.tensor(value)
-        return _UNKNOWN if tensor is None else ir.TypeAndShape(ir.TensorType(tensor.dtype), ir.Shape(tensor.shape))
+        return (
+            _UNKNOWN if tensor is None else ir.TypeAndShape(ir.TensorType(tensor.dtype), ir.Shape(tensor.shape.numpy()))
+        )
 
     def present(self, value: ir.Value | None) -> ir.Value | None:
         return None if value in self.arguments and self.arguments[value] is None else value
@@ -52,6 +54,11 @@ class Facts:
     def infer(self, node: ir.Node, opset: int) -> None:
         """Work out the types of one node's outputs."""
         inputs = {value.name or "": value for value in node.inputs if value is not None}
+        if node.op_type == "If":
+            for branch in subgraphs(node):
+                for value, inner in zip(node.outputs, branch.outputs):
+                    if self.of(value).type is None:
+                        self.types[value] = ir.TypeAndShape(self.of(inner).type, None)
         if not inputs or subgraphs(node) or any(self.of(value).type is None for value in inputs.values()):
             return
         if (found := schemas.schema(node.op_type, opset)) is not None:
@@ -65,12 +72,8 @@ class Facts:
                     self.types[node.outputs[0]] = ir.TypeAndShape(self.of(node.inputs[0]).type, ir.Shape([None] * rank))
 
     def _infer_by_schema(self, node: ir.Node, schema: onnx.defs.OpSchema, inputs: dict[str, ir.Value]) -> None:
-        names = [[value.name or "" if value else "" for value in side] for side in (node.inputs, node.outputs)]
-        proto = onnx.helper.make_node(node.op_type, names[0], names[1])
-        for attribute in self.attributes(node):
-            if attribute.is_ref():
-                return
-            proto.attribute.append(ir.serde.serialize_attribute(attribute))
+        if (proto := self.node_proto(node)) is None:
+            return
         types = {"": onnx.TypeProto()} | {name: self.type_proto(value) for name, value in inputs.items()}
         data = {
             name: onnx.numpy_helper.from_array(tensor.numpy())
@@ -82,6 +85,20 @@ class Facts:
             if value.name and (result := results.get(value.name)) is not None:
                 type_ = ir.serde.deserialize_type_proto_for_type(result)
                 self.types[value] = ir.TypeAndShape(type_, ir.serde.deserialize_type_proto_for_shape(result))
+
+    def node_proto(self, node: ir.Node) -> onnx.NodeProto | None:
+        """The node as it is at this call. None if an attribute is unknown."""
+        attributes = self.attributes(node)
+        if any(each.is_ref() for each in attributes):
+            return None
+        sides = (map(self.present, node.inputs), node.outputs)
+        inputs, outputs = ([value.name or "" if value else "" for value in side] for side in sides)
+        protos = [ir.serde.serialize_attribute(each) for each in attributes]
+        return onnx.NodeProto(op_type=node.op_type, input=inputs, output=outputs, attribute=protos)
+
+    def dtype(self, value: ir.Value | None) -> ir.DataType | None:
+        type_ = self.of(value).type
+        return None if type_ is None else type_.dtype
 
     def type_proto(self, value: ir.Value | None) -> onnx.TypeProto:
         proto, known = onnx.TypeProto(), self.of(value)

@@ -17,16 +17,9 @@ def bindings(function: ir.Function, given: Sequence[ir.Attr]) -> dict[str, ir.At
     return {each.name: each for each in (*defaults, *given)}
 
 
-def copy_of(function: ir.Function) -> ir.Function:
-    copy = function.clone()
-    for graph in _graphs(copy.graph):
-        graph.opset_imports.update(function.opset_imports if graph is copy.graph else {})
-    return copy
-
-
 def bound_body(function: ir.Function, given: Sequence[ir.Attr]) -> ir.Graph:
     """A copy of the body with the attribute references filled in."""
-    body, facts = copy_of(function).graph, Facts({}, bindings(function, given))
+    body, facts = function.clone().graph, Facts({}, bindings(function, given))
     for node in walk(body):
         resolved = facts.attributes(node)
         node.attributes.clear()
@@ -94,7 +87,7 @@ class Variants:
             tuple((index, None if tensor is None else tensor.tobytes()) for index, tensor in arguments.items()),
         )
         if key not in self._by_call:
-            copy = copy_of(function)
+            copy = function.clone()
             facts = Facts(self._types(copy, given, types), bindings(function, given))
             facts.arguments = {copy.inputs[index]: tensor for index, tensor in arguments.items()}
             self._by_call[key] = self._add(copy, facts)
@@ -104,7 +97,7 @@ class Variants:
         functions = self._model.functions
         for identifier, function in reversed(functions.items()):
             if identifier not in self._by_body:  # never called
-                self._add(copy_of(function), Facts({}))
+                self._add(function.clone(), Facts({}))
         converted = [variant for identifier in functions for variant in self._by_body[identifier].values()]
         functions.clear()
         functions.update({variant.identifier(): variant for variant in converted})
@@ -118,9 +111,19 @@ class Variants:
         body.opset_imports.update(self._model.opset_imports | {"": self._source} | function.opset_imports)
         for value, known in zip(body.inputs, inputs):
             value.type, value.shape = known.type, known.shape
-        found = inferred_types(ir.Model(body, ir_version=10, functions=list(self._model.functions.values())))
+        found = inferred_types(ir.Model(body, ir_version=10, functions=self._callees(body)))
         pairs = zip(_values(function.graph), _values(body))
         return {value: found[twin] for value, twin in pairs if twin in found}
+
+    def _callees(self, body: ir.Graph) -> list[ir.Function]:
+        found: dict[ir.Function, None] = {}
+        pending = [body]
+        while pending:
+            for node in walk(pending.pop()):
+                if (function := self._model.functions.get(node.op_identifier())) is not None and function not in found:
+                    found[function] = None
+                    pending.append(function.graph)
+        return list(found)
 
     def _add(self, function: ir.Function, facts: Facts) -> ir.Function:
         variants = self._by_body.setdefault(function.identifier(), {})

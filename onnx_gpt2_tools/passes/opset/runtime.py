@@ -4,8 +4,20 @@ from __future__ import annotations
 
 from functools import cache
 
+from . import schemas
+
 NEWEST_IN_TABLE = 29
 ALWAYS_RUNS = 28  # in the oldest ONNX Runtime that this package accepts
+
+# From these opsets on, that release lacks operators that it runs in older ones.
+GAPS = {
+    22: """Bernoulli GlobalLpPool MaxRoiPool Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike
+        RoiAlign""",
+    25: "Swish",
+    28: "DequantizeLinear Optional OptionalGetElement OptionalHasElement QuantizeLinear",
+}
+_GAP_FROM = {op_type: opset for opset, names in GAPS.items() for op_type in names.split()}
+_RUNS_AS = {"Bernoulli": "RandomUniformLike"}
 
 
 @cache
@@ -14,3 +26,29 @@ def newest_opset() -> int:
     from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
 
     return min(NEWEST_IN_TABLE, max(each.since_version for each in get_all_operator_schema() if not each.domain))
+
+
+def gap(op_type: str, source: int, target: int) -> int | None:
+    """The opset, on the way up from `source` to `target`, from which the runtime no longer runs this operator."""
+    opset = _GAP_FROM.get(op_type, 0)
+    return opset if source < opset <= target and not has_kernel(_RUNS_AS.get(op_type, op_type), target) else None
+
+
+def has_kernel(op_type: str, opset: int) -> bool:
+    schema = schemas.schema(op_type, opset)
+    since = schema.since_version if schema else 0
+    # A range with no end serves only the version that it starts at.
+    return any(
+        first == since or first < since <= last <= NEWEST_IN_TABLE for first, last in _kernels().get(op_type, ())
+    )
+
+
+@cache
+def _kernels() -> dict[str, list[tuple[int, int]]]:
+    from onnxruntime.capi.onnxruntime_pybind11_state import get_all_opkernel_def
+
+    ranges: dict[str, list[tuple[int, int]]] = {}
+    for kernel in get_all_opkernel_def():
+        if not kernel.domain and kernel.provider == "CPUExecutionProvider":
+            ranges.setdefault(kernel.op_name, []).append(kernel.version_range)
+    return ranges

@@ -14,6 +14,7 @@ from ...graph.values import input_at, is_used
 from ..base import Log
 from . import schemas
 from .facts import Facts
+from .folding import fold
 
 Dim = int | str | None  # a size, a name, or unknown
 
@@ -36,7 +37,8 @@ class Scope:
     log: Log
     target: int
     released: list[ir.Value | None] = field(default_factory=list)  # may no longer be needed
-    shared: dict[tuple[object, ...], Any] = field(default_factory=dict)  # results that later nodes may reuse
+    scaffolding: set[ir.Node] = field(default_factory=set)  # made by a rule, and standing for no node of the model
+    shared: dict[tuple[object, ...], list[ir.Value | None]] = field(default_factory=dict)  # see `Site.once`
 
 
 class Site:
@@ -79,23 +81,32 @@ class Site:
         tensor = self.facts.tensor(value)
         return None if tensor is None else tensor.numpy()
 
+    def folded(self, value: ir.Value) -> np.ndarray | None:
+        """Like `constant`, but also sees through arithmetic on small constants."""
+        array = self.constant(value)
+        return fold(value, self.facts, self.scope.target) if array is None else array
+
     def fixed(self, index: int, name: str) -> Any:
         """An input that must be a constant, as a list. None if it is left out."""
         if (value := self.input(index)) is None:
             return None
-        if (array := self.constant(value)) is not None:
+        if (array := self.folded(value)) is not None:
             return array.ravel().tolist()
         require(self.dims(value) == [0], f"its {name} input is not a constant")
         return []
 
     def dtype(self, value: ir.Value | None = None) -> ir.DataType:
-        type_ = self.facts.of(value or self.x).type
-        if type_ is None:
+        dtype = self.facts.dtype(value or self.x)
+        if dtype is None:
             raise Blocked(f"the element type of {(value or self.x).name!r} is unknown")
-        return type_.dtype
+        return dtype
+
+    def is_integer(self, value: ir.Value | None) -> bool:
+        dtype = self.facts.dtype(value)
+        return dtype is not None and dtype.is_integer()
 
     def has_type(self, value: ir.Value | None, *dtypes: ir.DataType) -> bool:
-        return self.facts.of(value).type in map(ir.TensorType, dtypes)
+        return self.facts.dtype(value) in dtypes
 
     def dims(self, value: ir.Value | None = None) -> list[Dim] | None:
         shape = self.facts.of(value or self.x).shape
@@ -145,12 +156,13 @@ class Site:
     def adopt(self, node: ir.Node, opset: int) -> None:
         self.added.append((node, opset))
         self.facts.infer(node, opset)
+        self.scope.scaffolding.add(node)
         self.scope.released += node.outputs
         self.edited = True
 
     def copy(self, inputs: Sequence[Any], outputs: int = 0, **changes: Any) -> Sequence[ir.Value]:
         """Insert a node like this one, with other inputs and some attributes changed."""
-        attributes = dict(self.node.attributes) | changes
+        attributes: dict[str, Any] = {**self.node.attributes, **changes}
         return self.add(self.node.op_type, inputs, outputs or len(self.node.outputs), **attributes)
 
     def set(self, **attributes: Any) -> None:
@@ -177,19 +189,38 @@ class Site:
         for index, value in enumerate(values):
             self.node.replace_input_with(index, value)
 
+    def once(self, key: tuple[object, ...], make: Callable[[], Sequence[ir.Value | None]]) -> list[Any]:
+        """The values that `make` gives, shared with later nodes of this graph that ask under the same key."""
+        key = (*key, self.node.graph)
+        if key not in self.scope.shared:
+            self.scope.shared[key] = list(make())
+        return self.scope.shared[key]
+
     def replace(self, *values: ir.Value | None) -> None:
-        """Remove the node, and let `values` stand for its outputs."""
-        fresh = {value for node, _ in self.added for value in node.outputs}
-        results: list[ir.Value | None] = []
-        for old, new in zip(self.node.outputs, values):
-            if new is not None and old.name and (new not in fresh or new in results):
-                new = self.op.Identity(new)  # so that the name, and the node's metadata, have a place
-            if new is not None and (self.facts.of(old).shape is not None or self.facts.of(new).type is None):
-                self.facts.types[new] = self.facts.of(old)
-            results.append(new)
-        self.scope.editor._made.update(value for value in results if value in fresh)  # type: ignore[misc]
-        self.scope.released += self.node.inputs
-        self.scope.editor.replace(self.node, *results)
+        """Remove the node, and let `values` stand for its outputs. They take over its names and metadata."""
+        node, scope, facts = self.node, self.scope, self.facts
+        fresh = {value for added, _ in self.added for value in added.outputs}
+        heirs: dict[ir.Value, ir.Value] = {}
+        bypassed: dict[ir.Value, ir.Value] = {}
+        for old, new in zip(node.outputs, values):
+            if new is None or not old.name:
+                continue
+            if new in fresh and new not in heirs.values():
+                scope.editor._made.add(new)
+            elif node not in scope.scaffolding or old.is_graph_output():
+                new = self.op.Identity(new)
+            else:  # nobody knows the old name
+                old.replace_all_uses_with(bypassed.setdefault(old, new))
+                continue
+            if facts.of(old).shape is not None or facts.of(new).type is None:
+                facts.types[new] = facts.of(old)
+            if node not in scope.scaffolding:
+                scope.scaffolding.discard(new.producer())
+            heirs[old] = new
+        for kept in scope.shared.values():
+            kept[:] = [value and (heirs | bypassed).get(value, value) for value in kept]
+        scope.released += node.inputs
+        scope.editor.replace(node, *map(heirs.get, node.outputs))
         self.edited = True
 
 

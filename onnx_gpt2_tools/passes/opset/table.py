@@ -235,6 +235,13 @@ UNVERSIONED = """TrainableDropout SimplifiedLayerNormalization MemcpyFromHost Me
 # It also runs these before the standard had them.
 EARLY = "LayerNormalization MeanVarianceNormalization ThresholdedRelu"
 
+# For an upgrade into one of the runtime's gaps (see `runtime.GAPS`).
+STAND_INS: dict[str, Rule] = {
+    "DequantizeLinear": quantization.as_arithmetic,
+    "QuantizeLinear": quantization.as_arithmetic,
+    "Swish": function_body,
+}
+
 
 @cache
 def history(op_type: str) -> dict[int, Change]:

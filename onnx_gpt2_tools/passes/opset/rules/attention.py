@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -29,9 +28,9 @@ def attention_before_24(s: Site) -> None:
 def attention_25(s: Site) -> None:
     """Before 25, ONNX Runtime reads the lowest float in a mask as -inf, so that a row of them gives zeros."""
     inputs = s.inputs(7)
-    if (mask := inputs[3]) is not None and s.dtype(mask).is_floating_point():
+    if s.has_type(mask := inputs[3], T.FLOAT, T.FLOAT16, T.DOUBLE):
         lowest, hidden = s.like(s.dtype(mask).min, mask), s.like(-math.inf, mask)
-        inputs[3] = _once(s, ("hard", mask), lambda: s.op.Where(s.op.Equal(mask, lowest), hidden, mask))
+        [inputs[3]] = s.once(("hard", mask), lambda: [s.op.Where(s.op.Equal(mask, lowest), hidden, mask)])
         s.set_inputs(*inputs)
     if len(s.dims() or ()) == 4:  # ignored until now, and since an error
         s.set(q_num_heads=None, kv_num_heads=None)
@@ -45,14 +44,6 @@ def attention_before_25(s: Site) -> None:
 
 def _windows(s: Site) -> tuple[int, int]:
     return s.get("left_window_size", -1), s.get("right_window_size", -1)
-
-
-def _once(s: Site, key: tuple[object, ...], make: Callable[[], Any]) -> Any:
-    """What `make` gives, shared with the other layers of this graph."""
-    key = (*key, s.node.graph)
-    if key not in s.scope.shared:
-        s.scope.shared[key] = make()
-    return s.scope.shared[key]
 
 
 def _key_count(s: Site) -> ir.Value:
@@ -128,7 +119,7 @@ def _scale(s: Site, q: ir.Value) -> ir.Value:
     return s.cast(s.op.Reciprocal(s.op.Sqrt(s.cast(s.size(q, 3), T.FLOAT))), s.dtype())
 
 
-def _shared_bias(s: Site, q: ir.Value, k: ir.Value) -> tuple[ir.Value | None, ir.Value | None]:
+def _shared_bias(s: Site, q: ir.Value, k: ir.Value) -> Sequence[ir.Value | None]:
     mask, past, _, valid = s.inputs(7)[3:]
     lengths = (s.dim(s.x, -2), s.dim(s.inputs(2)[1], -2), 0 if past is None else s.dim(past, 2))
     if s.source < 24 and not s.get("is_causal"):
@@ -136,7 +127,7 @@ def _shared_bias(s: Site, q: ir.Value, k: ir.Value) -> tuple[ir.Value | None, ir
     if None in lengths or s.uses(3):
         return _bias(s, q, k)
     key = ("bias", mask, valid, lengths, s.get("is_causal"), _windows(s), s.dtype(), s.source)
-    return _once(s, key, lambda: _bias(s, q, k))  # type: ignore[no-any-return]
+    return s.once(key, lambda: _bias(s, q, k))
 
 
 def _bias(s: Site, q: ir.Value, k: ir.Value) -> tuple[ir.Value | None, ir.Value | None]:

@@ -2,51 +2,57 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import onnx
 import onnx_ir as ir
 
-from ....graph.values import constant, walk
+from ....graph.values import constant, subgraphs
 from .. import schemas
 from ..functions import bound_body, splice
-from ..site import Blocked, Site
+from ..site import Blocked, Site, require
 
 
 def function_body(s: Site) -> None:
-    schema, inputs = schemas.schema(s.node.op_type, s.source), s.inputs(len(s.node.inputs))
-    assert schema is not None
-    for name in s.node.attributes:
-        s.get(name)  # must be known
-    attributes = schemas.defaults(s.node.op_type, s.source) | {each.name: each for each in s.facts.attributes(s.node)}
-    if schema.has_context_dependent_function:
-        opset = min(schema.context_dependent_function_opset_versions)
-        call = onnx.helper.make_node(
-            s.node.op_type,
-            [value.name or "" if value else "" for value in inputs],
-            [value.name or "" for value in s.node.outputs],
-        )
-        call.attribute.extend(map(ir.serde.serialize_attribute, attributes.values()))
-        types = [s.facts.type_proto(value).SerializeToString() for value in inputs]
-        try:
-            serialised = schema.get_context_dependent_function_with_opset_version(
-                opset, call.SerializeToString(), types
-            )
-        except (ValueError, RuntimeError, onnx.shape_inference.InferenceError) as error:
-            raise Blocked(f"ONNX's definition does not expand it: {error}") from error
-    else:
-        opset = min(schema.function_opset_versions)
-        serialised = schema.get_function_with_opset_version(opset)
-    function = ir.serde.deserialize_function(onnx.FunctionProto.FromString(serialised))
-    if not len(function):
-        raise Blocked("ONNX's definition does not expand it with what is known of its inputs' types")
+    call = s.facts.node_proto(s.node)
+    if call is None:
+        raise Blocked("its attributes are set by the caller, and the function is never called")
+    defaults = schemas.defaults(s.node.op_type, s.source)
+    given = {each.name: each for each in s.facts.attributes(s.node)}
+    call.attribute.extend(ir.serde.serialize_attribute(defaults[name]) for name in defaults if name not in given)
+    body, opset = _definition(s, call)
+    require(body.node, "ONNX's definition does not expand it with what is known of its inputs")
+    del body.output[len(call.output) :]  # some bodies list outputs that they do not make
 
-    nodes, outputs = splice(s.scope.editor, s.node, bound_body(function, list(attributes.values())), inputs)
+    graph = bound_body(ir.serde.deserialize_function(body), list((defaults | given).values()))
+    nodes, outputs = splice(s.scope.editor, s.node, graph, s.inputs(len(call.input)))
     for node in nodes:
         if node.op_type == "Constant":
             node.outputs[0].replace_all_uses_with(s.const(constant(node.outputs[0])))
             s.scope.editor.remove(node)
-            continue
-        s.adopt(node, opset)
-        for graph in (each.value for each in node.attributes.values() if each.type == ir.AttributeType.GRAPH):
-            for inner in walk(graph):
-                s.facts.infer(inner, opset)
+        else:
+            _infer_subgraphs(s, node, opset)
+            s.adopt(node, opset)
     s.replace(*outputs)
+
+
+def _definition(s: Site, call: onnx.NodeProto) -> tuple[onnx.FunctionProto, int]:
+    """The body, empty if it cannot be built, and the opset that it is written in."""
+    schema: Any = schemas.schema(call.op_type, s.source)
+    if not schema.has_context_dependent_function:
+        opset = min(schema.function_opset_versions)
+        return onnx.FunctionProto.FromString(schema.get_function_with_opset_version(opset)), opset
+    opset = min(schema.context_dependent_function_opset_versions)
+    types = [s.facts.type_proto(value).SerializeToString() for value in s.inputs(len(call.input))]
+    try:
+        body = schema.get_context_dependent_function_with_opset_version(opset, call.SerializeToString(), types)
+    except (ValueError, RuntimeError, onnx.shape_inference.InferenceError):
+        body = b""
+    return onnx.FunctionProto.FromString(body), opset
+
+
+def _infer_subgraphs(s: Site, node: ir.Node, opset: int) -> None:
+    for graph in subgraphs(node):
+        for inner in graph:
+            _infer_subgraphs(s, inner, opset)
+            s.facts.infer(inner, opset)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
+from ....graph.values import subgraphs
 from ..site import Site, require
 from .shapes import END
 
@@ -44,6 +45,14 @@ def scan_9(s: Site) -> None:
 def _pad_first_axis(s: Site, value: ir.Value, count: ir.Value) -> ir.Value:
     zeros = s.op.Mul(s.op.Shape(value), 0)
     return s.op.Pad(value, s.op.Concat(zeros, count, s.op.Slice(zeros, [1], [END]), axis=0))
+
+
+def declare_scan_ranks(s: Site) -> None:
+    """ONNX Runtime needs the rank of a Scan body's outputs, which it may fail to infer in an older opset."""
+    for value in (value for body in subgraphs(s.node) for value in body.outputs):
+        known = s.facts.of(value)
+        if value.shape is None and known.shape is not None:
+            value.type, value.shape = known.type, ir.Shape([None] * len(known.shape))
 
 
 def sequence_map(s: Site) -> None:

@@ -20,13 +20,8 @@ def clip_11(s: Site) -> None:
     s.set_inputs(s.x, *(s.like(bound) if needed else None for bound, needed in zip(bounds, explicit)))
 
 
-def _is_integer(s: Site, value: ir.Value) -> bool:
-    type_ = s.facts.of(value).type
-    return type_ is not None and type_.dtype.is_integer()
-
-
 def clip_before_12(s: Site) -> None:
-    if _is_integer(s, s.x):
+    if s.is_integer(s.x):
         x, low, high = s.inputs(3)
         s.opset = 12
         x = x if low is None else s.op.Max(x, low)
@@ -35,7 +30,7 @@ def clip_before_12(s: Site) -> None:
 
 def extreme_before_12(s: Site) -> None:
     """Max and Min took no integers. Those of 32 and 64 bits fit no float, so they are compared and picked."""
-    if s.has_type(s.x, T.INT32, T.INT64, T.UINT32, T.UINT64):
+    if s.has_type(s.x, T.INT32, T.INT64, T.UINT32):
         dtype = s.dtype()
         signed = T.INT64 if dtype == T.UINT32 else dtype
         best, *others = (s.cast(value, signed) for value in s.inputs(len(s.node.inputs)))
@@ -77,7 +72,7 @@ def or_equal(s: Site) -> None:
     """With a NaN, `a >= b` is not `not a < b`."""
     a, b = s.inputs(2)
     strict, opposite = ("Greater", "Less") if s.node.op_type == "GreaterOrEqual" else ("Less", "Greater")
-    if _is_integer(s, a):
+    if s.is_integer(a):
         s.replace(s.op.Not(*s.add(opposite, [a, b])))
     else:
         s.replace(s.op.Or(*s.add(strict, [a, b]), s.op.Equal(a, b)))

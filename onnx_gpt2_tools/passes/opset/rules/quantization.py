@@ -6,27 +6,41 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir import DataType as T
 
-from ..site import Site
+from ..site import Site, require
 
 
 def per_axis_before_13(s: Site) -> None:
-    """Older versions take one scale for the whole tensor, so one for each slice is spelt out."""
-    (x, scale, zero), axis = s.inputs(3), s.pop("axis")
-    if s.dims(scale) in ([], [1]):
-        return
-    shape = [-1] + [1] * (-axis - 1 if axis < 0 else s.rank() - axis - 1)
+    """Older versions take one scale for the whole tensor."""
+    if s.dims(s.inputs(2)[1]) in ([], [1]):
+        s.set(axis=None)
+    else:
+        as_arithmetic(s)
+
+
+def as_arithmetic(s: Site) -> None:
+    (x, scale, zero), quantizes = s.inputs(3), s.node.op_type == "QuantizeLinear"
+    chosen = s.get("output_dtype", 0) if quantizes else 0
+    steps_type = s.dtype(zero) if zero else T(chosen or T.UINT8) if quantizes else s.dtype()
+    floats = {s.dtype(scale), s.dtype(), T(s.get("precision") or T.FLOAT)} if quantizes else {s.dtype(scale)}
+    floats.add(T.FLOAT if quantizes else T(s.get("output_dtype") or T.FLOAT))
+    plain = floats == {T.FLOAT} and steps_type in (T.INT8, T.UINT8, T.INT16, T.UINT16, T.INT32)
+    require(plain and not s.get("block_size"), "only unblocked float32 to 8, 16 or 32 bits can be spelt as arithmetic")
 
     def along_axis(value: ir.Value, dtype: T) -> ir.Value:
-        return s.op.Reshape(s.cast(value, dtype), shape)
+        if s.dims(scale) == []:
+            return s.cast(value, dtype)
+        if s.dims(scale) == [1]:
+            return s.op.Reshape(s.cast(value, dtype), np.zeros(0, np.int64))
+        axis = s.get("axis", 1)
+        return s.op.Reshape(s.cast(value, dtype), [-1] + [1] * (-axis - 1 if axis < 0 else s.rank() - axis - 1))
 
-    if s.node.op_type == "DequantizeLinear":
-        centred = s.cast(x, T.INT32) if zero is None else s.op.Sub(s.cast(x, T.INT32), along_axis(zero, T.INT32))
-        s.replace(s.op.Mul(s.cast(centred, T.FLOAT), along_axis(scale, T.FLOAT)))
-    else:
-        dtype = T.UINT8 if zero is None else s.dtype(zero)
-        steps = s.op.Round(s.op.Div(s.cast(x, T.FLOAT), along_axis(scale, T.FLOAT)))
+    if quantizes:
+        steps = s.op.Round(s.op.Div(x, along_axis(scale, T.FLOAT)))
         steps = steps if zero is None else s.op.Add(steps, along_axis(zero, T.FLOAT))
-        s.replace(s.cast(s.op.Clip(steps, float(dtype.min), float(dtype.max)), dtype))
+        s.replace(s.cast(s.op.Clip(steps, float(steps_type.min), float(steps_type.max)), steps_type))
+    else:
+        centred = x if zero is None else s.op.Sub(s.cast(x, T.INT32), along_axis(zero, T.INT32))
+        s.replace(s.op.Mul(s.cast(centred, T.FLOAT), along_axis(scale, T.FLOAT)))
 
 
 def quantize_before_21(s: Site) -> None:

@@ -59,8 +59,7 @@ def axes_to_attribute(s: Site) -> None:
 
 def without_integers(s: Site) -> None:
     """The newer version takes floats only."""
-    type_ = s.facts.of(s.x).type
-    if type_ is not None and type_.dtype.is_integer():
+    if s.is_integer(s.x):
         compute_in(s, {"T": ir.DataType.FLOAT if s.node.op_type == "Erf" else ir.DataType.DOUBLE})
 
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import numpy as np
+import onnx_ir as ir
+from onnx_ir import DataType as T
 
 from ..site import Site, require
 from .forms import respelt
@@ -26,14 +28,22 @@ def resize_11(s: Site) -> None:
         if s.node.meta.get(_ENLARGES) or (fixed is not None and fixed.min() >= 1):
             s.set(nearest_mode="floor")
         else:
-            if fixed is None or fixed.max() > 1:
-                up = s.op.Max(scales, one) if fixed is None else np.maximum(fixed, one)
-                down = s.op.Min(scales, one) if fixed is None else np.minimum(fixed, one)
-                [x], scales = s.copy([x, _NOTHING, down], nearest_mode="ceil"), up
-                s.set(nearest_mode="floor")
-            else:
-                s.set(nearest_mode="ceil")
+            s.set(nearest_mode="ceil")
+            if fixed is None:
+                [x], scales = s.copy([x, _NOTHING, s.op.Max(scales, one)], nearest_mode="floor"), s.op.Min(scales, one)
+            elif fixed.max() > 1:
+                x, scales = _enlarged(s, x, fixed), np.minimum(fixed, one)
     s.set_inputs(x, _NOTHING, scales)
+
+
+def _enlarged(s: Site, x: ir.Value, scales: np.ndarray) -> ir.Value:
+    if scales.max() >= 1.5:
+        return s.copy([x, _NOTHING, np.maximum(scales, np.float32(1))], nearest_mode="floor")[0]
+    # So small a scale may leave the shape as it is, and then ONNX Runtime's Resize only copies.
+    for axis in np.flatnonzero(scales > 1).tolist():
+        length = s.op.Floor(s.op.Mul(s.cast(s.op.Gather(s.op.Shape(x), axis), T.FLOAT), scales[axis]))
+        x = s.op.Gather(x, s.cast(s.op.Div(s.op.Range(0.0, length, 1.0), scales[axis]), T.INT64), axis=axis)
+    return x
 
 
 def resize_13(s: Site) -> None:

@@ -47,10 +47,7 @@ def reshape_before_14(s: Site) -> None:
     if not doubtful:
         return
     single = len(doubtful) == 1 and sum(not (isinstance(dim, int) and dim) for dim in wanted or ()) == 1
-    key = ("without zeros", shape, single, s.node.graph)
-    if key not in s.scope.shared:
-        s.scope.shared[key] = _without_zeros(s, shape, single)
-    spelt, emptying = s.scope.shared[key]
+    spelt, emptying = s.once(("without zeros", shape, single), lambda: _without_zeros(s, shape, single))
     if single:
         s.set_inputs(s.x, spelt)
     else:
@@ -107,7 +104,7 @@ def split_before_18(s: Site) -> None:
 
 def split_before_13(s: Site) -> None:
     sizes = s.input(1)
-    if sizes is None or s.constant(sizes) is not None:
+    if sizes is None or ((fixed := s.folded(sizes)) is not None and (fixed >= 0).all()):
         s.set(split=s.fixed(1, "split") or None)
         s.set_inputs(s.x)
         return
@@ -141,7 +138,7 @@ def pad_before_18(s: Site) -> None:
     x, pads, value, axes = s.inputs(4)
     if axes is None:
         return
-    if s.constant(axes) is not None and s.dims() is not None:
+    if s.folded(axes) is not None and s.dims() is not None:
         full = spread(s, pads, s.fixed(3, "axes"), s.const([0, 0] * s.rank()))
     else:
         zeros = s.op.Mul(s.op.Shape(x), 0)
