@@ -140,7 +140,8 @@ class _Manager:
                 step.declined = {reason: list(nodes) for reason, nodes in log.refusals.items()}
             if not isinstance(promise, Promise):
                 raise InputError(
-                    f"{each} returned a {type(promise).__name__}. A pass edits the model it is given, and returns None or a promise."
+                    f"{each} returned a {type(promise).__name__}. "
+                    "A pass edits the model it is given, and returns None or a promise."
                 )
             return None if self._is_unchanged(edited) else (edited, promise)
 

@@ -108,14 +108,19 @@ class Editor:
 
         A value that `add` has just made takes over the output's name, and its node takes over the metadata.
         """
-        heir = values[0].producer() if values and values[0] in self._made else None  # type: ignore[union-attr]
-        if heir is not None:
-            heir.name, heir.doc_string = node.name, node.doc_string
-            heir.metadata_props.update(node.metadata_props)
+        if values and values[0] is not None and values[0] in self._made:
+            self.inherit(values[0], node)
         for old, new in zip(node.outputs, values):
             if new is not None and old.name:
                 self.redirect(old, new)
         self.remove(node)
+
+    def inherit(self, value: ir.Value, node: ir.Node) -> None:
+        """Give the node that makes `value` the name and metadata of `node`, which is about to go."""
+        heir = value.producer()
+        assert heir is not None
+        heir.name, heir.doc_string = node.name, node.doc_string
+        heir.metadata_props.update(node.metadata_props)
 
     def redirect(self, old: ir.Value, new: ir.Value) -> None:
         """Make every reader of `old` read `new`. A graph output keeps its name, through an Identity if need be."""

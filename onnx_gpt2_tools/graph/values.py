@@ -72,7 +72,7 @@ def input_at(node: ir.Node, index: int) -> ir.Value | None:
 
 
 def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
-    """An attribute's value. A reference to a function's attribute has none: check `is_ref` first where one may occur."""
+    """An attribute's value. A reference to a function's attribute has none: check `is_ref` where one may occur."""
     found = node.attributes.get(name)
     return default if found is None else found.value
 
@@ -80,6 +80,32 @@ def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
 def is_used(value: ir.Value) -> bool:
     # `uses()` copies the whole list, which is quadratic for a constant that every layer shares.
     return value.is_graph_output() or bool(value._uses)
+
+
+def only_reader(value: ir.Value) -> ir.Node | None:
+    """The node that reads `value`, if nothing else does."""
+    if value.is_graph_output() or not 0 < len(value._uses) <= 4:
+        return None
+    readers = value.consumers()
+    return readers[0] if len(readers) == 1 else None
+
+
+def scalar(value: ir.Value | None) -> float | None:
+    """The number in a constant that holds just one."""
+    tensor = constant_tensor(value)
+    if tensor is None or tensor.size != 1 or not (tensor.dtype.is_floating_point() or tensor.dtype.is_integer()):
+        return None
+    return float(tensor.numpy().item())
+
+
+def is_random(node: ir.Node) -> bool:
+    """Whether two runs of the node, or of one inside it, may differ. A Dropout may, unless it is surely switched off."""
+    if node.op_type == "Dropout":
+        mode = input_at(node, 2)
+        return mode is not None and ((known := constant(mode)) is None or bool(known.any()))
+    if node.op_type.startswith("Random") or node.op_type in ("Multinomial", "Bernoulli", "TrainableDropout"):
+        return True
+    return any(is_random(inner) for graph in subgraphs(node) for inner in graph)
 
 
 def describe(node: ir.Node) -> str:

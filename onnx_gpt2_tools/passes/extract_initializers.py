@@ -7,28 +7,24 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from ..graph.editor import Editor, require_ir_version
-from ..graph.values import constant_tensor, is_op, walk
-from .base import Log, Pass
+from ..graph.values import constant_tensor
+from .rewrite import Rewrite, Workspace
 
 
 @dataclass(frozen=True)
-class ExtractInitializers(Pass):
+class ExtractInitializers(Rewrite):
     """Turn Constant nodes into initializers of the same name. Those in local functions stay: a function has none.
 
     c = Constant(value=[1, 2]); y = Add(x, c)  ->  y = Add(x, c), with c = [1, 2] an initializer
     """
 
-    def apply(self, model: ir.Model, log: Log) -> None:
-        editor = Editor(model)
-        for node in walk(model.graph):
-            if not is_op(node, "Constant"):
-                continue
+    def rewrite(self, space: Workspace) -> None:
+        editor, log = space.editor, space.log
+        for node in space.nodes("Constant"):
             [old], graph, tensor = node.outputs, node.graph, _value(node)
             if tensor is None:
                 log.declined(node, "a sparse Constant gives a dense tensor, which a sparse initializer does not")
             elif graph is not None and not old.is_graph_output():  # runtimes want a node behind each output
-                require_ir_version(model, 4)
                 new = ir.Value(name=old.name, const_value=tensor, type=old.type, shape=old.shape)
                 new.doc_string = old.doc_string or node.doc_string
                 new.metadata_props.update(node.metadata_props | old.metadata_props)

@@ -19,16 +19,33 @@ from ..errors import InputError
 from ..text import listing, suggestion
 from .attention_mask import AttentionMask
 from .base import Pass, options
+from .cleanup import MEMBERS as CLEANUP_MEMBERS
+from .cleanup import Cleanup
+from .cut import Cut
 from .dropout import Dropout, StripDropout
-from .extract_initializers import ExtractInitializers
+from .fuse import MEMBERS as FUSE_MEMBERS
+from .fuse import Fuse
+from .inline_functions import InlineFunctions
 from .opset import Opset
+from .static_shapes import StaticShapes
 
 ENTRY_POINT_GROUP = "onnx_gpt2_tools.passes"
 OPSET_NAME = "opsetN"
 Pipeline = str | Pass | Iterable[str | Pass]
 Catalogue = dict[str, type[Pass]]
 
-_BUILT_IN: list[type[Pass]] = [Dropout, StripDropout, AttentionMask, ExtractInitializers]
+_BUILT_IN: list[type[Pass]] = [
+    Dropout,
+    StripDropout,
+    AttentionMask,
+    StaticShapes,
+    Cut,
+    InlineFunctions,
+    Cleanup,
+    *CLEANUP_MEMBERS,
+    Fuse,
+    *FUSE_MEMBERS,
+]
 
 
 def catalogue(files: Iterable[str | os.PathLike[str]] = (), plugins: bool = True) -> Catalogue:

@@ -27,6 +27,8 @@ from ..text import listing
 
 GENERATORS = {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Multinomial", "Bernoulli"}
 _DROPOUTS = {"Dropout", "TrainableDropout"}
+# Ops that read only the shape or type of their later inputs, and how many inputs they read the values of.
+_VALUE_INPUTS = {"Shape": 0, "Size": 0, "RandomNormalLike": 0, "RandomUniformLike": 0, "EyeLike": 0, "CastLike": 1}
 _DEFAULTS = {"mean": 0.0, "scale": 1.0, "low": 0.0, "high": 1.0, "sample_size": 1}
 
 
@@ -82,7 +84,7 @@ def _live(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
     needed = {info.name for info in graph.output}
     for node in reversed(graph.node):
         if not needed.isdisjoint(node.output):
-            needed.update(protos.reads(node))
+            needed.update(protos.reads(node)[: _VALUE_INPUTS.get(node.op_type)])
             yield node
             for inner in protos.subgraphs(node):
                 yield from _live(inner)

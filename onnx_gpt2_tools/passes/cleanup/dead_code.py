@@ -1,0 +1,50 @@
+"""What no output depends on."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from ...graph.values import is_used, subgraphs, walk
+from ..rewrite import Rewrite, Workspace
+
+
+@dataclass(frozen=True)
+class RemoveDeadCode(Rewrite):
+    """Remove the nodes, initializers and local functions that no output depends on. Inputs stay.
+
+    y = Relu(x); z = Cos(x)  ->  y = Relu(x), if only y is an output
+    """
+
+    def rewrite(self, space: Workspace) -> None:
+        model = space.model
+        annotated = _quantisation_parameters(model.graph)
+        self._sweep(model.graph, space, annotated)
+        called, pending = set(), [model.graph] if model.functions else []
+        while pending:
+            for key in {node.op_identifier() for node in walk(pending.pop())} & (model.functions.keys() - called):
+                called.add(key)
+                pending.append(model.functions[key].graph)
+        for key in model.functions.keys() - called:
+            del model.functions[key]
+            space.log.changed("dead function removed")
+
+    def _sweep(self, graph: ir.Graph, space: Workspace, annotated: set[str]) -> None:
+        for node in reversed(list(graph)):
+            if any(map(is_used, node.outputs)):
+                for body in subgraphs(node):
+                    self._sweep(body, space, annotated)
+            else:
+                space.editor.remove(node)
+                space.log.changed("dead node removed")
+        for name, value in list(graph.initializers.items()):
+            if not (is_used(value) or value.is_graph_input() or name in annotated):
+                del graph.initializers[name]
+                space.log.changed("dead initializer removed")
+
+
+def _quantisation_parameters(graph: ir.Graph) -> set[str]:
+    """Tensors that only a quantization_annotation refers to."""
+    values = (*graph.inputs, *graph.initializers.values(), *(value for node in graph for value in node.outputs))
+    return {name for value in values for name in value.meta.get("quant_parameter_tensor_names", {}).values()}

@@ -1,0 +1,135 @@
+"""Work that is done twice, and weights that are stored twice."""
+
+from __future__ import annotations
+
+import hashlib
+from collections import ChainMap, defaultdict
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from ...graph.values import constant_tensor, is_op, is_random, is_used, subgraphs
+from ...storage.bridge import is_sparse
+from ..rewrite import Rewrite, Workspace
+
+# Runtimes pair these with the op beside them, so each must stay where it is.
+QUANTISATION_OPS = ("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear")
+_COMMUTATIVE = ("Add", "Mul", "And", "Or", "Equal")
+_GLANCE = 256
+_CHUNK = 1 << 20
+
+
+@dataclass(frozen=True)
+class MergeNodes(Rewrite):
+    """Compute once what several nodes compute alike. Random, quantisation and custom ops are never merged.
+
+    Add(Sin(x), Sin(x))  ->  s = Sin(x); Add(s, s)
+    """
+
+    def rewrite(self, space: Workspace) -> None:
+        self._visit(space.model.graph, ChainMap(), space)
+
+    def _visit(self, graph: ir.Graph, seen: ChainMap[Hashable, ir.Node], space: Workspace) -> None:
+        for node in list(graph):
+            if bodies := subgraphs(node):
+                for body in bodies:
+                    self._visit(body, seen.new_child(), space)
+            elif node.domain == "" and not is_random(node) and not is_op(node, "Identity", *QUANTISATION_OPS):
+                inputs = frozenset(node.inputs) if node.op_type in _COMMUTATIVE else node.inputs
+                attributes = frozenset((name, _bits(each.value)) for name, each in node.attributes.items())
+                twin = seen.setdefault(
+                    (node.op_type, inputs, attributes, *(not each.name for each in node.outputs)), node
+                )
+                # Replacing an output's Constant would only bring an Identity to fold again.
+                if twin is not node and not (is_op(node, "Constant") and node.outputs[0].is_graph_output()):
+                    space.editor.replace(node, *twin.outputs)
+                    space.log.changed("duplicate node merged")
+
+
+def _bits(value: object) -> Hashable:
+    """Equal only for the same bits: 0.0 and -0.0 differ."""
+    if isinstance(value, tuple | list):
+        return tuple(map(_bits, value))
+    if isinstance(value, int | float | str | bytes):
+        return repr(value)
+    if isinstance(value, ir.TensorProtocol) and not is_sparse(value):
+        return value.dtype, value.shape.numpy(), _digest(value.numpy())
+    return id(value)
+
+
+def _digest(array: np.ndarray, limit: int | None = None) -> Hashable:
+    if array.dtype.kind in "OSU":
+        return tuple(array.flat)
+    if limit is not None:
+        return array.flat[:: max(1, array.size // limit)].tobytes()
+    digest = hashlib.sha256()
+    for chunk in np.array_split(array, min(len(array), array.size // _CHUNK + 1) or 1) if array.ndim else [array]:
+        digest.update(chunk.tobytes())
+    return digest.digest()
+
+
+@dataclass(frozen=True)
+class MergeInitializers(Rewrite):
+    """Store equal initializers once, and tie a head that is a transposed copy of an embedding table.
+
+    MatMul(h, copy_of_wte_transposed)  ->  MatMul(h, Transpose(wte))
+    """
+
+    def rewrite(self, space: Workspace) -> None:
+        main = space.model.graph
+        kept: dict[Hashable, list[ir.Value]] = defaultdict(list)
+        for graph in (main, *main.subgraphs()):
+            for name, value in list(graph.initializers.items()):
+                tensor = constant_tensor(value)
+                if tensor is None or value.is_graph_output() or not is_used(value):
+                    continue
+                alike = kept[_glance(tensor.dtype, array := tensor.numpy())]
+                twin = next((each for each in alike if each.graph in (main, graph) and _holds(each, array)), None)
+                if twin is None:
+                    alike.append(value)
+                else:
+                    value.replace_all_uses_with(twin)
+                    del graph.initializers[name]
+                    space.log.changed("duplicate initializer merged")
+        tables = dict.fromkeys(node.inputs[0] for node in space.nodes("Gather"))
+        for table in tables:
+            tensor = constant_tensor(table)
+            if table is None or table.graph is not main or not table.is_initializer() or tensor is None:
+                continue
+            if tensor.dtype.is_floating_point() and len(tensor.shape) == 2 and tensor.size >= _GLANCE:
+                transposed = tensor.numpy().T
+                for copy in kept.get(_glance(tensor.dtype, transposed), []):
+                    if copy not in tables and copy.graph is not None and _holds(copy, transposed):
+                        _tie(copy, table, space)
+
+
+def _glance(dtype: ir.DataType, array: np.ndarray) -> Hashable:
+    """A key that reads a few values, so that weights which differ are never read whole."""
+    return dtype, array.shape, _digest(array, _GLANCE)
+
+
+def _holds(value: ir.Value, array: np.ndarray) -> bool:
+    assert value.const_value is not None
+    if array.size < 2 * _GLANCE or array.dtype.kind in "OSU":
+        return True  # the glance saw it all
+    held, bits = (
+        value.const_value.numpy(),
+        np.dtype(f"V{array.itemsize}" if array.itemsize > 8 else f"u{array.itemsize}"),
+    )
+    # In slabs of the last axis, where a transposed view lies together in memory.
+    step = max(1, _CHUNK * array.shape[-1] // array.size) if not array.flags.c_contiguous else None
+    if step is None:
+        held, array, step = held.reshape(-1), array.reshape(-1), _CHUNK
+    slabs = (np.s_[..., start : start + step] for start in range(0, array.shape[-1], step))
+    return all(np.array_equal(held[slab].view(bits), array[slab].view(bits)) for slab in slabs)
+
+
+def _tie(copy: ir.Value, table: ir.Value, space: Workspace) -> None:
+    readers = set(copy.consumers())
+    main = space.model.graph
+    first = next(node for node in main if node in readers or subgraphs(node))
+    copy.replace_all_uses_with(space.editor.before(first).Transpose(table, perm=[1, 0]))
+    space.editor.remove_if_unused(copy)
+    space.log.changed("transposed copy tied to its table")

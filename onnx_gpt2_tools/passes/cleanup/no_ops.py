@@ -1,0 +1,97 @@
+"""Nodes that give back their input."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from ...graph.editor import can_become_output
+from ...graph.shape_rules import slice_bounds
+from ...graph.shapes import Shapes
+from ...graph.values import attribute, constant, constant_tensor, input_at, is_op, is_random, is_used
+from ..rewrite import Rewrite, Workspace
+
+# The operand that changes nothing, and the positions at which it may stand.
+_NEUTRAL = {"Mul": (1, (0, 1)), "Div": (1, (1,)), "Pow": (1, (1,)), "Add": (0, (0, 1)), "Sub": (0, (1,))}
+_NEUTRAL |= {"And": (1, (0, 1)), "Or": (0, (0, 1))}
+_MAX_NEUTRAL_SIZE = 4096
+
+
+@dataclass(frozen=True)
+class RemoveNoOps(Rewrite):
+    """Remove nodes that give back their input bit for bit. A float `x + 0.0` stays, since it turns -0.0 into 0.0.
+
+    Relu(Cast(Identity(x), to=float))  ->  Relu(x), if x is float
+    """
+
+    def rewrite(self, space: Workspace) -> None:
+        for node in space.nodes():
+            if node.domain != "" or not node.inputs or not node.outputs or any(map(is_used, node.outputs[1:])):
+                continue
+            same, old = _unchanged_input(node, space.shapes), node.outputs[0]
+            if same is None:
+                if is_op(node, "CastLike") and (dtype := space.shapes[node.inputs[1]].dtype):
+                    [cast] = space.editor.add(node, "Cast", node.inputs[:1], to=int(dtype), **node.attributes)
+                    space.replace(node, cast, change="CastLike to Cast")
+            elif not old.is_graph_output() or can_become_output(same, old) or not is_op(node, "Identity"):
+                space.replace(node, same, change="no-op removed")
+
+
+def _unchanged_input(node: ir.Node, shapes: Shapes) -> ir.Value | None:
+    data = node.inputs[0]
+    if node.op_type in _NEUTRAL:
+        positions = _NEUTRAL[node.op_type][1]
+        return next((node.inputs[1 - at] for at in positions if _is_neutral(node, at, shapes)), None)
+    return data if _returns_first_input(node, shapes) else None
+
+
+def _returns_first_input(node: ir.Node, shapes: Shapes) -> bool:
+    match node.op_type:
+        case "Identity":
+            return True
+        case "Dropout":
+            return not is_random(node)
+        case "Concat" | "Sum" | "Max" | "Min":
+            return len(node.inputs) == 1
+        case "Split":
+            return len(node.outputs) == 1
+        case "Transpose":
+            perm = attribute(node, "perm")
+            return shapes.rank(node.inputs[0]) in (0, 1) if perm is None else list(perm) == sorted(perm)
+        case "Pad":
+            pads = shapes.integers(node, "pads", 1)
+            return bool(pads) and not any(pads or ())
+        case "Cast" | "CastLike":
+            dtype = shapes[node.inputs[0]].dtype
+            saturates = dtype is not None and dtype.name.startswith("FLOAT8")
+            return dtype is not None and dtype == shapes[node.outputs[0]].dtype and not saturates
+        case "Reshape" | "Flatten" | "Expand" | "Tile" | "Slice":
+            before, after = shapes.dims(node.inputs[0]), shapes.dims(node.outputs[0])
+            if before is None or after is None or len(before) != len(after):
+                return False
+            if node.op_type == "Slice":
+                bounds = slice_bounds(shapes, node)
+                return before == after and bounds is not None and all(step == 1 for _, _, step in bounds.values())
+            # A reshape keeps the number of values, so if no dim can grow, none can shrink.
+            return before == after or (node.op_type == "Reshape" and shapes.symbols.covers(before, after))
+    return False
+
+
+def _is_neutral(node: ir.Node, position: int, shapes: Shapes) -> bool:
+    tensor = constant_tensor(input_at(node, position))
+    if tensor is None or tensor.size > _MAX_NEUTRAL_SIZE:
+        return False
+    values = constant(node.inputs[position])
+    assert values is not None
+    if not (values == _NEUTRAL[node.op_type][0]).all():
+        return False
+    if tensor.dtype.is_floating_point() and node.op_type in ("Add", "Sub"):
+        negative = np.signbit(values.astype(np.float32))
+        if not (negative.all() if node.op_type == "Add" else not negative.any()):
+            return False
+    if node.op_type == "Pow" and shapes[node.inputs[0]].dtype not in (ir.DataType.FLOAT, ir.DataType.DOUBLE):
+        return False  # integers go through floating point
+    other = shapes.dims(node.inputs[1 - position])
+    return values.ndim == 0 or (other is not None and shapes.symbols.covers(other, values.shape))

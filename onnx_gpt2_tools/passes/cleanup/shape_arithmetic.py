@@ -1,0 +1,116 @@
+"""The Shape, Gather and Concat chains that exporters write for every reshape."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from ...graph.dims import reshape_target
+from ...graph.values import constant_tensor, is_op, is_used, producer, subgraphs
+from ..rewrite import Rewrite, Workspace
+
+_PICKERS = ("Gather", "Slice", "Squeeze", "Unsqueeze", "Reshape")
+
+
+@dataclass(frozen=True)
+class FoldShapes(Rewrite):
+    """Work out shape arithmetic with symbolic dims: fold what is fixed, and compute the rest once.
+
+    Reshape(x, Concat(Shape(x)[0], Shape(x)[1], 12, 64))  ->  Reshape(x, [0, 0, 12, 64])
+    """
+
+    def rewrite(self, space: Workspace) -> None:
+        for node in space.nodes():  # before any edit, while the graph still shows why dims are equal
+            space.shapes[node.outputs[0] if node.outputs else None]
+        _Sweep(space).visit(space.model.graph, ChainMap())
+
+
+class _Sweep:
+    """`seen` holds what is in scope: the first value with each content, and the first tensor and axis with each dim."""
+
+    def __init__(self, space: Workspace) -> None:
+        self._space, self._shapes = space, space.shapes
+        self._orphans: list[ir.Value | None] = []
+
+    def visit(self, graph: ir.Graph, seen: ChainMap[Any, Any]) -> None:
+        for value in graph.inputs:
+            self._note_dims(value, seen)
+        for node in list(graph):
+            for body in subgraphs(node):
+                self.visit(body, seen.new_child())
+            if len(node.outputs) == 1 and self._shapes[node.outputs[0]].content is not None:
+                self._simplify(node, seen)
+            else:
+                if is_op(node, "Reshape"):
+                    self._fix_target(node)
+                for value in node.outputs:
+                    self._note_dims(value, seen)
+        if graph is self._space.model.graph:  # not sooner: a later node may come to read one of them
+            self._space.editor.remove_if_unused(*self._orphans)
+
+    def _note_dims(self, value: ir.Value, seen: ChainMap[Any, Any]) -> None:
+        for axis, dim in enumerate(self._shapes.dims(value) or ()):
+            if not isinstance(dim, int) and dim not in seen:
+                seen[dim] = value, axis
+
+    def _simplify(self, node: ir.Node, seen: ChainMap[Any, Any]) -> None:
+        [value] = node.outputs
+        facts, editor = self._shapes[value], self._space.editor
+        assert facts.content is not None and facts.dtype is not None
+        if is_op(node, "Constant") or not is_used(value) or (is_op(node, "Identity") and value.is_graph_output()):
+            return
+        entries = tuple(facts.content.flat)
+        key = (facts.dtype, facts.content.ndim, entries)
+        if all(isinstance(entry, int) for entry in entries):
+            better = editor.constant(facts.content.astype(facts.dtype.numpy()), node)
+        elif key in seen:
+            better = seen[key]
+        else:
+            better = seen[key] = self._read_at_origin(node, entries, seen) or value
+        if better is not value:
+            self._orphans += node.inputs
+            editor.replace(node, better)
+            self._space.log.changed("shape arithmetic folded")
+
+    def _read_at_origin(self, node: ir.Node, entries: tuple[Any, ...], seen: ChainMap[Any, Any]) -> ir.Value | None:
+        """Read one dim straight from the first tensor that has it, so that nothing else is kept alive for its shape."""
+        if len(entries) != 1 or entries[0] not in seen or not is_op(node, *_PICKERS):
+            return None
+        origin, axis = seen[entries[0]]
+        shape, steps = node, 0
+        while is_op(shape, *_PICKERS) and (source := producer(shape.inputs[0], "Shape", *_PICKERS)):
+            shape, steps = source, steps + 1
+        if not is_op(shape, "Shape") or (shape.inputs[0] is origin and steps == 1):
+            return None
+        op, whole = self._space.editor.before(node), (ir.DataType.INT64, 1, self._shapes.dims(origin))
+        if whole not in seen:
+            seen[whole] = op.Shape(origin)
+        elif shape.outputs[0] is seen[whole] and steps == 1:
+            return None
+        return op.Gather(seen[whole], np.full([1] * (self._shapes.rank(node.outputs[0]) or 0), axis, np.int64))
+
+    def _fix_target(self, node: ir.Node) -> None:
+        data, shape = node.inputs
+        source, wanted, entries = (
+            self._shapes.dims(data),
+            self._shapes.dims(node.outputs[0]),
+            self._shapes[shape].content,
+        )
+        if wanted is None or entries is None or constant_tensor(shape) is not None:
+            return
+        target = reshape_target(source, wanted)
+        if target is None and source is not None and 0 not in wanted and -1 in entries:
+            # The model's own -1 may stay, as it fails on an empty tensor already.
+            target = [
+                entry if isinstance(entry, int) else 0 if entry in source[axis : axis + 1] else -1
+                for axis, entry in enumerate(entries.flat)
+            ]
+        if target is not None and target.count(-1) <= 1:
+            self._orphans.append(shape)
+            node.replace_input_with(1, self._space.editor.constant(target, node))
+            node.attributes.pop("allowzero", None)
+            self._space.log.changed("Reshape target made constant")

@@ -1,0 +1,89 @@
+"""A piece of a graph as a model of its own."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from ..errors import InputError, RefusedError
+from ..graph.editor import require_ir_version
+from ..graph.shapes import Shapes
+from ..graph.values import inferred_types, is_used
+from ..promise import Piece
+from ..text import suggestion
+from .base import Log, Pass
+from .cleanup.dead_code import RemoveDeadCode
+
+
+@dataclass(frozen=True)
+class Cut(Pass):
+    """Keep the part of the graph between named tensors. Old inputs that the part still needs stay.
+
+    Without `outputs`, the model's own are kept. Join several names with +.
+
+        cut:inputs=b:outputs=c    b = Relu(a); c = Tanh(b); d = Neg(c)  ->  c = Tanh(b)
+    """
+
+    inputs: tuple[str, ...] = ()
+    outputs: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        if not (self.inputs or self.outputs):
+            raise InputError("cut needs inputs, outputs or both, as in cut:inputs=hidden_3:outputs=hidden_4+mask.")
+        if both := set(self.inputs) & set(self.outputs):
+            raise InputError(f"cut: {min(both)!r} cannot be both an input and an output.")
+
+    def apply(self, model: ir.Model, log: Log) -> Piece:
+        graph = model.graph
+        require_ir_version(model, 4)
+        named = {
+            value.name or "": value for value in (*graph.inputs, *(value for node in graph for value in node.outputs))
+        }
+        for name in (*self.inputs, *self.outputs):
+            if not name or name not in named:
+                raise InputError(
+                    f"cut: no input or node of the main graph gives a tensor {name!r}.{suggestion(name, named)}"
+                )
+        starts, ends = ([named[name] for name in dict.fromkeys(names)] for names in (self.inputs, self.outputs))
+        _declare(
+            [value for value in (*starts, *ends) if not (value.is_graph_input() or value.is_graph_output())], model
+        )
+
+        outputs = ends or [value for value in graph.outputs if value not in starts]
+        if not outputs:
+            raise InputError("cut: no output would be left.")
+        graph.outputs.clear()
+        graph.outputs.extend(outputs)
+        for index, old in enumerate(starts):
+            if not old.is_graph_input():
+                starts[index] = new = ir.Value(name=old.name, type=old.type, shape=old.shape, doc_string=old.doc_string)
+                new.metadata_props.update(old.metadata_props)
+                old.replace_all_uses_with(new)
+                old.name = f"{old.name}_before_cut"  # its node may stay, for the sake of another output
+                graph.inputs.append(new)
+        RemoveDeadCode().apply(model, log)
+        if idle := [value.name for value in starts if not is_used(value)]:
+            raise InputError(f"cut: none of the outputs depends on {idle[0]!r}.")
+        for value in [value for value in graph.inputs if not is_used(value)]:
+            graph.inputs.remove(value)
+            graph.initializers.pop(value.name, None)
+        log.changed(f"{len(graph.inputs)} inputs and {len(graph.outputs)} outputs kept")
+        return Piece()
+
+
+def _declare(values: list[ir.Value], model: ir.Model) -> None:
+    """An input or an output needs a type and a rank. A dim that is one of the old inputs' keeps its name."""
+    shapes, inferred = Shapes(model), inferred_types(model)
+    names = {
+        dim: name for value in model.graph.inputs for dim, name in zip(shapes.dims(value) or (), value.shape or ())
+    }
+    for value in values:
+        facts, fallback = shapes[value], inferred.get(value, ir.TypeAndShape(None, None))
+        value.type = ir.TensorType(facts.dtype) if facts.dtype else fallback.type or value.type
+        if facts.dims is not None:
+            value.shape = ir.Shape([dim if isinstance(dim, int) else names.get(dim) for dim in facts.dims])
+        elif (shape := value.shape if fallback.shape is None else fallback.shape) is not None:
+            value.shape = ir.Shape([None] * len(shape))
+        if value.type is None or (isinstance(value.type, ir.TensorType) and value.shape is None):
+            raise RefusedError(f"the type or rank of {value.name!r} cannot be inferred, and ONNX needs both at a cut.")

@@ -1,0 +1,23 @@
+"""Local functions, written out where they are called."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from .base import Log, Pass
+
+
+@dataclass(frozen=True)
+class InlineFunctions(Pass):
+    """Replace each call of a local function by its body, so that `cleanup` and `fuse` can work on it.
+
+    y = Block(x), with Block(a) = Relu(Neg(a))  ->  y = Relu(Neg(x))
+    """
+
+    def apply(self, model: ir.Model, log: Log) -> None:
+        from onnx_ir.passes.common import InlinePass
+
+        log.changed("function inlined", len(model.functions))
+        InlinePass()(model)

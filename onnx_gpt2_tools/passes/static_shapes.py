@@ -1,0 +1,66 @@
+"""Fixed sizes for dynamic dims."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+import onnx_ir as ir
+
+from ..errors import InputError
+from ..graph.shapes import Shapes
+from ..graph.values import walk
+from ..promise import NewInputDims
+from ..text import listing, suggestion
+from .base import Log, Pass
+
+
+@dataclass(frozen=True)
+class StaticShapes(Pass):
+    """Pin input dims by name, so that `cleanup` can fold all shape arithmetic.
+
+    A dim named as a sum of pinned dims is pinned too. A dim without a name goes by INPUT.AXIS, as in input_ids.0=1.
+
+        static-shapes:batch=1:sequence=64    input_ids[batch, sequence]  ->  input_ids[1, 64]
+    """
+
+    sizes: dict[str, int] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if not self.sizes or not all(0 <= size < 2**31 for size in self.sizes.values()):
+            raise InputError("static-shapes needs sizes from 0 to 2^31, as in static-shapes:batch=1:sequence=64.")
+
+    def apply(self, model: ir.Model, log: Log) -> NewInputDims:
+        dynamic = [
+            (value, axis, [term.strip() for term in (dim.value or f"{value.name}.{axis}").split("+")])
+            for value in model.graph.inputs
+            for axis, dim in enumerate(
+                ir.SymbolicDim(None) if isinstance(dim, int) and dim < 0 else dim for dim in value.shape or ()
+            )
+            if isinstance(dim, ir.SymbolicDim)
+        ]
+        names = list(dict.fromkeys(term for _, _, terms in dynamic for term in terms if not term.isdecimal()))
+        for name in self.sizes:
+            if name not in names:
+                offered = f"The dynamic dims are {listing(names, 12)}." if names else "No dim is dynamic."
+                raise InputError(f"static-shapes: no input has a dim {name!r}.{suggestion(name, names)} {offered}")
+        for value, axis, terms in dynamic:
+            if all(term in self.sizes or term.isdecimal() for term in terms):
+                _pin(value, axis, sum(self.sizes[term] if term in self.sizes else int(term) for term in terms))
+                log.changed("input dim pinned")
+        if left := [name for name in names if name not in self.sizes]:
+            log.note(f"still dynamic: {listing(left)}")
+
+        # Other tensors get the sizes that follow from the inputs. Their dims' names may be wrong, so those are not used.
+        shapes = Shapes(model)
+        for value in (value for node in walk(model.graph) for value in node.outputs if value.shape is not None):
+            dims = shapes.dims(value)
+            for axis, dim in enumerate(dims if dims is not None and len(dims) == len(value.shape or ()) else ()):
+                if isinstance(dim, int):
+                    _pin(value, axis, dim)
+        return NewInputDims()
+
+
+def _pin(value: ir.Value, axis: int, size: int) -> None:
+    assert value.shape is not None
+    value.shape = value.shape.copy(frozen=False)
+    value.shape[axis] = size
