@@ -73,7 +73,7 @@ def _spell_out_defaults(model: ir.Model, log: Log) -> None:
 
 
 def _inline_functions(model: ir.Model, log: Log) -> None:
-    scope = Scope(Editor(model), Facts({}), log, 0)
+    scope = Scope(Editor(model), model.graph, Facts({}), log, 0)
     while calls := [node for node in walk(model.graph) if node.op_identifier() in model.functions]:
         for call in calls:
             function = model.functions[call.op_identifier()]

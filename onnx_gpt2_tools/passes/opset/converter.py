@@ -83,7 +83,7 @@ class Converter:
         """Convert the main graph, or a function's body."""
         facts.fill_gaps(list(walk(graph)), source)
         owner.opset_imports[""] = self.target
-        scope = Scope(Editor(owner), facts, self.log, self.target)
+        scope = Scope(Editor(owner), graph, facts, self.log, self.target)
         for node in list(graph):
             self._convert(scope, node, source)
         scope.editor.remove_if_unused(*scope.released)

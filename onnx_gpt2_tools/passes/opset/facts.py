@@ -54,7 +54,7 @@ class Facts:
     def infer(self, node: ir.Node, opset: int) -> None:
         """Work out the types of one node's outputs."""
         inputs = {value.name or "": value for value in node.inputs if value is not None}
-        if node.op_type == "If":
+        if node.op_type in ("If", "Scan"):
             for branch in subgraphs(node):
                 for value, inner in zip(node.outputs, branch.outputs):
                     if self.of(value).type is None:

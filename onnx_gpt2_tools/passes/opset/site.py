@@ -33,6 +33,7 @@ class Scope:
     """The main graph or one function, with its subgraphs."""
 
     editor: Editor
+    root: ir.Graph
     facts: Facts
     log: Log
     target: int
@@ -130,7 +131,7 @@ class Site:
         return self.const([dim]) if isinstance(dim, int) else self.op.Gather(self.op.Shape(value), [axis])
 
     def const(self, value: Any) -> ir.Value:
-        made = self.scope.editor.constant(value, self.node)
+        made = self.scope.editor.constant(value, self.scope.root[0])
         self.scope.released.append(made)
         return made
 

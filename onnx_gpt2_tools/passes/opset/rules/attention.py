@@ -66,7 +66,7 @@ def _padded(s: Site, mask: ir.Value) -> ir.Value:
 def expand(s: Site) -> None:
     s.opset = 22
     q, k, v, _, past_k, past_v = s.inputs(6)
-    flat = s.rank(next((each for each in (q, k, v) if s.dims(each)), q)) == 3
+    flat = s.get("q_num_heads") and s.rank(next((each for each in (q, k, v) if s.dims(each)), q)) == 3
     if flat:
         q, k, v = (_split_heads(s, x, s.get(f"{kind}_num_heads")) for x, kind in ((q, "q"), (k, "kv"), (v, "kv")))
     if past_k is not None:

@@ -53,6 +53,8 @@ def _definition(s: Site, call: onnx.NodeProto) -> tuple[onnx.FunctionProto, int]
 
 def _infer_subgraphs(s: Site, node: ir.Node, opset: int) -> None:
     for graph in subgraphs(node):
+        for formal, actual in zip(graph.inputs, node.inputs) if node.op_type == "Scan" else ():
+            s.facts.types[formal] = ir.TypeAndShape(s.facts.of(actual).type, None)
         for inner in graph:
             _infer_subgraphs(s, inner, opset)
             s.facts.infer(inner, opset)

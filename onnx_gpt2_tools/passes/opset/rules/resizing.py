@@ -49,13 +49,31 @@ def _enlarged(s: Site, x: ir.Value, scales: np.ndarray) -> ir.Value:
 def resize_13(s: Site) -> None:
     x, roi, scales, sizes = s.inputs(4)
     mode = s.get("coordinate_transformation_mode")
-    if mode == "tf_half_pixel_for_nn":  # half_pixel without its final -0.5
-        rounding = {"floor": "round_prefer_ceil", "round_prefer_floor": "ceil"}.get(s.get("nearest_mode"))
-        require(s.get("mode") == "nearest" and rounding, f"{mode} is gone, and no other mode samples the same points")
-        s.set(coordinate_transformation_mode="half_pixel", nearest_mode=rounding)
     if sizes is not None and s.dims(sizes) == [0]:
         sizes = None
     s.set_inputs(x, roi if mode == "tf_crop_and_resize" else None, scales if sizes is None else None, sizes)
+    if mode == "tf_half_pixel_for_nn":  # half_pixel without its final -0.5
+        require(s.get("mode") == "nearest", f"{mode} is gone, and no other mode interpolates at the same points")
+        if rounding := {"floor": "round_prefer_ceil", "round_prefer_floor": "ceil"}.get(s.get("nearest_mode")):
+            s.set(coordinate_transformation_mode="half_pixel", nearest_mode=rounding)
+        else:
+            s.replace(_gathered_past_half_pixel(s))
+
+
+def _gathered_past_half_pixel(s: Site) -> ir.Value:
+    """These roundings land a whole pixel beyond any that half_pixel has, so the pixels are picked by index."""
+    x, _, scales, sizes = s.inputs(4)
+    fixed, lengths = s.constant(scales), s.cast(s.op.Shape(x), T.FLOAT)
+    counts = s.op.Floor(s.op.Mul(lengths, scales)) if sizes is None else s.cast(sizes, T.FLOAT)
+    scales = scales or s.op.Div(counts, lengths)
+    for axis in range(s.rank()) if fixed is None else np.flatnonzero(fixed != 1).tolist():
+        length, count, scale = (s.op.Gather(each, axis) for each in (lengths, counts, scales))
+        places = s.op.Range(0.0, count, 1.0)
+        points = s.op.Div(s.op.Add(places, 0.5), scale)
+        picks = s.op.Ceil(points) if s.get("nearest_mode") == "ceil" else s.op.Floor(s.op.Add(points, 0.5))
+        picks = s.op.Where(s.op.Equal(scale, 1.0), places, s.op.Min(picks, s.op.Sub(length, 1.0)))
+        x = s.op.Gather(x, s.cast(picks, T.INT64), axis=axis)
+    return x
 
 
 def resize_before_13(s: Site) -> None:
