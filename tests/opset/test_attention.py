@@ -16,10 +16,11 @@ def attention(opset, flat, groups=2, mask="", past=False, valid=False, scores=Fa
     outputs["scores"] = "float[?,?,?,?]" * scores
     attributes |= {"q_num_heads": 4, "kv_num_heads": groups} if flat else {}
     arguments = ["q", "k", "v", "mask" * bool(mask), "pk" * past, "pv" * past, "valid" * valid]
+    settings = ", ".join(f"{key}={value}" for key, value in ({"is_causal": 0} | attributes).items())
     source = model(
         opset,
         f"""({", ".join(inputs)}) => ({", ".join(f"{kind} {name}" for name, kind in outputs.items() if kind)})
-        {{ y = Attention<{", ".join(f"{key}={value}" for key, value in ({"is_causal": 0} | attributes).items())}>(q) }}""",
+        {{ y = Attention<{settings}>(q) }}""",
     )
     for slots, names in (
         (source.graph.node[0].input, arguments),

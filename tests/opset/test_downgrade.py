@@ -34,7 +34,8 @@ CASES = {
     ),
     "cast like": (
         19,
-        "(float[N] x, int32[1] i) => (int32[N] y, float[1] z) <int64[1] c={3}> { y = CastLike(x, i) z = CastLike(c, x) }",
+        """(float[N] x, int32[1] i) => (int32[N] y, float[1] z) <int64[1] c={3}>
+        { y = CastLike(x, i) z = CastLike(c, x) }""",
     ),
     "softmax": (13, "(float[A,B,C] x) => (float[A,B,C] y) { a = Softmax<axis=1>(x) y = LogSoftmax<axis=0>(a) }"),
     "hardmax": (13, "(float[A,B,C] x) => (float[A,B,C] y) { y = Hardmax<axis=-2>(x) }"),
@@ -56,7 +57,8 @@ CASES = {
     "reduce bool": (20, "(bool[N,M] x) => (bool[1,M] y) <int64[1] a={0}> { y = ReduceMax(x, a) }"),
     "computed axes": (
         18,
-        "(float[N,M] x) => (float[N,1] y) <int32 a={1}, int64[1] s={1}> { b = Cast<to=7>(a) c = Reshape(b, s) y = ReduceMean(x, c) }",
+        """(float[N,M] x) => (float[N,1] y) <int32 a={1}, int64[1] s={1}>
+        { b = Cast<to=7>(a) c = Reshape(b, s) y = ReduceMean(x, c) }""",
     ),
     "last argmax": (
         13,
@@ -71,11 +73,22 @@ CASES = {
         13,
         "(int64[N] x) => (int64[N] y) <int64 c={9007199254740993}> { a = Add(x, c) b = Max(a, c) y = Clip(b, c) }",
     ),
+    "clip in double": (13, "(double[N] x) => (double[N] y) <double c={0.1}> { y = Clip(x, c) }"),
+    "affine grid": (
+        20,
+        "(float[2,2,3] t) => (float[2,3,4,2] y) <int64[4] s={2,1,3,4}> { y = AffineGrid<align_corners=1>(t, s) }",
+    ),
+    "linear attention": (
+        27,
+        """(float[B,T,4] q, float[B,T,4] v) => (float[B,T,4] y, float[B,2,2,2] state)
+        { y, state = LinearAttention<q_num_heads=2, kv_num_heads=2, update_rule="linear">(q, q, v) }""",
+    ),
     "pow of mixed types": (15, "(float[N] x) => (float[N] y) <int64 p={3}> { y = Pow(x, p) }"),
     "comparison with nan": (16, "(float[9] x, float[9] z) => (bool[9] y) { a = Sqrt(x) y = GreaterOrEqual(a, z) }"),
     "constants": (
         13,
-        '() => (int64[2] a, float b, string[1] c) { a = Constant<value_ints=[1,2]>() b = Constant<value_float=1.5>() c = Constant<value_strings=["é"]>() }',
+        """() => (int64[2] a, float b, string[1] c)
+        { a = Constant<value_ints=[1,2]>() b = Constant<value_float=1.5>() c = Constant<value_strings=["é"]>() }""",
     ),
     "gather by batch": (
         13,
@@ -100,7 +113,8 @@ CASES = {
     "space to depth": (28, '(float[N,C,4,6] x) => (float[N,?,2,3] y) { y = SpaceToDepth<blocksize=2, mode="CRD">(x) }'),
     "cache update": (
         24,
-        '(float[2,5,3] x, float[2,2,3] u) => (float[2,5,3] y) <int64[2] i={4,1}> { y = TensorScatter<mode="circular">(x, u, i) }',
+        """(float[2,5,3] x, float[2,2,3] u) => (float[2,5,3] y) <int64[2] i={4,1}>
+        { y = TensorScatter<mode="circular">(x, u, i) }""",
     ),
 }
 NOT_IN_THE_RUNTIME = {
@@ -111,7 +125,8 @@ NOT_IN_THE_RUNTIME = {
     ),
     "gemm of any rank": (
         29,
-        "(float[2,4,3] a, float[5,4] b, float[5] c) => (float[2,3,5] y) { y = Gemm<transA=1, transB=1, alpha=2.0, beta=0.5>(a, b, c) }",
+        """(float[2,4,3] a, float[5,4] b, float[5] c) => (float[2,3,5] y)
+        { y = Gemm<transA=1, transB=1, alpha=2.0, beta=0.5>(a, b, c) }""",
     ),
     "int32 indices": (29, "(float[3,4] x) => (float[2,4] y) <int32[2,1] i={2,0}> { y = GatherND(x, i) }"),
     "hamming": (29, "() => (float[7] y) <int64 n={7}> { y = HammingWindow(n) }"),
@@ -148,7 +163,8 @@ def test_reshape_still_takes_zero_for_zero(shape):
 
 
 def test_a_reshape_whose_shape_holds_minus_one_stays_one_node():
-    text = "(float[N,6] x, int64[1] n) => (float[?,?] y) <int64[1] m={-1}> { s = Concat<axis=0>(n, m) y = Reshape<allowzero=1>(x, s) }"
+    text = """(float[N,6] x, int64[1] n) => (float[?,?] y) <int64[1] m={-1}>
+        { s = Concat<axis=0>(n, m) y = Reshape<allowzero=1>(x, s) }"""
     assert ops(same(model(14, text), 13, {"N": 2, "n": [3]})) == ["Concat", "Reshape"]
 
 
@@ -162,7 +178,8 @@ def test_ceil_mode_pools_give_the_shape_that_older_opsets_infer(seed):
     rng = np.random.default_rng(seed)
     kernel, stride, length = rng.integers(1, 4), rng.integers(1, 4), rng.integers(3, 9)
     before, after = rng.integers(0, kernel, 2)
-    node = f"{'MaxPool' if seed % 2 else 'AveragePool'}<kernel_shape=[{kernel}], strides=[{stride}], pads=[{before},{after}], ceil_mode=1>"
+    op_type = "MaxPool" if seed % 2 else "AveragePool"
+    node = f"{op_type}<kernel_shape=[{kernel}], strides=[{stride}], pads=[{before},{after}], ceil_mode=1>"
     same(model(22, f"(float[1,1,L] x) => (float[1,1,?] y) {{ y = {node}(x) }}"), 17, {"L": length}, {"L": length + 1})
     static = model(22, f"(float[1,1,{length}] x) => (float[1,1,?] y) {{ y = {node}(x) }}")
     same(onnx.shape_inference.infer_shapes(static), 17)
@@ -181,8 +198,10 @@ def test_expansions_are_compact():
 
 
 def test_a_refusal_names_every_blocker_and_the_lowest_opset_can_be_reached():
-    text = """(float[1,1,4,4] x, float[1,2,2,2] g, int32[2] i, int64[1] axes) => (float[1,1,2,2] y, int32[2] j, float[?,?,?,?] z) {
-        [sample] y = GridSample(x, g)  [both] k = BitwiseAnd(i, i)  [again] j = BitwiseAnd(k, i)  [sum] z = ReduceSum(x, axes) }"""
+    text = """(float[1,1,4,4] x, float[1,2,2,2] g, int32[2] i, int64[1] axes)
+        => (float[1,1,2,2] y, int32[2] j, float[?,?,?,?] z) {
+        [sample] y = GridSample(x, g)  [both] k = BitwiseAnd(i, i)  [again] j = BitwiseAnd(k, i)  [sum]
+        z = ReduceSum(x, axes) }"""
     message = refusal(model(21, text), 11)
     assert all(f"'{name}'" in message for name in ("sample", "both", "again", "sum"))
     assert message.endswith("The lowest opset that can be reached is 18.")
@@ -195,7 +214,8 @@ def test_a_refusal_names_every_blocker_and_the_lowest_opset_can_be_reached():
         (13, "(float[2] x) => (float[2] y) <float r={0.5}, bool t={1}> { y = Dropout(x, r, t) }", "training mode"),
         (
             18,
-            '(float[2] x, int64[1] i) => (float[2] y) <float[1] u={1}> { y = ScatterElements<reduction="max">(x, i, u) }',
+            """(float[2] x, int64[1] i) => (float[2] y) <float[1] u={1}>
+        { y = ScatterElements<reduction="max">(x, i, u) }""",
             "max",
         ),
         (

@@ -28,6 +28,12 @@ def test_a_nonsensical_number_is_bad_input(version):
         Opset(version)
 
 
+def test_a_function_that_calls_itself_is_bad_input():
+    text = "(float[2] x) => (float[2] y) { y = local.F(x) } FUNCTION F(a) => (b) { b = local.F(a) }"
+    with pytest.raises(InputError, match="F"):
+        converted(model(17, text), 13)
+
+
 def test_latest():
     assert protos.opset(converted(model(9, RELU), None)) == newest_opset()
 
@@ -36,13 +42,15 @@ def test_latest():
     ("opset", "text", "target", "cause"),
     [
         (13, RELU, 99, "too new"),
+        (9, "(float[2] x) => (float[1] y, int64[1] i) { y, i = TopK(x) }", 13, "TopK node 'y'"),
+        (13, "(float[2,2] x) => (float[2,2] y) { y = Softmax<axis=-7>(x) }", 11, "Softmax node 'y'"),
         (13, RELU, 10, "stop at opset 11"),
         (6, "(float[2] x) => (float[2] y) { y = Add(x, x) }", 13, "had changed: Add"),
         (10, "(float[2] x) => (float[2] y) { y = Frobnicate(x) }", 12, "Frobnicate node 'y'"),
         (13, "(float[2] x) => (float[2] y) { y = Gelu(x) }", 20, "Gelu node 'y'"),
     ],
 )
-def test_what_is_out_of_range_is_refused(opset, text, target, cause):
+def test_what_is_out_of_range_or_malformed_is_refused(opset, text, target, cause):
     assert cause in refusal(model(opset, text), target)
 
 

@@ -35,11 +35,13 @@ CASES = {
     ),
     "group norm": (
         18,
-        "(float[N,C,3] x, float[2] s, float[2] b) => (float[N,C,3] y) { y = GroupNormalization<num_groups=2>(x, s, b) }",
+        """(float[N,C,3] x, float[2] s, float[2] b) => (float[N,C,3] y)
+        { y = GroupNormalization<num_groups=2>(x, s, b) }""",
     ),
     "batch norm by element": (
         7,
-        f"(float[N,2,3] x, {STATISTICS}) => (float[N,2,3] y) {{ a = Abs(v) y = BatchNormalization<spatial=0>(x, s, b, m, a) }}",
+        f"""(float[N,2,3] x, {STATISTICS}) => (float[N,2,3] y)
+        {{ a = Abs(v) y = BatchNormalization<spatial=0>(x, s, b, m, a) }}""",
     ),
     "batch norm in training": (
         9,
@@ -79,14 +81,16 @@ def test_softmax_works_on_all_later_axes_even_empty_ones(op_type, target):
 def test_softmax_of_unknown_rank():
     source = model(
         11,
-        "(float[24] x, int64[R] s) => (float[24] y) <int64[1] f={-1}> { a = Reshape(x, s) b = Softmax(a) y = Reshape(b, f) }",
+        """(float[24] x, int64[R] s) => (float[24] y) <int64[1] f={-1}>
+        { a = Reshape(x, s) b = Softmax(a) y = Reshape(b, f) }""",
     )
     same(source, 13, {"s": [2, 12]}, {"s": [2, 3, 4]}, {"s": [1, 2, 3, 4]})
 
 
 def test_a_last_axis_softmax_stays_one_node_behind_a_computed_reshape():
     text = """(float[B,8] x) => (float[B,2,4] y) <int64[2] tail={2,4}, int64[1] first={0}> {
-        s = Shape(x) b = Gather(s, first) shape = Concat<axis=0>(b, tail) a = Reshape(x, shape) y = Softmax<axis=2>(a) }"""
+        s = Shape(x) b = Gather(s, first) shape = Concat<axis=0>(b, tail) a = Reshape(x, shape)
+        y = Softmax<axis=2>(a) }"""
     assert ops(same(model(10, text), 13)) == ops(model(10, text))
 
 
@@ -113,7 +117,8 @@ def test_resize_10_with_scales_known_only_at_run_time():
 @pytest.mark.parametrize("rounding", ["floor", "round_prefer_floor", "round_prefer_ceil", "ceil"])
 def test_the_removed_resize_mode(rounding):
     text = f"""(float[1,1,H,W] x, int64[4] sizes) => (float[?,?,?,?] y) <float[0] none={{}}> {{
-        y = Resize<coordinate_transformation_mode="tf_half_pixel_for_nn", nearest_mode="{rounding}">(x, none, none, sizes) }}"""
+        y = Resize<coordinate_transformation_mode="tf_half_pixel_for_nn", nearest_mode="{rounding}">(x,
+        none, none, sizes) }}"""
     feeds = [
         {"H": h, "W": w, "sizes": [1, 1, a, b]} for h, w, a, b in np.random.default_rng(0).integers(1, 13, (25, 4))
     ]

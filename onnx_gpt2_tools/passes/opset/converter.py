@@ -12,7 +12,7 @@ from ...graph.values import all_nodes, describe, inferred_types, is_op, opset, r
 from ..base import Log
 from . import container, runtime, table
 from .facts import Facts
-from .functions import Variants
+from .functions import Variants, check_not_recursive
 from .narrowing import narrow
 from .rules.control import declare_scan_ranks
 from .site import Blocked, Rule, Scope, Site
@@ -32,6 +32,7 @@ class Converter:
     def run(self) -> None:
         model, target = self.model, self.target
         self._check_range()
+        check_not_recursive(model)
         if target != self.source:
             self._check_operators()
         if target > self.source:
@@ -114,6 +115,10 @@ class Converter:
                 prefix = f"it becomes {op_type}, and " if origin and not origin.startswith(f"{op_type} ") else ""
                 self._blockers[max(source, version), f"{prefix}{reason}"][name] = None
                 return
+            except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+                raise RefusedError(
+                    f"Cannot convert {name}: its inputs or attributes do not fit opset {self.source} ({error})."
+                ) from error
             edited |= site.edited
             for added, written_in in site.added:
                 self._convert(scope, added, written_in, name)

@@ -3,13 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from graphlib import CycleError, TopologicalSorter
 from itertools import count
 
 import onnx_ir as ir
 
+from ...errors import InputError
 from ...graph.editor import Editor
 from ...graph.values import inferred_types, subgraphs, walk
 from .facts import SMALL, Facts
+
+
+def check_not_recursive(model: ir.Model) -> None:
+    calls = {name: {node.op_identifier() for node in walk(each.graph)} for name, each in model.functions.items()}
+    try:
+        TopologicalSorter(calls).prepare()
+    except CycleError as error:
+        names = " -> ".join(name for _, name, _ in reversed(error.args[1]))
+        raise InputError(f"The model is not valid ONNX: its functions call themselves ({names}).") from None
 
 
 def bindings(function: ir.Function, given: Sequence[ir.Attr]) -> dict[str, ir.Attr]:

@@ -183,7 +183,7 @@ RULES: dict[int, dict[str, Change]] = {
         "Resize": Change(down=lacks("coordinate_transformation_mode", "half_pixel_symmetric")),
     },
     20: {
-        "AffineGrid": Change(down=function_body),
+        "AffineGrid": Change(down=resizing.affine_grid),
         "DFT": Change(layers.dft_20, layers.dft_before_20),
         "Gelu": Change(down=elementwise.gelu),
         "GridSample": Change(resizing.grid_sample_20, resizing.grid_sample_before_20),

@@ -7,7 +7,7 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
-from ....graph.values import constant, subgraphs
+from ....graph.values import attribute, constant, subgraphs
 from .. import schemas
 from ..functions import bound_body, splice
 from ..site import Blocked, Site, require
@@ -53,8 +53,10 @@ def _definition(s: Site, call: onnx.NodeProto) -> tuple[onnx.FunctionProto, int]
 
 def _infer_subgraphs(s: Site, node: ir.Node, opset: int) -> None:
     for graph in subgraphs(node):
-        for formal, actual in zip(graph.inputs, node.inputs) if node.op_type == "Scan" else ():
-            s.facts.types[formal] = ir.TypeAndShape(s.facts.of(actual).type, None)
+        for index, (formal, actual) in enumerate(zip(graph.inputs, node.inputs) if node.op_type == "Scan" else ()):
+            outer, scanned = s.facts.of(actual), index >= len(node.inputs) - attribute(node, "num_scan_inputs")
+            shape = None if outer.shape is None else ir.Shape([None] * (len(outer.shape) - scanned))
+            s.facts.types[formal] = ir.TypeAndShape(outer.type, shape)
         for inner in graph:
             _infer_subgraphs(s, inner, opset)
             s.facts.infer(inner, opset)

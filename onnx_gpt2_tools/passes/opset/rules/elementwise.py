@@ -21,7 +21,8 @@ def clip_11(s: Site) -> None:
 
 
 def clip_before_12(s: Site) -> None:
-    if s.is_integer(s.x):
+    """Clip took no integers, and runtimes have no Clip-11 for double."""
+    if s.is_integer(s.x) or s.has_type(s.x, T.DOUBLE):
         x, low, high = s.inputs(3)
         s.opset = 12
         x = x if low is None else s.op.Max(x, low)

@@ -7,6 +7,7 @@ import onnx_ir as ir
 from onnx_ir import DataType as T
 
 from ..site import Site, require
+from .bodies import function_body
 from .forms import respelt
 from .shapes import spread
 
@@ -103,6 +104,12 @@ grid_sample_20 = respelt("mode", bilinear="linear", bicubic="cubic")
 def grid_sample_before_20(s: Site) -> None:
     require(s.rank(s.x if s.dims() else s.input(1)) == 4, "older opsets sample 4-D inputs only")
     respelt("mode", linear="bilinear", cubic="bicubic")(s)
+
+
+def affine_grid(s: Site) -> None:
+    if s.get("align_corners"):  # its definition divides by each length less one
+        require(1 not in s.fixed(1, "size")[2:], "aligning the corners of an axis of one has no defined result")
+    function_body(s)
 
 
 def roi_align_16(s: Site) -> None:
