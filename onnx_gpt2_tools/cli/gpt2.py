@@ -1,5 +1,156 @@
-"""Commands for weights and for GPT-2."""
+"""Commands for GPT-2."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import re
+import sys
+from typing import TYPE_CHECKING, Any
 
 import click
 
-COMMANDS: list[click.Command] = []
+from ..text import printable
+from . import terminal
+from .bars import progress_bar
+from .weights import extract, inject
+
+if TYPE_CHECKING:
+    from ..gpt2 import Score
+
+# What can drive a terminal or reorder a line. Tabs, joiners and odd spaces are part of generated text.
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+
+_tokenizer = click.option("--tokenizer", metavar="FOLDER_OR_ID", help="By default, the one beside the model.")
+_engine = click.option(
+    "--engine",
+    type=click.Choice(["auto", "numpy"]),
+    default="auto",
+    help="auto, the default, runs an ONNX or TFLite file as it is, and other weights in ONNX Runtime.",
+)
+_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+
+
+@click.command()
+@click.argument("source")
+@click.option("--to", required=True, type=click.Choice(["onnx", "hf", "openai", "tfjs", "disco", "tflite"]))
+@click.option(
+    "-o", "--output", required=True, metavar="OUT", help="A folder for hf, openai and tfjs; otherwise a file."
+)
+@_tokenizer
+@click.option("--cache/--no-cache", default=True, help="onnx: with the key/value cache (the default), or without.")
+@click.option("--opset", type=int, help="onnx: from 11 to 23, the default.")
+@click.option("--length", type=int, help="tflite: the fixed number of tokens that it reads.")
+@click.option("--int8", is_flag=True, help="tflite: int8 weights, at a quarter of the size.")
+def convert(source: str, to: str, output: str, **options: Any) -> None:
+    """Move GPT-2's weights to another format, and check the result.
+
+    SOURCE is a hub id, a Hugging Face, OpenAI or TensorFlow.js folder, an ONNX, DISCO or TFLite file, or
+    hf://OWNER/REPO/PATH.onnx.
+    """
+    from .. import gpt2
+
+    conversion = gpt2.convert(source, to, output, notify=terminal.progress, **options)
+    for line in (*conversion.checks, *conversion.notes, f"Wrote {output}"):
+        terminal.result(line)
+
+
+@click.command()
+@click.argument("source")
+@click.argument("prompt")
+@click.option("-n", "--tokens", type=int, help="The most new tokens. By default 40, or as many as fit.")
+@click.option("--temperature", type=float, help="Sample, at this temperature.")
+@click.option("--top-k", type=int, help="Sample from this many of the likeliest tokens.")
+@click.option("--top-p", type=float, help="Sample from the likeliest tokens that together have this chance.")
+@click.option("--seed", type=int, help="Make sampling repeatable.")
+@_tokenizer
+@_engine
+@_json
+def generate(source: str, prompt: str, tokenizer: str | None, engine: str, as_json: bool, **options: Any) -> None:
+    """Continue a text with GPT-2, greedily unless told to sample.
+
+    SOURCE is anything that `convert` reads.
+    """
+    from .. import gpt2
+
+    model = gpt2.load(source, tokenizer, engine, terminal.progress)
+    if as_json:
+        click.echo(json.dumps(dataclasses.asdict(gpt2.generate(model, prompt, **options))))
+        return
+    lead = [prompt] if sys.stdout.isatty() else []  # a pipe gets the new text alone
+
+    def show(text: str) -> None:
+        text = lead.pop() + text if lead else text
+        click.echo(_CONTROLS.sub(lambda match: printable(match[0]), text), nl=False)
+
+    result = gpt2.generate(model, prompt, stream=show, **options)
+    show("\n")
+    ending = ", to the end of the text" if result.stop_reason == "end_of_text" else ""
+    terminal.progress(f"{len(result.token_ids)} tokens{ending}, at {result.tokens_per_second:.1f} a second")
+
+
+@click.command()
+@click.argument("source")
+@click.argument("other", required=False)
+@click.option("--data", required=True, metavar="FILE", help="HellaSwag's rows, as JSON Lines.")
+@click.option("--rule", type=click.Choice(["lm-eval", "llm.c", "disco"]), default="lm-eval", show_default=True)
+@click.option("--limit", type=int, metavar="N", help="Score only the first N rows.")
+@_tokenizer
+@_engine
+@_json
+def hellaswag(source: str, other: str | None, as_json: bool, **options: Any) -> None:
+    """Score GPT-2 on HellaSwag.
+
+    SOURCE is anything that `convert` reads. With a second model, OTHER, the rows on which they disagree are listed.
+    """
+    from ..gpt2.formats.sources import recognise
+
+    names = [source] if other is None else [source, other]
+    for name in names[1:]:
+        recognise(name)  # a mistyped name fails now, and not after the first model's run
+    scores = [_score(name, **options) for name in names]
+    first, last = scores[0], scores[-1]
+    rows = [
+        {"row": row, "line": first.lines[row], "label": first.labels[row], "choices": [s.choices[row] for s in scores]}
+        for row in first.disagreements(last)
+    ]
+    if as_json:
+        click.echo(
+            json.dumps(first.to_dict() | ({} if other is None else {"other": last.to_dict(), "disagreements": rows}))
+        )
+        return
+    terminal.table(
+        ["model", "rule", "rows", "acc", "acc_norm"],
+        [
+            [name, score.rule, len(score.labels), _percent(score, score.acc), _percent(score, score.acc_norm)]
+            for name, score in zip(names, scores)
+        ],
+        right=["rows"],
+    )
+    if other is not None:
+        terminal.result(f"\nThey disagree on {len(rows)} of {len(first.labels)} rows.")
+    if rows:
+        cells = [
+            [first.lines[row], first.labels[row], first.choices[row], last.choices[row]]
+            for row in first.disagreements(last)
+        ]
+        terminal.table(["line", "label", "first", "second"], cells)
+
+
+def _score(source: str, **options: Any) -> Score:
+    from .. import gpt2
+
+    with progress_bar("HellaSwag") as update:
+
+        def show(score: Score, total: int) -> None:
+            done = len(score.labels)
+            update(done, total, f"{done}/{total}  acc {score.acc:.2%}  acc_norm {score.acc_norm:.2%}")
+
+        return gpt2.hellaswag(source, progress=show, notify=terminal.progress, **options)
+
+
+def _percent(score: Score, accuracy: float) -> str:
+    return f"{accuracy:.2%} ± {score.standard_error(accuracy):.2%}"
+
+
+COMMANDS: list[click.Command] = [extract, inject, convert, generate, hellaswag]

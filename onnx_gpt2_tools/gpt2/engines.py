@@ -1,0 +1,161 @@
+"""Three ways to get logits: weights compiled for ONNX Runtime, weights in NumPy, and a model file run as it is."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+
+from ..errors import RefusedError
+from .convention import Cache, Convention
+from .formats.onnx_writing import selective
+from .model import GPT2
+from .network import HIDDEN
+from .reference import Reference
+from .runners import Run, in_onnx_runtime
+
+Tokens = Sequence[int]
+
+
+@dataclass(frozen=True)
+class Limits:
+    vocabulary: int
+    context: int | None  # the most tokens it can read, if known
+    fixed: bool = False  # the context is the file's fixed length, and the weights may allow more
+
+    def remedy(self, needed: int) -> str:
+        return f" For more room, write it again with `convert --length {needed}` or more." if self.fixed else ""
+
+
+class Engine(ABC):
+    limits: Limits
+
+    @abstractmethod
+    def next_logits(self, tokens: Tokens, cache: Cache | None) -> tuple[np.ndarray, Cache | None]:
+        """The logits that follow `tokens`. `cache` is from the last call, on the start of the same tokens."""
+
+    @abstractmethod
+    def ending_logits(self, context: Tokens, endings: Sequence[Tokens]) -> tuple[np.ndarray, list[np.ndarray]]:
+        """Logits [rows, vocabulary], and for each ending, the row that predicts each of its tokens."""
+
+
+def _padded(sequences: Sequence[Tokens]) -> np.ndarray:
+    longest = max(1, *map(len, sequences))
+    return np.array([[*each, *[0] * (longest - len(each))] for each in sequences], np.int64)
+
+
+def _end_to_end(parts: Sequence[np.ndarray]) -> tuple[np.ndarray, list[np.ndarray]]:
+    """Join the context's last row and each ending's own rows, and say where each ending's predictions lie."""
+    ends = np.cumsum([len(part) for part in parts])
+    return np.concatenate(parts), [np.r_[0, start:end] for start, end in pairwise(ends)]
+
+
+class Compiled(Engine):
+    def __init__(self, model: GPT2) -> None:
+        config = model.config
+        self.limits = Limits(config.vocabulary, config.context)
+        self._run = in_onnx_runtime(selective(model), "the weights")
+        self._slots = [f"{layer}.{kind}" for layer in range(config.layers) for kind in ("key", "value")]
+        self._empty = Cache(0, [np.zeros((1, config.heads, 0, config.head_width), np.float32)] * len(self._slots))
+
+    def _forward(
+        self, tokens: Tokens, positions: Tokens, visible: np.ndarray, rows: Tokens, cache: Cache
+    ) -> tuple[np.ndarray, Cache]:
+        feed = {f"past_key_values.{slot}": past for slot, past in zip(self._slots, cache.tensors)}
+        feed |= {"input_ids": np.array([tokens], np.int64), "position_ids": np.array([positions], np.int64)}
+        feed |= {"mask": np.where(visible, np.float32(0), np.float32(HIDDEN)), "rows": np.array(rows, np.int64)}
+        outputs = self._run(feed)
+        return outputs["logits"], Cache(visible.shape[1], [outputs[f"present.{slot}"] for slot in self._slots])
+
+    def next_logits(self, tokens: Tokens, cache: Cache | None) -> tuple[np.ndarray, Cache]:
+        cache = cache or self._empty
+        new = range(cache.length, len(tokens))
+        visible = np.tri(len(new), len(tokens), cache.length, bool)
+        logits, cache = self._forward(tokens[cache.length :], new, visible, [len(new) - 1], cache)
+        return logits[0], cache
+
+    def ending_logits(self, context: Tokens, endings: Sequence[Tokens]) -> tuple[np.ndarray, list[np.ndarray]]:
+        """One run over a tree of tokens, each of which sees only its ancestors. What endings share is run once."""
+        root = len(context) - 1
+        nodes = {(index - 1, token): index for index, token in enumerate(context)}  # by parent and token
+        paths = [[root] for _ in endings]
+        for path, ending in zip(paths, endings):
+            for token in ending[:-1]:
+                path.append(nodes.setdefault((path[-1], token), len(nodes)))
+        visible = np.eye(len(nodes), dtype=bool)
+        for (parent, _), index in nodes.items():
+            visible[index] |= visible[max(parent, 0)]
+        tokens = [token for _, token in nodes]
+        logits, _ = self._forward(tokens, visible.sum(axis=1) - 1, visible, range(root, len(nodes)), self._empty)
+        return logits, [np.array(path) - root for path in paths]
+
+
+class InNumPy(Engine):
+    def __init__(self, model: GPT2) -> None:
+        self.limits = Limits(model.config.vocabulary, model.config.context)
+        self._reference = Reference(model, keep=True)
+
+    def next_logits(self, tokens: Tokens, cache: Cache | None) -> tuple[np.ndarray, Cache]:
+        seen, past = cache or (0, None)
+        hidden, present = self._reference.hidden(np.array([tokens[seen:]]), past)
+        return self._reference.head(hidden[0, -1]), Cache(len(tokens), present)
+
+    def ending_logits(self, context: Tokens, endings: Sequence[Tokens]) -> tuple[np.ndarray, list[np.ndarray]]:
+        before, past = self._reference.hidden(np.array([context]))
+        inputs = [ending[:-1] for ending in endings]
+        after = before[[0] * len(inputs)]
+        if any(inputs):
+            after, _ = self._reference.hidden(_padded(inputs), [each.repeat(len(inputs), axis=1) for each in past])
+        hidden, rows = _end_to_end([before[0, -1:], *(row[: len(each)] for row, each in zip(after, inputs))])
+        return self._reference.head(hidden), rows
+
+
+class AsItIs(Engine):
+    """An ONNX or TFLite file, called as its convention allows."""
+
+    def __init__(self, run: Run, convention: Convention, output: str, limits: Limits, where: object) -> None:
+        self.limits = limits
+        self._run, self._convention, self._output, self._where = run, convention, output, where
+
+    def _forward(self, tokens: np.ndarray, cache: Cache | None, every: bool = True) -> tuple[np.ndarray, Cache | None]:
+        """[rows, count] -> [rows, count, vocabulary]. Unless `every` is set, the last token's logits may come alone."""
+        convention, (rows, count) = self._convention, tokens.shape
+        if convention.length == 1 and count > 1:
+            steps = []
+            for column in tokens.T:
+                logits, cache = self._forward(column[:, None], cache)
+                steps.append(logits)
+            return np.concatenate(steps, axis=1), cache
+        outputs = self._run(convention.feed(tokens, cache))
+        logits = outputs[self._output].reshape(convention.batch or rows, -1, self.limits.vocabulary)[:rows]
+        fed = convention.length or count
+        if logits.shape[1] != fed and (every or fed != count):
+            raise RefusedError(
+                f"{self._where} gives logits for its last token alone, and others are needed. "
+                "Use `convert --to onnx` or `--engine numpy`."
+            )
+        seen = cache.length if cache else 0
+        return logits[:, :count], convention.cache(outputs, seen + count) if convention.caches else None
+
+    def next_logits(self, tokens: Tokens, cache: Cache | None) -> tuple[np.ndarray, Cache | None]:
+        logits, cache = self._forward(np.array([tokens[cache.length if cache else 0 :]]), cache, every=False)
+        return logits[0, -1], cache
+
+    def ending_logits(self, context: Tokens, endings: Sequence[Tokens]) -> tuple[np.ndarray, list[np.ndarray]]:
+        first, cache = self.next_logits(context, None) if self._convention.caches else (None, None)
+        lead = [] if cache else [*context]
+        size = self._convention.batch or len(endings)
+        parts = []
+        for start in range(0, len(endings), size):
+            inputs = [[*lead, *ending[:-1]] for ending in endings[start : start + size]]
+            if not any(inputs):
+                parts += [np.empty((0, self.limits.vocabulary), np.float32)] * len(inputs)
+                continue
+            logits, _ = self._forward(_padded(inputs), cache)
+            first = logits[0, len(lead) - 1] if lead else first
+            parts += [row[len(lead) : len(each)] for row, each in zip(logits, inputs)]
+        assert first is not None
+        return _end_to_end([first[None], *parts])

@@ -1,0 +1,210 @@
+"""Reads GPT-2 from any exporter's graph.
+
+The weights are found by their roles. What lies between them (heads, attention scale, activation) is spelled differently
+by every exporter, so it is measured: noise is put in, and what comes out is compared with each candidate. Last, the
+whole graph must agree with the NumPy forward pass on the weights that were found.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from ...errors import RefusedError
+from ...graph.inference import declared_types, infer
+from ...graph.roles import flattened
+from ...promise import Values
+from ...runtime.process import RunFailure
+from ...runtime.session import Runtime
+from ...storage import protos, reading
+from ...storage.snapshot import Snapshot
+from ...text import listing
+from ...verification.randomness import repeatable
+from ..agreement import TOLERANCE, relative_error, sample_tokens
+from ..convention import Convention
+from ..model import ACTIVATIONS, GPT2, HEAD, POSITIONS, TOKENS, Config, Weights, assemble
+from ..reference import ACTIVATE, Reference, attend
+from .onnx_roles import Roles, Step, attribute, trace
+
+_BLOCK = ("ln_1", "attn.c_attn", "attn.c_proj", "ln_2", "mlp.c_fc", "mlp.c_proj")
+_NOISE = "/noise"
+_PROBE_TOKENS = 12
+_PROBE_TOLERANCE = 2e-5  # the two forms of GELU differ by ten times this
+_HALF_PRECISION_TOLERANCE = 2e-2
+_HALF = (onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16)
+
+
+def read(source: reading.PathLike) -> GPT2:
+    snapshot = _flat(reading.load(source))
+    try:
+        convention = Convention.of_onnx(snapshot.proto, source)
+    except RefusedError as error:
+        raise RefusedError(f"{error} So it is not GPT-2.") from None
+    roles = trace(snapshot, convention.tokens.name)
+    steps = _named_steps(roles, snapshot, source)
+    epsilons = sorted({step.epsilon for step in steps.values() if step.kind == "norm"})
+    if len(epsilons) > 1:
+        raise RefusedError(f"{source} is not GPT-2: its layer norms have the different epsilons {listing(epsilons)}.")
+    model = assemble(_weights(roles, steps), source, heads=1, epsilon=epsilons[0])
+    count = min(_PROBE_TOKENS, model.config.context, convention.length or _PROBE_TOKENS)
+    if count < 2:
+        raise RefusedError(f"{source} takes one token at a time, which does not show its number of heads.")
+    tokens = sample_tokens(model.config, 1, count)
+    half = any(tensor.data_type in _HALF for tensor in protos.tensors(snapshot.proto))
+    half |= any(node.op_type == "Cast" and attribute(node, "to") in _HALF for node in snapshot.proto.graph.node)
+    runnable, feed = repeatable(snapshot, dropout_off=True), convention.feed(tokens)
+    probed, noise = _with_noise(runnable, steps, feed[convention.tokens.name].size)
+    try:
+        with Runtime() as runtime:
+            probes = runtime.run(probed, feed | noise) | {name.removesuffix(_NOISE): noise[name] for name in noise}
+            outputs = runtime.run(runnable, feed)
+    except RunFailure as failure:
+        raise RefusedError(f"{source} cannot be run, so what it computes is unknown: {failure}") from None
+    tolerance = _HALF_PRECISION_TOLERANCE if half else _PROBE_TOLERANCE
+    model = replace(model, config=_measured(model.config, steps, probes, count, tolerance, source))
+    results = [outputs[name] for name in convention.results]
+    _check_whole(model, tokens, results, "lm_head" in steps, _HALF_PRECISION_TOLERANCE if half else TOLERANCE, source)
+    paths = {snapshot.origin.path, *snapshot.origin.data_paths}
+    return replace(model, paths=frozenset(path.resolve() for path in paths if path))
+
+
+def _flat(snapshot: Snapshot) -> Snapshot:
+    """With functions inlined, and of Optimum's two branches, with and without a past, the second alone."""
+    result = replace(snapshot, proto=flattened(snapshot.proto))
+    nodes, inputs = result.proto.graph.node, {info.name for info in result.proto.graph.input}
+    if not (nodes and nodes[-1].op_type == "If" and inputs.intersection(nodes[-1].input)):
+        return result
+    result = result.copy()
+    graph = result.proto.graph
+    choice = graph.node.pop()
+    branch = attribute(choice, "else_branch", onnx.GraphProto())
+    graph.initializer.extend(branch.initializer)
+    graph.node.extend(branch.node)
+    ends = zip((info.name for info in branch.output), choice.output)
+    graph.node.extend(onnx.helper.make_node("Identity", [inner], [outer]) for inner, outer in ends if inner != outer)
+    return result
+
+
+def _named_steps(roles: Roles, snapshot: Snapshot, source: object) -> dict[str, Step]:
+    ops = Counter(node.op_type for node in protos.nodes(snapshot.proto))
+    if quantised := [op for op in ops if "Quantize" in op or "Integer" in op or "NBits" in op]:
+        raise RefusedError(f"{source} is quantised ({listing(quantised)}), so the original weights are not in it.")
+    kinds = [step.kind for step in roles.steps]
+    parts = [f"h.{layer}.{part}" for layer in range(len(kinds) // len(_BLOCK)) for part in _BLOCK]
+    names = [*parts, "ln_f", "lm_head"][: len(kinds)]
+    if roles.tokens is None or roles.positions is None:
+        found = f"it has no {'token' if roles.tokens is None else 'position'} embeddings"
+    elif not parts or "ln_f" not in names or kinds != ["norm" if "ln_" in name else "linear" for name in names]:
+        found = (
+            f"after its embeddings come {listing(kinds, 8) or 'no layers'}, where GPT-2 repeats "
+            "norm, linear, linear and ends with a norm"
+        )
+    else:
+        return dict(zip(names, roles.steps))
+    custom = sorted(
+        {node.op_type for node in protos.nodes(snapshot.proto) if node.domain not in protos.DEFAULT_DOMAINS}
+    )
+    hint = f" Weights inside its custom ops ({listing(custom)}) cannot be found." if custom else ""
+    raise RefusedError(f"{source} is not GPT-2: {found}.{hint}")
+
+
+def _weights(roles: Roles, steps: dict[str, Step]) -> Weights:
+    """An optimiser may have removed a gain of ones or a bias of zeros."""
+    assert roles.tokens is not None and roles.positions is not None
+    arrays = {TOKENS: roles.tokens, POSITIONS: roles.positions}
+    for name, step in steps.items():
+        weight = np.ones(roles.tokens.shape[1], roles.tokens.dtype) if step.weight is None else step.weight
+        arrays[f"{name}.weight"] = weight.reshape(-1) if step.kind == "norm" else weight
+        arrays[f"{name}.bias"] = (
+            np.zeros(weight.shape[-1:], weight.dtype) if step.bias is None else step.bias.reshape(-1)
+        )
+    if HEAD in arrays:
+        arrays[HEAD] = arrays[HEAD].T
+        if not arrays["lm_head.bias"].any():
+            del arrays["lm_head.bias"]
+    return {name: ir.Tensor(array) for name, array in arrays.items()}
+
+
+def _with_noise(snapshot: Snapshot, steps: dict[str, Step], rows: int) -> tuple[Snapshot, Values]:
+    """A graph that takes noise into each attention and activation and gives what comes out of them, and that noise."""
+    noisy = (step for name, step in steps.items() if name.endswith(("c_attn", "c_fc")))
+    widths = {step.output: step.weight.shape[1] for step in noisy if step.weight is not None}
+    types, random, noise = declared_types(infer(snapshot.proto).graph), np.random.default_rng(0), {}
+    result = snapshot.copy()
+    graph = result.proto.graph
+    graph.ClearField("node")
+    for node in snapshot.proto.graph.node:
+        graph.node.append(node)
+        if node.output and (name := node.output[0]) in widths:
+            element = types.get(name, onnx.TypeProto()).tensor_type.elem_type or onnx.TensorProto.FLOAT
+            dtype = onnx.helper.tensor_dtype_to_np_dtype(element)
+            noise[name + _NOISE] = random.standard_normal(rows * widths[name]).astype(dtype)
+            if name in types and all(info.name != name for info in graph.value_info):
+                graph.value_info.add(name=name, type=types[name])  # Attention's inference needs the last size
+            graph.node[-1].output[0] = f"{name}/unused"
+            graph.input.append(onnx.helper.make_tensor_value_info(name + _NOISE, element, [None]))
+            graph.node.append(onnx.helper.make_node("Shape", [f"{name}/unused"], [f"{name}/shape"]))
+            graph.node.append(onnx.helper.make_node("Reshape", [name + _NOISE, f"{name}/shape"], [name]))
+    graph.ClearField("output")
+    graph.output.extend(onnx.ValueInfoProto(name=step.input) for name, step in steps.items() if "c_proj" in name)
+    return result, noise
+
+
+def _measured(
+    config: Config, steps: dict[str, Step], probes: Values, count: int, tolerance: float, source: object
+) -> Config:
+    def rows(name: str, width: int) -> np.ndarray:
+        return probes[name].reshape(1, -1, width)[:, :count].astype(np.float32)
+
+    def gap(got: np.ndarray, wanted: np.ndarray) -> float:
+        return float(np.sqrt(np.mean(np.square(got - wanted)))) if got.shape == wanted.shape else np.inf
+
+    def attention_gap(candidate: Config, layer: int) -> float:
+        qkv = rows(steps[f"h.{layer}.attn.c_attn"].output, 3 * config.width)
+        mixed = rows(steps[f"h.{layer}.attn.c_proj"].input, config.width)
+        return gap(mixed, attend(qkv, candidate.heads, candidate.scale(layer))[0])
+
+    def activation_gap(candidate: Config, layer: int) -> float:
+        before = rows(steps[f"h.{layer}.mlp.c_fc"].output, config.inner)
+        return gap(rows(steps[f"h.{layer}.mlp.c_proj"].input, config.inner), ACTIVATE[candidate.activation](before))
+
+    divisors = [heads for heads in range(1, config.width + 1) if config.width % heads == 0]
+    attentions = [
+        {"heads": heads, "scale_by_width": by_width, "scale_by_layer": by_layer}
+        for heads, by_width, by_layer in itertools.product(divisors, (True, False), (False, True))
+    ]
+    searches = (
+        (attention_gap, attentions, "attention is not causal attention with a scale that GPT-2 can have"),
+        (activation_gap, [{"activation": name} for name in ACTIVATIONS], f"activation is not {listing(ACTIVATIONS)}"),
+    )
+    for measure, choices, fault in searches:
+        # The last layer tells every choice apart; the others then only have to agree. A tie goes to GPT-2's own.
+        config = min((replace(config, **choice) for choice in choices), key=lambda each: measure(each, each.layers - 1))
+        if bad := [layer for layer in range(config.layers) if not measure(config, layer) <= tolerance]:
+            raise RefusedError(f"{source} is not GPT-2: in layer {listing(bad)}, the {fault}.")
+    return config
+
+
+def _check_whole(
+    model: GPT2, tokens: np.ndarray, results: list[np.ndarray], has_head: bool, tolerance: float, source: object
+) -> None:
+    reference = Reference(model)
+    wanted = (reference.logits(tokens) if has_head else reference.hidden(tokens)[0])[0]
+    errors = [np.inf]
+    for result in results:
+        if isinstance(result, np.ndarray) and result.shape[-1:] == wanted.shape[-1:]:
+            got = result.reshape(-1, wanted.shape[-1])
+            last_only = result.shape[-2:-1] == (1,) or len(got) < len(wanted)
+            errors.append(
+                relative_error(got[0], wanted[-1]) if last_only else relative_error(got[: len(wanted)], wanted)
+            )
+    if not min(errors) <= tolerance:
+        raise RefusedError(
+            f"{source} has GPT-2's weights, but computes something else with them: "
+            f"its output differs from GPT-2's by {min(errors):.2g} of its size."
+        )

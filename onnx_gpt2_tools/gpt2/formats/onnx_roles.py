@@ -1,0 +1,134 @@
+"""Finds a transformer's weights by what the graph does with them. Names play no part."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import onnx
+
+from ...storage import protos
+from ...storage.snapshot import Snapshot
+
+_SAME_VALUES = ("Identity", "Cast", "CastLike", "Unsqueeze", "Squeeze", "Flatten", "Reshape", "Expand")
+_SHAPE_ONLY = ("Shape", "Size")
+_SUMS = ("Add", "Sum")
+
+
+@dataclass
+class Step:
+    """A layer normalisation or a matrix product, with its bias if it has one."""
+
+    kind: str  # "norm" or "linear"
+    input: str
+    output: str
+    weight: np.ndarray | None = None
+    bias: np.ndarray | None = None
+    epsilon: float = 0.0
+
+
+@dataclass
+class Roles:
+    tokens: np.ndarray | None = None
+    positions: np.ndarray | None = None
+    steps: list[Step] = field(default_factory=list)
+
+
+def attribute(node: onnx.NodeProto, name: str, default: Any = None) -> Any:
+    return next((onnx.helper.get_attribute_value(each) for each in node.attribute if each.name == name), default)
+
+
+def _constants(snapshot: Snapshot) -> dict[str, np.ndarray]:
+    """Stored values, and views of them as the graph passes them on or transposes them."""
+    stored = protos.constants(snapshot.proto)
+    arrays = {name: snapshot.array(each) for name, each in stored.items() if each.data_type != onnx.TensorProto.STRING}
+    for node in protos.nodes(snapshot.proto):
+        if node.input and node.output and (array := arrays.get(node.input[0])) is not None:
+            if node.op_type == "Transpose" and array.ndim == 2:
+                arrays[node.output[0]] = array if attribute(node, "perm") == [0, 1] else array.T
+            elif node.op_type in (*_SAME_VALUES, "DequantizeLinear"):
+                arrays[node.output[0]] = array
+    return arrays
+
+
+def _matrix(array: np.ndarray | None) -> np.ndarray | None:
+    if array is None or array.ndim < 2 or array.size != array.shape[-2] * array.shape[-1]:
+        return None
+    return array.reshape(array.shape[-2:])
+
+
+def _shortest(value: Any) -> float:
+    """1e-05, and not the 9.99999975e-06 that float32 makes of it."""
+    return float(str(value))
+
+
+class _Tracer:
+    def __init__(self, snapshot: Snapshot, token_input: str) -> None:
+        self.roles = Roles()
+        self._constants = _constants(snapshot)
+        self._makers = {name: node for node in protos.nodes(snapshot.proto) for name in node.output}
+        self._ids = {token_input}
+        self._steps_before: dict[str, int] = {}  # for each value that is computed from the token embeddings
+        for node in protos.nodes(snapshot.proto):
+            if node.op_type not in _SHAPE_ONLY and node.output:
+                self._visit(node, node.input[:1] if node.op_type == "CastLike" else node.input[:])
+
+    def _visit(self, node: onnx.NodeProto, inputs: list[str]) -> None:
+        if live := [name for name in inputs if name in self._steps_before]:
+            before = max(self._steps_before[name] for name in live)
+            if step := self._new_step(node, live[0]):
+                self.roles.steps.append(step)
+                before = len(self.roles.steps)
+            elif before:
+                self._extend(self.roles.steps[before - 1], node)
+            elif node.op_type in _SUMS and self.roles.positions is None:
+                self.roles.positions = next((self._table(name) for name in inputs if name not in live), None)
+            self._steps_before.update(dict.fromkeys(node.output, before))
+        elif self._ids.intersection(inputs):
+            table = _matrix(self._constants.get(inputs[0])) if node.op_type == "Gather" else None
+            if table is not None and self.roles.tokens is None:
+                self.roles.tokens = table.T if attribute(node, "axis", 0) in (1, -1) else table
+                self._steps_before[node.output[0]] = 0
+            else:
+                self._ids.update(node.output)
+
+    def _table(self, name: str) -> np.ndarray | None:
+        """The matrix whose rows `name` holds."""
+        while name not in self._constants and name in self._makers and self._makers[name].input:
+            name = self._makers[name].input[0]
+        table = self._constants.get(name)
+        return _matrix(table[0] if table is not None and table.ndim == 3 else table)  # folded, once for each row
+
+    def _operand(self, node: onnx.NodeProto, index: int) -> np.ndarray | None:
+        return self._constants.get(node.input[index]) if index < len(node.input) else None
+
+    def _new_step(self, node: onnx.NodeProto, source: str) -> Step | None:
+        weight, bias = self._operand(node, 1), self._operand(node, 2)
+        if node.op_type in ("MatMul", "Gemm") and (matrix := _matrix(weight)) is not None:
+            return Step("linear", source, node.output[0], matrix.T if attribute(node, "transB") else matrix, bias)
+        if node.op_type == "LayerNormalization":
+            epsilon = _shortest(np.float32(attribute(node, "epsilon", 1e-5)))
+            return Step("norm", source, node.output[0], weight, bias, epsilon)
+        if node.op_type == "Sqrt" or (node.op_type == "Pow" and weight is not None and np.all(np.abs(weight) == 0.5)):
+            variance = self._makers[source]
+            added = [each for name in variance.input if (each := self._constants.get(name)) is not None]
+            has_epsilon = variance.op_type in _SUMS and added and added[0].size == 1
+            return Step("norm", source, node.output[0], epsilon=_shortest(added[0].flat[0]) if has_epsilon else 0.0)
+        return None
+
+    def _extend(self, step: Step, node: onnx.NodeProto) -> None:
+        """A vector that scales or shifts a step's result is that step's gain or bias."""
+        assert self.roles.tokens is not None
+        width = (self.roles.tokens if step.weight is None else step.weight).shape[-1]
+        for vector in (self._constants[name] for name in node.input if name in self._constants):
+            if vector.shape[-1:] == (vector.size,) == (width,) and step.bias is None:
+                if node.op_type == "Mul" and step.weight is None:
+                    step.weight, step.output = vector, node.output[0]
+                elif node.op_type in _SUMS:
+                    step.bias, step.output = vector, node.output[0]
+
+
+def trace(snapshot: Snapshot, token_input: str) -> Roles:
+    """The embeddings, and the steps that the token embeddings pass through, in order."""
+    return _Tracer(snapshot, token_input).roles

@@ -1,0 +1,239 @@
+"""Writes a fixed-length GPT-2 for LiteRT: int32 `input_ids` [1, length] in, `logits` out."""
+
+from __future__ import annotations
+
+import json
+import struct
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...errors import InputError, RefusedError
+from ...storage import atomic
+from ...storage.datafile import ALIGNMENT
+from ...text import byte_size
+from ...weights.arrays import blocks, shape_of
+from ...weights.files import optional
+from ..model import GPT2, description
+from ..network import HIDDEN, SpelledOut
+
+IDENTIFIER, METADATA = b"TFL3", "gpt2"
+MAX_BYTES = 2**31 - 1
+_GRAPH_BYTES = 1 << 20  # ample for all but the tensors
+_STEPS = 127
+_COLUMNS_PER_OUTLIER = 64
+_OP_VERSIONS = {"GATHER": 2, "FULLY_CONNECTED": 5}  # for int8, and for keeping dims
+
+
+def check(model: GPT2, length: int, int8: bool) -> None:
+    if not 0 < length <= model.config.context:
+        raise InputError(f"--length must be from 1 to the model's context, {model.config.context}.")
+
+    def size(matrix_bytes: int) -> int:
+        shapes = map(shape_of, model.weights.values())
+        weights = sum(4 * s[0] if len(s) == 1 else matrix_bytes * s[0] * s[1] + 16 * max(s) for s in shapes)
+        outliers = 4 * model.config.vocabulary * model.config.width // _COLUMNS_PER_OUTLIER if matrix_bytes == 1 else 0
+        return weights + outliers + 4 * length**2 + _GRAPH_BYTES
+
+    if (needed := size(1 if int8 else 4)) > MAX_BYTES:
+        remedy = f" With --int8 it takes {byte_size(size(1))}." if size(1) <= MAX_BYTES else ""
+        raise RefusedError(f"The file would take {byte_size(needed)}, and TFLite holds at most 2 GiB.{remedy}")
+
+
+def is_kernel(name: str) -> bool:
+    """Kernels are stored [out, in], the other way round from every other format."""
+    return ".c_" in name and name.endswith(".weight")
+
+
+def stored(model: GPT2, name: str) -> np.ndarray:
+    return model.array(name).T if is_kernel(name) else model.array(name)
+
+
+def scales(matrix: np.ndarray) -> np.ndarray:
+    """The int8 step of each row."""
+    largest = np.maximum(matrix.max(axis=1), -matrix.min(axis=1))
+    if not np.isfinite(largest).all():
+        raise RefusedError("The weights are not all finite, so int8 cannot hold them.")
+    return np.maximum(largest / _STEPS, np.finfo(np.float32).tiny)
+
+
+def quantised(matrix: np.ndarray) -> np.ndarray:
+    result, steps = np.empty(matrix.shape, np.int8), scales(matrix)[:, None]
+    for start in range(0, len(matrix), 1024):
+        rows = slice(start, start + 1024)
+        result[rows] = np.rint(matrix[rows] / steps[rows])
+    return result
+
+
+class _Tensor(NamedTuple):
+    number: int
+    shape: tuple[int, ...]
+
+
+_NO_BIAS = _Tensor(-1, ())
+
+
+class _Graph(SpelledOut[_Tensor]):
+    def __init__(self, model: GPT2, length: int, int8: bool) -> None:
+        super().__init__(model)
+        self.schema = optional("ai_edge_litert.schema_py_generated", "tflite")
+        self.tensors: list[Any] = []
+        self.operators: list[Any] = []
+        self.kinds: list[str] = []
+        self.contents: list[Callable[[], np.ndarray]] = []  # of each buffer after the first, which is empty
+        self._length, self._int8 = length, int8
+        self._known: dict[object, _Tensor] = {}
+        self.input = self._tensor("input_ids", (1, length), "INT32")
+        mask = np.triu(np.full((length, length), HIDDEN, np.float32), 1)
+        self.output = self.logits(self.input, self._constant([list(range(length))]), self._constant(mask))
+        self.tensors[self.output.number].name = "logits"
+
+    def _tensor(
+        self, name: str, shape: Sequence[int], dtype: str, content: Callable[[], np.ndarray] | None = None
+    ) -> _Tensor:
+        if content:
+            self.contents.append(content)
+        buffer = len(self.contents) if content else 0
+        self.tensors.append(self.schema.TensorT([*shape], getattr(self.schema.TensorType, dtype), buffer, name))
+        return _Tensor(len(self.tensors) - 1, tuple(shape))
+
+    def _constant(self, value: Any) -> _Tensor:
+        array = np.asarray(value)
+        array = array.astype(np.float32 if array.dtype.kind == "f" else np.int32)
+        key = (array.dtype, array.shape, array.tobytes())
+        if key not in self._known:
+            name = f"constants/{len(self.tensors)}"
+            self._known[key] = self._tensor(name, array.shape, array.dtype.name.upper(), lambda: array)
+        return self._known[key]
+
+    def _node(
+        self,
+        kind: str,
+        inputs: Sequence[Any],
+        shape: Sequence[int],
+        outputs: int = 1,
+        dtype: str = "FLOAT32",
+        **options: Any,
+    ) -> list[_Tensor]:
+        """`options` has at most one entry: the name of an options table, and its fields."""
+        numbers = [(each if isinstance(each, _Tensor) else self._constant(each)).number for each in inputs]
+        results = [self._tensor(f"{kind.lower()}_{len(self.tensors)}", shape, dtype) for _ in range(outputs)]
+        if kind not in self.kinds:
+            self.kinds.append(kind)
+        operator = self.schema.OperatorT(self.kinds.index(kind), numbers, [result.number for result in results])
+        for table, fields in options.items():
+            operator.builtinOptionsType = getattr(self.schema.BuiltinOptions, f"{table}Options")
+            operator.builtinOptions = getattr(self.schema, f"{table}OptionsT")(**fields)
+        self.operators.append(operator)
+        return results
+
+    def op(self, kind: str, *inputs: _Tensor | float) -> _Tensor:
+        values = [each if isinstance(each, _Tensor) else self._constant([float(each)]) for each in inputs]
+        shape = np.broadcast_shapes(*(value.shape for value in values))
+        options: Any = {"Softmax": {"beta": 1.0}} if kind == "Softmax" else {kind: {}} if len(values) == 2 else {}
+        return self._node("LOGISTIC" if kind == "Sigmoid" else kind.upper(), values, shape, **options)[0]
+
+    def weight(self, name: str) -> _Tensor:
+        if name not in self._known:
+            shape = shape_of(self.model.weights[name])[:: -1 if is_kernel(name) else 1]
+            if self._int8 and len(shape) == 2:
+                self._known[name] = self._tensor(name, shape, "INT8", lambda: quantised(stored(self.model, name)))
+                steps = scales(stored(self.model, name))
+                zeros = np.zeros(len(steps), np.int64)
+                self.tensors[-1].quantization = self.schema.QuantizationParametersT(scale=steps, zeroPoint=zeros)
+            else:
+                self._known[name] = self._tensor(name, shape, "FLOAT32", lambda: stored(self.model, name))
+        return self._known[name]
+
+    def embed(self, table: str, indices: _Tensor) -> _Tensor:
+        shape = (*indices.shape, self.config.width)
+        if not self._int8:
+            return self._node("GATHER", [self.weight(table), indices], shape, Gather={})[0]
+        [rows] = self._node("GATHER", [self.weight(table), indices], shape, dtype="INT8", Gather={})
+        [steps] = self._node("GATHER", [scales(self.model.array(table))[:, None], indices], (*shape[:2], 1), Gather={})
+        return self.op("Mul", self._node("CAST", [rows], shape)[0], steps)
+
+    def _fully_connected(self, x: _Tensor, matrix: _Tensor, bias: _Tensor) -> _Tensor:
+        options = {"keepNumDims": True, "asymmetricQuantizeInputs": self._int8}
+        return self._node(
+            "FULLY_CONNECTED", [x, matrix, bias], (*x.shape[:2], matrix.shape[0]), FullyConnected=options
+        )[0]
+
+    def linear(self, x: _Tensor, name: str) -> _Tensor:
+        return self._fully_connected(x, self.weight(f"{name}.weight"), self.weight(f"{name}.bias"))
+
+    def head(self, x: _Tensor) -> _Tensor:
+        width = self.config.width
+        if not self._int8 or width < _COLUMNS_PER_OUTLIER:
+            return self._fully_connected(x, self.weight(self.model.head), _NO_BIAS)
+        # The last norm makes a few columns a hundred times larger than the rest. In int8 they would drown the others,
+        # so their share of the product is taken in float.
+        outliers = np.argsort(-np.abs(self.model.array("ln_f.weight")))[: width // _COLUMNS_PER_OUTLIER]
+        others = self.op("Mul", x, self._constant(np.isin(np.arange(width), outliers, invert=True).astype(float)))
+        [large] = self._node("GATHER", [x, outliers], (*x.shape[:2], len(outliers)), Gather={"axis": 2})
+        exact = self._fully_connected(large, self._constant(self.model.array(self.model.head)[:, outliers]), _NO_BIAS)
+        return self.op("Add", self._fully_connected(others, self.weight(self.model.head), _NO_BIAS), exact)
+
+    def gelu(self, x: _Tensor, approximate: bool) -> _Tensor:
+        return self._node("GELU", [x], x.shape, Gelu={"approximate": approximate})[0]
+
+    def mean(self, x: _Tensor) -> _Tensor:
+        return self._node("MEAN", [x, [2]], (*x.shape[:2], 1), Reducer={"keepDims": True})[0]
+
+    def thirds(self, x: _Tensor) -> list[_Tensor]:
+        return self._node("SPLIT", [2, x], (*x.shape[:2], self.config.width), outputs=3, Split={"numSplits": 3})
+
+    def per_token(self, x: _Tensor, *sizes: int) -> _Tensor:
+        shape = [1, self._length, *sizes]
+        return self._node("RESHAPE", [x, shape], shape)[0]
+
+    def swap_heads_and_tokens(self, x: _Tensor) -> _Tensor:
+        order = [0, 2, 1, 3]
+        return self._node("TRANSPOSE", [x, order], [x.shape[axis] for axis in order])[0]
+
+    def matmul(self, first: _Tensor, second: _Tensor, transposed: bool = False) -> _Tensor:
+        shape = (*first.shape[:-1], second.shape[-2 if transposed else -1])
+        return self._node("BATCH_MATMUL", [first, second], shape, BatchMatMul={"adjY": transposed})[0]
+
+
+def write(model: GPT2, path: Path, length: int, int8: bool) -> None:
+    """The flatbuffer is built with a stub in each buffer. The data is streamed in after it, and the stubs repointed."""
+    graph = _Graph(model, length, int8)
+    contents = [*graph.contents, lambda: np.frombuffer(json.dumps(description(model.config)).encode(), np.uint8)]
+    header = _flatbuffer(graph, len(contents))
+    buffers = graph.schema.Model.GetRootAs(header)
+    with atomic.durable(path) as file:
+        file.write(header)
+        for number, content in enumerate(contents, 1):
+            array, table = content(), buffers.Buffers(number)._tab
+            file.write(bytes(-(file.tell() + 4) % ALIGNMENT))
+            field = table.Pos + table.Offset(4)  # Buffer.data: the distance from here to a length and the bytes
+            struct.pack_into("<I", header, field, file.tell() - field)
+            file.write(struct.pack("<I", array.nbytes))
+            file.writelines(block.data for block in blocks(array))
+        file.write(bytes(ALIGNMENT))  # XNNPACK reads a little past the end of a tensor
+        file.seek(0)
+        file.write(header)
+
+
+def _flatbuffer(graph: _Graph, buffers: int) -> bytearray:
+    schema = graph.schema
+    ends = {"input_ids": graph.input.number}, {"logits": graph.output.number}
+    inputs, outputs = ([schema.TensorMapT(*end) for end in each.items()] for each in ends)
+    codes = [(getattr(schema.BuiltinOperator, kind), _OP_VERSIONS.get(kind, 1)) for kind in graph.kinds]
+    flat = schema.ModelT(
+        version=3,
+        description="GPT-2, written by onnx-gpt2-tools",
+        operatorCodes=[schema.OperatorCodeT(min(code, 127), None, version, code) for code, version in codes],
+        subgraphs=[
+            schema.SubGraphT(graph.tensors, [graph.input.number], [graph.output.number], graph.operators, "main")
+        ],
+        buffers=[schema.BufferT(), *(schema.BufferT([0]) for _ in range(buffers))],
+        metadata=[schema.MetadataT(METADATA, buffers)],
+        signatureDefs=[schema.SignatureDefT(inputs, outputs, "serving_default")],
+    )
+    builder = optional("flatbuffers", "tflite").Builder()
+    builder.Finish(flat.Pack(builder), IDENTIFIER)
+    return bytearray(builder.Output())

@@ -1,0 +1,45 @@
+"""Whole repositories on the Hugging Face Hub."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from ..errors import InputError
+from ..weights.files import optional
+
+_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+_FILE_SUFFIXES = (".onnx", ".tflite", ".json", ".safetensors", ".bin", ".index", ".msgpack")
+
+
+def repository(source: str) -> str:
+    """The hub id that `source`, which is not on disk, stands for. What looks like a mistyped path is not looked up."""
+    name = source.removeprefix("hf://")
+    local = name == source and (name.endswith(_FILE_SUFFIXES) or ("/" in name and Path(name).parent.is_dir()))
+    if local or not _ID.fullmatch(name):
+        hint = (
+            f" If it is a hub id, write hf://{name}."
+            if _ID.fullmatch(name) and not name.endswith(_FILE_SUFFIXES)
+            else ""
+        )
+        raise InputError(f"{source} does not exist.{hint}")
+    return name
+
+
+def download(repo: str, patterns: Iterable[str]) -> Path:
+    """The cached folder of `repo`, holding whichever of these files it has."""
+    client = optional("huggingface_hub", "hub")
+
+    class SlowOnly(optional("huggingface_hub.utils", "hub").tqdm):  # type: ignore[misc]
+        """Files that are already in the cache need no progress bar."""
+
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **options | {"delay": 2, "leave": False})
+
+    try:
+        return Path(client.snapshot_download(repo, allow_patterns=list(patterns), tqdm_class=SlowOnly))
+    except Exception as error:  # the hub's client and its HTTP library share no base class
+        cause = " ".join(str(error).split())
+        raise InputError(f"{repo} is not a file or folder here, and cannot be had from the hub: {cause}") from error

@@ -1,0 +1,83 @@
+"""Puts a checked result in its place, all at once, and over nothing but an earlier result of the same kind."""
+
+from __future__ import annotations
+
+import re
+import shutil
+from collections.abc import Collection
+from pathlib import Path
+
+from ..errors import InputError
+from ..storage import atomic, reading
+from ..text import listing
+from . import tokenizer
+from .formats import hf, openai, tfjs
+
+_TOKENIZER_FILES = "|".join(map(re.escape, tokenizer.NAMES))
+FOLDERS = {  # the files that mark each kind of folder, and all that it may hold
+    "hf": ({hf.CONFIG, hf.WEIGHTS}, rf"config\.json|generation_config\.json|model\.safetensors|{_TOKENIZER_FILES}"),
+    "openai": (
+        {openai.HPARAMS, f"{openai.PREFIX}.index"},
+        r"hparams\.json|checkpoint|model\.ckpt\.(index|data-00000-of-00001)|encoder\.json|vocab\.bpe",
+    ),
+    "tfjs": ({tfjs.MODEL}, rf"model\.json|group1-shard\d+of\d+\.bin|{_TOKENIZER_FILES}"),
+}
+_SHARD = re.compile(r"group1-shard\d+of\d+\.bin")
+
+
+def check_target(target: Path, kind: str, inputs: Collection[Path]) -> None:
+    """Fail now, not after the work is done."""
+    homes = [path.parent for path in inputs if kind in FOLDERS and path.is_file()]
+    if any(atomic.same_file(target, path) for path in (*inputs, *homes)):
+        raise InputError(f"Cannot write {target}: it is part of the input, which is never changed.")
+    if kind not in FOLDERS or not target.exists():
+        return atomic.check_writable(target)
+    if not target.is_dir():
+        raise InputError(f"Cannot write the folder {target}: a file of that name exists.")
+    if target.samefile(Path.cwd()):
+        raise InputError(f"Cannot write {target}: the current folder cannot be replaced. Name a folder inside it.")
+    marks, allowed = FOLDERS[kind]
+    held = {path.name: path for path in target.iterdir()}
+    ours = {name for name, path in held.items() if re.fullmatch(allowed, name) and path.is_file()}
+    _refuse_loss(target, held.keys() - (ours if marks <= ours else set()))
+
+
+def _refuse_loss(target: Path, names: Collection[str]) -> None:
+    if names:
+        raise InputError(
+            f"Cannot write {target}: it holds {listing(sorted(names))}, which would be lost. Name another."
+        )
+
+
+def place_folder(draft: Path, target: Path) -> None:
+    if not target.exists():
+        draft.rename(target)
+        return
+    old, new = ({path.name for path in folder.iterdir()} for folder in (target, draft))
+    _refuse_loss(target, [name for name in old - new if not _SHARD.fullmatch(name)])
+    shutil.copymode(target, draft)
+    with atomic.staged(target) as aside:
+        try:
+            target.rename(aside)
+            draft.rename(target)
+        finally:
+            if not target.exists():
+                aside.rename(target)
+
+
+def place_file(draft: Path, target: Path, inputs: Collection[Path]) -> None:
+    """An ONNX model past 2 GB brings a data file along."""
+    data = target.with_name(f"{target.name}.data")
+    if (data_draft := draft.with_name(data.name)).exists():
+        if data.exists() and (data.resolve() not in _data_paths(target) or data.resolve() in inputs):
+            raise InputError(f"Cannot write {data}: it may hold another model's weights. Remove it, or name another.")
+        target.unlink(missing_ok=True)  # so that no moment pairs the old model with new weights
+        atomic.commit(data_draft, data)
+    atomic.commit(draft, target)
+
+
+def _data_paths(model: Path) -> frozenset[Path]:
+    try:
+        return reading.load_damaged(model)[0].origin.data_paths
+    except InputError:
+        return frozenset()

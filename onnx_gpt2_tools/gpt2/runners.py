@@ -1,0 +1,81 @@
+"""Model files, loaded in their runtimes."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from ..errors import InputError, RefusedError
+from ..graph.roles import Role
+from ..runtime.session import serialise
+from ..storage.snapshot import Snapshot
+from ..weights.files import open_file, optional
+from .convention import Convention, Port
+
+Arrays = dict[str, np.ndarray]
+Run = Callable[[Arrays], Arrays]
+
+
+def in_onnx_runtime(snapshot: Snapshot, where: object) -> Run:
+    """Optimised and in this process, as an application would run it."""
+    import onnxruntime
+
+    model, folder = serialise(snapshot)
+    options = onnxruntime.SessionOptions()
+    options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
+    options.log_severity_level = 4
+    try:
+        session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"], enable_fallback=False)
+    except Exception as error:  # ONNX Runtime's errors share no base class
+        raise RefusedError(f"ONNX Runtime cannot load {where}: {error}") from error
+    names = [output.name for output in session.get_outputs()]
+
+    def run(feed: Arrays) -> Arrays:
+        snapshot.check_files_unchanged()  # which also keeps a temporary weights file alive
+        try:
+            return dict(zip(names, session.run(names, feed)))
+        except Exception as error:
+            raise RefusedError(f"ONNX Runtime cannot run {where}: {error}") from error
+
+    return run
+
+
+def in_litert(path: Path) -> tuple[Run, Convention]:
+    library = optional("ai_edge_litert.interpreter", "tflite")
+    open_file(path)
+    try:
+        interpreter = library.Interpreter(model_path=str(path), num_threads=os.cpu_count())
+        interpreter.allocate_tensors()
+    except (ValueError, RuntimeError) as error:
+        raise InputError(f"LiteRT cannot load {path}, which may be truncated or damaged: {error}") from error
+    inputs = {each["name"]: each for each in interpreter.get_input_details()}
+    outputs = {each["name"]: each["index"] for each in interpreter.get_output_details()}
+
+    def run(feed: Arrays) -> Arrays:
+        try:
+            resized = [name for name, value in feed.items() if value.shape != shapes[name]]
+            for name in resized:
+                shapes[name] = feed[name].shape
+                interpreter.resize_tensor_input(inputs[name]["index"], shapes[name])
+            if resized:
+                interpreter.allocate_tensors()
+            for name, value in feed.items():
+                interpreter.set_tensor(inputs[name]["index"], value)
+            interpreter.invoke()
+        except (ValueError, RuntimeError) as error:
+            raise RefusedError(f"LiteRT cannot run {path}: {error}") from error
+        return {name: interpreter.get_tensor(index) for name, index in outputs.items()}
+
+    shapes = {name: tuple(each["shape"]) for name, each in inputs.items()}
+    ports = [_port(name, np.dtype(each["dtype"]), each["shape_signature"]) for name, each in inputs.items()]
+    return run, Convention(ports, [*outputs], path)
+
+
+def _port(name: str, dtype: np.dtype, signature: np.ndarray) -> Port:
+    by_name = {"mask": Role.MASK, "pos": Role.POSITIONS, "past": Role.CACHE}
+    otherwise = Role.TOKENS if dtype.kind == "i" else Role.OTHER
+    role = next((role for word, role in by_name.items() if word in name.lower()), otherwise)
+    return Port(name, role, dtype, tuple(None if size < 0 else int(size) for size in signature))

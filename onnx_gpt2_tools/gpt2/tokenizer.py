@@ -1,0 +1,156 @@
+"""Tokenizer files: finding them, moving them between layouts, and loading them."""
+
+from __future__ import annotations
+
+import codecs
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ..errors import InputError
+from ..weights.files import brief, open_file, optional, parse_object
+from . import hub
+
+Files = Mapping[str, bytes]
+
+WHOLE, VOCABULARY, MERGES, ADDED = "tokenizer.json", "vocab.json", "merges.txt", "added_tokens.json"
+OPENAI_NAMES = {VOCABULARY: "encoder.json", MERGES: "vocab.bpe"}
+NAMES = (WHOLE, VOCABULARY, MERGES, ADDED, "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
+END_OF_TEXT = "<|endoftext|>"
+GPT2_ON_HUB = "openai-community/gpt2"
+GPT2_VOCABULARY = range(50257, 50305)  # trainers pad it to a multiple of 64
+
+
+def in_folder(folder: Path) -> Files:
+    """The tokenizer's files, under Hugging Face's names; none, unless they make a whole tokenizer."""
+    files = {}
+    for name in NAMES:
+        if path := next(
+            (path for path in (folder / name, folder / OPENAI_NAMES.get(name, name)) if path.exists()), None
+        ):
+            files[name] = open_file(path).data[:].removeprefix(codecs.BOM_UTF8)
+    return files if WHOLE in files or {VOCABULARY, MERGES} <= files.keys() else {}
+
+
+def named(source: object) -> Files:
+    """The tokenizer in a folder, beside a file, or in a repository on the hub."""
+    path = Path(str(source))
+    if path.is_file() and path.name not in (*NAMES, *OPENAI_NAMES.values()) and path.suffix == ".json":
+        return {WHOLE: path.read_bytes()}
+    if not path.exists():
+        path = hub.download(hub.repository(str(source)), NAMES)
+    if not (files := in_folder(path if path.is_dir() else path.parent)):
+        raise InputError(
+            f"{source} holds no tokenizer: {WHOLE}, {VOCABULARY} and {MERGES}, or encoder.json and vocab.bpe."
+        )
+    return files
+
+
+def _parts(files: Files) -> tuple[dict[str, int], dict[str, int]]:
+    """The tokens that the tokenizer was trained with, and those added later."""
+    try:
+        if WHOLE in files:
+            whole = parse_object(files[WHOLE], f"The tokenizer's {WHOLE}")
+            base = whole["model"]["vocab"]
+            base = base if isinstance(base, dict) else {entry[0]: index for index, entry in enumerate(base)}
+            added = {token["content"]: token["id"] for token in whole.get("added_tokens") or ()}
+        else:
+            base = parse_object(files[VOCABULARY], "The tokenizer's vocabulary")
+            added = parse_object(files.get(ADDED, b"{}"), f"The tokenizer's {ADDED}")
+    except (LookupError, TypeError) as error:
+        raise InputError(f"The tokenizer's {WHOLE} is damaged: {error!r}.") from error
+    for token, number in (base | added).items():
+        if type(number) is not int or number < 0:
+            raise InputError(f"The tokenizer is damaged: it gives the id of {brief(token)} as {brief(number)}.")
+    return base, added
+
+
+def size(files: Files) -> int:
+    """Added tokens are not counted: a padding token is often added without the model growing."""
+    return 1 + max(_parts(files)[0].values(), default=-1)
+
+
+def check_fit(files: Files, vocabulary: int) -> None:
+    if (count := size(files)) > vocabulary:
+        raise InputError(
+            f"The tokenizer has {count:,} tokens, but the model only {vocabulary:,}. Name its own with --tokenizer."
+        )
+
+
+def end_of_text(files: Files) -> int | None:
+    base, added = _parts(files)
+    settings = parse_object(files.get("tokenizer_config.json", b"{}"), "The tokenizer's tokenizer_config.json")
+    token = settings.get("eos_token") or END_OF_TEXT
+    return (base | added).get(str(token.get("content") if isinstance(token, dict) else token))
+
+
+def _merges(text: bytes) -> list[list[str]]:
+    lines = text.decode(errors="replace").splitlines()
+    pairs = [line.split() for number, line in enumerate(lines) if number or not line.startswith("#version")]
+    if bad := [pair for pair in pairs if len(pair) not in (0, 2)]:
+        raise InputError(f"The tokenizer's merges are damaged: {brief(' '.join(bad[0]))} is not a pair.")
+    return [pair for pair in pairs if pair]
+
+
+def for_openai(files: Files) -> Files:
+    """encoder.json and vocab.bpe; none, unless the tokenizer is a byte-level BPE as GPT-2's is."""
+    if not files:
+        return {}
+    if WHOLE in files:
+        match parse_object(files[WHOLE], f"The tokenizer's {WHOLE}"):
+            case {"model": {"merges": list(merges)}, "pre_tokenizer": {"type": "ByteLevel"} as split} as whole if not (
+                whole.get("normalizer") or split.get("add_prefix_space")
+            ):
+                pairs = [merge if isinstance(merge, list) else [merge] for merge in merges]
+            case _:
+                return {}
+    else:
+        pairs = _merges(files[MERGES])
+    base, added = _parts(files)
+    encoder = files.get(VOCABULARY)
+    if encoder is None or parse_object(encoder, "The tokenizer's vocabulary") != base | added:
+        encoder = json.dumps(base | added).encode()
+    # OpenAI's code skips the first line and the last, whatever they hold.
+    lines = ["#version: 0.2", *(" ".join(map(str, pair)) for pair in pairs), ""]
+    return {OPENAI_NAMES[VOCABULARY]: encoder, OPENAI_NAMES[MERGES]: "\n".join(lines).encode()}
+
+
+class Tokenizer:
+    def __init__(self, files: Files, vocabulary: int) -> None:
+        check_fit(files, vocabulary)
+        self.end_of_text, self._vocabulary = end_of_text(files), vocabulary
+        library = optional("tokenizers", "text")
+        try:
+            self._inner = library.Tokenizer.from_buffer(files[WHOLE]) if WHOLE in files else _byte_level(library, files)
+        except Exception as error:  # the library raises nothing more exact
+            raise InputError(f"The tokenizer cannot be loaded: {error}") from error
+        self._inner.no_truncation()
+        self._inner.no_padding()
+
+    def encode(self, text: str) -> list[int]:
+        try:
+            tokens = self._inner.encode(text, add_special_tokens=False).ids
+        except Exception as error:
+            raise InputError(f"The text {brief(text)} cannot be tokenised. Is it valid UTF-8? ({error})") from error
+        if max(tokens, default=0) >= self._vocabulary:
+            token = self._inner.id_to_token(max(tokens))
+            raise InputError(f"The token {token!r} has the id {max(tokens)}, past the model's vocabulary.")
+        return tokens
+
+    def decode(self, tokens: list[int]) -> str:
+        return self._inner.decode(tokens, skip_special_tokens=False)
+
+
+def _byte_level(library: Any, files: Files) -> Any:
+    base, added = _parts(files)
+    pairs = [(left, right) for left, right in _merges(files[MERGES])]
+    if unknown := [left + right for left, right in pairs if not {left, right, left + right} <= base.keys()]:
+        raise ValueError(f"its merges make {brief(unknown[0])}, which its vocabulary lacks")
+    tokenizer = library.Tokenizer(library.models.BPE(base | added, pairs))
+    tokenizer.pre_tokenizer = library.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = library.decoders.ByteLevel()
+    # No merge leads to a token that was added by hand, such as the end of text, so each is matched whole.
+    merged = {left + right for left, right in pairs}
+    tokenizer.add_special_tokens([token for token in base | added if len(token) > 1 and token not in merged])
+    return tokenizer

@@ -1,0 +1,89 @@
+"""The safetensors format. Tensors are read in place and written as a stream, which its own NumPy API cannot do."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import onnx_ir as ir
+
+from ..errors import InputError
+from ..storage.bridge import StoredTensor
+from ..storage.datafile import ALIGNMENT, DataFile, Range
+from .arrays import blocks, shape_of
+from .files import brief, checked_shape, open_file, parse_object
+
+_METADATA = "__metadata__"
+_TYPES = {
+    "BOOL": ir.DataType.BOOL,
+    "F16": ir.DataType.FLOAT16,
+    "BF16": ir.DataType.BFLOAT16,
+    "F32": ir.DataType.FLOAT,
+    "F64": ir.DataType.DOUBLE,
+    "C64": ir.DataType.COMPLEX64,
+    "F8_E4M3": ir.DataType.FLOAT8E4M3FN,
+    "F8_E5M2": ir.DataType.FLOAT8E5M2,
+    **{f"I{bits}": ir.DataType[f"INT{bits}"] for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": ir.DataType[f"UINT{bits}"] for bits in (8, 16, 32, 64)},
+}
+_CODES = {dtype: code for code, dtype in _TYPES.items()}
+
+
+def obstacle(name: str, tensor: ir.TensorProtocol) -> str | None:
+    if name == _METADATA:
+        return "a reserved name"
+    return None if tensor.dtype in _CODES else tensor.dtype.name.lower()
+
+
+def write(file: BinaryIO, tensors: Mapping[str, ir.TensorProtocol]) -> Iterator[int]:
+    header: dict[str, Any] = {_METADATA: {"format": "pt"}}  # transformers 4 insists on this
+    names = sorted(tensors, key=lambda name: -tensors[name].dtype.bitwidth)  # no gaps are allowed, so widest first
+    end = 0
+    for name in names:
+        tensor = tensors[name]
+        start, end = end, end + tensor.nbytes
+        header[name] = {"dtype": _CODES[tensor.dtype], "shape": shape_of(tensor), "data_offsets": [start, end]}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-(8 + len(text)) % ALIGNMENT)
+    file.write(len(text).to_bytes(8, "little") + text)
+    for name in names:
+        file.writelines(block.data for block in blocks(tensors[name].numpy()))
+        yield tensors[name].size
+
+
+def read(path: Path) -> dict[str, StoredTensor]:
+    file = open_file(path)
+    if file.data[8:9] != b"{":
+        raise InputError(f"{path} is not a safetensors file: it begins with {file.data[:12]!r}.")
+    start = 8 + int.from_bytes(file.data[:8], "little")
+    if start > file.size:
+        raise InputError(f"{path} is truncated or damaged: its header ends at byte {start:,} of {file.size:,}.")
+    header = parse_object(memoryview(file.data)[8:start], f"The header of {path}")
+    header.pop(_METADATA, None)
+    tensors = {name: _tensor(file, start, entry, f"{path}: tensor {brief(name)}") for name, entry in header.items()}
+    end = start
+    for offset, length in sorted((tensor.stored.offset, tensor.stored.length) for tensor in tensors.values()):
+        if offset != end:
+            raise InputError(f"{path} is damaged: its tensors overlap or leave a gap at byte {end:,}.")
+        end += length
+    if end != file.size:
+        fault = "truncated" if end > file.size else "damaged"
+        raise InputError(f"{path} is {fault}: its tensors end at byte {end:,}, and the file at {file.size:,}.")
+    return tensors
+
+
+def _tensor(file: DataFile, start: int, entry: object, where: str) -> StoredTensor:
+    match entry:
+        case {"dtype": str(code), "shape": declared, "data_offsets": [int(first), int(last)]}:
+            shape = checked_shape(declared, where)
+        case _:
+            raise InputError(f"{where} lacks a dtype, a shape or two offsets: {brief(entry)}.")
+    if code not in _TYPES:
+        raise InputError(f"{where} has the type {brief(code)}, which cannot be read.")
+    needed = math.prod(shape) * _TYPES[code].bitwidth // 8
+    if last - first != needed:
+        raise InputError(f"{where} has the shape {[*shape]}, which takes {needed:,} bytes, but holds {last - first:,}.")
+    return StoredTensor(Range(file, start + first, needed), _TYPES[code], shape)

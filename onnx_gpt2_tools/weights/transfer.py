@@ -1,0 +1,190 @@
+"""`extract` and `inject`."""
+
+from __future__ import annotations
+
+import fnmatch
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from types import ModuleType
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from onnx import numpy_helper
+
+from ..errors import InputError, RefusedError
+from ..storage import atomic, protos, reading, writing
+from ..storage.datafile import Spill
+from ..storage.reading import PathLike
+from ..storage.snapshot import DATA_FIELDS, Snapshot, belongs_on_disk, point_at
+from ..text import listing, suggestion
+from . import jsonl_reading, jsonl_writing, npz, safetensors
+from .arrays import cast_exactly, shape_of
+
+Progress = Callable[[int, int], None]  # work done, and work in all
+Initializer = onnx.TensorProto | onnx.SparseTensorProto
+
+MAX_DENSE_VALUES = 2**31  # of a sparse initializer
+_MAX_SUGGESTIONS = 20
+_WRITERS: dict[str, ModuleType] = {".jsonl": jsonl_writing, ".npz": npz, ".safetensors": safetensors}
+
+
+@dataclass(frozen=True)
+class Injection:
+    replaced: list[str]
+    left: list[str]
+
+
+def extract(model: PathLike, output: PathLike, only: Sequence[str] = (), progress: Progress | None = None) -> list[str]:
+    """Write a model's initializers to a .jsonl, .npz or .safetensors file, and return their names.
+
+    `only` holds names or shell patterns such as "*.bias".
+    """
+    target = Path(output)
+    writer = _WRITERS[_suffix(target)]
+    snapshot = reading.load(model)
+    writing.check_target(target, snapshot.origin)
+    tensors = _tensors(snapshot, _select(_initializers(snapshot.proto), [only] if isinstance(only, str) else only))
+    if unfit := [f"{name!r} ({why})" for name, each in tensors.items() if (why := writer.obstacle(name, each))]:
+        able = [s for s, other in _WRITERS.items() if not any(other.obstacle(*item) for item in tensors.items())]
+        remedy = f"Use {' or '.join(able)}." if able else "Leave tensors out with --only."
+        raise RefusedError(f"A {target.suffix} file cannot hold {listing(unfit)}. {remedy}")
+    done, total = 0, sum(tensor.size for tensor in tensors.values())
+    with atomic.writing(target) as file:
+        for count in writer.write(file, tensors):
+            done += count
+            if progress:
+                progress(done, total)
+        snapshot.check_files_unchanged()
+    return list(tensors)
+
+
+def inject(model: PathLike, weights: PathLike, output: PathLike) -> Injection:
+    """Write `model` with the tensors of a .jsonl, .npz or .safetensors file in place of those of the same names."""
+    source, target = Path(weights), Path(output)
+    _suffix(source)
+    result = reading.load(model).copy()
+    writing.check_target(target, result.origin, replace(result.origin, path=source))
+    initializers = _initializers(result.proto)
+    old = _tensors(result, initializers)
+    spill = Spill()
+    places: dict[str, tuple[int, int]] = {}
+    seen: set[str] = set()
+    problems: list[str] = []
+    for name, new in _read(source, old):
+        if name not in old:
+            hint = suggestion(name, old) if len(problems) < _MAX_SUGGESTIONS else ""
+            problems.append(f"{name!r} is not in the model.{hint}")
+        elif name in seen:
+            problems.append(f"{name!r} is given more than once.")
+        elif shape_of(new) != shape_of(old[name]):
+            problems.append(f"{name!r} has the shape {[*shape_of(new)]}, but the model's is {[*shape_of(old[name])]}.")
+        elif (array := cast_exactly(new.numpy(), old[name].dtype.numpy())) is None:
+            given, needed = (protos.dtype_name(tensor.dtype) for tensor in (new, old[name]))
+            problems.append(f"{name!r} has {given} values that the model's {needed} cannot hold. Cast them first.")
+        elif isinstance(held := initializers[name], onnx.SparseTensorProto):
+            _store_sparse(held, array)
+        elif belongs_on_disk(held.data_type, [*held.dims]):
+            packed = old[name].dtype.bitwidth < 8
+            places[name] = spill.append(ir.Tensor(array).tobytes() if packed else array.ravel().view(np.uint8).data)
+        else:
+            _store(held, array)
+        seen.add(name)
+    if problems:
+        raise InputError("\n  ".join([f"{source} does not fit the model, so nothing was written:", *problems]))
+    if not seen:
+        raise InputError(f"{source} holds no tensors.")
+    file = spill.finish()
+    for name, place in places.items():
+        point_at(initializers[name], file.location, *place)
+    writing.save(replace(result, files={**result.files, file.location: file}), target)
+    return Injection([name for name in old if name in seen], [name for name in old if name not in seen])
+
+
+def _suffix(path: Path) -> str:
+    suffix = path.suffix.lower().replace(".ndjson", ".jsonl")
+    if suffix not in _WRITERS:
+        raise InputError(f"The name of a weights file ends in {' or '.join(_WRITERS)}, and {path} does not.")
+    return suffix
+
+
+def _read(path: Path, expected: Mapping[str, ir.TensorProtocol]) -> Iterable[tuple[str, ir.TensorProtocol]]:
+    if _suffix(path) == ".jsonl":
+        return jsonl_reading.read(path, expected)
+    return npz.read(path) if _suffix(path) == ".npz" else safetensors.read(path).items()
+
+
+def _initializers(model: onnx.ModelProto) -> dict[str, Initializer]:
+    """Those of every graph. Subgraphs may share a name, which then goes on as NAME#2, NAME#3."""
+    named: list[tuple[str, Initializer]] = []
+    for graph in protos.graphs(model):
+        named += [(tensor.name, tensor) for tensor in graph.initializer]
+        named += [(sparse.values.name, sparse) for sparse in graph.sparse_initializer]
+    real = {name for name, _ in named}
+    found: dict[str, Initializer] = {}
+    for name, tensor in named:
+        if not isinstance(name, str):
+            raise InputError(f"The model is not valid ONNX: the name {name!r} is not UTF-8.")
+        key, count = name, 1
+        while key in found or (count > 1 and key in real):
+            count += 1
+            key = f"{name}#{count}"
+        found[key] = tensor
+    return found
+
+
+def _select(initializers: dict[str, Initializer], patterns: Sequence[str]) -> dict[str, Initializer]:
+    if not initializers:
+        raise RefusedError("The model has no initializers.")
+    chosen = set()
+    for pattern in patterns:
+        matches = [pattern] if pattern in initializers else fnmatch.filter(initializers, pattern)
+        if not matches:
+            raise InputError(f"No initializer matches {pattern!r}. The model has {listing(map(repr, initializers))}.")
+        chosen.update(matches)
+    return {name: tensor for name, tensor in initializers.items() if name in chosen or not patterns}
+
+
+def _tensors(snapshot: Snapshot, initializers: Mapping[str, Initializer]) -> dict[str, ir.TensorProtocol]:
+    def load(held: Initializer) -> ir.TensorProtocol:
+        if isinstance(held, onnx.SparseTensorProto):
+            return ir.Tensor(_dense(held))
+        if held.data_type == onnx.TensorProto.STRING:
+            return ir.StringTensor(np.array(held.string_data[:], object).reshape(held.dims))
+        return ir.Tensor(snapshot.array(held))
+
+    def element(held: Initializer) -> ir.DataType:
+        return ir.DataType((held.values if isinstance(held, onnx.SparseTensorProto) else held).data_type)
+
+    return {
+        name: ir.LazyTensor(partial(load, held), element(held), ir.Shape(held.dims))
+        for name, held in initializers.items()
+    }
+
+
+def _dense(sparse: onnx.SparseTensorProto) -> np.ndarray:
+    name, values, indices = sparse.values.name, *map(numpy_helper.to_array, (sparse.values, sparse.indices))
+    if np.prod(sparse.dims, dtype=float) > MAX_DENSE_VALUES or values.dtype.kind == "O":
+        raise RefusedError(f"Sparse tensor {name!r} holds strings, or is past the limit of 2^31 values when dense.")
+    try:
+        array = np.zeros(sparse.dims, values.dtype)
+        array.flat[np.ravel_multi_index(tuple(indices.T), array.shape) if indices.ndim == 2 else indices] = values
+    except (ValueError, IndexError, TypeError) as error:
+        raise InputError(f"Sparse tensor {name!r} is damaged: {error}.") from error
+    return array
+
+
+def _store(tensor: onnx.TensorProto, array: np.ndarray) -> None:
+    """Only the values change: the name, doc string and metadata stay."""
+    for field in (*DATA_FIELDS, "string_data", "dims"):
+        tensor.ClearField(field)
+    tensor.MergeFrom(numpy_helper.from_array(array))
+
+
+def _store_sparse(sparse: onnx.SparseTensorProto, array: np.ndarray) -> None:
+    values = array.ravel()
+    indices = np.flatnonzero(values.view(np.uint8).reshape(-1, values.itemsize).any(axis=1))  # -0.0 counts
+    _store(sparse.values, values[indices])
+    _store(sparse.indices, indices.astype(np.int64))
