@@ -21,7 +21,7 @@ from .promise import Promise, SameOutputs
 from .report import Failure, Report, Step
 from .runtime.session import Runtime
 from .sources import ModelSource, label, open_model
-from .storage import bridge, writing
+from .storage import bridge, protos, writing
 from .storage.reading import PathLike
 from .storage.snapshot import Snapshot
 from .verification.explain import explain, save_reproducer
@@ -65,7 +65,7 @@ def transform(
         original = model if isinstance(model, Snapshot) else open_model(model)
         bridge.check_editable(original)
         report = Report(label(original.origin.path or model), summarise(original))
-        manager = _Manager(original, report, runtime and Verifier(original, runtime, settings, report.feeds))
+        manager = _Manager(original, report, Verifier(original, runtime, settings, report.feeds) if runtime else None)
         try:
             for number, each in enumerate(pipeline, 1):
                 progress(f"[{number}/{len(pipeline)}] {each}")
@@ -150,7 +150,9 @@ class _Manager:
             return True
         # A round trip through onnx-ir tidies some fields, which is no change either.
         same_size = len(edited.proto.graph.node) == len(self.current.proto.graph.node)
-        return same_size and edited.proto == bridge.from_ir(bridge.to_ir(self.current)).proto
+        if not same_size or protos.opset(edited.proto) != protos.opset(self.current.proto):
+            return False
+        return edited.proto == bridge.from_ir(bridge.to_ir(self.current)).proto
 
     def _fail(self, each: Pass, findings: Findings, broken: Snapshot, promise: Promise, verifier: Verifier) -> NoReturn:
         culprit = str(each)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import signal
 import sys
 from typing import Any
@@ -53,4 +54,8 @@ for command in (*surgery.COMMANDS, *gpt2.COMMANDS):
 def main() -> None:
     # Unwinding on SIGTERM, as on Ctrl-C, removes half-written files.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    cli()
+    gc.set_threshold(200_000)  # imports and graphs make many objects, and next to no garbage
+    try:
+        cli()
+    finally:
+        gc.freeze()  # spares the interpreter a last sweep over them

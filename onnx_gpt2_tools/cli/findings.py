@@ -87,8 +87,8 @@ def show_steps(report: Report) -> None:
         ["pass", "changed", "nodes", "verdict", "largest error", "time"], rows, right=["nodes", "largest error", "time"]
     )
     for step in report.steps:
-        for reason, nodes in step.declined.items():
-            terminal.result(f"{step.name} left {listing(nodes, 1)}: {reason}")
+        for reason, left in step.declined.items():
+            terminal.result(f"{step.name} left {listing(left, 1)}: {reason}")
         for note in step.notes:
             terminal.result(f"{step.name}: {note}")
 

@@ -12,6 +12,7 @@ import click
 from ..runtime import process
 from . import terminal
 from .findings import FILE, error_text, feeds_used, reporting_failure, show_steps, verification_options
+from .inspect import inspect_command
 
 _load_option = click.option(
     "--load", "files", type=FILE, multiple=True, metavar="FILE.py", help="A file of your own passes. Repeatable."
@@ -102,4 +103,4 @@ def passes(files: tuple[Path, ...]) -> None:
         terminal.result(textwrap.indent(inspect.cleandoc(kind.__doc__ or ""), "    ") + "\n")
 
 
-COMMANDS = [transform, verify, passes]
+COMMANDS = [transform, verify, passes, inspect_command]

@@ -31,7 +31,7 @@ class Symbols:
         return self._by_key[key]
 
     def product(self, dims: Sequence[Dim]) -> Dim:
-        result: Dim = math.prod(dims)  # type: ignore[arg-type]
+        result: Dim = math.prod(dims)
         return result if is_small(result) else self.of("product", *dims)
 
     def quotient(self, dividends: Sequence[Dim], divisors: Sequence[Dim]) -> Dim:

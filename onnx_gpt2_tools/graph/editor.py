@@ -76,7 +76,9 @@ class Editor:
 
     def initializer(self, name: str, tensor: ir.TensorProtocol) -> ir.Value:
         require_ir_version(self.model, 4)
-        value = ir.Value(name=name, type=ir.TensorType(tensor.dtype), shape=tensor.shape, const_value=tensor)
+        value = ir.Value(
+            name=name, type=ir.TensorType(tensor.dtype), shape=ir.Shape(tensor.shape.numpy()), const_value=tensor
+        )
         self.model.graph.register_initializer(value)
         return value
 

@@ -231,7 +231,7 @@ def _constant_of_shape(shapes: Shapes, node: ir.Node, shape: Facts) -> Facts:
     short = (
         dtype in _LIMITS and len(sizes) <= 1 and all(isinstance(size, int) and size <= _MAX_CONTENT for size in sizes)
     )
-    return Facts(dtype, tuple(sizes), as_content(np.full(sizes, fill.numpy().item()), dtype) if short else None)  # type: ignore[arg-type]
+    return Facts(dtype, tuple(sizes), as_content(np.full(sizes, fill.numpy().item()), dtype) if short else None)
 
 
 @_rule("Range")
@@ -339,7 +339,7 @@ def _reduce(shapes: Shapes, node: ir.Node, data: Facts, *_: Facts) -> Facts:
     dims = tuple(1 if axis in gone else dim for axis, dim in enumerate(data.dims) if keep or axis not in gone)
     content = None
     if node.op_type == "ReduceProd" and data.content is not None and all(map(never_negative, data.content.flat)):
-        content = as_content(np.full(dims, shapes.symbols.product([*data.content.flat]), object), data.dtype)  # type: ignore[arg-type]
+        content = as_content(np.full(dims, shapes.symbols.product([*data.content.flat]), object), data.dtype)
     return Facts(data.dtype, dims, content)
 
 

@@ -4,30 +4,16 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
-from functools import wraps
-from weakref import WeakKeyDictionary
 
 import onnx
 
 from ..storage import protos
-from ..storage.snapshot import Snapshot
+from ..storage.snapshot import Snapshot, once_per_snapshot
 from .inference import declared_types, infer, inferable
 
 Errors = dict[str, str]  # the error without its names and numbers -> the error
 _ONNX_ERRORS = (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, ValueError, RuntimeError)
 _QUARANTINE = "onnx_gpt2_tools.rejected"
-
-
-def _once_per_snapshot(find: Callable[[onnx.ModelProto], Errors]) -> Callable[[Snapshot], Errors]:
-    known: WeakKeyDictionary[Snapshot, Errors] = WeakKeyDictionary()
-
-    @wraps(find)
-    def cached(snapshot: Snapshot) -> Errors:
-        if snapshot not in known:
-            known[snapshot] = find(snapshot.proto)
-        return known[snapshot]
-
-    return cached
 
 
 def _kind(message: str) -> str:
@@ -43,12 +29,12 @@ def _complaint(check: Callable[..., object], *arguments: object, **options: obje
     return None
 
 
-@_once_per_snapshot
-def checker_errors(model: onnx.ModelProto) -> Errors:
+@once_per_snapshot
+def checker_errors(snapshot: Snapshot) -> Errors:
     """The checker stops at its first complaint, so each known fault is set aside to let it see the rest."""
-    if _complaint(onnx.checker.check_model, model) is None:
+    if _complaint(onnx.checker.check_model, snapshot.proto) is None:
         return {}
-    model = Snapshot(model).copy().proto
+    model = snapshot.copy().proto
     errors = {}
     for info in (*model.graph.input, *model.graph.output):
         kind = info.type.WhichOneof("value")
@@ -73,9 +59,11 @@ def checker_errors(model: onnx.ModelProto) -> Errors:
     return errors
 
 
-@_once_per_snapshot
-def inference_errors(model: onnx.ModelProto) -> Errors:
-    message = _complaint(onnx.shape_inference.infer_shapes, inferable(model), True, strict_mode=True, data_prop=True)
+@once_per_snapshot
+def inference_errors(snapshot: Snapshot) -> Errors:
+    message = _complaint(
+        onnx.shape_inference.infer_shapes, inferable(snapshot.proto), True, strict_mode=True, data_prop=True
+    )
     lines = (message or "").replace("[ShapeInferenceError] Inference error(s): ", "").splitlines()
     # One failure leaves the nodes behind it without types, and each of those complains too.
     causes = [line for index, line in enumerate(lines) if line and (not index or "[ShapeInferenceError]" in line)]
@@ -97,13 +85,23 @@ def _clash(declared: onnx.TypeProto, inferred: onnx.TypeProto) -> bool:
     return len(ours) != len(theirs) or any(type(a) is type(b) is int and a != b for a, b in zip(ours, theirs))
 
 
+def _corrected(declared: onnx.TypeProto, inferred: onnx.TypeProto) -> onnx.TypeProto:
+    """The inferred sizes, and elsewhere the declared names."""
+    ours, theirs = protos.dims(declared) or [], protos.dims(inferred) or []
+    ours = ours if len(ours) == len(theirs) else [None] * len(theirs)
+    dims = [new if isinstance(new, int) else old for old, new in zip(ours, theirs)]
+    return onnx.helper.make_tensor_type_proto(declared.tensor_type.elem_type, dims)
+
+
 def contradictions(model: onnx.ModelProto) -> list[tuple[onnx.ValueInfoProto, onnx.TypeProto]]:
-    """The declarations, inside `model`, whose shapes cannot be true; each with the inferred type."""
+    """The declarations, inside `model`, whose shapes cannot be true; each with a type that can."""
     found = []
     for graph, inferred in zip(protos.graphs(model), protos.graphs(infer(model))):
         types = declared_types(inferred)
         infos = [info for info in (*graph.value_info, *graph.output) if info.name in types]
-        found += [(info, types[info.name]) for info in infos if _clash(info.type, types[info.name])]
+        found += [
+            (info, _corrected(info.type, types[info.name])) for info in infos if _clash(info.type, types[info.name])
+        ]
     return found
 
 

@@ -99,7 +99,7 @@ def scalar(value: ir.Value | None) -> float | None:
 
 
 def is_random(node: ir.Node) -> bool:
-    """Whether two runs of the node, or of one inside it, may differ. A Dropout may, unless it is surely switched off."""
+    """Whether two runs of the node, or of one inside it, may differ. A Dropout may, unless it is surely off."""
     if node.op_type == "Dropout":
         mode = input_at(node, 2)
         return mode is not None and ((known := constant(mode)) is None or bool(known.any()))

@@ -67,7 +67,7 @@ class Cut(Pass):
             raise InputError(f"cut: none of the outputs depends on {idle[0]!r}.")
         for value in [value for value in graph.inputs if not is_used(value)]:
             graph.inputs.remove(value)
-            graph.initializers.pop(value.name, None)
+            graph.initializers.pop(value.name or "", None)
         log.changed(f"{len(graph.inputs)} inputs and {len(graph.outputs)} outputs kept")
         return Piece()
 

@@ -93,4 +93,4 @@ def keep_all(node: ir.Node, editor: Editor) -> ir.Value:
     known = inferred_types(editor.model).get(data)  # type: ignore[arg-type]
     if known is None or known.type is None:
         raise RefusedError(f"the type of the mask of {describe(node)} is unknown.")
-    return op.Cast(op.Not(op.Less(data, data)), to=int(known.type.dtype))
+    return op.Cast(op.Not(op.Less(data, data)), to=int(known.type.dtype or 0))

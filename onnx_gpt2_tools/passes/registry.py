@@ -27,6 +27,7 @@ from .fuse import MEMBERS as FUSE_MEMBERS
 from .fuse import Fuse
 from .inline_functions import InlineFunctions
 from .opset import Opset
+from .repair_shapes import RepairShapes
 from .static_shapes import StaticShapes
 
 ENTRY_POINT_GROUP = "onnx_gpt2_tools.passes"
@@ -41,6 +42,7 @@ _BUILT_IN: list[type[Pass]] = [
     StaticShapes,
     Cut,
     InlineFunctions,
+    RepairShapes,
     Cleanup,
     *CLEANUP_MEMBERS,
     Fuse,

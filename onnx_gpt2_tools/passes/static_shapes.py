@@ -50,7 +50,7 @@ class StaticShapes(Pass):
         if left := [name for name in names if name not in self.sizes]:
             log.note(f"still dynamic: {listing(left)}")
 
-        # Other tensors get the sizes that follow from the inputs. Their dims' names may be wrong, so those are not used.
+        # Other tensors get the sizes that follow from the inputs. The names of their dims may be wrong.
         shapes = Shapes(model)
         for value in (value for node in walk(model.graph) for value in node.outputs if value.shape is not None):
             dims = shapes.dims(value)

@@ -45,7 +45,7 @@ class StoredTensor(ir.ExternalTensor):
         return bytes(self.stored.view())
 
     def tofile(self, file: Any) -> None:
-        self.stored.copy_to(file)
+        file.write(self.stored.view())
 
 
 def is_sparse(tensor: ir.TensorProtocol) -> bool:

@@ -6,6 +6,7 @@ import mmap
 import os
 import tempfile
 import weakref
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -36,6 +37,9 @@ class DataFile:
         """How a proto refers to this file. onnx's checker does not go looking for a location that starts with '#'."""
         return f"#{self.path}"
 
+    def fileno(self) -> int:
+        return self._file.fileno()
+
     def _current_stamp(self) -> tuple[int, int]:
         status = os.fstat(self._file.fileno())
         return status.st_size, status.st_mtime_ns
@@ -58,10 +62,23 @@ class Range:
         return memoryview(self.file.data)[self.offset : self.offset + self.length]
 
     def copy_to(self, target: BinaryIO) -> None:
-        """Written straight from the page cache: the bytes never enter private memory."""
-        view = self.view()
-        for start in range(0, self.length, _COPY_BYTES):
-            target.write(view[start : start + _COPY_BYTES])
+        """Copied by the kernel where it can, else written from the page cache. Neither takes private memory."""
+        target.flush()
+        place, done = target.tell(), 0
+        with suppress(AttributeError, OSError):  # not on every system, nor between all file systems
+            while done < self.length and (
+                count := os.copy_file_range(
+                    self.file.fileno(),
+                    target.fileno(),
+                    min(self.length - done, _COPY_BYTES),
+                    self.offset + done,
+                    place + done,
+                )
+            ):
+                done += count
+        target.seek(place + done)
+        for start in range(done, self.length, _COPY_BYTES):
+            target.write(self.view()[start : start + _COPY_BYTES])
 
 
 class Spill:

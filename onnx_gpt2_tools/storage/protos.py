@@ -64,6 +64,10 @@ def constants(model: onnx.ModelProto) -> dict[str, onnx.TensorProto]:
             value = node.attribute[0]
             if value.HasField("t"):
                 found[node.output[0]] = value.t
+            elif value.name == "value_ints":
+                found[node.output[0]] = onnx.TensorProto(
+                    data_type=onnx.TensorProto.INT64, dims=[len(value.ints)], int64_data=value.ints
+                )
             elif value.name == "value_float":
                 found[node.output[0]] = onnx.TensorProto(data_type=onnx.TensorProto.FLOAT, float_data=[value.f])
     return found

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import wraps
 from pathlib import Path
+from typing import TypeVar
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import onnx
@@ -14,6 +17,7 @@ from onnx import numpy_helper
 from . import protos
 from .datafile import DataFile, Range
 
+T = TypeVar("T")
 LARGE_BYTES = 4096
 _MAX_INDEX_VALUES = 8192
 _INDEX_TYPES = (onnx.TensorProto.INT64, onnx.TensorProto.INT32)
@@ -71,6 +75,19 @@ class Snapshot:
         return proto
 
 
+def once_per_snapshot(find: Callable[[Snapshot], T]) -> Callable[[Snapshot], T]:
+    """Remember a result for as long as its snapshot lives."""
+    known: WeakKeyDictionary[Snapshot, T] = WeakKeyDictionary()
+
+    @wraps(find)
+    def cached(snapshot: Snapshot) -> T:
+        if snapshot not in known:
+            known[snapshot] = find(snapshot)
+        return known[snapshot]
+
+    return cached
+
+
 def as_array(stored: Range, data_type: int, shape: list[int]) -> np.ndarray:
     if protos.BIT_WIDTHS[data_type] < 8:
         return numpy_helper.to_array(onnx.TensorProto(data_type=data_type, dims=shape, raw_data=bytes(stored.view())))
@@ -97,7 +114,7 @@ def raw_bytes(tensor: onnx.TensorProto) -> bytes:
 
 def point_at(tensor: onnx.TensorProto, location: str, offset: int, length: int) -> None:
     for name in (*DATA_FIELDS, "external_data"):
-        tensor.ClearField(name)  # type: ignore[arg-type]
+        tensor.ClearField(name)
     tensor.data_location = onnx.TensorProto.EXTERNAL
     for key, value in (("location", location), ("offset", offset), ("length", length)):
         tensor.external_data.add(key=key, value=str(value))

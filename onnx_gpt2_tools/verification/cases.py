@@ -18,6 +18,7 @@ from .feeds import CannotGenerate, FeedMaker, describe_feed
 
 Oracle = Callable[[Values], Values]
 _MAX_CRASHES = 3
+_MIN_FEEDS, _MAX_HELD_BYTES = 3, 512 << 20  # every feed is kept with its outputs, so very large ones come in threes
 _SKIP = "skip verification with --no-verify"
 _GIVE_FEED = f"Give a feed that it runs on with --inputs FEED.npz, or {_SKIP}."
 
@@ -62,7 +63,10 @@ class CaseFinder:
             self._tried.append(TriedFeed(name, describe_feed(feed)))
 
     def first_of_each(self, oracle: Oracle, groups: Iterable[Iterable[Values]], label: str = "feed") -> Iterator[Case]:
+        held: list[int] = []
         for group in groups:
+            if len(held) >= _MIN_FEEDS and sum(held) > _MAX_HELD_BYTES:
+                return
             name, record = f"{label} {len(self._tried) + 1}", None
             for feed in group:
                 try:
@@ -71,6 +75,7 @@ class CaseFinder:
                     record = record or TriedFeed(name, describe_feed(feed), str(failure))
                     continue
                 record = TriedFeed(name, describe_feed(feed))
+                held.append(sum(getattr(each, "nbytes", 0) for each in (*feed.values(), *case.expected.values())))
                 yield case
                 break
             self._tried += [record] if record else []

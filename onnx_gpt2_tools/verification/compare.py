@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,7 @@ _SHARES = {"float64": 1e-10, "complex128": 1e-10, "float32": 1e-5, "complex64": 
 # Masking constants (the lowest float, -1e9, -1e4) say nothing about the scale of the values beside them.
 _MASKING_FLOORS = (1e30, 9e7, 9e3)
 _MASKING_GAP = 30
+_ENOUGH_FOR_A_SCALE = 8
 
 
 @dataclass(frozen=True)
@@ -52,8 +54,11 @@ def _unlike(detail: str) -> Deviation:
     return Deviation(math.inf, 0.0, math.inf, detail)
 
 
-def compare(expected: Any, actual: Any, tolerance: Tolerance, precision: str = "") -> Deviation:
-    """`precision` is the coarsest float type in which the expected value was computed."""
+def compare(
+    expected: Any, actual: Any, tolerance: Tolerance, precision: str = "", peers: Sequence[Any] = ()
+) -> Deviation:
+    """`precision` is the coarsest float type in which the expected value was computed, and `peers` are the same
+    output's expected values on other feeds."""
     if isinstance(expected, dict) and isinstance(actual, dict) and expected.keys() == actual.keys():
         expected, actual = (np.array([each[key] for key in expected]) for each in (expected, actual))
         precision = coarsest(precision, "float32")  # a map's floats arrive as Python's
@@ -71,7 +76,10 @@ def compare(expected: Any, actual: Any, tolerance: Tolerance, precision: str = "
         return Deviation()
     with np.errstate(all="ignore"):
         if is_float(expected.dtype):
-            return _compare_floats(expected, actual, tolerance, coarsest(expected.dtype.name, precision))
+            # A few values may all be small by chance, which says nothing of the rounding that went into them.
+            samples = [expected, *(peers if expected.size < _ENOUGH_FOR_A_SCALE else ())]
+            scale = max(_scale(each) for each in samples if isinstance(each, np.ndarray) and each.size)
+            return _compare_floats(expected, actual, tolerance, coarsest(expected.dtype.name, precision), scale)
         return _compare_exactly(expected, actual)
 
 
@@ -101,9 +109,10 @@ def _scale(values: np.ndarray) -> float:
     return float(sizes.max(initial=0))
 
 
-def _compare_floats(expected: np.ndarray, actual: np.ndarray, tolerance: Tolerance, precision: str) -> Deviation:
+def _compare_floats(
+    expected: np.ndarray, actual: np.ndarray, tolerance: Tolerance, precision: str, scale: float
+) -> Deviation:
     share = _SHARES.get(precision, 0.0)
-    scale = _scale(expected)
     atol = share * scale if tolerance.atol is None else tolerance.atol
     if np.array_equal(expected, actual):
         return Deviation(0.0, atol)

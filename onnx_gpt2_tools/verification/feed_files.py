@@ -72,7 +72,7 @@ def _convert(value: Any, type_: onnx.TypeProto, label: str) -> Any:
 
 
 def write_feed(feed: Values, path: Path) -> None:
-    arrays = {}
+    arrays: dict[str, np.ndarray] = {}
     for name, value in feed.items():
         items = (
             {f"{name}[{index}]": item for index, item in enumerate(value)} if isinstance(value, list) else {name: value}

@@ -140,7 +140,7 @@ class FeedMaker:
             return random.integers(-8 if signed else 0 if count > 4 or style % 5 == 2 else 1, 8 if style else 4, shape)
         if fill is not None or (style % 5 == 1 and each.role is Role.OTHER) or (count == 1 and style % 5 == 3):
             return random.uniform(0.05, 0.95, shape)  # in the domain of logarithms, roots and ratios
-        values = random.standard_normal(shape, np.float32 if dtype.itemsize <= 4 else np.float64)  # type: ignore[arg-type]
+        values = random.standard_normal(shape, np.float32 if dtype.itemsize <= 4 else np.float64)
         if each.role is Role.CACHE:
             return values
         zeros = (random.random(shape, np.float32) < 0.1) | (

@@ -69,3 +69,14 @@ def accepts(model: onnx.ModelProto, feed: Values) -> bool:
             if len(dims) != value.ndim or wanted != list(value.shape):
                 return False
     return True
+
+
+def honours_dim_names(model: onnx.ModelProto, feed: Values) -> bool:
+    """Whether dims that share a name have one size in the feed."""
+    dims = (
+        pair
+        for info in model.graph.input
+        for pair in zip(protos.dims(info.type) or (), getattr(feed.get(info.name), "shape", ()))
+    )
+    named = {(dim, size) for dim, size in dims if isinstance(dim, str)}
+    return len(named) == len(dict(named))

@@ -22,7 +22,7 @@ from onnx import helper, numpy_helper
 from ..graph.inference import declared_types, infer
 from ..graph.roles import flattened
 from ..storage import protos
-from ..storage.snapshot import Snapshot
+from ..storage.snapshot import Snapshot, once_per_snapshot
 from ..text import listing
 
 GENERATORS = {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Multinomial", "Bernoulli"}
@@ -48,6 +48,7 @@ def _input(node: onnx.NodeProto, index: int) -> str:
     return node.input[index] if index < len(node.input) else ""
 
 
+@once_per_snapshot
 def inventory(snapshot: Snapshot) -> Counter[str]:
     """The random ops that an output depends on, each described by all that decides what it draws."""
     if not any(True for _ in _nodes(snapshot.proto, GENERATORS | _DROPOUTS)):

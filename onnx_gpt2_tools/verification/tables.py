@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -10,7 +11,7 @@ import onnx
 from ..graph.roles import Lookup, Role, flattened, lookups, token_input
 from ..promise import Values
 from ..storage import protos
-from ..storage.snapshot import Snapshot
+from ..storage.snapshot import Snapshot, once_per_snapshot
 from . import sizes
 from .feeds import FeedMaker
 from .sizes import Plan
@@ -21,9 +22,10 @@ _CHUNK_VALUES = 1 << 20
 _SAME_ROWS = ("Cast", "Identity", "DequantizeLinear", "Mul", "Div", "Add", "Slice", "Unsqueeze")
 
 
-def _tables(model: onnx.ModelProto) -> list[tuple[Lookup, onnx.TensorProto]]:
+@once_per_snapshot
+def _tables(snapshot: Snapshot) -> list[tuple[Lookup, onnx.TensorProto]]:
     """Each table that is looked up or sliced, with the stored tensor behind it."""
-    model = flattened(model)
+    model = flattened(snapshot.proto)
     constants = protos.constants(model)
     makers = {name: node for node in protos.nodes(model) for name in node.output}
     found = lookups(model)
@@ -40,6 +42,12 @@ def _tables(model: onnx.ModelProto) -> list[tuple[Lookup, onnx.TensorProto]]:
         if lookup.rows in tensor.dims[lookup.axis :][:1] and tensor.data_type != onnx.TensorProto.STRING:
             pairs.append((lookup, tensor))
     return pairs
+
+
+@once_per_snapshot
+def _contents(snapshot: Snapshot) -> set[bytes]:
+    """Each stored tensor that could be a table, or the place on disk where it lies."""
+    return {tensor.SerializeToString() for tensor in protos.tensors(snapshot.proto) if math.prod(tensor.dims) > 4}
 
 
 def _suspect_rows(old: np.ndarray, new: np.ndarray) -> list[int]:
@@ -62,7 +70,9 @@ def _suspect_rows(old: np.ndarray, new: np.ndarray) -> list[int]:
 
 def aimed_groups(before: Snapshot, after: Snapshot) -> Iterator[Iterator[Values]]:
     """Groups of alternative feeds, as `FeedMaker.groups` gives them."""
-    old_tables, new_tables = _tables(before.proto), _tables(after.proto)
+    if _contents(after) <= _contents(before):
+        return
+    old_tables, new_tables = _tables(before), _tables(after)
     wanted: dict[str | None, list[int]] = {}  # by the input that indexes the table
     for lookup, old in old_tables:
         alike = [

@@ -98,7 +98,7 @@ class Verifier:
         if isinstance(promise, WithoutDropout):
             before = type(before)({op: count for op, count in before.items() if "Dropout" not in op})
         elif isinstance(promise, Piece | NewInterface):  # dropping an output drops the ops behind it
-            before &= after
+            before = before & after
         if changed := inventory_difference(before, after):
             findings.problem = f"{changed}; and {findings.problem}" if findings.problem else changed
             findings.case = findings.case or cases[0]
@@ -185,7 +185,7 @@ class Verifier:
         precisions = self.reference.precisions
         outputs = [precisions.get(info.name, "") for info in self.reference.source.proto.graph.output]
         precision = precisions.get(name, coarsest(*outputs))  # a renamed output could be any of them
-        found = compare(expected, actual, tolerance, precision)
+        found = compare(expected, actual, tolerance, precision, [each.expected.get(name) for each in self.cases])
         if found.passes:
             return found
         inputs = [each for each in describe_inputs(self.reference.source.proto) if each.name in case.feed]

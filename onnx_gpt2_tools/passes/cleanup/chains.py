@@ -56,12 +56,15 @@ def ignores_input_dims(reshape: ir.Node, shapes: Shapes) -> bool:
 
 @dataclass(frozen=True)
 class MergeTransposes(Rewrite):
-    """Do two Transposes in one step, or in none.
+    """Do two Transposes in one step, or in none, and transpose a batch of matrices without flattening it.
 
     Transpose(Transpose(k, [0, 2, 1, 3]), [0, 1, 3, 2])  ->  Transpose(k, [0, 2, 3, 1])
     """
 
     def rewrite(self, space: Workspace) -> None:
+        for node in space.nodes("Reshape"):
+            if (swapped := _swap_without_flattening(node, space)) is not None:
+                space.replace(node, swapped, change="Reshape-Transpose-Reshape to Transpose")
         for node in space.nodes("Transpose"):
             first = producer(node.inputs[0], "Transpose")
             if first is None:
@@ -72,6 +75,19 @@ class MergeTransposes(Rewrite):
             perm, data = [inner[axis] for axis in outer], first.inputs[0]
             merged = data if perm == sorted(perm) else space.editor.before(node).Transpose(data, perm=perm)
             space.replace(node, merged, change="transposes merged")
+
+
+def _swap_without_flattening(restore: ir.Node, space: Workspace) -> ir.Value | None:
+    """torch.export swaps the last two axes as [B, H, S, D] -> [B * H, S, D] -> [B * H, D, S] -> [B, H, D, S]."""
+    transpose = producer(restore.inputs[0], "Transpose")
+    flatten = producer(transpose.inputs[0], "Reshape") if transpose else None
+    if transpose is None or flatten is None or attribute(transpose, "perm") not in ([0, 2, 1], (0, 2, 1)):
+        return None
+    source, flat, wanted = (space.shapes.dims(each) for each in (flatten.inputs[0], *flatten.outputs, *restore.outputs))
+    if not source or not flat or len(source) < 3 or source[-2:] != flat[1:] or wanted != (*source[:-2], *flat[:0:-1]):
+        return None
+    rank = len(source)
+    return space.editor.before(restore).Transpose(flatten.inputs[0], perm=[*range(rank - 2), rank - 1, rank - 2])
 
 
 def permutation(transpose: ir.Node, shapes: Shapes) -> list[int] | None:

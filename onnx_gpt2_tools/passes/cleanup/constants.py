@@ -145,4 +145,4 @@ def _bytes(space: Workspace, value: ir.Value) -> int | None:
         or not all(isinstance(dim, int) for dim in facts.dims)
     ):
         return None
-    return math.ceil(math.prod(facts.dims) * facts.dtype.itemsize)  # type: ignore[union-attr, arg-type]
+    return math.ceil(math.prod(facts.dims) * facts.dtype.itemsize)

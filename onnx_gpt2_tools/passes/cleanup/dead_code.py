@@ -21,7 +21,8 @@ class RemoveDeadCode(Rewrite):
         model = space.model
         annotated = _quantisation_parameters(model.graph)
         self._sweep(model.graph, space, annotated)
-        called, pending = set(), [model.graph] if model.functions else []
+        called: set[ir.OperatorIdentifier] = set()
+        pending = [model.graph] if model.functions else []
         while pending:
             for key in {node.op_identifier() for node in walk(pending.pop())} & (model.functions.keys() - called):
                 called.add(key)

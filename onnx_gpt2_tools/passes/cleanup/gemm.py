@@ -22,9 +22,10 @@ class GemmToMatmul(Rewrite):
     def rewrite(self, space: Workspace) -> None:
         for node in space.nodes("Gemm", "MatMul"):
             flatten, restore = producer(node.inputs[0], "Reshape", "Flatten"), only_reader(node.outputs[0])
-            if flatten and restore and is_op(restore, "Reshape") and restore.inputs[0] is node.outputs[0]:
-                if (result := _unflattened(flatten, node, restore, space)) is not None:
-                    space.replace(restore, result, change=f"Reshape-{node.op_type}-Reshape to MatMul")
+            if not (flatten and restore and is_op(restore, "Reshape") and restore.inputs[0] is node.outputs[0]):
+                continue
+            if (result := _unflattened(flatten, node, restore, space)) is not None:
+                space.replace(restore, result, change=f"Reshape-{node.op_type}-Reshape to MatMul")
 
 
 def _unflattened(flatten: ir.Node, linear: ir.Node, restore: ir.Node, space: Workspace) -> ir.Value | None:

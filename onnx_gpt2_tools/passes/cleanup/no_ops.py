@@ -33,7 +33,7 @@ class RemoveNoOps(Rewrite):
             same, old = _unchanged_input(node, space.shapes), node.outputs[0]
             if same is None:
                 if is_op(node, "CastLike") and (dtype := space.shapes[node.inputs[1]].dtype):
-                    [cast] = space.editor.add(node, "Cast", node.inputs[:1], to=int(dtype), **node.attributes)
+                    cast = space.editor.before(node).Cast(node.inputs[0], to=int(dtype), **node.attributes)
                     space.replace(node, cast, change="CastLike to Cast")
             elif not old.is_graph_output() or can_become_output(same, old) or not is_op(node, "Identity"):
                 space.replace(node, same, change="no-op removed")

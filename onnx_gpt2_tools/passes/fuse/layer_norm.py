@@ -100,7 +100,7 @@ def _fuse(mean_node: ir.Node, space: Workspace) -> None:
         return space.log.declined(mean_node, "LayerNormalization needs a scale, whose size is not known here")
     last = result.producer()
     assert last is not None and dtype is not None
-    scale_and_bias = operands or [np.ones(covered, dtype.numpy())]  # type: ignore[arg-type]
+    scale_and_bias: Any = operands or [np.ones([dim for dim in covered or () if isinstance(dim, int)], dtype.numpy())]
     fused = space.editor.before(last).LayerNormalization(data, *scale_and_bias, axis=axes[0], epsilon=epsilon)
     space.replace(last, fused, change="LayerNormalization fused")
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Literal
 
 import numpy as np
@@ -50,7 +51,7 @@ def read_steps(path: list[ir.Node], space: Workspace) -> list[Step]:
     dims = space.shapes.dims(path[0].outputs[0])
     assert dims is not None
     steps: list[Step] = []
-    links = iter(zip(path, path[1:]))
+    links = pairwise(path)
     for previous, node in links:
         scores = previous.outputs[0]
         position = node.inputs.index(scores)
@@ -87,7 +88,7 @@ def _arithmetic_fill(scores: ir.Value, keep: ir.Value, last: ir.Node, space: Wor
 
 def _causal_table(value: ir.Value | None, queries: Dim, keys: Dim, space: Workspace) -> ir.Value | None:
     """The lower-triangular constant of which `value` is `table[..., keys - queries : keys, :keys]`."""
-    bounds = {}
+    bounds: dict[int, tuple[Dim, Dim, Dim]] = {}
     while node := producer(value, "Slice", "Cast"):
         found = slice_bounds(space.shapes, node) if is_op(node, "Slice") else {}
         if found is None or bounds.keys() & found.keys():
@@ -99,4 +100,4 @@ def _causal_table(value: ir.Value | None, queries: Dim, keys: Dim, space: Worksp
         return None
     if bounds != {table.ndim - 2: (keys - queries, keys, 1), table.ndim - 1: (0, keys, 1)}:
         return None
-    return value if (table == np.tri(*table.shape[-2:], dtype=bool)).all() else None
+    return value if (table == np.tri(table.shape[-2], table.shape[-1], dtype=np.bool_)).all() else None

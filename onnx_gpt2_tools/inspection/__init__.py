@@ -1,0 +1,55 @@
+"""What a model is and what is wrong with it, found without running it or reading its weights whole."""
+
+from __future__ import annotations
+
+import math
+import shlex
+from dataclasses import asdict
+from typing import Any
+
+from ..graph.summary import summarise
+from ..storage import protos
+from ..storage.reading import PathLike, load_damaged
+from .architecture import recognise
+from .diagnosis import diagnose, remedy
+
+FORMAT_VERSION = 1
+_LARGEST = 5
+
+
+def inspect_model(source: PathLike) -> dict[str, Any]:
+    """What `onnx-gpt2 inspect --json` prints."""
+    snapshot, damage = load_damaged(source)
+    model, summary = snapshot.proto, summarise(snapshot)
+    findings = diagnose(snapshot, damage)
+    passes = remedy(findings, summary.opset)
+    weights = protos.constants(model)
+    largest = sorted(weights.items(), key=lambda item: -protos.byte_count(item[1]))[:_LARGEST]
+    return {
+        "format_version": FORMAT_VERSION,
+        "model": str(source),
+        "producer": f"{model.producer_name} {model.producer_version}".strip(),
+        "ir_version": model.ir_version,
+        "opsets": {str(entry.domain or "ai.onnx"): entry.version for entry in model.opset_import},
+        "inputs": summary.inputs,
+        "outputs": summary.outputs,
+        "nodes": summary.nodes,
+        "ops": summary.ops,
+        "parameters": sum(math.prod(tensor.dims) for graph in protos.graphs(model) for tensor in graph.initializer),
+        "weight_bytes": summary.weight_bytes,
+        "external_data": sorted(map(str, snapshot.origin.data_paths)),
+        "largest_weights": [
+            {
+                "name": str(name),
+                "dtype": protos.dtype_name(tensor.data_type),
+                "shape": [*tensor.dims],
+                "bytes": protos.byte_count(tensor),
+            }
+            for name, tensor in largest
+        ],
+        "architecture": recognise(model),
+        "findings": [asdict(finding) for finding in findings],
+        "command": shlex.join(["onnx-gpt2", "transform", str(source), "--passes", ",".join(passes)])
+        if passes
+        else None,
+    }

@@ -1,0 +1,153 @@
+"""The faults that `transform` can mend, and those it cannot."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import onnx
+
+from ..graph.mask_dims import find_mask, mended_dims
+from ..graph.roles import describe_inputs
+from ..graph.validity import contradictions
+from ..storage import protos
+from ..storage.snapshot import Snapshot
+from ..text import byte_size, listing
+from ..verification.randomness import inventory
+from .architecture import unfused_attention
+
+# The order in which the remedies are applied.
+_ORDER = [
+    "repair-shapes",
+    "dropout",
+    "strip-dropout",
+    "attention-mask",
+    "inline-functions",
+    "opset17",
+    "opset23",
+    "cleanup",
+    "fuse",
+]
+_SAMPLED_ROWS = 32
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: str
+    text: str
+    passes: tuple[str, ...] = ()
+
+
+def diagnose(snapshot: Snapshot, damage: list[str]) -> list[Finding]:
+    """Sorts the snapshot's graph on the way."""
+    findings = [Finding("damaged", text) for text in damage[:3]]
+    try:
+        if protos.sort(snapshot.proto):
+            findings.append(Finding("unsorted", "The nodes are not in topological order.", ("cleanup",)))
+    except ValueError as error:
+        return [*findings, Finding("damaged", f"It cannot run: {error}.")]
+    checks = [_operators, _mask, _dead_weight, _attention, _declared_shapes]
+    for check in checks + ([] if damage else [_training_dropout, _duplicated_head]):
+        findings += check(snapshot)
+    return findings
+
+
+def remedy(findings: list[Finding], opset: int) -> list[str]:
+    """The passes that mend the findings; none if the file must be repaired first."""
+    wanted = {name for finding in findings for name in finding.passes}
+    if "opset23" in wanted:
+        wanted.discard("opset17")
+    if opset >= 23:
+        wanted.discard("opset23")
+    return [] if any(finding.kind == "damaged" for finding in findings) else [name for name in _ORDER if name in wanted]
+
+
+def _operators(snapshot: Snapshot) -> Iterator[Finding]:
+    model = snapshot.proto
+    functions = {function.name for function in model.functions}
+    counts = Counter(str(node.op_type) for node in protos.nodes(model) if node.domain in protos.DEFAULT_DOMAINS)
+    if count := counts.pop("TrainableDropout", 0):
+        yield Finding("legacy-op", f"{count} x TrainableDropout, which no current runtime loads.", ("dropout",))
+    if protos.opset(model) < 17 and (count := counts.pop("LayerNormalization", 0)):
+        yield Finding(
+            "legacy-op", f"{count} x LayerNormalization below opset 17, which onnx's checker rejects.", ("opset17",)
+        )
+    if unknown := [name for name in counts if name not in functions and not onnx.defs.has(name)]:
+        yield Finding("unknown-op", f"Not standard ops: {listing(unknown)}. They may need --custom-ops.")
+
+
+def _training_dropout(snapshot: Snapshot) -> Iterator[Finding]:
+    if count := sum(count for op, count in inventory(snapshot).items() if "Dropout" in op):
+        text = f"{count} x dropout in training mode, so outputs are random. To keep training, leave out strip-dropout."
+        yield Finding("training-dropout", text, ("strip-dropout",))
+
+
+def _mask(snapshot: Snapshot) -> Iterator[Finding]:
+    if not any("mask" in str(info.name).lower() for info in snapshot.proto.graph.input):
+        return
+    inputs = describe_inputs(snapshot.proto)
+    mask = find_mask(inputs)
+    if mask is None or not mask.dims or not 2 <= len(mask.dims) <= 4 or not (wanted := mended_dims(mask, inputs)):
+        return
+    wrong = [old for old, new in zip(mask.dims, wanted[mask.name]) if old != new and old is not None]
+    if wrong:
+        kind = "pinned" if isinstance(wrong[0], int) else "mislabelled"
+        was, should = (f"[{', '.join(str(dim or '?') for dim in dims)}]" for dims in (mask.dims, wanted[mask.name]))
+        yield Finding(
+            f"{kind}-mask", f"The mask {mask.name!r} is {kind}: {was} instead of {should}.", ("attention-mask",)
+        )
+
+
+def _duplicated_head(snapshot: Snapshot) -> Iterator[Finding]:
+    model = snapshot.proto
+    defaults = {info.name for info in protos.feedable_inputs(model)}
+    matrices = {
+        name: each for name, each in protos.constants(model).items() if len(each.dims) == 2 and name not in defaults
+    }
+    for name in {
+        node.input[0] for node in protos.nodes(model) if node.op_type == "Gather" and node.input
+    } & matrices.keys():
+        table = matrices[name]
+        if "float" not in protos.dtype_name(table.data_type) or np.prod(table.dims) < 256:
+            continue
+        rows = slice(None, None, max(1, table.dims[0] // _SAMPLED_ROWS))
+        for other, copy in matrices.items():
+            if other == name or copy.data_type != table.data_type or sorted(copy.dims) != sorted(table.dims):
+                continue
+            views = (view for view in (snapshot.array(copy), snapshot.array(copy).T) if list(view.shape) == table.dims)
+            if any(np.array_equal(view[rows], snapshot.array(table)[rows]) for view in views):
+                size = byte_size(protos.byte_count(copy))
+                yield Finding(
+                    "duplicated-head", f"{other!r} ({size}) looks like a copy of the table {name!r}.", ("cleanup",)
+                )
+
+
+def _dead_weight(snapshot: Snapshot) -> Iterator[Finding]:
+    graph = snapshot.proto.graph
+    needed = {info.name for info in (*graph.output, *protos.feedable_inputs(snapshot.proto))}
+    dead_nodes = 0
+    for node in reversed(graph.node):
+        if needed.isdisjoint(node.output):
+            dead_nodes += 1
+        else:
+            needed.update(protos.reads(node))
+    dead = [protos.byte_count(tensor) for tensor in graph.initializer if tensor.name not in needed]
+    if dead or dead_nodes:
+        text = f"Unused by any output: nodes {dead_nodes}, initializers {len(dead)} ({byte_size(sum(dead))})."
+        yield Finding("dead-weight", text, ("cleanup",))
+
+
+def _attention(snapshot: Snapshot) -> Iterator[Finding]:
+    if count := unfused_attention(snapshot.proto):
+        passes = ("inline-functions",) * bool(snapshot.proto.functions) + ("opset23", "cleanup", "fuse")
+        yield Finding("fusable-attention", f"{count} x attention spelt out in small ops.", passes)
+
+
+def _declared_shapes(snapshot: Snapshot) -> Iterator[Finding]:
+    if wrong := contradictions(snapshot.proto):
+        info, inferred = wrong[0]
+        text = f"{info.name!r} is declared {protos.describe_type(info.type)}, but is {protos.describe_type(inferred)}."
+        more = f" {len(wrong) - 1} more declared shapes are wrong." if wrong[1:] else ""
+        yield Finding("wrong-shapes", text + more, ("repair-shapes",))

@@ -1,0 +1,45 @@
+"""Passes written with onnx-graphsurgeon."""
+
+from __future__ import annotations
+
+import sys
+from abc import abstractmethod
+from typing import TYPE_CHECKING
+
+import onnx_ir as ir
+
+from ..errors import InputError
+from ..promise import Promise
+from ..storage import bridge
+from .base import Log, Pass
+
+if TYPE_CHECKING:
+    import onnx_graphsurgeon as gs
+
+
+class SurgeonPass(Pass):
+    """A pass that edits a `gs.Graph`. Metadata, overridable initializers and untouched weights come through whole."""
+
+    @abstractmethod
+    def edit(self, graph: gs.Graph, log: Log) -> Promise | None:
+        """Edit `graph` in place. It is sorted afterwards, so `toposort` is not needed."""
+
+    def apply(self, model: ir.Model, log: Log) -> Promise | None:
+        try:
+            from ..graph.surgeon import from_surgeon, to_surgeon
+        except ImportError as error:
+            raise InputError(f"{self.name} needs the `graphsurgeon` extra: pip install onnx-graphsurgeon") from error
+        before = bridge.from_ir(model)
+        graph = to_surgeon(before)
+        limit = sys.getrecursionlimit()
+        sys.setrecursionlimit(limit + 4 * len(graph.nodes))  # its toposort recurses once for each node out of order
+        try:
+            promise = self.edit(graph, log)
+        finally:
+            sys.setrecursionlimit(limit)
+        after = bridge.to_ir(from_surgeon(graph, before))
+        model.graph, model.ir_version = after.graph, after.ir_version
+        model.producer_name, model.producer_version = after.producer_name, after.producer_version
+        model.functions.update(after.functions)
+        model.meta.update(after.meta)
+        return None if promise is graph else promise  # `return graph.cleanup()` is a habit of its users
