@@ -92,7 +92,7 @@ def _read(source: PathLike | GPT2, tokenizer: PathLike | None, notify: Callable[
         notify(f"Reading {source}")
         found = sources.recognise(source)
         model = found.read() if tokenizer is None else found.weights()
-        inputs = {Path(found.place).resolve(), *model.paths}
+        inputs = {*placing.source_files(found.format, Path(found.place)), *model.paths}
         notify(f"Found GPT-2 in {found.format} form: {model.config}")
     if tokenizer is not None:
         model = replace(model, tokenizer=tokenizers.named(tokenizer))

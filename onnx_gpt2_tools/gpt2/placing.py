@@ -25,6 +25,15 @@ FOLDERS = {  # the files that mark each kind of folder, and all that it may hold
 _SHARD = re.compile(r"group1-shard\d+of\d+\.bin")
 
 
+def source_files(kind: str, place: Path) -> set[Path]:
+    """A source, and the settings and tokenizer that go with it."""
+    if not place.exists():  # it is on the hub
+        return set()
+    pattern = FOLDERS[kind][1] if kind in FOLDERS else _TOKENIZER_FILES
+    folder = place if place.is_dir() else place.parent
+    return {place.resolve(), *(path for path in folder.iterdir() if re.fullmatch(pattern, path.name))}
+
+
 def check_target(target: Path, kind: str, inputs: Collection[Path]) -> None:
     """Fail now, not after the work is done."""
     homes = [path.parent for path in inputs if kind in FOLDERS and path.is_file()]
