@@ -24,10 +24,12 @@ def arrays(layers=2, width=16, context=48, vocabulary=261, inner=None, seed=0):
     shapes |= {f"{name}.weight": shape for name, shape in parts.items()}
     shapes |= {f"{name}.bias": shape[-1:] for name, shape in parts.items()}
     random = np.random.default_rng(seed)
-    return {
+    weights = {
         name: random.normal("ln_" in name and "weight" in name, 0.3, shape).astype(np.float32)
         for name, shape in shapes.items()
     }
+    weights["wte.weight"][-1] *= 0.01  # so that the end of text is never the likeliest token
+    return weights
 
 
 def write_hf(folder, weights=None, tokenizer=True, **config):
