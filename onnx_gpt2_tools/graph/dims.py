@@ -73,6 +73,14 @@ class Symbols:
             for ours, theirs in zip(reversed(wide), reversed(narrow))
         )
 
+    def as_reshaped(self, source: Dims, wanted: Dims) -> Dims:
+        """`source`, in the terms of what it is reshaped to. If no leading dim can grow, none can shrink either."""
+        count = max((axis + 1 for axis, dim in enumerate(source) if not isinstance(dim, int)), default=0)
+        same_rest = len(wanted) >= count and self.product(source[count:]) == self.product(wanted[count:])
+        return (
+            (*wanted[:count], *source[count:]) if same_rest and self.covers(source[:count], wanted[:count]) else source
+        )
+
     def sliced(self, size: Dim, start: Dim, end: Dim, step: Dim) -> Dim:
         if (
             isinstance(size, int)

@@ -117,6 +117,10 @@ class Editor:
                 self.redirect(old, new)
         self.remove(node)
 
+    def adopt(self, value: ir.Value) -> None:
+        """Treat a new value that was made elsewhere as one that `add` has just made."""
+        self._made.add(value)
+
     def inherit(self, value: ir.Value, node: ir.Node) -> None:
         """Give the node that makes `value` the name and metadata of `node`, which is about to go."""
         heir = value.producer()

@@ -173,7 +173,7 @@ def _reshape(shapes: Shapes, node: ir.Node, data: Facts, shape: Facts) -> Facts:
     if -1 in dims:
         others = [dim for dim in dims if dim != -1]
         rest = source[dims.index(-1)] if data.dims is None else shapes.symbols.quotient(data.dims, others)
-        dims[dims.index(-1)] = rest
+        dims[dims.index(-1)] = shapes.solved.get(node.outputs[0], rest)
     return _viewed(data, dims)
 
 

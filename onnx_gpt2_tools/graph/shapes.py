@@ -13,8 +13,9 @@ import onnx
 import onnx_ir as ir
 
 from .dims import Dim, Dims, Symbols
+from .polynomial import symbol, terms
 from .shape_rules import RULES, Facts, as_content
-from .values import constant_tensor, opset, subgraphs
+from .values import constant_tensor, is_op, opset, subgraphs, walk
 
 _MAX_CONTENT = 64
 _UNKNOWN = Facts()
@@ -28,6 +29,7 @@ class Shapes:
         self.opset = opset(model)
         self._model = model
         self._facts: dict[ir.Value, Facts] = {}
+        self.solved: dict[ir.Value, int] = {}  # a Reshape's output -> what the -1 in its target must come to
 
     def __getitem__(self, value: ir.Value | None) -> Facts:
         if value is None:
@@ -50,6 +52,27 @@ class Shapes:
                     for index, output in enumerate(node.outputs)
                 )
         return facts[value]
+
+    def analyse_all(self) -> None:
+        """Analyse every node now, and learn from the weights too: what meets a MatMul's K rows is K wide."""
+        nodes = [node for node in walk(self._model.graph) if node.outputs]
+        for node in nodes:
+            self[node.outputs[0]]
+        sizes: dict[Dim, int] = {}
+        for node in self._model.graph:  # a node in a subgraph may never run
+            left, right = (self.dims(each) for each in node.inputs) if is_op(node, "MatMul") else (None, None)
+            if left and right and len(right) > 1 and isinstance(rows := right[-2], int) and len(terms(left[-1])) == 1:
+                [(symbols, factor)] = terms(left[-1]).items()
+                if len(symbols) == 1 and rows % factor == 0:
+                    sizes[symbol(symbols[0])] = rows // factor
+        for node in (node for node in nodes if sizes and is_op(node, "Reshape")):
+            target, dims = self.numbers(node, "shape", 1) or [], self.dims(node.outputs[0])
+            if -1 in target and dims and dims[target.index(-1)] in sizes:
+                self.solved[node.outputs[0]] = sizes[dims[target.index(-1)]]
+        if self.solved:
+            self._facts.clear()
+            for node in nodes:
+                self[node.outputs[0]]
 
     def dims(self, value: ir.Value | None) -> Dims | None:
         return self[value].dims

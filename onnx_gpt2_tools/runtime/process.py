@@ -13,6 +13,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+# ONNX Runtime's official builds otherwise report on each model they load. It reads this when it is imported.
+NO_TELEMETRY = {"ORT_DISABLE_TELEMETRY": "1"}
 _idle: list[Worker] = []
 
 
@@ -37,7 +39,7 @@ class Worker:
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
             start_new_session=True,  # Ctrl-C is for the parent to handle
-            env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
+            env=os.environ | {"OPENBLAS_NUM_THREADS": "1", **NO_TELEMETRY},
         )
 
     @property

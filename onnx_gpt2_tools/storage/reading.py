@@ -125,7 +125,9 @@ def _parse(file: DataFile, path: Path) -> tuple[onnx.ModelProto, str]:
             raise InputError(f"{path} is not an ONNX model: it begins with {data[:12]!r}.") from error
         if isinstance(error, wire.TruncatedError):
             raise InputError(f"{path} is truncated: {error}. Copy or download it again.") from error
-        raise InputError(f"{path} is damaged, or nests subgraphs over {MAX_SUBGRAPH_DEPTH} deep: {error}.") from error
+        raise InputError(
+            f"{path} is damaged, not an ONNX model, or nested over {MAX_SUBGRAPH_DEPTH} deep: {error}."
+        ) from error
     if not proto.HasField("graph") or not proto.ir_version:
         raise InputError(f"{path} is not an ONNX model, or is truncated: it has no graph or no IR version.")
     if not proto.opset_import:

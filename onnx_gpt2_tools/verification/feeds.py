@@ -23,6 +23,7 @@ MAX_FEED_BYTES = 256 << 20
 _LIGHT_WEIGHT_BYTES = 32 << 20  # below it a run costs next to nothing, so there are more and longer ones
 _MAX_OVERRIDE_BYTES = 1 << 20
 _FLOAT_SCALES = (1.0, 1.0, 1.0, 0.01, 4.0)  # small values show an epsilon, large ones a clip
+_EXTREME = 12
 
 
 class CannotGenerate(RefusedError):
@@ -143,10 +144,12 @@ class FeedMaker:
         values = random.standard_normal(shape, np.float32 if dtype.itemsize <= 4 else np.float64)
         if each.role is Role.CACHE:
             return values
-        zeros = (random.random(shape, np.float32) < 0.1) | (
-            np.arange(count).reshape(shape) == 0 if count > 1 else False
-        )
-        return np.where(zeros | (style % 5 == 2 and (count == 1 or style > 5)), 0, values * _FLOAT_SCALES[style % 5])
+        values = np.where(random.random(shape, np.float32) < 0.1, 0, values * _FLOAT_SCALES[style % 5])
+        if count > 1 or style % 5 == 2:
+            values.flat[0] = 0
+        if count > 4 and style % 5 == 4:
+            values.flat[1:3] = _EXTREME, -_EXTREME
+        return values
 
     def _mask(self, shape: tuple[int, ...], style: int) -> np.ndarray:
         """Each row is padded by another amount: on the right in some feeds, on the left in others."""

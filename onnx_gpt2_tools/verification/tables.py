@@ -32,7 +32,9 @@ def _tables(snapshot: Snapshot) -> list[tuple[Lookup, onnx.TensorProto]]:
     for node in protos.nodes(model):
         if node.op_type == "Slice" and len((table := constants.get(node.input[0], onnx.TensorProto())).dims) >= 2:
             axis = next((axis for axis, dim in enumerate(table.dims) if dim > 1), 0)
-            found.append(Lookup(node.input[0], axis, table.dims[axis], {}))
+            is_square = table.dims[-1] == table.dims[-2]  # a causal mask, whose columns are positions too
+            axes = {axis, len(table.dims) - 1} if is_square else {axis}
+            found += [Lookup(node.input[0], each, table.dims[each], {}) for each in sorted(axes)]
     pairs = []
     for lookup in found:
         name = lookup.table

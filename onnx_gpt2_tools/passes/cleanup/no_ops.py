@@ -74,8 +74,7 @@ def _returns_first_input(node: ir.Node, shapes: Shapes) -> bool:
             if node.op_type == "Slice":
                 bounds = slice_bounds(shapes, node)
                 return before == after and bounds is not None and all(step == 1 for _, _, step in bounds.values())
-            # A reshape keeps the number of values, so if no dim can grow, none can shrink.
-            return before == after or (node.op_type == "Reshape" and shapes.symbols.covers(before, after))
+            return after == (shapes.symbols.as_reshaped(before, after) if node.op_type == "Reshape" else before)
     return False
 
 

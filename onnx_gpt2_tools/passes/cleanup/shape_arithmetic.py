@@ -24,8 +24,7 @@ class FoldShapes(Rewrite):
     """
 
     def rewrite(self, space: Workspace) -> None:
-        for node in space.nodes():  # before any edit, while the graph still shows why dims are equal
-            space.shapes[node.outputs[0] if node.outputs else None]
+        space.shapes.analyse_all()  # before any edit, while the graph still shows why dims are equal
         _Sweep(space).visit(space.model.graph, ChainMap())
 
 
@@ -102,6 +101,7 @@ class _Sweep:
         )
         if wanted is None or entries is None or constant_tensor(shape) is not None:
             return
+        source = source and self._shapes.symbols.as_reshaped(source, wanted)
         target = reshape_target(source, wanted)
         if target is None and source is not None and 0 not in wanted and -1 in entries:
             # The model's own -1 may stay, as it fails on an empty tensor already.

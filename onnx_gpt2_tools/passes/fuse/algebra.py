@@ -8,11 +8,15 @@ from typing import Any
 import onnx_ir as ir
 
 from ...graph.polynomial import Polynomial, is_small, symbol, terms
-from ...graph.values import constant_tensor, is_op, scalar
+from ...graph.values import attribute, constant_tensor, is_op, scalar
 from ..rewrite import Workspace
 
-ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Pow", "Neg", "Reciprocal")
+ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Pow", "Neg", "Reciprocal", "Cast")
 _MAX_VALUES = 48
+_WIDER: dict[ir.DataType | None, tuple[ir.DataType, ...]] = {
+    ir.DataType.FLOAT16: (ir.DataType.FLOAT, ir.DataType.DOUBLE),
+    ir.DataType.FLOAT: (ir.DataType.DOUBLE,),
+}
 
 
 class Formulas:
@@ -23,9 +27,10 @@ class Formulas:
         self.weights: dict[Polynomial, ir.Value] = {}  # tensors that the formulas read, by their symbols
         self._inverses: dict[Polynomial, Polynomial] = {}
         self._rank = space.shapes.rank(subject) or 0
+        self._shapes, self._dtype = space.shapes, space.shapes[subject].dtype
         self._symbols = 0
         # Exporters round constants to the model's precision, and some write only six digits.
-        self._precision = 2e-3 if space.shapes[subject].dtype == ir.DataType.FLOAT16 else 3e-6
+        self._precision = 2e-3 if self._dtype == ir.DataType.FLOAT16 else 3e-6
 
     def new_symbol(self) -> Polynomial:
         self._symbols += 1
@@ -60,6 +65,10 @@ class Formulas:
     def find(self, wanted: Any) -> list[ir.Value]:
         return [value for value, found in self.of.items() if self.matches(found, wanted)]
 
+    def results(self, wanted: Any) -> list[ir.Value]:
+        """Values that an op on the subject could replace: they have its dtype."""
+        return [value for value in self.find(wanted) if self._shapes[value].dtype == self._dtype or not self._dtype]
+
     def _operand(self, value: ir.Value | None) -> Any:
         if value is None or value in self.of:
             return self.of.get(value)  # type: ignore[arg-type]
@@ -84,6 +93,9 @@ class Formulas:
                 result = left - right
             case "Mul":
                 result = left * right
+            case "Cast":  # half-precision exports widen, then come back
+                dtype = ir.DataType(attribute(node, "to"))
+                result = left if dtype == self._dtype or dtype in _WIDER.get(self._dtype, ()) else None
             case "Neg":
                 result = -left
             case "Pow":

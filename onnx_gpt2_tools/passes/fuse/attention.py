@@ -40,6 +40,7 @@ class FuseAttention(Rewrite):
         masks = Masks(space)
         for block in blocks:
             _build(block, masks, space)
+        masks.remove_unused_lengths()
         if any(block.caches for block in blocks):
             space.model.graph.sort()  # whatever read a cache now comes after the Attention that extends it
         return SameOutputs(except_at_padding=True)

@@ -47,7 +47,7 @@ def _fuse(node: ir.Node, data: ir.Value, space: Workspace) -> bool:
     if inner is None:
         return False
     curve = formulas.name(node.outputs[0])
-    results = formulas.find(0.5 * x * (1 + curve))
+    results = formulas.results(0.5 * x * (1 + curve))
     if not results:
         return False
     tanh = node.op_type == "Tanh"

@@ -79,12 +79,13 @@ def _fuse(mean_node: ir.Node, space: Workspace) -> None:
         key: value
         for key, value in formulas.weights.items()
         if _spans(value, covered, len(axes), len(dims or axes), space)
+        and space.shapes[data].dtype in (None, space.shapes[value].dtype)
     }
     # The longest formula first: with scale and bias, with the scale alone, then bare.
     options = [(normalised * g + b, [weights[g], weights[b]]) for g in weights for b in weights]
     options += [(normalised * g, [weights[g]]) for g in weights] + [(normalised, [])]
     result, operands = next(
-        ((found[0], used) for formula, used in options if (found := formulas.find(formula))), (None, [])
+        ((found[0], used) for formula, used in options if (found := formulas.results(formula))), (None, [])
     )
 
     if epsilon is None or result is None:

@@ -18,6 +18,7 @@ from .scores import Step
 class Masks:
     def __init__(self, space: Workspace) -> None:
         self._space = space
+        self._lengths: list[ir.Value] = []
         self._built: dict[Hashable, list[tuple[Dim, ir.Value]]] = defaultdict(list)
 
     def get(
@@ -33,6 +34,9 @@ class Masks:
                 return mask
         built.append((queries, self._build(steps, self._space.editor.before(before), query, key, past)))
         return built[-1][1]
+
+    def remove_unused_lengths(self) -> None:
+        self._space.editor.remove_if_unused(*self._lengths)
 
     def _build(self, steps: list[Step], op: Builder, query: ir.Value, key: ir.Value, past: ir.Value | None) -> ir.Value:
         shapes = self._space.shapes
@@ -61,5 +65,5 @@ class Masks:
         wanted[1] += 0 if past is None else (shapes.dims(past) or ())[-2]
         if all(step.kind != "causal" for step in steps) and list((shapes.dims(mask) or ())[-2:]) != wanted:
             mask = op.Expand(mask, op.Concat(queries, keys, axis=0))  # ONNX Runtime does not broadcast these two
-        self._space.editor.remove_if_unused(queries, keys)
+        self._lengths += [queries, keys]
         return mask

@@ -207,7 +207,7 @@ class Site:
             if new is None or not old.name:
                 continue
             if new in fresh and new not in heirs.values():
-                scope.editor._made.add(new)
+                scope.editor.adopt(new)
             elif node not in scope.scaffolding or old.is_graph_output():
                 new = self.op.Identity(new)
             else:  # nobody knows the old name

@@ -1,0 +1,24 @@
+import os
+import tempfile
+
+import pytest
+from click.testing import CliRunner
+
+from onnx_gpt2_tools.cli import cli
+from onnx_gpt2_tools.runtime.process import NO_TELEMETRY
+
+os.environ.update(NO_TELEMETRY)  # the tests use ONNX Runtime directly, too
+
+
+@pytest.fixture
+def command():
+    """Runs `onnx-gpt2 ARGUMENTS` in this process. An exception that would print a traceback fails the test."""
+    return lambda *arguments: CliRunner().invoke(cli, [str(each) for each in arguments], catch_exceptions=False)
+
+
+@pytest.fixture(autouse=True)
+def scratch(tmp_path_factory, monkeypatch):
+    """The temporary folder, where reproducers and spilt weights go."""
+    folder = tmp_path_factory.mktemp("scratch")
+    monkeypatch.setattr(tempfile, "tempdir", str(folder))
+    return folder

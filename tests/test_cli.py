@@ -1,0 +1,154 @@
+import json
+import os
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import onnx
+import pytest
+from builders import floats, inference_gpt2, legacy_gpt2, model, saved
+
+from onnx_gpt2_tools.passes.registry import catalogue
+
+ROOT = Path(__file__).parents[1]
+BREAKER = """
+from onnx_gpt2_tools import Pass
+class Breaker(Pass):
+    def apply(self, model, log):
+        next(node for node in model.graph if node.op_type == "Tanh").op_type = "Erf"
+"""
+
+
+def test_help_imports_neither_onnx_nor_onnxruntime():
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "onnx_gpt2_tools", "--help"], capture_output=True, text=True
+    )
+    assert "transform" in done.stdout
+    assert not re.search(r"\| +(onnx|onnxruntime|numpy)$", done.stderr, re.MULTILINE)
+
+
+def test_the_example_is_what_its_script_builds():
+    assert onnx.load(ROOT / "examples/legacy_gpt2.onnx") == legacy_gpt2()
+
+
+@pytest.mark.parametrize(
+    ("passes", "name"), [("opset12,dropout", "gpt2_opset12.onnx"), ("dropout", "gpt2_transformed.onnx")]
+)
+def test_the_main_job(tmp_path, command, passes, name):
+    result = command(
+        "transform", saved(legacy_gpt2(), tmp_path / "gpt2.onnx"), "--passes", passes, "--report", tmp_path / "r.json"
+    )
+    assert result.exit_code == 0
+    assert re.search(r"7 x TrainableDropout to Dropout|opset 10 to 12 .* verified", result.stdout)
+    assert "[1/" in result.stderr and "[1/" not in result.stdout
+    assert sorted(os.listdir(tmp_path)) == sorted(["gpt2.onnx", name, "r.json"])
+    assert json.loads((tmp_path / "r.json").read_text())["verdict"] == "verified"
+    assert command("verify", tmp_path / "gpt2.onnx", tmp_path / name).exit_code == 0
+
+
+def test_a_broken_model_is_not_written_but_its_report_is(tmp_path, command):
+    (tmp_path / "breaker.py").write_text(BREAKER)
+    path = saved(inference_gpt2(), tmp_path / "gpt2.onnx")
+    result = command(
+        "transform", path, "--load", tmp_path / "breaker.py", "--passes", "breaker", "--report", tmp_path / "r.html"
+    )
+    assert result.exit_code == 1 and "breaker broke the model" in result.stderr
+    assert [each.name for each in tmp_path.glob("*.onnx")] == ["gpt2.onnx"]
+    page = (tmp_path / "r.html").read_text()
+    assert "Error along the graph" in page and "Nodes after each pass" in page
+    assert not re.search(r"<script|<link|src=|href=|url\(", page)
+
+
+@pytest.mark.parametrize(
+    ("passes", "says"),
+    [
+        ("opset12,dropuot", "Did you mean 'dropout'"),
+        ("opset-13", "Did you mean 'opset13'"),
+        ("attention-mask:inptu=m", "Did you mean 'input'"),
+        ("attention-mask:m", "PASS:NAME=VALUE"),
+        ("dropout:ratio=1", "takes none"),
+        ("static-shapes:batch=one", "not a whole number"),
+        ("static-shapes:batch=1:batch=2", "twice"),
+        ("cleanup:skip=fold-shape", "Did you mean 'fold-shapes'"),
+        (" , ", "No pass"),
+    ],
+)
+def test_a_bad_pipeline_is_reported_before_the_model_is_read(command, passes, says):
+    result = command("transform", "absent.onnx", "--passes", passes)
+    assert (result.exit_code, says in result.stderr) == (2, True), result.stderr
+
+
+@pytest.mark.parametrize(
+    "options",
+    [("-o", "gpt2.onnx"), ("-o", "absent/out.onnx"), ("-o", "."), ("--report", "r.txt"), ("--load", "absent.py")],
+)
+def test_bad_paths_are_reported_before_any_pass_runs(tmp_path, command, monkeypatch, options):
+    monkeypatch.chdir(tmp_path)
+    result = command("transform", saved(legacy_gpt2(), "gpt2.onnx"), "--passes", "dropout", *options)
+    assert result.exit_code == 2 and "[1/" not in result.stderr
+    assert os.listdir() == ["gpt2.onnx"]
+
+
+def test_passes_lists_each_pass_with_its_options_and_the_manual_covers_them(command):
+    listed, manual = command("passes").stdout, (ROOT / "docs/passes.md").read_text()
+    assert "attention-mask[:input=INPUT]" in listed
+    for name in catalogue():
+        assert f"\n{name}" in f"\n{listed}" and f"`{name}" in manual
+
+
+def test_names_from_a_model_stay_text(tmp_path, command):
+    name = "\x1b[2J[bold]</td><script>alert(1)</script>"
+    for file, op_type in (("a.onnx", "Neg"), ("b.onnx", "Abs")):
+        proto = model(f"(float[N] x) => (float[N] y) {{ y = {op_type}(x) }}")
+        node, graph = proto.graph.node[0], proto.graph
+        node.name = node.output[0] = graph.output[0].name = proto.producer_name = name
+        graph.input[0].type.tensor_type.shape.dim[0].dim_param = name
+        saved(proto, tmp_path / file)
+    for result in (
+        command("verify", tmp_path / "a.onnx", tmp_path / "b.onnx", "--report", tmp_path / "r.html"),
+        command("inspect", tmp_path / "a.onnx"),
+    ):
+        assert "\\x1b[2J[bold]" in result.output and "\x1b" not in result.output
+    page = (tmp_path / "r.html").read_text()
+    assert "&lt;script&gt;" in page and "<script" not in page
+
+
+def inspected(command, path):
+    return json.loads(command("inspect", path, "--json").stdout)
+
+
+def test_inspect_describes_the_model_and_its_command_mends_every_finding(tmp_path, command):
+    proto = legacy_gpt2()
+    head = onnx.numpy_helper.to_array(proto.graph.initializer[0]).T
+    proto.graph.initializer.extend(
+        onnx.numpy_helper.from_array(*each) for each in ((head, "head"), (floats(9), "spare"))
+    )
+    next(node for node in proto.graph.node if node.output[0] == "logits").input[1] = "head"
+    proto.graph.value_info.append(onnx.helper.make_tensor_value_info(proto.graph.node[0].output[0], 7, [3]))
+    path = saved(proto, tmp_path / "my model.onnx")
+    found = inspected(command, path)
+    assert found["architecture"] == {"name": "GPT-2", "layers": 2, "heads": 2, "width": 16, "vocabulary": 97}
+    assert (found["ops"]["TrainableDropout"], found["largest_weights"][0]["bytes"]) == (7, 97 * 16 * 4)
+    kinds = "unsorted legacy-op pinned-mask dead-weight fusable-attention wrong-shapes training-dropout duplicated-head"
+    assert [finding["kind"] for finding in found["findings"]] == kinds.split()
+    assert command("inspect", path).stdout.rstrip().endswith(found["command"])
+
+    assert command(*shlex.split(found["command"])[1:]).exit_code == 0
+    mended = inspected(command, tmp_path / "my model_opset23.onnx")
+    assert (mended["findings"], mended["command"], mended["architecture"]) == ([], None, found["architecture"])
+
+
+def test_inspect_works_without_the_data_file(tmp_path, command):
+    path = saved(legacy_gpt2(), tmp_path / "gpt2.onnx", save_as_external_data=True, location="weights.bin")
+    (tmp_path / "weights.bin").unlink()
+    found = inspected(command, path)
+    assert "weights.bin" in found["findings"][0]["text"]
+    assert (found["architecture"]["name"], found["command"]) == ("GPT-2", None)
+
+
+@pytest.mark.interop
+def test_the_training_pipeline_example(tmp_path):
+    subprocess.run([sys.executable, ROOT / "examples/training_pipeline.py", tmp_path / "out.onnx"], check=True)
+    assert sum(node.op_type == "Attention" for node in onnx.load(tmp_path / "out.onnx").graph.node) == 2

@@ -1,0 +1,69 @@
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+from builders import floats, model, saved
+
+from onnx_gpt2_tools import RefusedError, transform
+from onnx_gpt2_tools.runtime import process
+
+ENDLESS = """(float[N, 64] x) => (float[N, 64] y) <bool go = {1}> {
+    y = Loop("", go, x) <body = b (int64 i, bool c, float[N, 64] a) => (bool d, float[N, 64] z) {
+        d = Identity(c) z = MatMul(a, w)
+    }>
+}"""
+PLAIN = "(float[N] x) => (float[N] y) { y = Neg(x) }"
+
+
+def test_a_model_that_never_ends_is_refused():
+    with pytest.raises(RefusedError, match="did not end"):
+        transform(model(ENDLESS, w=floats(64, 64)), "opset18", timeout=0.5)
+    assert transform(model(PLAIN), "opset18").report.verdict == "verified"
+
+
+def test_a_crash_of_the_runtime_is_an_error(monkeypatch):
+    call = process.Worker.call
+
+    def crash(self, method, *arguments, timeout):
+        if method == "run":
+            self._process.send_signal(signal.SIGSEGV)
+        return call(self, method, *arguments, timeout=timeout)
+
+    monkeypatch.setattr(process.Worker, "call", crash)
+    with pytest.raises(RefusedError, match="crashed ONNX Runtime"):
+        transform(model(PLAIN), "opset18")
+
+
+def test_a_model_that_asks_for_terabytes_is_refused():
+    greedy = (
+        "(float[N] x) => (float[] y) <int64[3] s = {100000, 100000, 100}> { c = ConstantOfShape(s) y = ReduceSum(c) }"
+    )
+    with pytest.raises(RefusedError, match="allocate"):
+        transform(model(greedy), "cleanup")
+
+
+def test_an_unknown_op_is_refused_with_the_ways_on():
+    proto = model("(float[N] x) => (float[N] y) { y = mine.Frobnicate(x) }", domains=', "mine" : 1')
+    with pytest.raises(RefusedError, match=r"(?s)Frobnicate.*--custom-ops.*--no-verify"):
+        transform(proto, "opset18")
+    assert transform(proto, "opset18", verify=False).report.verdict == "unverified"
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupt_leaves_nothing_behind(tmp_path, scratch, stop):
+    path = saved(model(ENDLESS, w=floats(64, 64)), tmp_path / "model.onnx")
+    words = [sys.executable, "-m", "onnx_gpt2_tools", "transform", path, "--passes", "opset18"]
+    with subprocess.Popen(
+        words,
+        stderr=subprocess.PIPE,
+        text=True,
+        env=os.environ | {"TMPDIR": str(scratch)},
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
+    ) as child:
+        next(line for line in child.stderr if "opset18" in line)
+        child.send_signal(stop)
+        assert "Traceback" not in child.stderr.read()
+    assert child.returncode == 128 + stop
+    assert (os.listdir(tmp_path), os.listdir(scratch)) == (["model.onnx"], [])
