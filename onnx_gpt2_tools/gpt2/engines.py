@@ -1,4 +1,4 @@
-"""Three ways to get logits: weights compiled for ONNX Runtime, weights in NumPy, and a model file run as it is."""
+"""What gives logits, and two such engines: weights in NumPy, and a model file run as it is."""
 
 from __future__ import annotations
 
@@ -11,11 +11,9 @@ import numpy as np
 
 from ..errors import RefusedError
 from .convention import Cache, Convention
-from .formats.onnx_writing import selective
 from .model import GPT2
-from .network import HIDDEN
 from .reference import Reference
-from .runners import Run, in_onnx_runtime
+from .runners import Run
 
 Tokens = Sequence[int]
 
@@ -31,8 +29,6 @@ class Limits:
 
 
 class Engine(ABC):
-    limits: Limits
-
     @abstractmethod
     def next_logits(self, tokens: Tokens, cache: Cache | None) -> tuple[np.ndarray, Cache | None]:
         """The logits that follow `tokens`. `cache` is from the last call, on the start of the same tokens."""
@@ -53,49 +49,8 @@ def _end_to_end(parts: Sequence[np.ndarray]) -> tuple[np.ndarray, list[np.ndarra
     return np.concatenate(parts), [np.r_[0, start:end] for start, end in pairwise(ends)]
 
 
-class Compiled(Engine):
-    def __init__(self, model: GPT2) -> None:
-        config = model.config
-        self.limits = Limits(config.vocabulary, config.context)
-        self._run = in_onnx_runtime(selective(model), "the weights")
-        self._slots = [f"{layer}.{kind}" for layer in range(config.layers) for kind in ("key", "value")]
-        self._empty = Cache(0, [np.zeros((1, config.heads, 0, config.head_width), np.float32)] * len(self._slots))
-
-    def _forward(
-        self, tokens: Tokens, positions: Tokens, visible: np.ndarray, rows: Tokens, cache: Cache
-    ) -> tuple[np.ndarray, Cache]:
-        feed = {f"past_key_values.{slot}": past for slot, past in zip(self._slots, cache.tensors)}
-        feed |= {"input_ids": np.array([tokens], np.int64), "position_ids": np.array([positions], np.int64)}
-        feed |= {"mask": np.where(visible, np.float32(0), np.float32(HIDDEN)), "rows": np.array(rows, np.int64)}
-        outputs = self._run(feed)
-        return outputs["logits"], Cache(visible.shape[1], [outputs[f"present.{slot}"] for slot in self._slots])
-
-    def next_logits(self, tokens: Tokens, cache: Cache | None) -> tuple[np.ndarray, Cache]:
-        cache = cache or self._empty
-        new = range(cache.length, len(tokens))
-        visible = np.tri(len(new), len(tokens), cache.length, bool)
-        logits, cache = self._forward(tokens[cache.length :], new, visible, [len(new) - 1], cache)
-        return logits[0], cache
-
-    def ending_logits(self, context: Tokens, endings: Sequence[Tokens]) -> tuple[np.ndarray, list[np.ndarray]]:
-        """One run over a tree of tokens, each of which sees only its ancestors. What endings share is run once."""
-        root = len(context) - 1
-        nodes = {(index - 1, token): index for index, token in enumerate(context)}  # by parent and token
-        paths = [[root] for _ in endings]
-        for path, ending in zip(paths, endings):
-            for token in ending[:-1]:
-                path.append(nodes.setdefault((path[-1], token), len(nodes)))
-        visible = np.eye(len(nodes), dtype=bool)
-        for (parent, _), index in nodes.items():
-            visible[index] |= visible[max(parent, 0)]
-        tokens = [token for _, token in nodes]
-        logits, _ = self._forward(tokens, visible.sum(axis=1) - 1, visible, range(root, len(nodes)), self._empty)
-        return logits, [np.array(path) - root for path in paths]
-
-
 class InNumPy(Engine):
     def __init__(self, model: GPT2) -> None:
-        self.limits = Limits(model.config.vocabulary, model.config.context)
         self._reference = Reference(model, keep=True)
 
     def next_logits(self, tokens: Tokens, cache: Cache | None) -> tuple[np.ndarray, Cache]:

@@ -46,10 +46,14 @@ class Sampling:
         if self.seed is not None and self.seed < 0:
             raise InputError(f"The seed must be 0 or more, not {self.seed}.")
 
+    @property
+    def greedy(self) -> bool:
+        return self.temperature == 0 or (self.temperature, self.top_k, self.top_p) == (None, None, None)
+
     def choose(self, logits: np.ndarray, random: np.random.Generator) -> int:
         if not np.isfinite(logits.max()):
             raise RefusedError("The model's logits are not finite. Its weights may hold NaN.")
-        if self.temperature == 0 or (self.temperature, self.top_k, self.top_p) == (None, None, None):
+        if self.greedy:
             return int(logits.argmax())
         candidates = np.argsort(-logits, kind="stable")[: self.top_k]
         with np.errstate(over="ignore"):
@@ -82,12 +86,13 @@ def generate(
     if not history:
         raise InputError("The prompt is empty, and the tokenizer has no end-of-text token to start from.")
     start, random = len(history), np.random.default_rng(seed)
-    count = _count_that_fits(model.engine.limits, start, tokens)
+    count = _count_that_fits(model.limits, start, tokens)
     skipped = len(model.tokenizer.decode(history))
     cache, text, shown, reason = None, "", 0, "length"
+    runner = model.engine(sampling.greedy)
     began = time.perf_counter()
     for _ in range(count):
-        logits, cache = model.engine.next_logits(history, cache)
+        logits, cache = runner.next_logits(history, cache)
         if (token := sampling.choose(logits, random)) in model.stop_tokens:
             reason = "end_of_text"
             break

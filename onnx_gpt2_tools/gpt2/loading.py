@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -18,10 +19,12 @@ from ..storage.snapshot import Snapshot
 from ..text import listing
 from ..verification.randomness import inventory
 from . import tokenizer as tokenizers
+from .compiled import Compiled, CompiledForGreedy
 from .convention import Convention
-from .engines import AsItIs, Compiled, Engine, InNumPy, Limits
+from .engines import AsItIs, Engine, InNumPy, Limits
 from .formats import sources
 from .formats.onnx_roles import trace
+from .model import GPT2
 from .runners import Arrays, in_litert, in_onnx_runtime
 
 Notify = Callable[[str], None]
@@ -32,7 +35,8 @@ ENGINES = ("auto", "numpy")
 class LanguageModel:
     """Pass one to `generate` or `hellaswag` in place of a source, to load the model only once."""
 
-    engine: Engine
+    engine: Callable[[bool], Engine]  # given whether only the likeliest token matters
+    limits: Limits
     tokenizer: tokenizers.Tokenizer
     stop_tokens: frozenset[int]
 
@@ -51,14 +55,15 @@ def load(
     found = sources.recognise(source)
     files = found.tokenizer() if tokenizer is None else tokenizers.named(tokenizer)
     declared = None
-    runner: Engine
     if engine == "auto" and found.format in ("onnx", "tflite"):
-        runner = _onnx_file(found.place) if found.format == "onnx" else _tflite_file(Path(found.place))
+        file = _onnx_file(found.place) if found.format == "onnx" else _tflite_file(Path(found.place))
+        limits, start = file.limits, _always(file)
     else:
         model = found.weights()
         declared = model.hf_generation.get("eos_token_id", model.hf_config.get("eos_token_id"))
-        runner = InNumPy(model) if engine == "numpy" else Compiled(model)
-    vocabulary = runner.limits.vocabulary
+        limits = Limits(model.config.vocabulary, model.config.context)
+        start = _always(InNumPy(model)) if engine == "numpy" else _compiler(model)
+    vocabulary = limits.vocabulary
     if not files:
         if vocabulary not in tokenizers.GPT2_VOCABULARY:
             raise InputError(
@@ -70,7 +75,17 @@ def load(
         files = tokenizers.named(f"hf://{tokenizers.GPT2_ON_HUB}")
     text = tokenizers.Tokenizer(files, vocabulary)
     stops = [text.end_of_text, *(declared if isinstance(declared, list) else [declared])]
-    return LanguageModel(runner, text, frozenset(each for each in stops if type(each) is int and each < vocabulary))
+    known = frozenset(each for each in stops if type(each) is int and each < vocabulary)
+    return LanguageModel(start, limits, text, known)
+
+
+def _always(engine: Engine) -> Callable[[bool], Engine]:
+    return lambda _: engine
+
+
+def _compiler(model: GPT2) -> Callable[[bool], Engine]:
+    """Each form holds a copy of the weights, so only the last one asked for is kept."""
+    return lru_cache(1)(lambda greedy: CompiledForGreedy(model) if greedy else Compiled(model))
 
 
 def _onnx_file(source: PathLike) -> AsItIs:

@@ -73,11 +73,12 @@ def hellaswag(
         raise InputError(f"The limit must be 1 or more, not {limit}.")
     rows = read_rows(Path(data), limit)
     model = load(source, tokenizer, engine, notify)
+    runner = model.engine(False)
     began = time.perf_counter()
     questions = [_question(row, rule, model) for row in rows]
     score = Score(rule)
     for row, question in zip(rows, questions):
-        summed = losses(model.engine, question)
+        summed = losses(runner, question)
         normalised = [loss / length if length else math.inf for loss, length in zip(summed, question.lengths)]
         score.lines.append(row.line)
         score.labels.append(row.label)
@@ -96,7 +97,7 @@ def _question(row: Row, rule: str, model: LanguageModel) -> Question:
         except InputError as error:
             raise row.fault(str(error).rstrip(".")) from error
 
-    question, limits = RULES[rule](row, encode), model.engine.limits
+    question, limits = RULES[rule](row, encode), model.limits
     if not question.context:
         raise row.fault("its context is empty")
     needed = len(question.context) + max(map(len, question.endings)) - 1

@@ -15,6 +15,7 @@ from tokenizers import ByteLevelBPETokenizer
 from onnx_gpt2_tools import InputError, RefusedError
 from onnx_gpt2_tools.cli import cli
 from onnx_gpt2_tools.gpt2 import LanguageModel, convert, generate, hellaswag, hub, load, read
+from onnx_gpt2_tools.gpt2.compiled import CompiledForGreedy
 from onnx_gpt2_tools.gpt2.engines import Engine, Limits
 from onnx_gpt2_tools.gpt2.generation import Sampling
 from onnx_gpt2_tools.gpt2.hellaswag_rows import RULES, Question, Row
@@ -66,18 +67,18 @@ def scripted(hf, text, then=()):
     script = iter([*real.tokenizer.encode(text), *then])
 
     class Scripted(Engine):
-        limits, ending_logits = Limits(len(tiny.VOCABULARY), None), None
+        ending_logits = None
 
         def next_logits(self, tokens, cache):
             return np.eye(len(tiny.VOCABULARY))[next(script)], None
 
-    return LanguageModel(Scripted(), real.tokenizer, real.stop_tokens)
+    return LanguageModel(lambda _: Scripted(), Limits(len(tiny.VOCABULARY), None), real.tokenizer, real.stop_tokens)
 
 
 def test_every_calling_convention_generates_the_same(model, logits):
     tokens, cache = model.tokenizer.encode(PROMPT), None
     for _ in range(10):
-        got, cache = model.engine.next_logits(tokens, cache)
+        got, cache = model.engine(False).next_logits(tokens, cache)
         np.testing.assert_allclose(got, logits(tokens)[-1], atol=1e-4)
         tokens.append(int(got.argmax()))
     assert generate(model, PROMPT, 10).token_ids == tokens[-10:]
@@ -90,7 +91,25 @@ def test_every_calling_convention_scores_the_same(model, logits):
         endings = [random.integers(3, size=random.integers(longest + 1)).tolist() for _ in range(4)]
         chances = [softmax(logits(context + each))[len(context) - 1 :][range(len(each)), each] for each in endings]
         wanted = [-np.log(each).sum() if len(each) else math.inf for each in chances]
-        np.testing.assert_allclose(losses(model.engine, Question(context, endings, [])), wanted, atol=1e-3)
+        np.testing.assert_allclose(losses(model.engine(False), Question(context, endings, [])), wanted, atol=1e-3)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_the_int8_shortlist_never_loses_the_likeliest_token(tmp_path, seed):
+    random = np.random.default_rng(seed)
+    weights = tiny.arrays(1, [4, 16, 128][seed % 3], vocabulary=3000, seed=seed)
+    # Near twins, which int8 cannot tell apart, in rows and columns of very different sizes.
+    table = weights["wte.weight"] * random.lognormal(size=(3000, 1))
+    weights["wte.weight"][:] = np.repeat(table[:300], 10, axis=0) + 1e-3 * table
+    weights["ln_f.weight"] *= random.lognormal(sigma=2, size=weights["ln_f.weight"].shape)
+    model = read(tiny.write_hf(tmp_path / "hf", weights))
+    engine, reference, kept = CompiledForGreedy(model), Reference(model), []
+    for tokens in random.integers(3000, size=(60, 1, 3)):
+        got, wanted = engine.next_logits(tokens[0].tolist(), None)[0], reference.logits(tokens)[0, -1]
+        kept.append(shortlist := np.isfinite(got))
+        assert shortlist[wanted.argmax()]
+        np.testing.assert_allclose(got[shortlist], wanted[shortlist], rtol=1e-4)
+    assert np.mean(kept) < 0.1
 
 
 def test_the_reference_stays_in_float32(logits):
@@ -207,7 +226,7 @@ def test_scores_and_both_forms_of_the_data(tmp_path, hf):
     model, rows = load(hf), tiny.rows(12)
     score = hellaswag(model, tiny.write_rows(tmp_path / "a.jsonl", rows), "llm.c")
     questions = [RULES["llm.c"](Row(tmp_path, 1, row), model.tokenizer.encode) for row in rows]
-    summed = np.array([losses(model.engine, each) for each in questions])
+    summed = np.array([losses(model.engine(False), each) for each in questions])
     right = (summed / [each.lengths for each in questions]).argmin(1) == score.labels
     assert score.raw_choices == summed.argmin(1).tolist() != score.choices
     assert score.to_dict()["acc_norm"] == right.mean()

@@ -10,21 +10,21 @@ import onnx_ir as ir
 
 from ...errors import InputError
 from ...storage import bridge, writing
-from ...storage.snapshot import Snapshot, belongs_on_disk
+from ...storage.snapshot import belongs_on_disk
 from ...weights.arrays import shape_of
 from ..model import GPT2
 from ..network import HIDDEN, Network
 
 OPSET, OLDEST_OPSET = 23, 11
-_FLOAT, _INT = ir.DataType.FLOAT, ir.DataType.INT64
+FLOAT, INT = ir.DataType.FLOAT, ir.DataType.INT64
 
 
-class _Graph(Network[ir.Value]):
+class Graph(Network[ir.Value]):
     def __init__(self, model: GPT2, cache: bool) -> None:
         super().__init__(model)
         self.graph = ir.Graph([], [], nodes=[], opset_imports={"": OPSET}, name="gpt2")
         self._cache = cache
-        self._total = "past_sequence_length + sequence_length" if cache else "sequence_length"
+        self.total = "past_sequence_length + sequence_length" if cache else "sequence_length"
         self._constants: dict[str, ir.Value] = {}
 
     def input(self, name: str, dtype: ir.DataType, *dims: int | str) -> ir.Value:
@@ -32,7 +32,7 @@ class _Graph(Network[ir.Value]):
         return self.graph.inputs[-1]
 
     def output(self, value: ir.Value, name: str, *dims: int | str, first: bool = False) -> None:
-        value.name, value.dtype, value.shape = name, _FLOAT, ir.Shape(dims)
+        value.name, value.dtype, value.shape = name, FLOAT, ir.Shape(dims)
         self.graph.outputs.insert(0 if first else len(self.graph.outputs), value)
 
     def nodes(self, kind: str, inputs: list[Any], outputs: int = 1, **attributes: Any) -> list[ir.Value]:
@@ -46,6 +46,8 @@ class _Graph(Network[ir.Value]):
         return self.nodes(kind, [*inputs], **attributes)[0]
 
     def _constant(self, value: Any) -> ir.Value:
+        if isinstance(value, np.ndarray):
+            return self._initializer(f"array_{len(self.graph.initializers)}", ir.Tensor(value))
         if repr(value) not in self._constants:
             tensor = ir.Tensor(np.array(value, np.float32 if isinstance(value, float) else np.int64))
             self._constants[repr(value)] = self._initializer(f"const_{len(self._constants)}", tensor)
@@ -61,10 +63,10 @@ class _Graph(Network[ir.Value]):
         if spelled in self.graph.initializers:
             return self.graph.initializers[spelled]
         tensor, shape = self.model.weights[name], shape_of(self.model.weights[name])
-        if isinstance(tensor, bridge.StoredTensor) and tensor.dtype == _FLOAT and belongs_on_disk(_FLOAT, [*shape]):
-            return self._initializer(spelled, bridge.StoredTensor(tensor.stored, _FLOAT, shape))
+        if isinstance(tensor, bridge.StoredTensor) and tensor.dtype == FLOAT and belongs_on_disk(FLOAT, [*shape]):
+            return self._initializer(spelled, bridge.StoredTensor(tensor.stored, FLOAT, shape))
         return self._initializer(
-            spelled, ir.LazyTensor(lambda: ir.Tensor(self.model.array(name)), _FLOAT, ir.Shape(shape))
+            spelled, ir.LazyTensor(lambda: ir.Tensor(self.model.array(name)), FLOAT, ir.Shape(shape))
         )
 
     def embed(self, table: str, indices: ir.Value) -> ir.Value:
@@ -86,11 +88,11 @@ class _Graph(Network[ir.Value]):
         kinds = ("key", "value") if self._cache else ()
         for kind in kinds:
             dims = ("batch_size", config.heads, "past_sequence_length", config.head_width)
-            inputs.append(self.input(f"past_key_values.{layer}.{kind}", _FLOAT, *dims))
+            inputs.append(self.input(f"past_key_values.{layer}.{kind}", FLOAT, *dims))
         heads = {"q_num_heads": config.heads, "kv_num_heads": config.heads}
         mixed, *present = self.nodes("Attention", inputs, 1 + len(kinds), scale=config.scale(layer), **heads)
         for kind, value in zip(kinds, present):
-            self.output(value, f"present.{layer}.{kind}", "batch_size", config.heads, self._total, config.head_width)
+            self.output(value, f"present.{layer}.{kind}", "batch_size", config.heads, self.total, config.head_width)
         return mixed
 
     def head(self, x: ir.Value) -> ir.Value:
@@ -101,12 +103,12 @@ class _Graph(Network[ir.Value]):
         return ir.Model(self.graph, ir_version=11, producer_name="onnx-gpt2-tools")
 
 
-class _Portable(_Graph):
+class _Portable(Graph):
     def __init__(self, model: GPT2, cache: bool) -> None:
         super().__init__(model, cache)
-        tokens = self.input("input_ids", _INT, "batch_size", "sequence_length")
-        padding = self.input("attention_mask", _INT, "batch_size", self._total)
-        positions = self.input("position_ids", _INT, "batch_size", "sequence_length")
+        tokens = self.input("input_ids", INT, "batch_size", "sequence_length")
+        padding = self.input("attention_mask", INT, "batch_size", self.total)
+        positions = self.input("position_ids", INT, "batch_size", "sequence_length")
         shape = self.op("Shape", tokens)
         # Causality goes into the mask: runtimes disagree on where `is_causal` puts the diagonal when there is a past.
         total = self.op("Gather", self.op("Shape", padding), 1)
@@ -116,23 +118,6 @@ class _Portable(_Graph):
         logits = self.logits(tokens, positions, self.op("Where", self.op("Or", future, padded), HIDDEN, 0.0))
         logits = self.op("Reshape", logits, self.op("Concat", shape, [self.config.vocabulary], axis=0))
         self.output(logits, "logits", "batch_size", "sequence_length", self.config.vocabulary, first=True)
-
-
-class _Selective(_Graph):
-    def __init__(self, model: GPT2) -> None:
-        super().__init__(model, cache=True)
-        tokens, positions = (self.input(name, _INT, 1, "sequence_length") for name in ("input_ids", "position_ids"))
-        mask = self.input("mask", _FLOAT, "sequence_length", self._total)
-        self._rows = self.input("rows", _INT, "rows")
-        self.output(self.logits(tokens, positions, mask), "logits", "rows", self.config.vocabulary, first=True)
-
-    def head(self, x: ir.Value) -> ir.Value:
-        return super().head(self.op("Gather", x, self._rows, axis=1))
-
-
-def selective(model: GPT2) -> Snapshot:
-    """The network for our own use: it takes any additive `mask`, and gives logits for the tokens in `rows` alone."""
-    return bridge.from_ir(_Selective(model).finish())
 
 
 def check(opset: int) -> None:

@@ -16,14 +16,13 @@ from ...storage.datafile import ALIGNMENT
 from ...text import byte_size
 from ...weights.arrays import blocks, shape_of
 from ...weights.files import optional
+from ..int8 import outliers, rounded, without
 from ..model import GPT2, description
 from ..network import HIDDEN, SpelledOut
 
 IDENTIFIER, METADATA = b"TFL3", "gpt2"
 MAX_BYTES = 2**31 - 1
 _GRAPH_BYTES = 1 << 20  # ample for all but the tensors
-_STEPS = 127
-_COLUMNS_PER_OUTLIER = 64
 _OP_VERSIONS = {"GATHER": 2, "FULLY_CONNECTED": 5}  # for int8, and for keeping dims
 
 
@@ -34,8 +33,8 @@ def check(model: GPT2, length: int, int8: bool) -> None:
     def size(matrix_bytes: int) -> int:
         shapes = map(shape_of, model.weights.values())
         weights = sum(4 * s[0] if len(s) == 1 else matrix_bytes * s[0] * s[1] + 16 * max(s) for s in shapes)
-        outliers = 4 * model.config.vocabulary * model.config.width // _COLUMNS_PER_OUTLIER if matrix_bytes == 1 else 0
-        return weights + outliers + 4 * length**2 + _GRAPH_BYTES
+        in_float = 4 * model.config.vocabulary * len(outliers(model)) if matrix_bytes == 1 else 0
+        return weights + in_float + 4 * length**2 + _GRAPH_BYTES
 
     if (needed := size(1 if int8 else 4)) > MAX_BYTES:
         remedy = f" With --int8 it takes {byte_size(size(1))}." if size(1) <= MAX_BYTES else ""
@@ -49,22 +48,6 @@ def is_kernel(name: str) -> bool:
 
 def stored(model: GPT2, name: str) -> np.ndarray:
     return model.array(name).T if is_kernel(name) else model.array(name)
-
-
-def scales(matrix: np.ndarray) -> np.ndarray:
-    """The int8 step of each row."""
-    largest = np.maximum(matrix.max(axis=1), -matrix.min(axis=1))
-    if not np.isfinite(largest).all():
-        raise RefusedError("The weights are not all finite, so int8 cannot hold them.")
-    return np.maximum(largest / _STEPS, np.finfo(np.float32).tiny)
-
-
-def quantised(matrix: np.ndarray) -> np.ndarray:
-    result, steps = np.empty(matrix.shape, np.int8), scales(matrix)[:, None]
-    for start in range(0, len(matrix), 1024):
-        rows = slice(start, start + 1024)
-        result[rows] = np.rint(matrix[rows] / steps[rows])
-    return result
 
 
 class _Tensor(NamedTuple):
@@ -139,8 +122,8 @@ class _Graph(SpelledOut[_Tensor]):
         if name not in self._known:
             shape = shape_of(self.model.weights[name])[:: -1 if is_kernel(name) else 1]
             if self._int8 and len(shape) == 2:
-                self._known[name] = self._tensor(name, shape, "INT8", lambda: quantised(stored(self.model, name)))
-                steps = scales(stored(self.model, name))
+                values, steps = rounded(stored(self.model, name))
+                self._known[name] = self._tensor(name, shape, "INT8", lambda: values)
                 zeros = np.zeros(len(steps), np.int64)
                 self.tensors[-1].quantization = self.schema.QuantizationParametersT(scale=steps, zeroPoint=zeros)
             else:
@@ -152,7 +135,8 @@ class _Graph(SpelledOut[_Tensor]):
         if not self._int8:
             return self._node("GATHER", [self.weight(table), indices], shape, Gather={})[0]
         [rows] = self._node("GATHER", [self.weight(table), indices], shape, dtype="INT8", Gather={})
-        [steps] = self._node("GATHER", [scales(self.model.array(table))[:, None], indices], (*shape[:2], 1), Gather={})
+        scales = self.tensors[self.weight(table).number].quantization.scale
+        [steps] = self._node("GATHER", [scales[:, None], indices], (*shape[:2], 1), Gather={})
         return self.op("Mul", self._node("CAST", [rows], shape)[0], steps)
 
     def _fully_connected(self, x: _Tensor, matrix: _Tensor, bias: _Tensor) -> _Tensor:
@@ -165,16 +149,13 @@ class _Graph(SpelledOut[_Tensor]):
         return self._fully_connected(x, self.weight(f"{name}.weight"), self.weight(f"{name}.bias"))
 
     def head(self, x: _Tensor) -> _Tensor:
-        width = self.config.width
-        if not self._int8 or width < _COLUMNS_PER_OUTLIER:
-            return self._fully_connected(x, self.weight(self.model.head), _NO_BIAS)
-        # The last norm makes a few columns a hundred times larger than the rest. In int8 they would drown the others,
-        # so their share of the product is taken in float.
-        outliers = np.argsort(-np.abs(self.model.array("ln_f.weight")))[: width // _COLUMNS_PER_OUTLIER]
-        others = self.op("Mul", x, self._constant(np.isin(np.arange(width), outliers, invert=True).astype(float)))
-        [large] = self._node("GATHER", [x, outliers], (*x.shape[:2], len(outliers)), Gather={"axis": 2})
-        exact = self._fully_connected(large, self._constant(self.model.array(self.model.head)[:, outliers]), _NO_BIAS)
-        return self.op("Add", self._fully_connected(others, self.weight(self.model.head), _NO_BIAS), exact)
+        matrix, columns = self.weight(self.model.head), outliers(self.model)
+        if not self._int8 or not columns.size:
+            return self._fully_connected(x, matrix, _NO_BIAS)
+        others = self.op("Mul", x, self._constant(without(columns, self.config.width)))
+        [large] = self._node("GATHER", [x, columns], (*x.shape[:2], len(columns)), Gather={"axis": 2})
+        exact = self._fully_connected(large, self._constant(self.model.array(self.model.head)[:, columns]), _NO_BIAS)
+        return self.op("Add", self._fully_connected(others, matrix, _NO_BIAS), exact)
 
     def gelu(self, x: _Tensor, approximate: bool) -> _Tensor:
         return self._node("GELU", [x], x.shape, Gelu={"approximate": approximate})[0]
