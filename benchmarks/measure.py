@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import statistics
 import subprocess
 import sys
@@ -10,6 +11,10 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+
+from onnx_gpt2_tools.runtime.process import NO_TELEMETRY
+
+os.environ.update(NO_TELEMETRY)  # for the peers too
 
 TOOL = [sys.executable, "-m", "onnx_gpt2_tools"]
 Command = Sequence[object]

@@ -17,6 +17,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
+import measure  # noqa: F401 (switches ONNX Runtime's telemetry off)
 import numpy as np
 import onnx
 import onnxruntime as ort

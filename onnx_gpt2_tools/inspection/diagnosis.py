@@ -50,7 +50,10 @@ def diagnose(snapshot: Snapshot, damage: list[str]) -> list[Finding]:
         return [*findings, Finding("damaged", f"It cannot run: {error}.")]
     checks = [_operators, _mask, _dead_weight, _attention, _declared_shapes]
     for check in checks + ([] if damage else [_training_dropout, _duplicated_head]):
-        findings += check(snapshot)
+        try:
+            findings += list(check(snapshot))
+        except (ValueError, IndexError, TypeError) as error:
+            findings.append(Finding("damaged", f"Part of the graph is malformed, and was not examined: {error}"))
     return findings
 
 

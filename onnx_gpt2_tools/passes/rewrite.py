@@ -12,7 +12,7 @@ import onnx_ir as ir
 from ..errors import InputError
 from ..graph.editor import Editor, require_ir_version
 from ..graph.shapes import Shapes
-from ..graph.values import is_op, opset, walk
+from ..graph.values import constant, is_op, opset, walk
 from ..promise import Promise
 from ..text import listing, suggestion
 from .base import Log, Pass
@@ -39,6 +39,15 @@ class Workspace:
         self.editor.replace(node, *values)
         self.editor.remove_if_unused(*inputs)
         self.log.changed(change)
+
+    def make_range_bounds_scalar(self) -> None:
+        """Range runs on one-value vectors, but shape inference rejects them once they are constant."""
+        for node in self.nodes("Range"):
+            for index, value in enumerate(node.inputs):
+                if (bound := constant(value)) is not None and bound.shape == (1,):
+                    node.replace_input_with(index, self.editor.constant(bound.reshape(()), node))
+                    self.editor.remove_if_unused(value)
+                    self.log.changed("Range bound made a scalar")
 
 
 class Rewrite(Pass):

@@ -186,6 +186,8 @@ def _attach(proto: onnx.ModelProto, find: Callable[[onnx.TensorProto], Range], l
 
 def _check_declaration(tensor: onnx.TensorProto, label: str) -> None:
     shape = [*tensor.dims]
+    if isinstance(tensor.name, bytes):  # as protobuf hands over a string that is not UTF-8
+        raise InputError(f"{label}: the tensor name {tensor.name!r} is not UTF-8.")
     if tensor.data_type not in protos.BIT_WIDTHS:
         raise InputError(f"{label}: tensor {tensor.name!r} has the unknown data type {tensor.data_type}.")
     if len(shape) > MAX_RANK or min(shape, default=0) < 0 or math.prod(filter(None, shape)) > MAX_TENSOR_VALUES:

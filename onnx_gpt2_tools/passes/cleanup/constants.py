@@ -35,6 +35,7 @@ class FoldConstants(Rewrite):
         for node in space.nodes():
             folder.consider(node)
         folder.flush()
+        space.make_range_bounds_scalar()
 
 
 class _Folder:

@@ -26,6 +26,7 @@ class FoldShapes(Rewrite):
     def rewrite(self, space: Workspace) -> None:
         space.shapes.analyse_all()  # before any edit, while the graph still shows why dims are equal
         _Sweep(space).visit(space.model.graph, ChainMap())
+        space.make_range_bounds_scalar()
 
 
 class _Sweep:
