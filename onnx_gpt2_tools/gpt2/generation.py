@@ -55,7 +55,7 @@ class Sampling:
             raise RefusedError("The model's logits are not finite. Its weights may hold NaN.")
         if self.greedy:
             return int(logits.argmax())
-        candidates = np.argsort(-logits, kind="stable")[: self.top_k]
+        candidates = np.argsort(-logits)[: self.top_k]
         with np.errstate(over="ignore"):
             chances = softmax((logits[candidates] - logits.max()).astype(np.float64) / (self.temperature or 1))
         if self.top_p is not None:  # the fewest tokens that reach top_p together

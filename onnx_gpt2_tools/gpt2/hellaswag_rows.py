@@ -56,7 +56,7 @@ def read_rows(path: Path, limit: int | None = None) -> list[Row]:
             if len(rows) == limit:
                 break
             if line.strip():
-                rows.append(row := Row(path, number, parse_object(line, f"{path}, line {number},")))
+                rows.append(row := Row(path, number, parse_object(line, f"{path}, line {number}")))
                 _ = row.endings, row.label  # a bad row fails now, and not hours into the run
     if not rows:
         raise InputError(f"{path} holds no rows.")

@@ -33,10 +33,12 @@ def download(repo: str, patterns: Iterable[str]) -> Path:
     client = optional("huggingface_hub", "hub")
 
     class SlowOnly(optional("huggingface_hub.utils", "hub").tqdm):  # type: ignore[misc]
-        """Files that are already in the cache need no progress bar."""
+        """A bar only on a terminal, and not for files that are already in the cache."""
 
         def __init__(self, *arguments: Any, **options: Any) -> None:
-            super().__init__(*arguments, **options | {"delay": 2, "leave": False})
+            super().__init__(
+                *arguments, **options | {"delay": 2, "leave": False, "disable": options.get("disable") or None}
+            )
 
     try:
         return Path(client.snapshot_download(repo, allow_patterns=list(patterns), tqdm_class=SlowOnly))

@@ -15,7 +15,7 @@ import onnx_ir as ir
 from ..errors import InputError, RefusedError
 from ..text import listing
 from ..weights.arrays import same_bits, shape_of
-from ..weights.files import brief
+from ..weights.files import brief, is_count
 
 Weights = dict[str, ir.TensorProtocol]
 TOKENS, POSITIONS, HEAD = "wte.weight", "wpe.weight", "lm_head.weight"
@@ -145,7 +145,7 @@ def count_in(settings: Mapping[str, Any], key: str, where: object) -> int:
     if key not in settings:
         raise InputError(f"{where} lacks {key!r}. It has {listing(map(brief, settings), 8) or 'no keys'}.")
     value = settings[key]
-    if type(value) not in (int, float) or not 0 < value < 2**31 or value % 1:
+    if not is_count(value) or not 0 < value < 2**31:
         raise InputError(f"{where} gives {key} as {brief(value)}, which is not a positive whole number.")
     return int(value)
 

@@ -62,6 +62,10 @@ def parse_object(data: bytes | memoryview, where: object) -> dict[str, Any]:
         found = json.loads(bytes(data), object_pairs_hook=_without_repeats)
     except RecursionError:
         raise InputError(f"{where} nests its JSON too deeply.") from None
+    except json.JSONDecodeError as error:
+        line = f"line {error.lineno}, " if "\n" in error.doc.strip() else ""
+        found = brief(error.doc[error.pos : error.pos + 20]) if error.doc[error.pos :].strip() else "its end"
+        raise InputError(f"{where} is not valid JSON: {error.msg} ({line}column {error.colno}, at {found}).") from error
     except ValueError as error:
         raise InputError(f"{where} is not valid JSON: {error}.") from error
     if not isinstance(found, dict):
@@ -73,9 +77,14 @@ def read_object(path: Path) -> dict[str, Any]:
     return parse_object(memoryview(open_file(path).data), path)
 
 
+def is_count(value: Any) -> bool:
+    """Some JSON writers put a point after every number."""
+    return type(value) in (int, float) and value >= 0 and value % 1 == 0
+
+
 def checked_shape(shape: object, where: object) -> tuple[int, ...]:
-    if not isinstance(shape, list | tuple) or not all(type(size) is int and size >= 0 for size in shape):
+    if not isinstance(shape, list | tuple) or not all(map(is_count, shape)):
         raise InputError(f"{where} has the shape {brief(shape)}, which is not a list of sizes.")
     if len(shape) > MAX_RANK or math.prod(filter(None, shape)) > MAX_TENSOR_VALUES:
         raise InputError(f"{where} has the shape {brief(shape)}, past the limit of {MAX_RANK} dims and 2^40 values.")
-    return tuple(shape)
+    return tuple(map(int, shape))

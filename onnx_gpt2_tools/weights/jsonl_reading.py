@@ -152,8 +152,8 @@ def _whole_number(item: Any) -> int:
 
 def _restore_nans(array: np.ndarray, patterns: object) -> None:
     places = np.asarray(array != array)
-    if not isinstance(patterns, list) or len(patterns) != places.sum() or array.dtype.kind == "O":
-        raise ValueError('"nan_bits" should have one entry for each NaN')
+    if not isinstance(patterns, list) or len(patterns) not in (1, places.sum()) or array.dtype.kind == "O":
+        raise ValueError('"nan_bits" should have one entry, or one for each NaN')
     bits = np.array([int(str(pattern), 16) for pattern in patterns], f"u{array.itemsize}")
     with np.errstate(invalid="ignore"):
         if not np.isnan(bits.view(array.dtype)).all():

@@ -56,12 +56,14 @@ def _line(name: str, tensor: ir.TensorProtocol) -> Iterator[tuple[bytes | memory
 
 
 def _unusual_nans(array: np.ndarray) -> list[str]:
-    """The bits of each NaN in order, unless the word "NaN" alone brings them all back."""
+    """The bits of each NaN in order, or once if all are alike, unless the word "NaN" alone brings them back."""
     unsigned = f"u{array.itemsize}"
     with np.errstate(invalid="ignore"):
         parts = [values[values != values].view(unsigned) for values in (b.view(array.dtype) for b in blocks(array))]
-    usual = cast(np.array(np.nan), array.dtype).view(unsigned)
-    return [f"{bits:x}" for part in parts for bits in part] if any((part != usual).any() for part in parts) else []
+    bits = np.concatenate(parts) if parts else np.empty(0, unsigned)
+    if np.all(bits == cast(np.array(np.nan), array.dtype).view(unsigned)):
+        return []
+    return [f"{each:x}" for each in (bits[:1] if np.all(bits == bits[0]) else bits)]
 
 
 def _nested(array: np.ndarray) -> Iterator[tuple[bytes | memoryview, int]]:

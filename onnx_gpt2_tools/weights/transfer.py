@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import fnmatch
+import unicodedata
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -73,7 +74,11 @@ def inject(model: PathLike, weights: PathLike, output: PathLike) -> Injection:
     places: dict[str, tuple[int, int]] = {}
     seen: set[str] = set()
     problems: list[str] = []
-    for name, new in _read(source, old):
+    # An accent is one character or two, depending on where the file was saved.
+    spellings = {unicodedata.normalize(form, name): name for name in old for form in ("NFC", "NFD")}
+    spellings |= {name: name for name in old}
+    for spelled, new in _read(source, {spelled: old[name] for spelled, name in spellings.items()}):
+        name = spellings.get(spelled, spelled)
         if name not in old:
             hint = suggestion(name, old) if len(problems) < _MAX_SUGGESTIONS else ""
             problems.append(f"{name!r} is not in the model.{hint}")

@@ -165,6 +165,16 @@ def test_key_and_value_alone_as_people_save_them(small, tiny_pieces):
     assert (arrays["n"].dtype, arrays["n"].tolist(), arrays["b"].tolist()) == (np.int64, [3], [7, 8])
 
 
+def test_a_diverged_tensor_names_its_nan_once(tmp_path):
+    round_trip(tmp_path, {"w": np.full(5000, 0xFFC00000, np.uint32).view(np.float32)}, ".jsonl")
+    assert json.loads((tmp_path / "w.jsonl").read_text())["nan_bits"] == ["ffc00000"]
+
+
+def test_decomposed_accents_and_sizes_with_a_point(tmp_path):
+    model = save(tmp_path / "m.onnx", {"\xe9": np.float32([1])})
+    assert inject_text(model, '{"key": "e\u0301", "shape": [1.0], "value": [2]}')["\xe9"] == 2
+
+
 def test_all_faults_are_listed_and_nothing_is_written(small):
     lines = [{"key": "ww", "value": 1}, {"key": "w", "value": [1]}, *[{"key": "b", "value": [1, 2]}] * 2]
     lines.append({"key": "n", "dtype": "float32", "value": [0.5]})
