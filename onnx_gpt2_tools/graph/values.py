@@ -9,6 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ..storage import bridge, protos
+from ..storage.bridge import subgraphs as subgraphs
 from .inference import declared_types, infer
 
 _SCALAR_CONSTANTS = {
@@ -26,16 +27,6 @@ def opset(model: ir.Model) -> int:
 def roots(model: ir.Model) -> list[ir.Graph]:
     """The main graph and the body of each local function."""
     return [model.graph, *(function.graph for function in model.functions.values())]
-
-
-def subgraphs(node: ir.Node) -> list[ir.Graph]:
-    found: list[ir.Graph] = []
-    for attribute in node.attributes.values():
-        if attribute.type == ir.AttributeType.GRAPH and not attribute.is_ref():
-            found.append(attribute.value)
-        elif attribute.type == ir.AttributeType.GRAPHS and not attribute.is_ref():
-            found += attribute.value
-    return found
 
 
 def walk(graph: ir.Graph) -> Iterator[ir.Node]:

@@ -17,7 +17,7 @@ import onnx_ir as ir
 
 from ..errors import InputError, RefusedError
 from . import protos
-from .datafile import Range, Spill
+from .datafile import DataFile, Range, Spill
 from .reading import adopt
 from .snapshot import Origin, Snapshot, as_array, belongs_on_disk
 
@@ -73,12 +73,11 @@ def to_ir(snapshot: Snapshot) -> ir.Model:
 
 def from_ir(model: ir.Model) -> Snapshot:
     """A sorted snapshot of a model of our own, whose large tensors are moved to disk on the way."""
-    _spill_large_tensors(model)
+    files = _move_to_disk(model)
     _rename_shadowing_values(model)
     proto = _serialise(model)
     protos.sort(proto)
-    stored = [tensor.stored.file for _, tensor in _tensor_slots(model) if isinstance(tensor, StoredTensor)]
-    return Snapshot(proto, {file.location: file for file in stored}, model.meta.get(_ORIGIN, Origin()))
+    return Snapshot(proto, {file.location: file for file in files}, model.meta.get(_ORIGIN, Origin()))
 
 
 def adopt_ir(model: ir.Model) -> Snapshot:
@@ -101,31 +100,42 @@ def _root_cause(error: BaseException) -> BaseException:
     return _root_cause(error.__cause__) if error.__cause__ else error
 
 
-def _tensor_slots(model: ir.Model) -> Iterator[tuple[ir.Value | tuple[ir.Node, str], ir.TensorProtocol]]:
+def subgraphs(node: ir.Node) -> list[ir.Graph]:
+    return _held(node, ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS)
+
+
+def _held(node: ir.Node, one: ir.AttributeType, several: ir.AttributeType) -> list[Any]:
+    found = []
+    for attribute in node.attributes.data.values():  # the dict itself is several times faster than its wrapper
+        kind = attribute.type
+        if (kind is one or kind is several) and not attribute.is_ref():
+            found += [attribute.value] if kind is one else attribute.value
+    return found
+
+
+def _tensor_slots(model: ir.Model) -> list[tuple[ir.Value | ir.Node, ir.TensorProtocol]]:
+    """Each tensor, with the initializer or the node that holds it."""
+    slots: list[tuple[ir.Value | ir.Node, ir.TensorProtocol]] = []
     pending = [model.graph, *(function.graph for function in model.functions.values())]
-    while pending:
-        graph = pending.pop()
-        yield from (
-            (value, value.const_value) for value in graph.initializers.values() if value.const_value is not None
-        )
+    for graph in pending:
+        slots += [(value, value.const_value) for value in graph.initializers.values() if value.const_value is not None]
         for node in graph:
-            for name, attribute in list(node.attributes.items()):
-                kind = None if attribute.is_ref() else attribute.type
-                values = attribute.value if kind in (ir.AttributeType.TENSORS, ir.AttributeType.GRAPHS) else None
-                if kind in (ir.AttributeType.TENSOR, ir.AttributeType.TENSORS):
-                    yield from (((node, name), tensor) for tensor in ([attribute.value] if values is None else values))
-                elif kind in (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS):
-                    pending += [attribute.value] if values is None else values
+            if node.attributes.data:
+                slots += [(node, tensor) for tensor in _held(node, ir.AttributeType.TENSOR, ir.AttributeType.TENSORS)]
+                pending += subgraphs(node)
+    return slots
 
 
-def _put(holder: ir.Value | tuple[ir.Node, str], old: ir.TensorProtocol, new: ir.TensorProtocol) -> None:
+def _put(holder: ir.Value | ir.Node, old: ir.TensorProtocol, new: ir.TensorProtocol) -> None:
     if isinstance(holder, ir.Value):
         holder.const_value = new
         return
-    node, name = holder
-    attribute = node.attributes[name]
-    value = new if attribute.value is old else [new if each is old else each for each in attribute.value]
-    node.attributes[name] = ir.Attr(name, attribute.type, value, doc_string=attribute.doc_string)
+    for name, attribute in list(holder.attributes.items()):
+        if attribute.value is old:
+            holder.attributes[name] = ir.Attr(name, attribute.type, new, doc_string=attribute.doc_string)
+        elif attribute.type is ir.AttributeType.TENSORS and not attribute.is_ref():
+            tensors = [new if each is old else each for each in attribute.value]
+            holder.attributes[name] = ir.Attr(name, attribute.type, tensors, doc_string=attribute.doc_string)
 
 
 def _stored_like(tensor: ir.TensorProtocol, stored: Range) -> StoredTensor:
@@ -135,19 +145,23 @@ def _stored_like(tensor: ir.TensorProtocol, stored: Range) -> StoredTensor:
     return result
 
 
-def _spill_large_tensors(model: ir.Model) -> None:
+def _move_to_disk(model: ir.Model) -> list[DataFile]:
+    """Spill the large tensors that are in memory. Returns every file that the model then points into."""
+    slots = _tensor_slots(model)
+    files = [tensor.stored.file for _, tensor in slots if isinstance(tensor, StoredTensor)]
     held = [
         (holder, tensor)
-        for holder, tensor in _tensor_slots(model)
+        for holder, tensor in slots
         if not isinstance(tensor, StoredTensor)
         and (isinstance(tensor, ir.ExternalTensor) or belongs_on_disk(tensor.dtype, [*tensor.shape.numpy()]))
     ]
     if held:
         spill = Spill()
         places = [spill.append(tensor.tobytes()) for _, tensor in held]
-        file = spill.finish()
+        files.append(spill.finish())
         for (holder, tensor), place in zip(held, places):
-            _put(holder, tensor, _stored_like(tensor, Range(file, *place)))
+            _put(holder, tensor, _stored_like(tensor, Range(files[-1], *place)))
+    return files
 
 
 def _rename_shadowing_values(model: ir.Model) -> None:
@@ -157,7 +171,8 @@ def _rename_shadowing_values(model: ir.Model) -> None:
         return [*graph.inputs, *graph.initializers.values(), *(value for node in graph for value in node.outputs)]
 
     def visit(graph: ir.Graph, outer: list[set[str | None]]) -> None:
-        values = defined(graph)
+        bodies = [body for node in graph for body in subgraphs(node)]
+        values = defined(graph) if outer or bodies else []
         scopes = [*outer, {value.name for value in values}]
         for value in values if outer else ():
             if (name := value.name) and any(name in scope for scope in outer):
@@ -165,10 +180,8 @@ def _rename_shadowing_values(model: ir.Model) -> None:
                     name += "_inner"
                 value.name = name
                 scopes[-1].add(name)
-        for node in graph:
-            for attribute in node.attributes.values():
-                if attribute.type == ir.AttributeType.GRAPH and not attribute.is_ref():
-                    visit(attribute.value, scopes)
+        for body in bodies:
+            visit(body, scopes)
 
     for root in (model.graph, *(function.graph for function in model.functions.values())):
         visit(root, [])

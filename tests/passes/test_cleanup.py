@@ -169,5 +169,5 @@ def test_a_graph_deeper_than_the_stack_in_reverse_order():
 
 
 def test_a_range_whose_bounds_become_constant_vectors_still_loads():
-    proto = model("(float[N, 3] x) => (int64[?] y) { n = Shape<start=1>(x) y = Range(i0, n, i1) }", **WEIGHTS)
-    assert run(cleaned(proto), {"x": floats(2, 3)})[0].tolist() == [0, 1, 2]
+    proto = model("(float[N, 3] x) => (int64[?] y) { n = Abs(v1) y = Range(i0, n, i1) }", **WEIGHTS)
+    assert run(cleaned(proto), {"x": floats(2, 3)})[0].tolist() == [0]
