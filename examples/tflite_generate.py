@@ -13,6 +13,9 @@ from tokenizers import Tokenizer
 
 def generate(model_path: str, tokenizer_path: str, prompt: str, count: int = 40) -> str:
     tokenizer = Tokenizer.from_file(tokenizer_path)
+    if hasattr(tokenizer, "compile"):  # a step that came with tokenizers 1.0
+        tokenizer = tokenizer.compile()
+    end_of_text = tokenizer.encode("<|endoftext|>").ids
     run = Interpreter(model_path=model_path, num_threads=2).get_signature_runner()
     length = run.get_input_details()["input_ids"]["shape"][1]
 
@@ -24,7 +27,7 @@ def generate(model_path: str, tokenizer_path: str, prompt: str, count: int = 40)
         padded[0, : len(tokens)] = tokens
         logits = run(input_ids=padded)["logits"]
         token = int(logits[0, len(tokens) - 1].argmax())  # the row of the last real token, not the last row
-        if token == tokenizer.token_to_id("<|endoftext|>"):
+        if [token] == end_of_text:
             break
         tokens.append(token)
     return tokenizer.decode(tokens)

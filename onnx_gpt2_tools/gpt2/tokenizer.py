@@ -121,12 +121,12 @@ class Tokenizer:
         check_fit(files, vocabulary)
         self.end_of_text, self._vocabulary = end_of_text(files), vocabulary
         library = optional("tokenizers", "text")
+        whole = parse_object(files[WHOLE], f"The tokenizer's {WHOLE}") if WHOLE in files else _byte_level(files)
         try:
-            self._inner = library.Tokenizer.from_buffer(files[WHOLE]) if WHOLE in files else _byte_level(library, files)
+            loaded = library.Tokenizer.from_str(json.dumps(whole | {"truncation": None, "padding": None}))
+            self._inner = loaded.compile() if hasattr(loaded, "compile") else loaded  # a step that came with 1.0
         except Exception as error:  # the library raises nothing more exact
             raise InputError(f"The tokenizer cannot be loaded: {error}") from error
-        self._inner.no_truncation()
-        self._inner.no_padding()
 
     def encode(self, text: str) -> list[int]:
         try:
@@ -134,7 +134,7 @@ class Tokenizer:
         except Exception as error:
             raise InputError(f"The text {brief(text)} cannot be tokenised. Is it valid UTF-8? ({error})") from error
         if max(tokens, default=0) >= self._vocabulary:
-            token = self._inner.id_to_token(max(tokens))
+            token = self.decode([max(tokens)])
             raise InputError(f"The token {token!r} has the id {max(tokens)}, past the model's vocabulary.")
         return tokens
 
@@ -142,15 +142,24 @@ class Tokenizer:
         return self._inner.decode(tokens, skip_special_tokens=False)
 
 
-def _byte_level(library: Any, files: Files) -> Any:
+def _byte_level(files: Files) -> dict[str, Any]:
+    """The tokenizer.json that a vocabulary and merges stand for."""
     base, added = _parts(files)
-    pairs = [(left, right) for left, right in _merges(files[MERGES])]
+    vocabulary, pairs = base | added, _merges(files[MERGES])
     if unknown := [left + right for left, right in pairs if not {left, right, left + right} <= base.keys()]:
-        raise ValueError(f"its merges make {brief(unknown[0])}, which its vocabulary lacks")
-    tokenizer = library.Tokenizer(library.models.BPE(base | added, pairs))
-    tokenizer.pre_tokenizer = library.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = library.decoders.ByteLevel()
+        raise InputError(f"The tokenizer is damaged: its merges make {brief(unknown[0])}, which its vocabulary lacks.")
     # No merge leads to a token that was added by hand, such as the end of text, so each is matched whole.
     merged = {left + right for left, right in pairs}
-    tokenizer.add_special_tokens([token for token in base | added if len(token) > 1 and token not in merged])
-    return tokenizer
+    plain = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
+    return {
+        "version": "1.0",
+        "added_tokens": [
+            {"id": number, "content": token, "special": True, **plain}
+            for token, number in vocabulary.items()
+            if len(token) > 1 and token not in merged
+        ],
+        "pre_tokenizer": byte_level,
+        "decoder": byte_level,
+        "model": {"type": "BPE", "vocab": vocabulary, "merges": pairs},
+    }

@@ -233,10 +233,8 @@ def test_the_tokenizer_travels_between_folders(tmp_path, hf):
 
 
 def test_openai_files_are_made_from_tokenizer_json_alone(tmp_path, hf):
-    from tokenizers import ByteLevelBPETokenizer
-
     source = tiny.write_hf(tmp_path / "hf", tokenizer=False)
-    ByteLevelBPETokenizer(str(hf / "vocab.json"), str(hf / "merges.txt")).save(str(source / "tokenizer.json"))
+    tiny.write_tokenizer_json(source / "tokenizer.json")
     result = convert(source, "openai", tmp_path / "out").path
     assert (result / "encoder.json").read_bytes() == (hf / "vocab.json").read_bytes()
     assert (result / "vocab.bpe").read_bytes() == (hf / "merges.txt").read_bytes()

@@ -10,7 +10,6 @@ from click.testing import CliRunner
 from gpt2 import tiny
 from gpt2 import variations as v
 from onnx import TensorProto
-from tokenizers import ByteLevelBPETokenizer
 
 from onnx_gpt2_tools import InputError, RefusedError
 from onnx_gpt2_tools.cli import cli
@@ -206,7 +205,7 @@ def test_generate_command(hf, monkeypatch):
 
 
 def test_the_litert_example(tmp_path, hf, tflite):
-    ByteLevelBPETokenizer(str(hf / "vocab.json"), str(hf / "merges.txt")).save(path := str(tmp_path / "tokenizer.json"))
+    path = str(tiny.write_tokenizer_json(tmp_path / "tokenizer.json"))
     assert tflite_generate.generate(str(tflite), path, PROMPT, 9) == PROMPT + generate(hf, PROMPT, 9).text
 
 

@@ -4,13 +4,13 @@ import json
 
 import numpy as np
 import safetensors.numpy
-from tokenizers import pre_tokenizers
 
 from onnx_gpt2_tools import gpt2
 
 END = "<|endoftext|>"
 MERGES = ["Ġ t", "h e", "Ġt he", "i n"]
-VOCABULARY = [*sorted(pre_tokenizers.ByteLevel.alphabet()), *(each.replace(" ", "") for each in MERGES), END]
+BYTES = [chr(code) for code in (*range(33, 127), *range(161, 173), *range(174, 324))]  # GPT-2's 256 stand-ins
+VOCABULARY = [*BYTES, *(each.replace(" ", "") for each in MERGES), END]
 
 
 def arrays(layers=2, width=16, context=48, vocabulary=261, inner=None, seed=0):
@@ -40,6 +40,14 @@ def write_hf(folder, weights=None, tokenizer=True, **config):
         (folder / "vocab.json").write_text(json.dumps({token: index for index, token in enumerate(VOCABULARY)}))
         (folder / "merges.txt").write_bytes("\n".join(["#version: 0.2", *MERGES, ""]).encode())
     return folder
+
+
+def write_tokenizer_json(path):
+    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
+    model = {"type": "BPE", "vocab": {token: index for index, token in enumerate(VOCABULARY)}, "merges": MERGES}
+    whole = {"version": "1.0", "added_tokens": [], "pre_tokenizer": byte_level, "decoder": byte_level, "model": model}
+    path.write_text(json.dumps(whole))
+    return path
 
 
 def bits(source):
