@@ -133,7 +133,7 @@ class _Manager:
                 edited = bridge.from_ir(model)
             except ToolError:
                 raise
-            except Exception as error:
+            except (Exception, SystemExit) as error:
                 raise RefusedError(f"it raised {type(error).__name__}: {error}") from error
             finally:
                 step.changes, step.notes = dict(log.changes), log.notes

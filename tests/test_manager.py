@@ -2,6 +2,7 @@ import gc
 import json
 import os
 import shlex
+import sys
 from dataclasses import dataclass
 
 import numpy as np
@@ -153,6 +154,8 @@ def test_a_failure_in_a_preset_is_traced_to_its_member(monkeypatch):
 def test_a_pass_that_raises_or_returns_a_model_gets_a_clear_error():
     with pytest.raises(RefusedError, match="edit refused the model: it raised ZeroDivisionError"):
         transform(chain(), Edit(lambda model: 1 / 0))
+    with pytest.raises(RefusedError, match="SystemExit"):
+        transform(chain(), Edit(lambda model: sys.exit(0)))
     with pytest.raises(InputError, match="returned a Model"):
         transform(chain(), Edit(lambda model: model))
     with pytest.raises(InputError, match="not a bytes"):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import gc
 import signal
-import sys
 from typing import Any
 
 import click
@@ -53,7 +52,7 @@ for command in (*surgery.COMMANDS, *gpt2.COMMANDS):
 
 def main() -> None:
     # Unwinding on SIGTERM, as on Ctrl-C, removes half-written files.
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     gc.set_threshold(200_000)  # imports and graphs make many objects, and next to no garbage
     try:
         cli()

@@ -96,7 +96,8 @@ class Symbols:
         if step == 1 and never_negative(start) and never_negative(end - start):
             if never_negative(size - end):
                 return end - start
-            self._asked[length] = end - start
+            if isinstance(size, int) and size:  # a table of positions or a causal mask
+                self._asked[length] = end - start
         return length
 
 

@@ -34,6 +34,11 @@ def infer(model: onnx.ModelProto) -> onnx.ModelProto:
     """
     copy = inferable(model)
     for index, graph in enumerate(protos.graphs(copy)):
+        weights = {tensor.name for tensor in graph.initializer}
+        if any(info.name in weights for info in graph.value_info):  # without its shape, onnx would not read a weight
+            others = [info for info in graph.value_info if info.name not in weights]
+            graph.ClearField("value_info")
+            graph.value_info.extend(others)
         for info in (*graph.value_info, *graph.output, *(graph.input if index else ())):
             _forget_shape(info.type)
     if copy.ir_version >= 4:  # a default value says nothing about what will be fed

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from .roles import Input, Role, token_input
+from .roles import Dims, Input, Role, token_input
 
 USUAL_NAMES = ("attention_mask", "input_mask", "attn_mask", "mask", "padding_mask", "att_mask")
-Dims = list[int | str | None]
 
 
 def find_mask(inputs: list[Input]) -> Input | None:

@@ -18,6 +18,9 @@ from .inference import declared_types, infer
 _FIRST_INPUT = "Reshape Cast CastLike Squeeze Unsqueeze Identity Flatten Slice Expand Transpose Tile Gather Split Clip"
 _CARRIERS = dict.fromkeys(_FIRST_INPUT.split(), slice(0, 1)) | {"Where": slice(1, 3)}
 _CARRIERS |= dict.fromkeys(["Concat", "Add", "Sub", "Min", "Max"], slice(None))
+_APPENDED_TO = {"Concat": slice(0, 1), "Attention": slice(4, 6)}
+_CACHE_VIEWS = ("Gather", "Split", "Squeeze", "Transpose", "Cast", "Identity")
+Dims = list[int | str | None]
 
 
 class Role(Enum):
@@ -80,6 +83,8 @@ def lookups(model: onnx.ModelProto) -> list[Lookup]:
         if node.op_type in ("Gather", "GatherBlockQuantized") and len(node.input) > 1:
             axis = next((each.i for each in node.attribute if each.name in ("axis", "gather_axis")), 0)
             uses.append((node.input[0], axis, node.input[1]))
+        elif node.op_type == "GatherND" and len(node.input) > 1 and node.input[0] in constants:
+            uses.append((node.input[0], 0, node.input[1]))
         elif node.op_type == "EmbedLayerNormalization" and len(node.input) > 4:
             uses += [(node.input[2], 0, node.input[0]), (node.input[4], 0, node.input[1])]
     uses = [use for use in uses if use[0] and use[2] not in constants]
@@ -114,20 +119,38 @@ def _is_one_integer(tensor: onnx.TensorProto) -> bool:
 
 
 def describe_inputs(model: onnx.ModelProto) -> list[Input]:
-    limits: dict[str, int] = {}
-    for lookup in lookups(flattened(model)):
+    model, limits = flattened(model), dict[str, int]()
+    for lookup in lookups(model):
         for name, offset in lookup.sources.items():
             limits[name] = max(1, min(limits.get(name, lookup.rows), lookup.rows - offset))
     infos = protos.required_inputs(model)
-    token_ranks = {len(protos.dims(info.type) or []) for info in infos if info.name in limits}
-    return [
-        Input(info.name, info.type, _role(info, info.name in limits, token_ranks), limits.get(info.name))
-        for info in infos
-    ]
+    token_dims = [dims for info in infos if info.name in limits and len(dims := _dims_or_text(info.type)) >= 2]
+    extended = _extended(model) if any(len(protos.dims(info.type) or []) >= 3 for info in infos) else set()
+    roles = (_role(info, info.name in limits, info.name in extended, token_dims) for info in infos)
+    return [Input(info.name, info.type, role, limits.get(info.name)) for info, role in zip(infos, roles)]
 
 
-def _role(info: onnx.ValueInfoProto, is_index: bool, token_ranks: set[int]) -> Role:
-    name, rank = str(info.name).lower(), len(protos.dims(info.type) or [])
+def _dims_or_text(type_: onnx.TypeProto) -> Dims:
+    """Ids that declare no shape are taken to be [batch, sequence]."""
+    dims = protos.dims(type_)
+    return [None, None] if dims is None else dims
+
+
+def _extended(model: onnx.ModelProto) -> set[str]:
+    """The tensors that the graph appends something to, as it does to a cache."""
+    makers = {name: node for node in protos.nodes(model) for name in node.output}
+    pending = [name for node in makers.values() for name in node.input[_APPENDED_TO.get(node.op_type, slice(0))]]
+    found = set()
+    while pending:
+        found.add(name := pending.pop())
+        if (node := makers.get(name)) is not None and node.op_type in _CACHE_VIEWS:
+            pending += [each for each in node.input[:1] if each not in found]
+    return found
+
+
+def _role(info: onnx.ValueInfoProto, is_index: bool, is_extended: bool, token_dims: list[Dims]) -> Role:
+    name, dims = str(info.name).lower(), _dims_or_text(info.type)
+    rank = len(dims)
     dtype = protos.dtype_name(info.type.tensor_type.elem_type)
     if "mask" in name and rank >= 2 and not is_index:
         return Role.MASK
@@ -135,14 +158,18 @@ def _role(info: onnx.ValueInfoProto, is_index: bool, token_ranks: set[int]) -> R
         return Role.POSITIONS
     if is_index or ("int" in dtype and re.search("(input|token)_?ids", name)):
         return Role.TOKENS
-    if re.search("past|cache", name) and "float" in dtype and rank >= 3:
+    if (re.search("past|cache", name) or (is_extended and token_dims)) and "float" in dtype and rank >= 3:
         return Role.CACHE
-    # Exporters' default names say nothing, but beside token ids, whole numbers that index no table are a mask.
-    return Role.MASK if rank >= 2 and rank in token_ranks and ("int" in dtype or dtype == "bool") else Role.OTHER
+    # Exporters' default names say nothing, but what is shaped like the token ids and indexes no table is likely a mask.
+    whole = "int" in dtype or dtype == "bool"
+    alike = any(len(each) == rank and (whole or each[0] == dims[0]) for each in token_dims)
+    return Role.MASK if rank >= 2 and alike else Role.OTHER
 
 
 def token_input(inputs: list[Input]) -> Input | None:
     """The input that carries the text: the ids of the largest table, or else ready-made embeddings."""
-    tokens = [each for each in inputs if each.role is Role.TOKENS and len(each.dims or []) >= 2]
-    named = [each for each in inputs if each.name in ("input_ids", "inputs_embeds") and len(each.dims or []) >= 2]
+    tokens = [each for each in inputs if each.role is Role.TOKENS and len(_dims_or_text(each.type)) >= 2]
+    named = [
+        each for each in inputs if each.name in ("input_ids", "inputs_embeds") and len(_dims_or_text(each.type)) >= 2
+    ]
     return next(iter(named), None) or max(tokens, key=lambda each: each.limit or 0, default=None)

@@ -15,7 +15,7 @@ import onnx_ir as ir
 from .dims import Dim, Dims, Symbols
 from .polynomial import symbol, terms
 from .shape_rules import RULES, Facts, as_content
-from .values import constant_tensor, is_op, opset, subgraphs, walk
+from .values import attribute, constant, constant_tensor, is_op, opset, subgraphs, walk
 
 _MAX_CONTENT = 64
 _UNKNOWN = Facts()
@@ -150,7 +150,24 @@ class Shapes:
         except (onnx.defs.SchemaError, onnx.checker.ValidationError, onnx.shape_inference.InferenceError, ValueError):
             return []
         by_name = {name: dim for dim, name in names.items()}
-        return [self._from_type(each, found.get(each.name or ""), by_name) for each in node.outputs]
+        results = [self._from_type(each, found.get(each.name or ""), by_name) for each in node.outputs]
+        if not _rounds_sizes(node):
+            return results
+        # ONNX Runtime rounds these otherwise than the inference does, so a size that changes is not known.
+        source = self.dims(node.inputs[0]) or ()
+        doubts = (
+            zip(facts.dims or (), source, self.unknown_dims(each, len(source)))
+            for facts, each in zip(results, node.outputs)
+        )
+        kept = 2 if "Pool" in node.op_type else len(source)
+        return [
+            Facts(
+                facts.dtype,
+                tuple(new if new == old and axis < kept else unknown for axis, (new, old, unknown) in enumerate(dims))
+                or None,
+            )
+            for facts, dims in zip(results, doubts)
+        ]
 
     def _from_type(self, value: ir.Value, type_: onnx.TypeProto | None, by_name: dict[str, Dim]) -> Facts:
         if type_ is None or not type_.tensor_type.elem_type:
@@ -172,3 +189,10 @@ class Shapes:
 def _needs(node: ir.Node) -> list[ir.Value | None]:
     branch_outputs = [each for graph in subgraphs(node) for each in graph.outputs] if node.op_type == "If" else []
     return [*node.inputs, *branch_outputs]
+
+
+def _rounds_sizes(node: ir.Node) -> bool:
+    if node.op_type in ("Resize", "Upsample"):
+        scales = [attribute(node, "scales"), *map(constant, node.inputs[1:])]
+        return any(each is not None and np.any(np.asarray(each, np.float64) * 64 % 1) for each in scales)
+    return bool(attribute(node, "ceil_mode"))

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import math
+import os
 import shlex
 from dataclasses import asdict
 from typing import Any
 
 from ..graph.summary import summarise
+from ..sources import ModelSource, label, open_model
 from ..storage import protos
-from ..storage.reading import PathLike, load_damaged
+from ..storage.reading import load_damaged
 from .architecture import recognise
 from .diagnosis import diagnose, remedy
 
@@ -17,9 +19,10 @@ FORMAT_VERSION = 1
 _LARGEST = 5
 
 
-def inspect_model(source: PathLike) -> dict[str, Any]:
+def inspect_model(source: ModelSource) -> dict[str, Any]:
     """What `onnx-gpt2 inspect --json` prints."""
-    snapshot, damage = load_damaged(source)
+    is_file = isinstance(source, str | os.PathLike)
+    snapshot, damage = load_damaged(source) if is_file else (open_model(source), [])
     model, summary = snapshot.proto, summarise(snapshot)
     findings = diagnose(snapshot, damage)
     passes = remedy(findings, summary.opset)
@@ -27,7 +30,7 @@ def inspect_model(source: PathLike) -> dict[str, Any]:
     largest = sorted(weights.items(), key=lambda item: -protos.byte_count(item[1]))[:_LARGEST]
     return {
         "format_version": FORMAT_VERSION,
-        "model": str(source),
+        "model": label(source),
         "producer": f"{model.producer_name} {model.producer_version}".strip(),
         "ir_version": model.ir_version,
         "opsets": {str(entry.domain or "ai.onnx"): entry.version for entry in model.opset_import},
@@ -49,7 +52,9 @@ def inspect_model(source: PathLike) -> dict[str, Any]:
         ],
         "architecture": recognise(model),
         "findings": [asdict(finding) for finding in findings],
-        "command": shlex.join(["onnx-gpt2", "transform", str(source), "--passes", ",".join(passes)])
+        "command": shlex.join(
+            ["onnx-gpt2", "transform", str(source) if is_file else "MODEL", "--passes", ",".join(passes)]
+        )
         if passes
         else None,
     }

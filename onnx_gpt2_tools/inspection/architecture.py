@@ -68,7 +68,20 @@ class _Outline:
 
 
 def unfused_attention(model: onnx.ModelProto) -> int:
-    return len(_Outline(model).score_products())
+    """How many blocks work on [batch, heads, tokens, size], as `fuse` needs."""
+    outline = _Outline(model)
+
+    def has_heads(product: onnx.NodeProto) -> bool:
+        sources = (
+            node
+            for name in product.input
+            for node in outline.upstream(name, {"Mul", "Div", "Add", "Concat", "Cast", "Identity"})
+        )
+        return any(
+            node.op_type == "Transpose" and any(len(each.ints) == 4 for each in node.attribute) for node in sources
+        )
+
+    return sum(map(has_heads, outline.score_products()))
 
 
 def recognise(model: onnx.ModelProto) -> dict[str, Any] | None:

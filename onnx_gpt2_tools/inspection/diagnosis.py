@@ -82,7 +82,7 @@ def _operators(snapshot: Snapshot) -> Iterator[Finding]:
 
 
 def _training_dropout(snapshot: Snapshot) -> Iterator[Finding]:
-    if count := sum(count for op, count in inventory(snapshot).items() if "Dropout" in op):
+    if count := sum(count for op, count in inventory(snapshot).items() if op.startswith("training")):
         text = f"{count} x dropout in training mode, so outputs are random. To keep training, leave out strip-dropout."
         yield Finding("training-dropout", text, ("strip-dropout",))
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from ..errors import InputError, RefusedError
-from ..graph.mask_dims import Dims, find_mask, mended_dims
-from ..graph.roles import describe_inputs
+from ..graph.mask_dims import find_mask, mended_dims
+from ..graph.roles import Dims, describe_inputs
 from ..graph.values import all_graphs, inferred_types
 from ..promise import NewInputDims
 from ..storage import bridge

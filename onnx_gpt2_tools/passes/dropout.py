@@ -12,6 +12,7 @@ from ..graph.editor import Editor
 from ..graph.values import all_nodes, constant, describe, inferred_types, input_at, is_op, is_used, opset
 from ..promise import WithoutDropout
 from .base import Log, Pass
+from .inline_functions import InlineFunctions
 from .opset import convert
 
 _FIRST_OPSET_WITH_TRAINING_MODE = 12
@@ -29,6 +30,8 @@ class Dropout(Pass):
     def apply(self, model: ir.Model, log: Log) -> None:
         if not any(is_op(node, "TrainableDropout") for node in all_nodes(model)):
             return
+        if _a_call_omits_a_ratio(model):
+            InlineFunctions().apply(model, log)
         if opset(model) < _FIRST_OPSET_WITH_TRAINING_MODE:
             convert(model, _FIRST_OPSET_WITH_TRAINING_MODE, log)
         editor = Editor(model)
@@ -46,6 +49,18 @@ class Dropout(Pass):
                 del node.attributes[name]
                 log.note(f"dropped the attribute {name!r}, which the old kernel ignored and Dropout does not allow")
             log.changed("TrainableDropout to Dropout")
+
+
+def _a_call_omits_a_ratio(model: ir.Model) -> bool:
+    """One function body cannot both read a ratio and supply the default."""
+    for call in all_nodes(model):
+        function = model.functions.get(call.op_identifier())
+        for index, value in enumerate(function.inputs if function else ()):
+            if input_at(call, index) is None and any(
+                is_op(node, "TrainableDropout") or node.op_identifier() in model.functions for node in value.consumers()
+            ):
+                return True
+    return False
 
 
 def _scalar_ratio(node: ir.Node, editor: Editor) -> ir.Value:
@@ -87,10 +102,13 @@ class StripDropout(Pass):
 def keep_all(node: ir.Node, editor: Editor) -> ir.Value:
     """The mask of a dropout that drops nothing."""
     op, data, version = editor.before(node), node.inputs[0], opset(editor.model)
-    if version >= 10 or node.op_type == "TrainableDropout":
+    if version >= 10:
         return op.ConstantOfShape(op.Shape(data), value=ir.Tensor(np.array([True])))
+    everywhere = op.Not(op.Less(data, data))
+    if node.op_type == "TrainableDropout":
+        return everywhere
     # Before opset 10 the mask has the data's type.
     known = inferred_types(editor.model).get(data)  # type: ignore[arg-type]
     if known is None or known.type is None:
         raise RefusedError(f"the type of the mask of {describe(node)} is unknown.")
-    return op.Cast(op.Not(op.Less(data, data)), to=int(known.type.dtype or 0))
+    return op.Cast(everywhere, to=int(known.type.dtype or 0))

@@ -105,7 +105,7 @@ def subgraphs(node: ir.Node) -> list[ir.Graph]:
 
 
 def _held(node: ir.Node, one: ir.AttributeType, several: ir.AttributeType) -> list[Any]:
-    found = []
+    found: list[Any] = []
     for attribute in node.attributes.data.values():  # the dict itself is several times faster than its wrapper
         kind = attribute.type
         if (kind is one or kind is several) and not attribute.is_ref():

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
-from ..errors import RefusedError
+from ..errors import InputError, RefusedError
 from ..promise import Values
 from ..report import TriedFeed
 from ..runtime.process import Aborted, RunFailure
@@ -39,6 +39,8 @@ class CaseFinder:
         try:
             return Case(name, feed, oracle(feed))
         except LoadFailure as failure:
+            if "Failed to load library" in str(failure) or "RegisterCustomOps" in str(failure):
+                raise InputError(f"A --custom-ops file is not a custom-op library: {failure}") from None
             raise RefusedError(
                 f"The input model cannot be verified, because ONNX Runtime does not load it: {failure}\n"
                 f"If it uses custom ops, name their library with --custom-ops LIBRARY. Otherwise mend it, or {_SKIP}."
@@ -67,20 +69,30 @@ class CaseFinder:
         for group in groups:
             if len(held) >= _MIN_FEEDS and sum(held) > _MAX_HELD_BYTES:
                 return
-            name, record = f"{label} {len(self._tried) + 1}", None
-            for feed in group:
-                try:
-                    case = self._attempt(oracle, name, feed)
-                except RunFailure as failure:
-                    record = record or TriedFeed(name, describe_feed(feed), str(failure))
-                    continue
-                record = TriedFeed(name, describe_feed(feed))
-                held.append(sum(getattr(each, "nbytes", 0) for each in (*feed.values(), *case.expected.values())))
+            name = f"{label} {len(self._tried) + 1}"
+            if case := self._best_of(oracle, name, group):
+                held.append(sum(getattr(each, "nbytes", 0) for each in (*case.feed.values(), *case.expected.values())))
                 yield case
-                break
-            self._tried += [record] if record else []
 
-    def generated(self, oracle: Oracle, model: Snapshot, required: bool) -> list[Case]:
+    def _best_of(self, oracle: Oracle, name: str, feeds: Iterable[Values]) -> Case | None:
+        """The first feed that runs, and gives more than NaN if any does."""
+        found, rejection = None, None
+        for feed in feeds:
+            try:
+                case = self._attempt(oracle, name, feed)
+            except RunFailure as failure:
+                rejection = rejection or TriedFeed(name, describe_feed(feed), str(failure))
+                continue
+            found = found or case
+            # A much smaller fallback may avoid the NaN, but would not exercise what this group is for.
+            if not any(map(is_all_nan, case.expected.values())) and _size(case) * 2 >= _size(found):
+                found = case
+                break
+        if record := TriedFeed(name, describe_feed(found.feed)) if found else rejection:
+            self._tried.append(record)
+        return found
+
+    def generated(self, oracle: Oracle, model: Snapshot, required: bool, where: str = "") -> list[Case]:
         """With `required`, finding nothing is a refusal."""
         start = len(self._tried)
         try:
@@ -94,10 +106,14 @@ class CaseFinder:
             cases = list(self.first_of_each(oracle, maker.rescue_groups()))
         if required and not cases:
             raise RefusedError(
-                "The input model cannot be verified, because it runs on none of the generated feeds. "
+                f"The input model cannot be verified{where}, because it runs on none of the generated feeds. "
                 f"On the first: {self._tried[start].rejected}\n{_GIVE_FEED}"
             )
         return cases
+
+
+def _size(case: Case) -> int:
+    return sum(getattr(each, "size", 1) for each in case.feed.values())
 
 
 def check_informative(cases: list[Case]) -> None:

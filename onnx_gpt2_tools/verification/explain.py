@@ -29,7 +29,7 @@ from .verifier import Findings, Verifier
 def explain(headline: str, findings: Findings, verifier: Verifier, candidate: Snapshot, promise: Promise) -> Failure:
     failure = Failure(f"{headline}: {findings.problem}")
     if findings.case and findings.output and isinstance(promise, SameOutputs | NewInputDims):
-        program = Program(candidate, verifier.runtime)
+        program = Program(candidate, verifier.runtime, verifier.reference)
         failure.first_node, failure.along_graph = trace(
             verifier.reference, program, findings.case.feed, findings.output, verifier.settings.tolerance
         )

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 import onnx
 
@@ -24,6 +26,7 @@ _LIGHT_WEIGHT_BYTES = 32 << 20  # below it a run costs next to nothing, so there
 _MAX_OVERRIDE_BYTES = 1 << 20
 _FLOAT_SCALES = (1.0, 1.0, 1.0, 0.01, 4.0)  # small values show an epsilon, large ones a clip
 _EXTREME = 12
+_WIDE_INTEGERS, _WIDE_SIZES = 70_000, 3_000  # past the range, and past the whole numbers, of float16
 
 
 class CannotGenerate(RefusedError):
@@ -36,15 +39,21 @@ class FeedMaker:
         self._model = model
         self._light = model.weight_bytes() < _LIGHT_WEIGHT_BYTES
         self._tokens = token_input(self.inputs)
+        self._switches = [
+            each.name
+            for each in self.inputs
+            if each.type.tensor_type.elem_type == onnx.TensorProto.BOOL or each.type.HasField("optional_type")
+        ]
         self._random = np.random.default_rng(0)
 
     def groups(self) -> Iterator[Iterator[Values]]:
         """Groups of alternatives. The first in each group that the model runs on is the one to keep."""
         plans = sizes.plans(long=(300 if self._tokens else 37) if self._light else 33)
+        if self._tokens:
+            plans = [replace(plan, rank=2) for plan in plans]
         self._check_size(sizes.resolve(self.inputs, Plan(1, (1,))))
-        switches = any(each.type.tensor_type.elem_type == onnx.TensorProto.BOOL for each in self.inputs)
         # With an odd number of plans, the second round gives each of them the other value of every bool.
-        rounds = (2 if self._light or switches else 1) if self.inputs else 0
+        rounds = (2 if self._light or self._switches else 1) if self.inputs else 0
         for style, plan in enumerate(plans * rounds or plans[:2]):
             yield self._alternatives(sizes.fallbacks(plan), style)
         if self._tokens is None:
@@ -87,9 +96,11 @@ class FeedMaker:
         """`style` varies the kind of values. `fill` stands in for the integers whose range is unknown."""
         past = sizes.past_length(self.inputs, shapes)
         feed = {}
-        for index, each in enumerate(self.inputs):
-            # Bool scalars count in binary across feeds, so that two switches meet in every combination.
-            switch = bool((style >> (index % 3 if style >= 2 else 0)) & 1)
+        for each in self.inputs:
+            # All off, then all on, then patterns in which any two switches differ at some point.
+            switch = (
+                each.name in self._switches and (style & 2 * self._switches.index(each.name) + 1).bit_count() % 2 == 1
+            )
             kind, type_ = each.type.WhichOneof("value"), each.type
             if kind == "optional_type":
                 if not switch:
@@ -109,7 +120,7 @@ class FeedMaker:
                 for _ in range(count or 1)
             ]
             feed[each.name] = arrays if count else arrays[0]
-        return feed | (self._overrides() if style % 2 and fill is None else {})
+        return feed | (self._overrides(style) if style % 2 and fill is None else {})
 
     def _values(
         self,
@@ -122,7 +133,8 @@ class FeedMaker:
         fill: int | None,
     ) -> Any:
         random, count = self._random, math.prod(shape)
-        if each.role is Role.MASK and count:
+        only_guessed = "mask" not in str(each.name).lower()
+        if each.role is Role.MASK and count and not (only_guessed and style % 5 == 3):
             return self._mask(shape, style) if fill is None else np.ones(shape)
         if each.role is Role.POSITIONS and count and not (style % 5 == 3 and each.limit):
             return np.broadcast_to((past + np.arange(shape[-1])) % (each.limit or 2**31), shape)
@@ -137,6 +149,10 @@ class FeedMaker:
         if not is_float(dtype):
             if fill is not None:
                 return np.full(shape, fill)
+            # Not for a short vector of fixed length, which may well be a shape.
+            if style % 5 == 1 and (len(shape) > 1 or dtype.itemsize == 1 or list(shape) != each.dims):
+                bound, limits = _WIDE_INTEGERS if len(shape) > 1 else _WIDE_SIZES, ml_dtypes.iinfo(dtype)
+                return random.integers(max(limits.min, -bound), min(limits.max, bound), shape, endpoint=True)
             signed = style % 5 == 4 and count > 4 and dtype.kind == "i" and each.role is Role.OTHER
             return random.integers(-8 if signed else 0 if count > 4 or style % 5 == 2 else 1, 8 if style else 4, shape)
         if fill is not None or (style % 5 == 1 and each.role is Role.OTHER) or (count == 1 and style % 5 == 3):
@@ -145,7 +161,7 @@ class FeedMaker:
         if each.role is Role.CACHE:
             return values
         values = np.where(random.random(shape, np.float32) < 0.1, 0, values * _FLOAT_SCALES[style % 5])
-        if count > 1 or style % 5 == 2:
+        if count > 1 or (count and style % 5 == 2):
             values.flat[0] = 0
         if count > 4 and style % 5 == 4:
             values.flat[1:3] = _EXTREME, -_EXTREME
@@ -166,7 +182,7 @@ class FeedMaker:
             mask = mask & np.tri(shape[-2], length, length - shape[-2], dtype=bool)
         return mask
 
-    def _overrides(self) -> Values:
+    def _overrides(self, style: int) -> Values:
         """Other values for the initializers that are only defaults."""
         model = self._model.proto
         overridable = {info.name for info in protos.feedable_inputs(model)}
@@ -182,6 +198,8 @@ class FeedMaker:
                     )
                 elif default.dtype.kind == "b":
                     default = ~default
+                elif style % 5 == 3:  # in few feeds, since a size or an axis may take no other value
+                    default = default + 1
                 feed[tensor.name] = np.asarray(default, onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type))
         return feed
 

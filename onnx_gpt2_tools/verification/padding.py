@@ -20,7 +20,7 @@ def blank_left_padding(output: Any, feed: Values, inputs: list[Input]) -> Any:
     # [batch, tokens, ...] for logits and states; [..., batch, heads, tokens, size] for a cache
     batch_axis, token_axis = (0, 1) if output.ndim <= 3 else (output.ndim - 4, output.ndim - 2)
     length = output.shape[token_axis]
-    if output.shape[batch_axis] != len(padded) or length not in (padded.shape[1], feed[tokens.name].shape[1]):
+    if output.shape[batch_axis] != len(padded) or length not in (padded.shape[1], *feed[tokens.name].shape[1:2]):
         return output
     shape = [1] * output.ndim
     shape[batch_axis], shape[token_axis] = len(padded), length

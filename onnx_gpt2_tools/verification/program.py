@@ -15,7 +15,7 @@ from ..storage import protos
 from ..storage.snapshot import Snapshot
 from .compare import coarsest
 from .interface import honours_dim_names
-from .randomness import has_generators, repeatable
+from .randomness import choose_seeds, has_generators, repeatable
 
 # Ops that round nothing beyond what their output type must.
 _EXACT = {"Cast", "CastLike", "Constant", "Identity", "Gather", "Reshape", "Transpose", "Slice", "Concat", "Unsqueeze"}
@@ -25,10 +25,14 @@ _COSTLY_BYTES = 16 << 20
 
 
 class Program:
-    def __init__(self, source: Snapshot, runtime: Runtime, dropout_off: bool = False) -> None:
+    def __init__(
+        self, source: Snapshot, runtime: Runtime, like: Program | None = None, dropout_off: bool = False
+    ) -> None:
+        """Generators draw what their counterparts in `like` draw."""
         self.source = source
         self._runtime = runtime
-        self._repeatable = repeatable(source, dropout_off)
+        self._seeds: dict[str, int] = choose_seeds(source, like._seeds if like else {})
+        self._repeatable = repeatable(source, self._seeds, dropout_off)
         self._model = _with_transposes_in_matmul(self._repeatable)
         self._stateful = has_generators(source.proto)
 

@@ -1,8 +1,8 @@
 """Makes random models repeatable, and lists their random ops.
 
 A training-mode dropout is run with its ratio times zero, so that it drops nothing, followed by a stand-in:
-`y = x + ratio * mode * f(seed) * relu(x)`. Outputs then depend on where each dropout sits, and on its ratio, mode and
-seed even when those are computed. TrainableDropout, which no runtime loads any more, is read here from its old
+`y = x + ratio * mode * f(seed) * (x + relu(x))`. Outputs then depend on where each dropout sits, and on its ratio, mode
+and seed even when computed. TrainableDropout, which no runtime loads any more, is read here from its old
 kernel's behaviour, independently of the `dropout` pass: always training, with a ratio of 0.5 if none is given.
 """
 
@@ -29,6 +29,7 @@ GENERATORS = {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUnifor
 _DROPOUTS = {"Dropout", "TrainableDropout"}
 # Ops that read only the shape or type of their later inputs, and how many inputs they read the values of.
 _VALUE_INPUTS = {"Shape": 0, "Size": 0, "RandomNormalLike": 0, "RandomUniformLike": 0, "EyeLike": 0, "CastLike": 1}
+_SWITCHED = "switchable"
 _DEFAULTS = {"mean": 0.0, "scale": 1.0, "low": 0.0, "high": 1.0, "sample_size": 1}
 
 
@@ -75,9 +76,12 @@ def inventory(snapshot: Snapshot) -> Counter[str]:
                 f"{key} {attributes[key]:g}" for key, usual in _DEFAULTS.items() if attributes.get(key, usual) != usual
             ]
             found[f"{node.op_type}({', '.join([*settings, seed])})"] += 1
-        elif node.op_type in _DROPOUTS and (node.op_type != "Dropout" or known(_input(node, 2), 0.0) != 0):
+        elif node.op_type in _DROPOUTS:
+            mode = known(_input(node, 2), 0.0) if node.op_type == "Dropout" else 1
             ratio = known(_input(node, 1), 0.5)
-            found[f"training Dropout({seed}, ratio {'computed' if ratio is None else f'{ratio:.6g}'})"] += 1
+            kind = _SWITCHED if mode is None else "training"
+            if mode != 0:
+                found[f"{kind} Dropout({seed}, ratio {'computed' if ratio is None else f'{ratio:.6g}'})"] += 1
     return found
 
 
@@ -93,24 +97,33 @@ def _live(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
 
 def inventory_difference(before: Counter[str], after: Counter[str]) -> str | None:
     lost, gained = before - after, after - before
-    # Folding can turn a computed ratio into a constant. The stand-in compares its value.
+    # Folding can turn a computed ratio or mode into a constant, or switch a dropout off. The stand-in judges that.
     for one, other in ((lost, gained), (gained, lost)):
-        for computed in [each for each in one.elements() if each.endswith("computed)")]:
-            if match := next((each for each in +other if each.startswith(computed.removesuffix("computed)"))), None):
-                one[computed] -= 1
-                other[match] -= 1
+        for vague in [each for each in one.elements() if each.endswith("computed)") or each.startswith(_SWITCHED)]:
+            seed = vague[vague.index("Dropout(") : vague.index(",") + 1]
+            match = next((each for each in +other if seed in each), None)
+            other.subtract([match] if match else [])
+            one.subtract([vague] if match or vague.startswith(_SWITCHED) else [])
     parts = [f"{verb} {listing(ops.elements(), 3)}" for verb, ops in (("lost", lost), ("gained", gained)) if +ops]
     return f"the random ops changed: {'; '.join(parts)}" if parts else None
 
 
-def repeatable(snapshot: Snapshot, dropout_off: bool = False) -> Snapshot:
+def choose_seeds(snapshot: Snapshot, like: dict[str, int]) -> dict[str, int]:
+    """A seed for each generator, by its output: that of the same name in `like`, or else the next one left over."""
+    live = _live(flattened(snapshot.proto).graph) if has_generators(snapshot.proto) else ()
+    names = [name for node in live if node.op_type in GENERATORS for name in node.output[:1]][::-1]
+    spare = itertools.chain((seed for name, seed in like.items() if name not in names), itertools.count(len(like) + 1))
+    return {name: like[name] if name in like else next(spare) for name in names}
+
+
+def repeatable(snapshot: Snapshot, seeds: dict[str, int] | None = None, dropout_off: bool = False) -> Snapshot:
     """The model as the verifier runs it."""
     if not any(True for _ in _nodes(snapshot.proto, GENERATORS | _DROPOUTS)):
         return snapshot
     model = replace(snapshot, proto=flattened(snapshot.proto)).copy().proto
     for node in _nodes(model, GENERATORS):
         if "seed" not in _attributes(node):
-            node.attribute.append(helper.make_attribute("seed", 1.0))
+            node.attribute.append(helper.make_attribute("seed", 1009.0 * (seeds or {}).get("".join(node.output), 1)))
     if any(True for _ in _nodes(model, _DROPOUTS)):
         writer = _StandIns(model, dropout_off)
         for graph in reversed(list(protos.nested(model.graph))):
@@ -178,8 +191,9 @@ class _StandIns:
         if self._off:
             self._op("Identity", data, output=result)
             return self._made
-        by_seed = 0.5 + zlib.crc32(repr(_attributes(node).get("seed")).encode()) / 2**33
+        by_seed = 0.25 + zlib.crc32(repr(_attributes(node).get("seed")).encode()) / 2**34
         strength = self._op("Mul", self._op("ReduceMax", ratio, keepdims=0), self._number(by_seed))
-        mark = self._op("Mul", self._op("Relu", data), self._op("Cast", strength, to=data_type))
+        bent = self._op("Add", data, self._op("Relu", data))
+        mark = self._op("Mul", bent, self._op("Cast", strength, to=data_type))
         self._op("Add", data, mark, output=result)
         return self._made

@@ -93,7 +93,12 @@ def resolve(inputs: list[Input], plan: Plan) -> Shapes:
     # Tokens first and masks last, so that "past + sequence" finds both of its terms.
     ordered = sorted(inputs, key=lambda each: (each is not tokens, each.role is Role.MASK))
     shapes = {each.name: tuple(size(each, *dim) for dim in enumerate(declared[each.name])) for each in ordered}
-    if tokens and not plan.mask_as_declared and any(each.role is Role.CACHE for each in inputs):
+    if (
+        tokens
+        and len(shapes[tokens.name]) > 1
+        and not plan.mask_as_declared
+        and any(each.role is Role.CACHE for each in inputs)
+    ):
         total = past_length(inputs, shapes) + shapes[tokens.name][1]
         for each in inputs:
             if each.role is Role.MASK and not isinstance(declared[each.name][-1], int):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -19,12 +20,13 @@ from .sizes import Plan
 _MAX_ROWS = 48
 _MAX_LENGTH = 2048
 _CHUNK_VALUES = 1 << 20
-_SAME_ROWS = ("Cast", "Identity", "DequantizeLinear", "Mul", "Div", "Add", "Slice", "Unsqueeze")
+_SAME_ROWS = ("Cast", "Identity", "DequantizeLinear", "Mul", "Div", "Add", "Slice", "Unsqueeze", "Transpose")
+_MAX_STEPS = 16
 
 
 @once_per_snapshot
 def _tables(snapshot: Snapshot) -> list[tuple[Lookup, onnx.TensorProto]]:
-    """Each table that is looked up or sliced, with the stored tensor behind it."""
+    """Each table that is looked up or sliced, with the stored tensors behind it: weights, or scales."""
     model = flattened(snapshot.proto)
     constants = protos.constants(model)
     makers = {name: node for node in protos.nodes(model) for name in node.output}
@@ -37,12 +39,14 @@ def _tables(snapshot: Snapshot) -> list[tuple[Lookup, onnx.TensorProto]]:
             found += [Lookup(node.input[0], each, table.dims[each], {}) for each in sorted(axes)]
     pairs = []
     for lookup in found:
-        name = lookup.table
-        while name not in constants and name in makers and makers[name].op_type in _SAME_ROWS:
-            name = makers[name].input[0]
-        tensor = constants.get(name, onnx.TensorProto())
-        if lookup.rows in tensor.dims[lookup.axis :][:1] and tensor.data_type != onnx.TensorProto.STRING:
-            pairs.append((lookup, tensor))
+        pending = [(lookup.table, lookup.axis)]
+        for name, axis in pending:
+            maker, tensor = makers.get(name), constants.get(name)
+            if tensor is not None and lookup.rows in tensor.dims and tensor.data_type != onnx.TensorProto.STRING:
+                axis = axis if lookup.rows in tensor.dims[axis:][:1] else list(tensor.dims).index(lookup.rows)
+                pairs.append((replace(lookup, axis=axis), tensor))
+            elif maker is not None and maker.op_type in _SAME_ROWS and len(pending) < _MAX_STEPS:
+                pending += [(each, ~axis if maker.op_type == "Transpose" else axis) for each in maker.input]
     return pairs
 
 
@@ -77,14 +81,18 @@ def aimed_groups(before: Snapshot, after: Snapshot) -> Iterator[Iterator[Values]
     old_tables, new_tables = _tables(before), _tables(after)
     wanted: dict[str | None, list[int]] = {}  # by the input that indexes the table
     for lookup, old in old_tables:
-        alike = [
-            new for other, new in new_tables if new.dims == old.dims and other.sources.keys() == lookup.sources.keys()
-        ]
-        alike = [new for new in alike if new.name and new.name == old.name] or alike
-        if not alike or any(_same_storage(before, old, after, new) for new in alike):
-            continue
         ours = np.moveaxis(before.array(old), lookup.axis, 0)
-        rows = min((_suspect_rows(ours, np.moveaxis(after.array(new), lookup.axis, 0)) for new in alike), key=len)
+        alike = [
+            (new, theirs)
+            for other, new in new_tables
+            if other.sources.keys() == lookup.sources.keys()
+            and (theirs := np.moveaxis(after.array(new), other.axis, 0)).shape[1:] == ours.shape[1:]
+        ]
+        alike = [each for each in alike if old.name and each[0].name == old.name] or alike
+        if not alike or any(_same_storage(before, old, after, new) for new, _ in alike):
+            continue
+        # A vocabulary may have been padded, so only the rows that both have are compared.
+        rows = min((_suspect_rows(ours[: len(theirs)], theirs[: len(ours)]) for _, theirs in alike), key=len)
         for source, offset in lookup.sources.items() or [(None, 0)]:
             wanted.setdefault(source, []).extend(row - offset for row in rows if row >= offset)
     maker = FeedMaker(before) if any(wanted.values()) else None

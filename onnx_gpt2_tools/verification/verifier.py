@@ -28,6 +28,8 @@ from .rows import RowByRow, relaxed
 from .settings import Settings
 from .tables import aimed_groups
 
+_NEAR_MISS = 5
+
 
 @dataclass
 class Findings:
@@ -92,7 +94,7 @@ class Verifier:
             return Findings(problem, cases[0])
 
         cases = self._expectations(previous, candidate, promise)
-        program = Program(candidate, self.runtime)
+        program = Program(candidate, self.runtime, self.reference)
         findings = self._judge(program, cases, promise)
         before, after = inventory(previous), inventory(candidate)
         if isinstance(promise, WithoutDropout):
@@ -119,23 +121,25 @@ class Verifier:
                 return self.cases + self._aimed(candidate)
             case WithoutDropout():
                 feeds = self.cases + self._aimed(candidate)
-                switched_off = Program(old, self.runtime, dropout_off=True)
+                switched_off = Program(old, self.runtime, self.reference, dropout_off=True)
                 return [replace(case, expected=switched_off.run(case.feed)) for case in feeds]
             case NewInterface():
                 return [_mapped(case, promise) for case in self.cases + self._aimed(candidate)]
             case NewInputDims():
-                program = Program(relaxed(old, candidate.proto), self.runtime)
+                program = Program(relaxed(old, candidate.proto), self.runtime, self.reference)
                 oracle = RowByRow(program, old.proto, candidate.proto) if promise.row_by_row else program.run
                 cases = [case for case in self.cases if interface.accepts(candidate.proto, case.feed)]
                 if not (self.settings.only_inputs and cases):
-                    cases += self._finder.generated(oracle, candidate, required=promise.row_by_row or not cases)
+                    cases += self._finder.generated(
+                        oracle, candidate, promise.row_by_row or not cases, " at the new sizes"
+                    )
                 return cases
             case Piece():
                 inputs = [info.name for info in protos.feedable_inputs(candidate.proto)]
                 outputs = [info.name for info in candidate.proto.graph.output]
                 old_inputs = {info.name for info in previous.proto.graph.input}
                 inner = [name for name in inputs + outputs if name not in old_inputs]
-                taps = Program(previous, self.runtime).tap(inner, [case.feed for case in self.cases])
+                taps = Program(previous, self.runtime, self.reference).tap(inner, [case.feed for case in self.cases])
                 known = [case.feed | values for case, values in zip(self.cases, taps)]
                 return [
                     Case(case.name, _only(values, inputs), _only(values, outputs))
@@ -174,6 +178,8 @@ class Verifier:
                         f" by {found.error:.3g} (tolerance {found.tolerance:.3g})" if np.isfinite(found.error) else ""
                     )
                     findings.problem = f"output {name!r} differs{size} on {where}: {found.detail}"
+                    if found.severity < _NEAR_MISS and self.settings.atol is None:
+                        findings.problem += ". If this model amplifies rounding, --atol sets a wider tolerance"
                     findings.case, findings.output = case, name
         return findings
 
@@ -210,7 +216,12 @@ def _only(values: Values, names: list[str]) -> Values:
 
 
 def _mapped(case: Case, promise: NewInterface) -> Case:
+    def arrays(values: Values) -> Values:
+        return {name: np.asarray(each) if isinstance(each, np.generic) else each for name, each in values.items()}
+
     try:
-        return Case(case.name, promise.feed(dict(case.feed)), promise.outputs(dict(case.expected)))
+        return Case(case.name, arrays(promise.feed(dict(case.feed))), arrays(promise.outputs(dict(case.expected))))
     except Exception as error:  # the mappings are the user's code
-        raise RefusedError(f"its NewInterface mapping raised {type(error).__name__}: {error}") from error
+        raise RefusedError(
+            f"its NewInterface must map a dict to a dict, but {type(error).__name__}: {error}"
+        ) from error

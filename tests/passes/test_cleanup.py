@@ -171,3 +171,27 @@ def test_a_graph_deeper_than_the_stack_in_reverse_order():
 def test_a_range_whose_bounds_become_constant_vectors_still_loads():
     proto = model("(float[N, 3] x) => (int64[?] y) { n = Abs(v1) y = Range(i0, n, i1) }", **WEIGHTS)
     assert run(cleaned(proto), {"x": floats(2, 3)})[0].tolist() == [0]
+
+
+@pytest.mark.parametrize(
+    "node",
+    ["MaxPool<kernel_shape=[2], strides=[2], pads=[1, 1], ceil_mode=1>(x)", 'Resize(x, "", scales)'],
+)
+def test_sizes_that_the_runtime_rounds_its_own_way_are_not_folded(node):
+    proto = model(f"(float[1, 10, 5] x) => (int64[3] y) {{ r = {node} y = Shape(r) }}", scales=np.float32([1, 0.7, 1]))
+    assert_same_outputs(proto, transform(proto, "cleanup", verify=False).model, {"x": floats(1, 10, 5)})
+
+
+def test_a_dropout_that_folds_to_off_is_removed():
+    proto = model(
+        "(float[N] x) => (float[N] y) { off = Not(yes) d = Dropout(x, half, off) y = Relu(d) }",
+        yes=True,
+        half=np.float32(0.5),
+    )
+    assert ops(cleaned(proto)) == {"Relu": 1}
+
+
+def test_running_statistics_are_not_merged_with_equal_weights():
+    text = "(float[N, 2] x) => (float[N, 2] y, float[2] m, float[2] v) { y, m, v = BatchNormalization<training_mode=1>(x, scale, bias, mean, variance) }"
+    ones, zeros = np.ones(2, "f"), np.zeros(2, "f")
+    assert len(cleaned(model(text, scale=ones, bias=zeros, mean=zeros, variance=ones)).graph.initializer) == 4

@@ -110,3 +110,10 @@ def test_strip_dropout_gives_the_inference_graph(opset, node, mask_type):
     y, mask = run(result, {"x": floats(2, 3)})
     assert not any("Dropout" in op for op in ops(result))
     assert np.array_equal(y, floats(2, 3)) and mask.all()
+
+
+def test_a_function_whose_ratio_one_call_leaves_out():
+    text = """(float[N, M] x) => (float[N, M] y, float[N, M] z) { y = local.Drop(x, r) z = local.Drop(x) }
+        <domain: "local", opset_import: ["" : 12]> Drop (a, p) => (b) { b = TrainableDropout(a, p) }"""
+    result = transform(model(text, 12, 8, ', "local" : 1', r=np.float32([0.2])), "dropout").model
+    assert [each.max() for each in run(result, {"x": ONES})] == [1.25, 2]

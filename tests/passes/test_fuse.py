@@ -188,3 +188,23 @@ def test_real_exports(tmp_path, family, implementation, dynamo):
     after = transform(tmp_path / "model.onnx", "opset23,cleanup,fuse").report.after
     assert [after.ops[op] for op in ("LayerNormalization", "Gelu", "Attention")] == [5, 2, 2]
     assert after.nodes <= 80
+
+
+def test_cross_attention_still_broadcasts_a_batch_of_one():
+    signature = "(float[B, 2, S, 4] q, float[B, 2, T, 4] k, float[B, 1, S, T] bias) => (float[B, 2, S, 4] y)"
+    body = "kt = Transpose<perm=[0, 1, 3, 2]>(k) s = MatMul(q, kt) z = Add(s, bias) p = Softmax(z) y = MatMul(p, k)"
+    result = fused(body, signature).model
+    assert ops(result)["Attention"] == 1
+    for batches in ((1, 3, 1), (3, 1, 1), (1, 1, 3)):
+        feed = {"q": floats(batches[0], 2, 5, 4), "k": floats(batches[1], 2, 7, 4), "bias": floats(batches[2], 1, 5, 7)}
+        assert_same_outputs(model(f"{signature} {{ {body} }}", 23), result, feed)
+
+
+def test_a_row_that_is_masked_whole_stays_uniform():
+    body, signature = attention(SCORES["masked fill"])
+    feed = {
+        "x": floats(2, 3, 8),
+        "attention_mask": np.array([[0, 0, 0], [1, 1, 0]]),
+        "input_ids": np.ones((2, 3), np.int64),
+    }
+    assert_same_outputs(model(f"{signature} {{ {body} }}", 23, **WEIGHTS), fused(body, signature).model, feed)

@@ -134,3 +134,11 @@ def test_extract_initializers_takes_every_kind_of_value():
     ).model
     assert [each.tolist() for each in run(result, {})] == [3, [1.5], "a", ["b", "c"]]
     assert ops(result) == {"Identity": 4}
+
+
+def test_repair_shapes_believes_weights_that_are_declared_too():
+    text = "(float[3, 8] x) => (float[3, 4] y) <int64[1] axis> { y = Slice(x, start, end, axis) }"
+    proto = model(text, start=np.array([0]), end=np.array([4]), axis=np.array([1]))
+    assert transform(proto, "repair-shapes").report.steps[0].verdict == "unchanged"
+    proto.graph.output[0].type.tensor_type.shape.dim[1].dim_value = 9
+    assert dims(transform(proto, "repair-shapes").model, "y") == [3, 4]

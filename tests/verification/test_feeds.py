@@ -89,3 +89,18 @@ def test_feed_files_are_never_unpickled(tmp_path):
 def test_a_feed_past_the_limit_is_refused_before_it_is_made():
     with pytest.raises(RefusedError, match="limited to 256 MiB"):
         transform(model("(float[100000, 100000] x) => (float[100000, 100000] y) { y = Neg(x) }"), "opset18")
+
+
+def test_roles_are_found_without_telling_names_or_declared_shapes():
+    text = """(int64[B, S] a, float[B, S] b, float[B, P, 4] c) => (float[] y) {
+        e = Gather(table, a) y = Concat<axis=1>(c, e) }"""
+    feeds = first_choices(model(text, table=floats(50, 4)))
+    assert {feed["c"].shape[1] for feed in feeds} > {0}
+    assert all(feed["b"].shape[1] == feed["a"].shape[1] + feed["c"].shape[1] for feed in feeds)
+    shapeless = inference_gpt2(layers=1)
+    for info in shapeless.graph.input:
+        info.type.tensor_type.ClearField("shape")
+    assert all(
+        np.isin(feed["attention_mask"], [0, 1]).all() and feed["input_ids"].ndim == 2
+        for feed in first_choices(shapeless)
+    )

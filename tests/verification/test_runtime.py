@@ -65,5 +65,5 @@ def test_an_interrupt_leaves_nothing_behind(tmp_path, scratch, stop):
         next(line for line in child.stderr if "opset18" in line)
         child.send_signal(stop)
         assert "Traceback" not in child.stderr.read()
-    assert child.returncode == 128 + stop
+    assert child.returncode == 130
     assert (os.listdir(tmp_path), os.listdir(scratch)) == (["model.onnx"], [])

@@ -51,6 +51,31 @@ DIFFERENT = {
         "y = Size(past_key)",
         "s = Size(past_key) one = Constant<value_int=1>() y = Max(s, one)",
     ),
+    "only for bright pixels": (
+        "(uint8[N, M] x) => (uint8[N, M] y)",
+        "y = Identity(x)",
+        "m = Constant<value=uint8{100}>() y = Min(x, m)",
+    ),
+    "only for large integers": (
+        "(int64[N] x) => (int64[N] y)",
+        "y = Identity(x)",
+        "h = Cast<to=10>(x) y = Cast<to=7>(h)",
+    ),
+    "only when the first and fourth bools differ": (
+        "(bool a, bool b, bool c, bool d) => (bool y)",
+        "y = Identity(a)",
+        "y = Identity(d)",
+    ),
+    "behind two generators": (
+        ONE,
+        "a = RandomNormalLike(x) b = RandomNormalLike(x) c = Sub(a, b) y = Add(x, c)",
+        "a = RandomNormalLike(x) b = RandomNormalLike(x) c = Sub(a, b) y = Sub(x, c)",
+    ),
+    "beside an input that is always empty": (
+        "(float[0] e, float[N] x) => (float[N] y)",
+        "y = Identity(x)",
+        "y = Neg(x)",
+    ),
     "by failing": (ONE, "y = Identity(x)", "s = Constant<value_ints=[1, 1]>() y = Reshape(x, s)"),
     "beside masking constants": (
         "(float[N, 8] x, bool[N, 8] c) => (float[N, 8] y)",
@@ -225,3 +250,14 @@ def test_strict_also_holds_b_to_the_declared_dims():
     assert assert_equivalent(first, second).verdict == "verified"
     with pytest.raises(MismatchError, match="changed from"):
         assert_equivalent(first, second, strict=True)
+
+
+def test_a_changed_row_behind_a_transpose_and_in_a_padded_vocabulary():
+    table = floats(5000, 4)
+    changed = np.concatenate([table, np.zeros((56, 4), "f")])
+    changed[3131] += 0.01
+    transposed = model(
+        "(int64[B, S] ids) => (float[] y) { t = Transpose(stored) y = Gather(t, ids) }", stored=changed.T
+    )
+    with pytest.raises(MismatchError, match="aimed feed"):
+        assert_equivalent(lookup(table), transposed)

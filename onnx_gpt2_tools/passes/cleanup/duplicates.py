@@ -80,10 +80,12 @@ class MergeInitializers(Rewrite):
     def rewrite(self, space: Workspace) -> None:
         main = space.model.graph
         kept: dict[Hashable, list[ir.Value]] = defaultdict(list)
+        # ONNX Runtime updates a training BatchNormalization's running statistics in place.
+        running = {each for node in space.nodes("BatchNormalization") if node.outputs[1:] for each in node.inputs[3:]}
         for graph in (main, *main.subgraphs()):
             for name, value in list(graph.initializers.items()):
                 tensor = constant_tensor(value)
-                if tensor is None or value.is_graph_output() or not is_used(value):
+                if tensor is None or value.is_graph_output() or not is_used(value) or value in running:
                     continue
                 alike = kept[_glance(tensor.dtype, array := tensor.numpy())]
                 twin = next((each for each in alike if each.graph in (main, graph) and _holds(each, array)), None)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from ...graph.values import attribute, constant, input_at, is_op
+from ...graph.values import attribute, constant, input_at, is_op, is_random
 from ..rewrite import Rewrite, Workspace
 
 _MAX_PARTS = 1024
@@ -21,6 +21,7 @@ class SequencesToSplit(Rewrite):
     """
 
     def rewrite(self, space: Workspace) -> None:
+        has_random = any(map(is_random, space.model.graph))
         for node in space.nodes("SplitToSequence", "SequenceConstruct"):
             [sequence] = node.outputs
             readers = sequence.consumers()
@@ -31,6 +32,12 @@ class SequencesToSplit(Rewrite):
             sizes = _sizes(node, space) if node.op_type == "SplitToSequence" else [1] * len(node.inputs)
             if not sizes or not all(-len(sizes) <= index < len(sizes) for index in indices):
                 continue
+            if (
+                node.op_type == "SequenceConstruct"
+                and has_random
+                and len({each % len(sizes) for each in indices}) < len(sizes)
+            ):
+                continue  # an unread item may be drawn at random, and random ops are never removed
             items = _split(node, sizes, space) if node.op_type == "SplitToSequence" else node.inputs
             for reader, index in zip(readers, indices):
                 space.editor.replace(reader, items[index])
@@ -40,6 +47,8 @@ class SequencesToSplit(Rewrite):
 
 def _sizes(node: ir.Node, space: Workspace) -> list[int] | None:
     split, dims = input_at(node, 1), space.shapes.dims(node.inputs[0])
+    if split is not None and not attribute(node, "keepdims", 1):
+        return None  # the standard ignores keepdims here, and ONNX Runtime does not
     given = constant(split)
     if given is not None and given.ndim == 1:
         return given.tolist()
@@ -56,7 +65,7 @@ def _split(node: ir.Node, sizes: list[int], space: Workspace) -> Sequence[ir.Val
     parts = editor.add(
         node, "Split", [data, sizes if as_inputs else None], len(sizes), axis=axis, split=None if as_inputs else sizes
     )
-    if input_at(node, 1) is not None or attribute(node, "keepdims", 1):
+    if attribute(node, "keepdims", 1):
         return parts
     op = editor.before(node)
     return [op.Squeeze(part, [axis]) if as_inputs else op.Squeeze(part, axes=[axis]) for part in parts]

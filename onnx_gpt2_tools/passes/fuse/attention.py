@@ -9,6 +9,8 @@ from itertools import dropwhile
 import numpy as np
 import onnx_ir as ir
 
+from ...graph.editor import Builder
+from ...graph.shapes import Shapes
 from ...graph.values import attribute, is_op, only_reader, scalar, subgraphs, walk
 from ...promise import SameOutputs
 from ..cleanup.chains import permutation
@@ -78,15 +80,15 @@ def _match(softmax: ir.Node, order: dict[ir.Node, int], space: Workspace) -> _Bl
         raise NearMiss(f"its scale is {scale:g}")
     q, k, v = (each.dims(shapes) for each in (query, key, value))
     scores, masked = shapes.dims(product.outputs[0]) or (), shapes.dims(softmax.inputs[0]) or ()
-    widened = any(ours == 1 != theirs for ours, theirs in zip(scores, masked[:3]))
-    if widened or k[1] != v[1] or k[1] not in (1, q[1]) or len({each[0] == 1 for each in (q, k, v)}) > 1:
-        raise NearMiss("its queries, keys, values and mask do not have the same batch and heads")
+    if scores[1] == 1 != masked[1] or k[1] != v[1] or k[1] not in (1, q[1]):
+        raise NearMiss("its queries, keys, values and mask are not known to have the same heads")
 
     steps = list(dropwhile(lambda step: step.kind == "scale", steps))
     parts = [part for each in (key, value) for part in each.cached(shapes) or ()]
     needed = [query.value, *(part.value for part in parts), *(step.value for step in steps)]
     concats = [node for each in (key, value) if (node := each.value.producer())]
     caches = len(parts) == 4 and key.value is not value.value and all(node.graph is mix.graph for node in concats)
+    caches = caches and all(shapes.symbols.covers(each[:1], scores[:1]) for each in (k, v))
     return _Block(product, mix, steps, scale, caches and not _depends_on(needed, concats, order))
 
 
@@ -141,6 +143,27 @@ def _merge_of_heads(mix: ir.Node, space: Workspace) -> ir.Node | None:
     return reshape if same else None
 
 
+def _broadcast(
+    operands: list[ir.Value], mask: ir.Value | None, block: _Block, op: Builder, shapes: Shapes
+) -> list[ir.Value]:
+    """MatMul and Add broadcast a batch of 1, and a single query, but Attention does not."""
+    covers = shapes.symbols.covers
+    batch, _, queries, _ = shapes.dims(block.mix.outputs[0]) or ()
+    # A cache fixes the batch: it could not be extended by more rows than it has.
+    sources = [*operands, *([mask] if mask is not None and shapes.rank(mask) == 4 and not block.caches else [])]
+    widened = []
+    for index, value in enumerate(operands):
+        ones = [1] * ((shapes.rank(value) or 0) - 1)
+        for source in sources:
+            own = (shapes.dims(value) or ())[:1]
+            if not covers(own, [batch]) and not covers(own, (shapes.dims(source) or ())[:1]):
+                value = op.Expand(value, op.Concat(op.Shape(source, start=0, end=1), ones, axis=0))
+        if index == 0 and mask is not None and not covers((shapes.dims(value) or ())[-2:-1], [queries]):
+            value = op.Expand(value, op.Concat(op.Shape(mask, start=-2, end=-1), [1], axis=0))
+        widened.append(value)
+    return widened
+
+
 def _build(block: _Block, masks: Masks, space: Workspace) -> None:
     shapes, editor = space.shapes, space.editor
     query, *whole = _operands(block.product, block.mix, space)
@@ -157,8 +180,16 @@ def _build(block: _Block, masks: Masks, space: Workspace) -> None:
     q, k, v = (given if flat and given else each.build(op) for given, each in zip(inputs, operands))
     past = [each.build(op) for each in pasts]
 
+    if (
+        block.steps
+        and not any(each.cached(shapes) for each in whole)
+        and not shapes.symbols.covers([keys], operands[2].dims(shapes)[2:3])
+    ):
+        k = op.Expand(k, op.Concat(op.Shape(v, start=-2, end=-1), [1], axis=0))  # a mask can broadcast a single key
+
     causal = [step.kind for step in block.steps] == ["causal"] and queries == keys
     mask = None if causal or not block.steps else masks.get(block.steps, last, q, k, past[0] if past else None)
+    q, k, v = _broadcast([q, k, v], mask, block, op, space.shapes)
     usual_scale = isinstance(size, int) and math.isclose(block.scale, size**-0.5, rel_tol=2e-7)
     result, *presents = editor.add(
         last,

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Hashable
+from dataclasses import replace
+from itertools import dropwhile
 from typing import Any
 
 import numpy as np
@@ -43,6 +45,15 @@ class Masks:
         dtype = (shapes[query].dtype or ir.DataType.FLOAT).numpy()
         queries, keys = (op.Shape(each, start=-2, end=-1) for each in (query, key))
         keys = keys if past is None else op.Add(op.Shape(past, start=-2, end=-1), keys)
+        lowest = np.finfo(dtype).min
+        # A Where replaces a score, which an added mask does only if the score vanishes beside it. If nothing is
+        # weighed against the fill afterwards, the lowest float serves for any, and a row masked whole stays uniform.
+        last_steps = list(dropwhile(lambda step: step.kind in ("add", "scale"), steps))
+        only_fills = all(
+            step.kind not in ("add", "scale") and step.number == last_steps[0].number for step in last_steps
+        )
+        if only_fills and last_steps and last_steps[0].number > lowest:
+            steps = [replace(step, number=float(lowest)) if step in last_steps else step for step in steps]
         mask: Any = None
         for step in steps:
             number, so_far = np.array(step.number, dtype), np.zeros((), dtype) if mask is None else mask
@@ -57,7 +68,6 @@ class Masks:
             else:
                 mask = op.Where(step.value, *((so_far, number) if step.kind == "keep" else (number, so_far)))
 
-        lowest = np.finfo(dtype).min
         # ONNX Runtime reads the lowest float as minus infinity, and zeroes a row that holds nothing higher. The next
         # float up masks as well, and leaves padded positions as the original computed them.
         mask = op.Where(op.Equal(mask, lowest), np.nextafter(lowest, dtype.type(0)), mask)

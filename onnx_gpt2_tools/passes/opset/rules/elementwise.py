@@ -15,7 +15,7 @@ _PLAIN = (T.FLOAT, T.DOUBLE, T.FLOAT16, T.BOOL, T.INT32, T.INT64)
 
 def clip_11(s: Site) -> None:
     """The old bounds default to the limits of float, and the new ones to those of the data's type."""
-    explicit = [name in s.node.attributes or s.has_type(s.x, T.DOUBLE) for name in ("min", "max")]
+    explicit = [name in s.node.attributes or s.has_type(s.x, T.DOUBLE, T.FLOAT16) for name in ("min", "max")]
     bounds = s.pop("min"), s.pop("max")
     s.set_inputs(s.x, *(s.like(bound) if needed else None for bound, needed in zip(bounds, explicit)))
 
