@@ -106,12 +106,14 @@ class CompiledForGreedy(Compiled):
 
     def __init__(self, model: GPT2) -> None:
         super().__init__(model)
-        self._head = model.array(model.head)
+        # As bytes, since NumPy picks rows value by value from floats that a file left unaligned.
+        self._head = np.ascontiguousarray(model.array(model.head)).view(np.uint8)
 
     def _logits(self, outputs: Arrays) -> np.ndarray:
         [rough], [error], [hidden] = outputs["logits"], outputs["error"], outputs["hidden"]
         error = error + 1e-5 * np.abs(rough)  # float32's own rounding
         candidates = np.flatnonzero(~(rough + error < (rough - error).max()))  # NaN rules nothing out
         logits = np.full((1, len(rough)), -np.inf, np.float32)
-        logits[0, candidates] = np.einsum("ij,j->i", self._head[candidates], hidden)  # BLAS would wake its threads
+        rows = self._head[candidates].view(np.float32)
+        logits[0, candidates] = np.einsum("ij,j->i", rows, hidden)  # BLAS would wake its threads
         return logits
