@@ -17,6 +17,8 @@ from .model import GPT2
 from .network import HIDDEN
 from .runners import Arrays, in_onnx_runtime
 
+_ROWS_AT_ONCE = 32  # a larger copy would need fresh pages, which cost more than the product
+
 
 class _Selective(Graph):
     """Takes any additive `mask`, and gives logits for the tokens in `rows` alone."""
@@ -106,14 +108,14 @@ class CompiledForGreedy(Compiled):
 
     def __init__(self, model: GPT2) -> None:
         super().__init__(model)
-        # As bytes, since NumPy picks rows value by value from floats that a file left unaligned.
-        self._head = np.ascontiguousarray(model.array(model.head)).view(np.uint8)
+        self._head = model.array(model.head)
 
     def _logits(self, outputs: Arrays) -> np.ndarray:
         [rough], [error], [hidden] = outputs["logits"], outputs["error"], outputs["hidden"]
         error = error + 1e-5 * np.abs(rough)  # float32's own rounding
         candidates = np.flatnonzero(~(rough + error < (rough - error).max()))  # NaN rules nothing out
         logits = np.full((1, len(rough)), -np.inf, np.float32)
-        rows = self._head[candidates].view(np.float32)
-        logits[0, candidates] = np.einsum("ij,j->i", rows, hidden)  # BLAS would wake its threads
+        for start in range(0, len(candidates), _ROWS_AT_ONCE):
+            some = candidates[start : start + _ROWS_AT_ONCE]
+            logits[0, some] = np.einsum("ij,j->i", self._head[some], hidden)  # BLAS would wake its threads
         return logits
