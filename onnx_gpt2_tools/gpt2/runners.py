@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import threading
 from collections.abc import Callable
 from pathlib import Path
 
@@ -10,7 +11,8 @@ import numpy as np
 
 from ..errors import InputError, RefusedError
 from ..graph.roles import Role
-from ..runtime.session import serialise
+from ..runtime.process import import_here
+from ..runtime.session import serialise, time_limit
 from ..storage.snapshot import Snapshot
 from ..weights.files import open_file, optional
 from .convention import Convention, Port
@@ -21,8 +23,7 @@ Run = Callable[[Arrays], Arrays]
 
 def in_onnx_runtime(snapshot: Snapshot, where: object) -> Run:
     """Optimised and in this process, as an application would run it."""
-    import onnxruntime
-
+    onnxruntime = import_here()
     model, folder = serialise(snapshot)
     options = onnxruntime.SessionOptions()
     options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
@@ -33,12 +34,22 @@ def in_onnx_runtime(snapshot: Snapshot, where: object) -> Run:
         raise RefusedError(f"ONNX Runtime cannot load {where}: {error}") from error
     names = [output.name for output in session.get_outputs()]
 
+    limit = time_limit(snapshot.weight_bytes())
+
     def run(feed: Arrays) -> Arrays:
         snapshot.check_files_unchanged()  # which also keeps a temporary weights file alive
+        control = onnxruntime.RunOptions()
+        control.log_severity_level = 4
+        timer = threading.Timer(limit, setattr, [control, "terminate", True])
+        timer.daemon = True
+        timer.start()
         try:
-            return dict(zip(names, session.run(names, feed)))
+            return dict(zip(names, session.run(names, feed, control)))
         except Exception as error:
-            raise RefusedError(f"ONNX Runtime cannot run {where}: {error}") from error
+            cause = f"it did not end within the limit of {limit:.0f} s" if control.terminate else error
+            raise RefusedError(f"ONNX Runtime cannot run {where}: {cause}") from error
+        finally:
+            timer.cancel()
 
     return run
 

@@ -231,7 +231,8 @@ def _tensor(constant: gs.Constant) -> onnx.TensorProto:
         tensor, source = numpy_helper.from_array(values), _remembered(constant, "onnx_tensor", onnx.TensorProto())
         tensor.doc_string = source.doc_string
         tensor.metadata_props.extend(source.metadata_props)
-    tensor.name = constant.name
+    if tensor.name != constant.name:
+        tensor.name = constant.name
     return tensor
 
 

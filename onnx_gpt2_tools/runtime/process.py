@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import importlib
 import os
 import pickle
 import re
@@ -11,6 +12,7 @@ import sys
 import threading
 from contextlib import suppress
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 # ONNX Runtime's official builds otherwise report on each model they load. It reads this when it is imported.
@@ -85,6 +87,13 @@ class Worker:
         for pipe in (self._process.stdin, self._process.stdout):
             with suppress(OSError):
                 pipe.close()  # type: ignore[union-attr]
+
+
+def import_here(module: str = "onnxruntime") -> ModuleType:
+    """ONNX Runtime in this process, for what cannot go through a worker."""
+    for name, value in NO_TELEMETRY.items():
+        os.environ.setdefault(name, value)
+    return importlib.import_module(module)
 
 
 def borrow() -> Worker:

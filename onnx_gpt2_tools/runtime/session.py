@@ -26,6 +26,11 @@ class LoadFailure(RunFailure):
     """ONNX Runtime rejected the model itself, so no feed will help."""
 
 
+def time_limit(weight_bytes: int) -> float:
+    """Seconds for one run."""
+    return BASE_TIMEOUT + TIMEOUT_PER_GB * weight_bytes / 1e9
+
+
 def serialise(snapshot: Snapshot) -> tuple[bytes, str]:
     """The model's bytes, and the folder to which its weights' locations are relative."""
     if not snapshot.files:
@@ -70,7 +75,7 @@ class Runtime:
             self._worker = process.borrow()
         model.check_files_unchanged()
         size = model.weight_bytes()
-        self._timeout = self._fixed_timeout or BASE_TIMEOUT + TIMEOUT_PER_GB * size / 1e9
+        self._timeout = self._fixed_timeout or time_limit(size)
         limit = max(self._timeout, BASE_TIMEOUT + len(model.proto.graph.node) / 500)
         try:
             self._worker.call("load", *serialise(model), size, self._libraries, timeout=limit)

@@ -38,7 +38,7 @@ def load(source: PathLike) -> Snapshot:
 def load_damaged(source: PathLike) -> tuple[Snapshot, list[str]]:
     """The model as stored, and what is wrong with its tensors. Those at fault cannot be read."""
     path = fetch(str(source)) if is_hub_path(source) else Path(source)
-    file = _open(path)
+    file = open_checked(path)
     proto, embedded = _parse(file, path)
     opened: dict[Path, DataFile] = {}
     external_names = set()
@@ -52,7 +52,7 @@ def load_damaged(source: PathLike) -> tuple[Snapshot, list[str]]:
             fetch(str(source), sibling=location)
         data_path = _data_path(path, location)
         if data_path not in opened:
-            opened[data_path] = _open(data_path, f"{path} keeps its weights in {location!r}, but ")
+            opened[data_path] = open_checked(data_path, f"{path} keeps its weights in {location!r}, but ")
         external_names.add(tensor.name)
         return _external_range(tensor, opened[data_path])
 
@@ -75,7 +75,7 @@ def adopt(proto: onnx.ModelProto, folders: dict[str, Path] | None = None) -> Sna
                 "Pass the model's path, or load it with its external data."
             )
         if location not in opened:
-            opened[location] = _open(_data_path(folders[location] / "model", location))
+            opened[location] = open_checked(_data_path(folders[location] / "model", location))
         return _external_range(tensor, opened[location])
 
     copy = Snapshot(proto).copy().proto
@@ -85,7 +85,7 @@ def adopt(proto: onnx.ModelProto, folders: dict[str, Path] | None = None) -> Sna
     return _settle(Snapshot(copy, {file.location: file for file in opened.values()}, origin), "The model")
 
 
-def _open(path: Path, context: str = "") -> DataFile:
+def open_checked(path: Path, context: str = "") -> DataFile:
     try:
         if not path.exists():
             raise InputError(f"{context}{path} does not exist.")

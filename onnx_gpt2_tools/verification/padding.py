@@ -8,9 +8,22 @@ import numpy as np
 
 from ..graph.roles import Input, Role, token_input
 from ..promise import Values
+from .compare import is_float
 
 
-def blank_left_padding(output: Any, feed: Values, inputs: list[Input]) -> Any:
+def without_padding(expected: Any, actual: Any, feed: Values, inputs: list[Input]) -> tuple[Any, Any]:
+    """Both outputs with zeros at left-padded tokens, and where the expected one is NaN.
+
+    A model that masks with minus infinity turns a row that is masked whole into NaN, which spreads to real tokens.
+    """
+    both_floats = all(isinstance(each, np.ndarray) and is_float(each.dtype) for each in (expected, actual))
+    if both_floats and expected.shape == actual.shape:
+        undefined = np.isnan(expected)
+        expected, actual = (np.where(undefined, np.zeros((), each.dtype), each) for each in (expected, actual))
+    return _blank_left_padding(expected, feed, inputs), _blank_left_padding(actual, feed, inputs)
+
+
+def _blank_left_padding(output: Any, feed: Values, inputs: list[Input]) -> Any:
     """`output` with zeros at the tokens that come before their row's first real one."""
     mask = next((feed[each.name] for each in inputs if each.role is Role.MASK and feed[each.name].ndim == 2), None)
     tokens = token_input(inputs)

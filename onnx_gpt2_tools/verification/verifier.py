@@ -21,7 +21,7 @@ from . import interface
 from .cases import Case, CaseFinder, check_informative
 from .compare import Deviation, coarsest, compare
 from .feeds import describe_feed
-from .padding import blank_left_padding
+from .padding import without_padding
 from .program import Program
 from .randomness import inventory, inventory_difference
 from .rows import RowByRow, relaxed
@@ -195,17 +195,16 @@ class Verifier:
         if found.passes:
             return found
         inputs = [each for each in describe_inputs(self.reference.source.proto) if each.name in case.feed]
-        blanked = [blank_left_padding(each, case.feed, inputs) for each in (expected, actual)]
-        at_real_tokens = compare(blanked[0], blanked[1], tolerance, precision)
+        at_real_tokens = compare(*without_padding(expected, actual, case.feed, inputs), tolerance, precision)
         if not at_real_tokens.passes:
             return found
         if not (self.ignores_padding or promise == SameOutputs(except_at_padding=True)):
             return replace(
-                found, detail=f"{found.detail}. Only left-padded tokens differ here; --ignore-padding allows that"
+                found, detail=f"{found.detail}. Only left padding or NaNs differ here; --ignore-padding allows that"
             )
         self.ignores_padding = True
         if (
-            note := f"output {name!r} differs at left-padded positions, and matches at real tokens"
+            note := f"output {name!r} differs at left-padded positions or where it was NaN, and matches elsewhere"
         ) not in findings.notes:
             findings.notes.append(note)
         return at_real_tokens

@@ -11,8 +11,7 @@ from typing import Any
 
 from ..errors import InputError
 from ..storage.datafile import DataFile
-from ..storage.reading import MAX_RANK, MAX_TENSOR_VALUES
-from ..storage.reading import _open as open_checked
+from ..storage.reading import MAX_RANK, MAX_TENSOR_VALUES, open_checked
 from ..text import listing
 
 MAX_MANIFEST_BYTES = 64 << 20

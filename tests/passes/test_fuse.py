@@ -74,6 +74,7 @@ SCORES = {
     "masked fill": "gone = Not(keep) z = Where(gone, fill, s)",
     "causal": "z = Where(causal, s, fill)",
     "causal by arithmetic": "kept = Mul(s, window) future = Sub(one, window) cost = Mul(future, big) z = Sub(kept, cost)",
+    "minus infinity": "low = Log(zero) gone = Not(keep) t = Where(gone, low, s) z = Where(causal, t, low)",
     "causal and padding": "t = Where(causal, s, fill) z = Add(t, padding)",
 }
 

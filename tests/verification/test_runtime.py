@@ -1,13 +1,17 @@
+import importlib.util
 import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from builders import floats, model, saved
 
-from onnx_gpt2_tools import RefusedError, transform
-from onnx_gpt2_tools.runtime import process
+from onnx_gpt2_tools import InputError, RefusedError, transform
+from onnx_gpt2_tools.gpt2.runners import in_onnx_runtime
+from onnx_gpt2_tools.runtime import process, session
+from onnx_gpt2_tools.storage import reading
 
 ENDLESS = """(float[N, 64] x) => (float[N, 64] y) <bool go = {1}> {
     y = Loop("", go, x) <body = b (int64 i, bool c, float[N, 64] a) => (bool d, float[N, 64] z) {
@@ -67,3 +71,23 @@ def test_an_interrupt_leaves_nothing_behind(tmp_path, scratch, stop):
         assert "Traceback" not in child.stderr.read()
     assert child.returncode == 130
     assert (os.listdir(tmp_path), os.listdir(scratch)) == (["model.onnx"], [])
+
+
+@pytest.mark.interop
+def test_a_custom_op_library_makes_its_ops_verifiable():
+    [library] = Path(importlib.util.find_spec("onnxruntime_extensions").origin).parent.glob("*.so")
+    text = "(string[N] x) => (string[N] y) { u = ai.onnx.contrib.StringUpper(x) y = Identity(u) }"
+    result = transform(model(text, domains=', "ai.onnx.contrib" : 1'), "cleanup", custom_ops=[library])
+    assert result.report.steps[0].verdict == "verified"
+
+
+def test_a_file_that_is_no_custom_op_library():
+    with pytest.raises(InputError, match="not a custom-op library"):
+        transform(model(PLAIN), "cleanup", custom_ops=[__file__])
+
+
+def test_a_model_that_never_ends_is_stopped_in_process_too(monkeypatch):
+    monkeypatch.setattr(session, "BASE_TIMEOUT", 0.3)
+    run = in_onnx_runtime(reading.adopt(model(ENDLESS, w=floats(64, 64))), "the model")
+    with pytest.raises(RefusedError, match="did not end"):
+        run({"x": floats(1, 64)})

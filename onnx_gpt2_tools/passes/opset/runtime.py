@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from functools import cache
 
+from ...runtime.process import import_here
 from . import schemas
 
 NEWEST_IN_TABLE = 29
@@ -17,15 +18,17 @@ GAPS = {
     28: "DequantizeLinear Optional OptionalGetElement OptionalHasElement QuantizeLinear",
 }
 _GAP_FROM = {op_type: opset for opset, names in GAPS.items() for op_type in names.split()}
+_BINDINGS = "onnxruntime.capi.onnxruntime_pybind11_state"
 _RUNS_AS = {"Bernoulli": "RandomUniformLike"}
 
 
 @cache
 def newest_opset() -> int:
     """The newest opset that both the table of rules and the installed ONNX Runtime know."""
-    from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
-
-    return min(NEWEST_IN_TABLE, max(each.since_version for each in get_all_operator_schema() if not each.domain))
+    return min(
+        NEWEST_IN_TABLE,
+        max(each.since_version for each in import_here(_BINDINGS).get_all_operator_schema() if not each.domain),
+    )
 
 
 def gap(op_type: str, source: int, target: int) -> int | None:
@@ -45,10 +48,8 @@ def has_kernel(op_type: str, opset: int) -> bool:
 
 @cache
 def _kernels() -> dict[str, list[tuple[int, int]]]:
-    from onnxruntime.capi.onnxruntime_pybind11_state import get_all_opkernel_def
-
     ranges: dict[str, list[tuple[int, int]]] = {}
-    for kernel in get_all_opkernel_def():
+    for kernel in import_here(_BINDINGS).get_all_opkernel_def():
         if not kernel.domain and kernel.provider == "CPUExecutionProvider":
             ranges.setdefault(kernel.op_name, []).append(kernel.version_range)
     return ranges
