@@ -15,7 +15,7 @@ import onnxruntime as ort
 
 from onnx_gpt2_tools import transform
 
-ROUNDS = {1: 40, 16: 30, 128: 12, 1024: 6}
+ROUNDS = {1: 40, 16: 30, 128: 12, 1024: 15}
 
 
 def seconds(session, feed):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cached_property
 from typing import NoReturn, Unpack
 
@@ -90,6 +90,14 @@ def _without_cycle_collection() -> Iterator[None]:
             gc.enable()
 
 
+@contextmanager
+def _named_in_refusals(each: Pass) -> Iterator[None]:
+    try:
+        yield
+    except RefusedError as error:
+        raise RefusedError(f"{each} refused the model: {error}") from error.__cause__
+
+
 class _Manager:
     def __init__(self, original: Snapshot, report: Report, verifier: Verifier | None) -> None:
         self.current, self._report, self._verifier = original, report, verifier
@@ -97,17 +105,15 @@ class _Manager:
     def run(self, each: Pass) -> None:
         step, start = Step(str(each)), time.perf_counter()
         self._report.steps.append(step)
-        if self._verifier:
-            _ = self._verifier.cases  # a broken input is blamed before any pass is
         try:
-            self._run(each, step)
-        except RefusedError as error:
-            raise RefusedError(f"{each} refused the model: {error}") from error.__cause__
+            with self._verifier.preparing() if self._verifier else nullcontext(), _named_in_refusals(each):
+                edit = self._apply(each, step)
+            with _named_in_refusals(each):
+                self._accept(each, step, edit)
         finally:
             step.seconds = time.perf_counter() - start
 
-    def _run(self, each: Pass, step: Step) -> None:
-        edit = self._apply(each, step)
+    def _accept(self, each: Pass, step: Step, edit: tuple[Snapshot, Promise] | None) -> None:
         if edit is None:
             step.verdict, step.changes, step.after = "unchanged", {}, self._report.after
             return

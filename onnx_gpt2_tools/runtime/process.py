@@ -79,11 +79,14 @@ class Worker:
             raise RunFailure(_without_source_lines(result))
         return result
 
+    def kill(self) -> None:
+        self._process.kill()
+        self._process.wait()
+
     def stop(self) -> None:
         if self._owner != os.getpid():
             return
-        self._process.kill()
-        self._process.wait()
+        self.kill()
         for pipe in (self._process.stdin, self._process.stdout):
             with suppress(OSError):
                 pipe.close()  # type: ignore[union-attr]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
+from concurrent.futures import CancelledError
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -52,6 +53,7 @@ class Runtime:
         self._timeout = BASE_TIMEOUT
         self._worker = process.borrow()
         self._loaded: Snapshot | None = None
+        self._cancelled = False
 
     def __enter__(self) -> Runtime:
         return self
@@ -62,6 +64,11 @@ class Runtime:
                 self._worker.call("release", timeout=BASE_TIMEOUT)
         process.give_back(self._worker)
 
+    def cancel(self) -> None:
+        """From another thread: abort the current run, and refuse any later one."""
+        self._cancelled = True
+        self._worker.kill()
+
     def run(self, model: Snapshot, feed: Values, afresh: bool = False) -> Values:
         """`afresh` restarts the model's random generators."""
         if afresh or model is not self._loaded or not self._worker.usable:
@@ -71,6 +78,8 @@ class Runtime:
 
     def _load(self, model: Snapshot) -> None:
         self._loaded = None
+        if self._cancelled:
+            raise CancelledError
         if not self._worker.usable:
             self._worker = process.borrow()
         model.check_files_unchanged()

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 
 import numpy as np
 
-from ..errors import RefusedError
+from ..errors import RefusedError, ToolError
 from ..graph.roles import describe_inputs
 from ..graph.validity import new_errors
 from ..promise import NewInputDims, NewInterface, Piece, Promise, SameOutputs, Values, WithoutDropout
@@ -58,17 +60,35 @@ class Verifier:
         self.runtime, self.settings = runtime, settings
         self.reference = Program(original, runtime)
         self.ignores_padding = settings.ignore_padding
+        self.cases: list[Case] = []
         self._finder = CaseFinder(tried)
 
-    @cached_property
-    def cases(self) -> list[Case]:
+    def _find_cases(self) -> None:
         """Refuses a model that cannot be verified."""
+        if self.cases:
+            return
         model, run = self.reference.source, self.reference.run
         cases = list(self._finder.given(run, model, self.settings.inputs))
         if not self.settings.only_inputs:
             cases += self._finder.generated(run, model, required=not cases)
         check_informative(cases)
-        return cases
+        self.cases = cases
+
+    @contextmanager
+    def preparing(self) -> Iterator[None]:
+        """Run the original while the block runs. If it cannot be verified, that outranks any error of the block."""
+        with ThreadPoolExecutor(1) as pool:
+            cases = pool.submit(self._find_cases)
+            try:
+                try:
+                    yield
+                except ToolError:
+                    cases.result()
+                    raise
+                cases.result()
+            finally:
+                if not cases.done():  # interrupted
+                    self.runtime.cancel()
 
     def check(
         self,
@@ -82,6 +102,7 @@ class Verifier:
 
         `declared` is the model as the pass left it, if wrong declarations have been mended since.
         """
+        self._find_cases()
         cases = self.cases
         problem = None
         if not isinstance(promise, NewInterface | Piece):
