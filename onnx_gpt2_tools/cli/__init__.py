@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import signal
+import sys
 from typing import Any
 
 import click
@@ -53,6 +54,7 @@ for command in (*surgery.COMMANDS, *gpt2.COMMANDS):
 def main() -> None:
     # Unwinding on SIGTERM, as on Ctrl-C, removes half-written files.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     gc.set_threshold(200_000)  # imports and graphs make many objects, and next to no garbage
     try:
         cli()

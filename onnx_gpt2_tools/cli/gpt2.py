@@ -17,6 +17,7 @@ from .weights import extract, inject
 
 if TYPE_CHECKING:
     from ..gpt2 import Score
+    from ..gpt2.loading import LanguageModel
 
 # What can drive a terminal or reorder a line. Tabs, joiners and odd spaces are part of generated text.
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
@@ -98,17 +99,21 @@ def generate(source: str, prompt: str, tokenizer: str | None, engine: str, as_js
 @_tokenizer
 @_engine
 @_json
-def hellaswag(source: str, other: str | None, as_json: bool, **options: Any) -> None:
+def hellaswag(
+    source: str, other: str | None, tokenizer: str | None, engine: str, as_json: bool, **options: Any
+) -> None:
     """Score GPT-2 on HellaSwag.
 
     SOURCE is anything that `convert` reads. With a second model, OTHER, the rows on which they disagree are listed.
     """
-    from ..gpt2.formats.sources import recognise
+    from ..gpt2 import load, scoring
 
     names = [source] if other is None else [source, other]
-    for name in names[1:]:
-        recognise(name)  # a mistyped name fails now, and not after the first model's run
-    scores = [_score(name, **options) for name in names]
+    data_rows = scoring.checked_rows(**options)
+    models = [load(name, tokenizer, engine, terminal.progress) for name in names]
+    for model in models[1:]:
+        scoring.questions_for(model, data_rows, options["rule"])  # fail now, and not after the first model's run
+    scores = [_score(models.pop(0), **options) for _ in names]
     first, last = scores[0], scores[-1]
     rows = [
         {"row": row, "line": first.lines[row], "label": first.labels[row], "choices": [s.choices[row] for s in scores]}
@@ -137,7 +142,7 @@ def hellaswag(source: str, other: str | None, as_json: bool, **options: Any) -> 
         terminal.table(["line", "label", "first", "second"], cells)
 
 
-def _score(source: str, **options: Any) -> Score:
+def _score(model: LanguageModel, **options: Any) -> Score:
     from .. import gpt2
 
     with progress_bar("HellaSwag") as update:
@@ -146,7 +151,7 @@ def _score(source: str, **options: Any) -> Score:
             done = len(score.labels)
             update(done, total, f"{done}/{total}  acc {score.acc:.2%}  acc_norm {score.acc_norm:.2%}")
 
-        return gpt2.hellaswag(source, progress=show, notify=terminal.progress, **options)
+        return gpt2.hellaswag(model, progress=show, **options)
 
 
 def _percent(score: Score, accuracy: float) -> str:

@@ -72,7 +72,15 @@ class Convention:
     @classmethod
     def of_onnx(cls, model: onnx.ModelProto, where: object) -> Convention:
         inputs = describe_inputs(model)
-        text = token_input(inputs)
+        # Where the context is longer than the vocabulary, only the logits tell which table is the tokens'.
+        widths = {shape[-1] for info in model.graph.output if (shape := protos.dims(info.type))}
+        scored = [
+            each
+            for each in inputs
+            if each.role is Role.TOKENS and each.limit in widths and len(each.dims or [0, 0]) > 1
+        ]
+        named = any(each.name == "input_ids" for each in inputs)
+        text = scored[0] if len(scored) == 1 and not named else token_input(inputs)
         ports = []
         for each in inputs:
             role = each.role
@@ -83,6 +91,10 @@ class Convention:
             dims = [None, None] if each.dims is None else [dim if isinstance(dim, int) else None for dim in each.dims]
             ports.append(Port(each.name, role, onnx.helper.tensor_dtype_to_np_dtype(element), tuple(dims)))
         return cls(ports, [info.name for info in model.graph.output], where)
+
+    @property
+    def cache_heads(self) -> int:
+        return self._past[0].dims[-3] or 1
 
     @property
     def capacity(self) -> int | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -43,12 +44,14 @@ def convert(
 ) -> Conversion:
     """`cache` and `opset` are for ONNX, `length` and `int8` for TFLite. `notify` hears of each stage."""
     _check_options(to, cache, opset, length, int8)
+    if to not in placing.FOLDERS and str(output).endswith(("/", os.sep)):
+        raise InputError(f"Cannot write {output}: --to {to} writes a file, so name one.")
     opset, length = opset or onnx_writing.OPSET, length or 0
     target = Path(output).resolve() if to in placing.FOLDERS else Path(output)
     placing.check_target(target, to, [])
     model, inputs = _read(source, tokenizer, notify)
     placing.check_target(target, to, inputs)
-    result = Conversion(model.config, Path(output))
+    result = Conversion(model.config, Path(output), notes=list(model.notes))
     _check_expressible(model, to, length, int8, result.notes)
     notify(f"Writing {output}")
     with atomic.staged(target) as folder:
@@ -108,6 +111,10 @@ def _check_expressible(model: GPT2, to: str, length: int, int8: bool, notes: lis
     others = {tensor.dtype for tensor in model.weights.values()} - {ir.DataType.FLOAT}
     if to != "hf" and ir.DataType.DOUBLE in others:
         raise RefusedError(f"The weights are float64, and {to} is written as float32, which would round them.")
+    usual_stop = tokenizers.end_of_text(model.tokenizer) if model.tokenizer else None
+    own_stops = [each for each in model.stop_tokens if each != usual_stop and each < model.config.vocabulary]
+    if to != "hf" and model.tokenizer and own_stops:
+        notes.append(f"{to} has no place for eos_token_id {listing(own_stops)}, which is not the tokenizer's.")
     if to != "hf" and others:
         notes.append(f"The {listing(sorted(each.name.lower() for each in others))} weights became float32, exactly.")
 
@@ -117,7 +124,7 @@ def _write_tokenizer(model: GPT2, to: str, folder: Path, notes: list[str]) -> No
         if model.tokenizer:
             notes.append("A single file has no place for the tokenizer. Keep it beside the file, or use --tokenizer.")
         return
-    files = tokenizers.for_openai(model.tokenizer) if to == "openai" else model.tokenizer
+    files = tokenizers.for_openai(model.tokenizer, model.config.vocabulary) if to == "openai" else model.tokenizer
     if not model.tokenizer:
         notes.append(
             f"The source has no tokenizer, so none was written. GPT-2's is --tokenizer {tokenizers.GPT2_ON_HUB}."
@@ -126,6 +133,8 @@ def _write_tokenizer(model: GPT2, to: str, folder: Path, notes: list[str]) -> No
         notes.append(
             "The tokenizer was not written: encoder.json and vocab.bpe hold only a byte-level BPE like GPT-2's."
         )
+    elif to == "openai" and (unused := tokenizers.added_past(model.tokenizer, model.config.vocabulary)):
+        notes.append(f"encoder.json leaves out {listing(map(repr, unused))}, for which the model has no embedding.")
     for name, content in files.items():
         with atomic.durable(folder / name) as file:
             file.write(content)

@@ -25,7 +25,8 @@ class Limits:
     fixed: bool = False  # the context is the file's fixed length, and the weights may allow more
 
     def remedy(self, needed: int) -> str:
-        return f" For more room, write it again with `convert --length {needed}` or more." if self.fixed else ""
+        advice = f"`convert --to tflite --length {needed}` or more, or `--to onnx` for any length"
+        return f" If its position table is long enough, write it again with {advice}." if self.fixed else ""
 
 
 class Engine(ABC):

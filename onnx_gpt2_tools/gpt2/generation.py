@@ -13,6 +13,7 @@ from ..errors import InputError, RefusedError
 from ..storage.reading import PathLike
 from .engines import Limits
 from .loading import LanguageModel, load
+from .model import GPT2
 from .reference import softmax
 
 DEFAULT_TOKENS = 40
@@ -64,7 +65,7 @@ class Sampling:
 
 
 def generate(
-    source: PathLike | LanguageModel,
+    source: PathLike | GPT2 | LanguageModel,
     prompt: str,
     tokens: int | None = None,
     *,

@@ -18,17 +18,19 @@ from ..storage.reading import PathLike
 from ..storage.snapshot import Snapshot
 from ..text import listing
 from ..verification.randomness import inventory
+from ..weights.files import read_object
 from . import tokenizer as tokenizers
 from .compiled import Compiled, CompiledForGreedy
 from .convention import Convention
 from .engines import AsItIs, Engine, InNumPy, Limits
-from .formats import sources
+from .formats import hf, sources
 from .formats.onnx_roles import trace
-from .model import GPT2
+from .model import GPT2, declared_stops
 from .runners import Arrays, in_litert, in_onnx_runtime
 
 Notify = Callable[[str], None]
 ENGINES = ("auto", "numpy")
+_MIN_COVERAGE = 0.9  # vocabularies are padded, but not by this much
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,7 @@ class LanguageModel:
 
 
 def load(
-    source: PathLike | LanguageModel,
+    source: PathLike | GPT2 | LanguageModel,
     tokenizer: PathLike | None = None,
     engine: str = "auto",
     notify: Notify | None = None,
@@ -52,29 +54,35 @@ def load(
         return source
     if engine not in ENGINES:
         raise InputError(f"There is no engine {engine!r}. Choose from {listing(ENGINES)}.")
-    found = sources.recognise(source)
-    files = found.tokenizer() if tokenizer is None else tokenizers.named(tokenizer)
-    declared = None
-    if engine == "auto" and found.format in ("onnx", "tflite"):
-        file = _onnx_file(found.place) if found.format == "onnx" else _tflite_file(Path(found.place))
-        limits, start = file.limits, _always(file)
+    found = source if isinstance(source, GPT2) else sources.recognise(source)
+    if tokenizer is not None:
+        files = tokenizers.named(tokenizer)
     else:
-        model = found.weights()
-        declared = model.hf_generation.get("eos_token_id", model.hf_config.get("eos_token_id"))
-        limits = Limits(model.config.vocabulary, model.config.context)
+        files = found.tokenizer if isinstance(found, GPT2) else found.tokenizer()
+    if engine == "auto" and not isinstance(found, GPT2) and found.format in ("onnx", "tflite"):
+        file = _onnx_file(found.place) if found.format == "onnx" else _tflite_file(Path(found.place))
+        limits, start, declared = file.limits, _always(file), []
+    else:
+        model = found if isinstance(found, GPT2) else found.weights()
+        limits, declared = Limits(model.config.vocabulary, model.config.context), model.stop_tokens
         start = _always(InNumPy(model)) if engine == "numpy" else _compiler(model)
+    if not isinstance(found, GPT2) and isinstance(found.place, Path) and found.format in ("onnx", "tflite"):
+        beside = (found.place.with_name(name) for name in (hf.GENERATION, hf.CONFIG))
+        declared = declared_stops(*(read_object(path) for path in beside if path.is_file()))
     vocabulary = limits.vocabulary
     if not files:
         if vocabulary not in tokenizers.GPT2_VOCABULARY:
             raise InputError(
-                f"{source} has no tokenizer beside it, and its {vocabulary:,} tokens are not GPT-2's 50,257. "
-                "Name its own with --tokenizer FOLDER_OR_ID."
+                f"{'The model' if found is source else source} has no tokenizer beside it, "
+                f"and its {vocabulary:,} tokens are not GPT-2's 50,257. Name its own with --tokenizer FOLDER_OR_ID."
             )
         if notify:
             notify(f"No tokenizer lies beside the model, so that of {tokenizers.GPT2_ON_HUB} is used.")
         files = tokenizers.named(f"hf://{tokenizers.GPT2_ON_HUB}")
     text = tokenizers.Tokenizer(files, vocabulary)
-    stops = [text.end_of_text, *(declared if isinstance(declared, list) else [declared])]
+    if notify and (count := tokenizers.size(files)) < _MIN_COVERAGE * vocabulary:
+        notify(f"The tokenizer knows only {count:,} of the model's {vocabulary:,} tokens; the others have no text.")
+    stops = [text.end_of_text, *declared]
     known = frozenset(each for each in stops if type(each) is int and each < vocabulary)
     return LanguageModel(start, limits, text, known)
 
@@ -124,9 +132,14 @@ def _logits_output(convention: Convention, outputs: Arrays, embeddings: np.ndarr
         if not isinstance(value, np.ndarray) or value.dtype.kind != "f" or value.ndim < 2 or "hidden" in name:
             continue
         if embeddings is None or value.shape[-1] == len(embeddings):
+            if value.min() >= 0 and np.allclose(value.sum(axis=-1, dtype=np.float64), 1, atol=1e-2):
+                raise RefusedError(
+                    f"{source} gives probabilities in {name!r}, and logits are needed. "
+                    "Remove its last Softmax with `transform --passes cut:outputs=NAME`."
+                )
             return name
     found = listing(f"{name!r} {[*np.shape(outputs[name])]}" for name in convention.results) or "nothing but its cache"
     raise RefusedError(
-        f"{source} has no language-model head: it gives {found}, and no logits. GPT-2's head is its token "
-        f"embeddings, so `onnx-gpt2 convert {source} --to onnx -o OUT.onnx` adds it."
+        f"{source} has no language-model head: it gives {found}, and no logits. If it is a GPT-2, its head is its "
+        f"token embeddings, so `onnx-gpt2 convert {source} --to onnx -o OUT.onnx` adds it."
     )

@@ -77,6 +77,7 @@ class GPT2:
     hf_config: Mapping[str, Any] = field(default_factory=dict)  # the config.json it came with, for dropout and the like
     hf_generation: Mapping[str, Any] = field(default_factory=dict)  # and its generation_config.json
     paths: frozenset[Path] = frozenset()  # the files that the weights lie in
+    notes: tuple[str, ...] = ()  # what its reader had to say
 
     @property
     def head(self) -> str:
@@ -85,6 +86,10 @@ class GPT2:
     def array(self, name: str) -> np.ndarray:
         """A weight as float32, without a copy if it lies on disk that way."""
         return self.weights[name].numpy().astype(np.float32, copy=False)
+
+    @property
+    def stop_tokens(self) -> list[int]:
+        return declared_stops(self.hf_generation, self.hf_config)
 
     def departures(self) -> list[str]:
         """How this model differs from OpenAI's design, which is all that some formats can express."""
@@ -97,6 +102,12 @@ class GPT2:
             f"an MLP of width {config.inner}, not {4 * config.width}": config.inner != 4 * config.width,
         }
         return [what for what, differs in found.items() if differs]
+
+
+def declared_stops(*settings: Mapping[str, Any]) -> list[int]:
+    """The end-of-text ids in the first of Hugging Face's settings files that has any."""
+    declared = next((each["eos_token_id"] for each in settings if "eos_token_id" in each), None)
+    return [each for each in (declared if isinstance(declared, list) else [declared]) if type(each) is int]
 
 
 def assemble(weights: Weights, where: object, heads: int, spell: Callable[[str], str] = str, **options: Any) -> GPT2:

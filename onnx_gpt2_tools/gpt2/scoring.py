@@ -16,6 +16,7 @@ from ..text import listing
 from .engines import Engine
 from .hellaswag_rows import RULES, Question, Row, read_rows
 from .loading import LanguageModel, Notify, load
+from .model import GPT2
 
 
 @dataclass
@@ -56,7 +57,7 @@ class Score:
 
 
 def hellaswag(
-    source: PathLike | LanguageModel,
+    source: PathLike | GPT2 | LanguageModel,
     data: PathLike,
     rule: str = "lm-eval",
     limit: int | None = None,
@@ -67,15 +68,11 @@ def hellaswag(
     notify: Notify | None = None,
 ) -> Score:
     """Score the first `limit` rows of a JSON Lines file. `progress` gets the score so far and the number of rows."""
-    if rule not in RULES:
-        raise InputError(f"There is no rule {rule!r}. Choose from {listing(RULES)}.")
-    if limit is not None and limit < 1:
-        raise InputError(f"The limit must be 1 or more, not {limit}.")
-    rows = read_rows(Path(data), limit)
+    rows = checked_rows(data, rule, limit)
     model = load(source, tokenizer, engine, notify)
     runner = model.engine(False)
     began = time.perf_counter()
-    questions = [_question(row, rule, model) for row in rows]
+    questions = questions_for(model, rows, rule)
     score = Score(rule)
     for row, question in zip(rows, questions):
         summed = losses(runner, question)
@@ -90,6 +87,26 @@ def hellaswag(
     return score
 
 
+def checked_rows(data: PathLike, rule: str, limit: int | None) -> list[Row]:
+    if rule not in RULES:
+        raise InputError(f"There is no rule {rule!r}. Choose from {listing(RULES)}.")
+    if limit is not None and limit < 1:
+        raise InputError(f"The limit must be 1 or more, not {limit}.")
+    return read_rows(Path(data), limit)
+
+
+def questions_for(model: LanguageModel, rows: list[Row], rule: str) -> list[Question]:
+    """The rows as tokens, if the longest fits the model."""
+    questions, limits = [_question(row, rule, model) for row in rows], model.limits
+    needs = [len(each.context) + max(1, *map(len, each.endings)) - 1 for each in questions]
+    if limits.context is not None and (needed := max(needs)) > limits.context:
+        fault = rows[needs.index(needed)].fault(
+            f"the row needs {needed} tokens, and the model reads at most {limits.context}"
+        )
+        raise InputError(f"{fault} Cutting it would change the score.{limits.remedy(needed)}")
+    return questions
+
+
 def _question(row: Row, rule: str, model: LanguageModel) -> Question:
     def encode(text: str) -> list[int]:
         try:
@@ -97,13 +114,9 @@ def _question(row: Row, rule: str, model: LanguageModel) -> Question:
         except InputError as error:
             raise row.fault(str(error).rstrip(".")) from error
 
-    question, limits = RULES[rule](row, encode), model.limits
+    question = RULES[rule](row, encode)
     if not question.context:
         raise row.fault("its context is empty")
-    needed = len(question.context) + max(map(len, question.endings)) - 1
-    if limits.context is not None and max(needed, len(question.context)) > limits.context:
-        fault = row.fault(f"the row needs {needed} tokens, and the model reads at most {limits.context}")
-        raise InputError(f"{fault} Cutting it would change the score.{limits.remedy(needed)}")
     return question
 
 

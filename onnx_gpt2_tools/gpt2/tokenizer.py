@@ -78,10 +78,13 @@ def check_fit(files: Files, vocabulary: int) -> None:
         )
 
 
+def _settings(files: Files) -> dict[str, Any]:
+    return parse_object(files.get("tokenizer_config.json", b"{}"), "The tokenizer's tokenizer_config.json")
+
+
 def end_of_text(files: Files) -> int | None:
     base, added = _parts(files)
-    settings = parse_object(files.get("tokenizer_config.json", b"{}"), "The tokenizer's tokenizer_config.json")
-    token = settings.get("eos_token") or END_OF_TEXT
+    token = _settings(files).get("eos_token") or END_OF_TEXT
     return (base | added).get(str(token.get("content") if isinstance(token, dict) else token))
 
 
@@ -93,9 +96,14 @@ def _merges(text: bytes) -> list[list[str]]:
     return [pair for pair in pairs if pair]
 
 
-def for_openai(files: Files) -> Files:
+def added_past(files: Files, vocabulary: int) -> list[str]:
+    """Tokens that were added without the model growing."""
+    return [token for token, number in _parts(files)[1].items() if number >= vocabulary]
+
+
+def for_openai(files: Files, vocabulary: int) -> Files:
     """encoder.json and vocab.bpe; none, unless the tokenizer is a byte-level BPE as GPT-2's is."""
-    if not files:
+    if not files or _settings(files).get("add_prefix_space"):
         return {}
     if WHOLE in files:
         match parse_object(files[WHOLE], f"The tokenizer's {WHOLE}"):
@@ -108,6 +116,7 @@ def for_openai(files: Files) -> Files:
     else:
         pairs = _merges(files[MERGES])
     base, added = _parts(files)
+    added = {token: number for token, number in added.items() if number < vocabulary}
     encoder = files.get(VOCABULARY)
     if encoder is None or parse_object(encoder, "The tokenizer's vocabulary") != base | added:
         encoder = json.dumps(base | added).encode()
@@ -159,7 +168,7 @@ def _byte_level(files: Files) -> dict[str, Any]:
             for token, number in vocabulary.items()
             if len(token) > 1 and token not in merged
         ],
-        "pre_tokenizer": byte_level,
+        "pre_tokenizer": byte_level | {"add_prefix_space": bool(_settings(files).get("add_prefix_space"))},
         "decoder": byte_level,
         "model": {"type": "BPE", "vocab": vocabulary, "merges": pairs},
     }

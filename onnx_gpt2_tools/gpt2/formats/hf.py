@@ -61,7 +61,9 @@ def _settings(folder: Path, where: object) -> dict[str, Any]:
     settings = {_ALIASES.get(key, key): value for key, value in read_object(folder / CONFIG).items()}
     if (kind := settings.get("model_type", "gpt2")) != "gpt2":
         raise RefusedError(f"{where} is not GPT-2: its {CONFIG} gives the model type {brief(kind)}.")
-    if "auto_map" in settings:
+    if settings.get("is_causal") is False:
+        raise RefusedError(f"{where} is not GPT-2: its {CONFIG} lets tokens see the future (is_causal is false).")
+    if "AutoModel" in str(settings.get("auto_map")):
         raise RefusedError(f"{where} brings code of its own (auto_map in {CONFIG}), so it may not compute GPT-2.")
     return settings
 
@@ -77,7 +79,9 @@ def read(path: Path) -> GPT2:
     settings = _settings(folder, folder)
     file = weights_file(folder) if path.is_dir() or path.name == CONFIG else path
     if file is None:
-        raise InputError(f"{folder} has a {CONFIG}, but neither {WEIGHTS} nor {PICKLED}, whole or in shards.")
+        others = listing(sorted(each.name for each in folder.glob("*.safetensors")))
+        hint = f" To use {others}, name it as the source." if others else ""
+        raise InputError(f"{folder} has a {CONFIG}, but neither {WEIGHTS} nor {PICKLED}, whole or in shards.{hint}")
     weights: Weights = {}
     for stored_name, tensor in _stored(file).items():
         name = _WRAPPERS.sub("", stored_name)

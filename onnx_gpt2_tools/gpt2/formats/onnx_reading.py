@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -35,6 +36,7 @@ _BLOCK = ("ln_1", "attn.c_attn", "attn.c_proj", "ln_2", "mlp.c_fc", "mlp.c_proj"
 _NOISE = "/noise"
 _PROBE_TOKENS = 12
 _PROBE_TOLERANCE = 2e-5  # the two forms of GELU differ by ten times this
+_HALF_PROBE_TOLERANCE = 2e-3  # above float16's rounding, and below the gap between GELU and its look-alikes
 _HALF_PRECISION_TOLERANCE = 2e-2
 _HALF = (onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16)
 
@@ -44,7 +46,7 @@ def read(source: reading.PathLike) -> GPT2:
     try:
         convention = Convention.of_onnx(snapshot.proto, source)
     except RefusedError as error:
-        raise RefusedError(f"{error} So it is not GPT-2.") from None
+        raise RefusedError(f"{error} So it is not GPT-2 as `convert` knows it.") from None
     roles = trace(snapshot, convention.tokens.name)
     steps = _named_steps(roles, snapshot, source)
     epsilons = sorted({step.epsilon for step in steps.values() if step.kind == "norm"})
@@ -52,8 +54,9 @@ def read(source: reading.PathLike) -> GPT2:
         raise RefusedError(f"{source} is not GPT-2: its layer norms have the different epsilons {listing(epsilons)}.")
     model = assemble(_weights(roles, steps), source, heads=1, epsilon=epsilons[0])
     count = min(_PROBE_TOKENS, model.config.context, convention.length or _PROBE_TOKENS)
-    if count < 2:
-        raise RefusedError(f"{source} takes one token at a time, which does not show its number of heads.")
+    stepwise = count < 2
+    if stepwise and not convention.caches:
+        raise RefusedError(f"{source} takes one token and keeps no cache, which does not show its number of heads.")
     tokens = sample_tokens(model.config, 1, count)
     half = any(tensor.data_type in _HALF for tensor in protos.tensors(snapshot.proto))
     half |= any(node.op_type == "Cast" and attribute(node, "to") in _HALF for node in snapshot.proto.graph.node)
@@ -62,15 +65,50 @@ def read(source: reading.PathLike) -> GPT2:
     try:
         with Runtime() as runtime:
             probes = runtime.run(probed, feed | noise) | {name.removesuffix(_NOISE): noise[name] for name in noise}
-            outputs = runtime.run(runnable, feed)
+            if stepwise:
+                tokens = sample_tokens(
+                    model.config, 1, min(_PROBE_TOKENS, model.config.context, convention.capacity or _PROBE_TOKENS)
+                )
+            results = _results(lambda feed: runtime.run(runnable, feed), convention, tokens, stepwise)
     except RunFailure as failure:
         raise RefusedError(f"{source} cannot be run, so what it computes is unknown: {failure}") from None
-    tolerance = _HALF_PRECISION_TOLERANCE if half else _PROBE_TOLERANCE
+    tolerance = _HALF_PROBE_TOLERANCE if half else _PROBE_TOLERANCE
     model = replace(model, config=_measured(model.config, steps, probes, count, tolerance, source))
-    results = [outputs[name] for name in convention.results]
-    _check_whole(model, tokens, results, "lm_head" in steps, _HALF_PRECISION_TOLERANCE if half else TOLERANCE, source)
+    errors = {model: _whole_error(model, tokens, results, "lm_head" in steps)} if not stepwise else {}
+    # One token shows nothing of attention, but the cache declares the heads, and the logits tell the scale.
+    for by_width, by_layer in itertools.product((True, False), (False, True)) if stepwise else ():
+        config = replace(model.config, heads=convention.cache_heads, scale_by_width=by_width, scale_by_layer=by_layer)
+        candidate = replace(model, config=config)
+        errors[candidate] = (
+            _whole_error(candidate, tokens, results, "lm_head" in steps) if config.width % config.heads == 0 else np.inf
+        )
+    model = min(errors, key=errors.__getitem__)
+    if not errors[model] <= (_HALF_PRECISION_TOLERANCE if half else TOLERANCE):
+        raise RefusedError(
+            f"{source} has GPT-2's weights, but computes something else with them: "
+            f"its output differs from GPT-2's by {errors[model]:.2g} of its size."
+        )
+    if roles.positions_folded:
+        note = f"The graph's length is fixed, and it holds only the {model.config.context} positions that it uses."
+        model = replace(model, notes=(note,))
     paths = {snapshot.origin.path, *snapshot.origin.data_paths}
     return replace(model, paths=frozenset(path.resolve() for path in paths if path))
+
+
+def _results(
+    run: Callable[[Values], Values], convention: Convention, tokens: np.ndarray, stepwise: bool
+) -> list[np.ndarray]:
+    """The outputs other than the cache."""
+    if not stepwise:
+        outputs = run(convention.feed(tokens))
+        return [outputs[name] for name in convention.results]
+    cache, steps = None, []
+    for seen, column in enumerate(tokens.T, 1):
+        steps.append(run(convention.feed(column[:, None], cache)))
+        cache = convention.cache(steps[-1], seen)
+    return [
+        np.stack([step[name].reshape(-1, step[name].shape[-1])[0] for step in steps]) for name in convention.results
+    ]
 
 
 def _flat(snapshot: Snapshot) -> Snapshot:
@@ -190,9 +228,7 @@ def _measured(
     return config
 
 
-def _check_whole(
-    model: GPT2, tokens: np.ndarray, results: list[np.ndarray], has_head: bool, tolerance: float, source: object
-) -> None:
+def _whole_error(model: GPT2, tokens: np.ndarray, results: list[np.ndarray], has_head: bool) -> float:
     reference = Reference(model)
     wanted = (reference.logits(tokens) if has_head else reference.hidden(tokens)[0])[0]
     errors = [np.inf]
@@ -203,8 +239,4 @@ def _check_whole(
             errors.append(
                 relative_error(got[0], wanted[-1]) if last_only else relative_error(got[: len(wanted)], wanted)
             )
-    if not min(errors) <= tolerance:
-        raise RefusedError(
-            f"{source} has GPT-2's weights, but computes something else with them: "
-            f"its output differs from GPT-2's by {min(errors):.2g} of its size."
-        )
+    return min(errors)

@@ -32,6 +32,7 @@ class Step:
 class Roles:
     tokens: np.ndarray | None = None
     positions: np.ndarray | None = None
+    positions_folded: bool = False  # the lookup was done ahead of time, and the other rows are gone
     steps: list[Step] = field(default_factory=list)
 
 
@@ -84,6 +85,7 @@ class _Tracer:
                 self._extend(self.roles.steps[before - 1], node)
             elif node.op_type in _SUMS and self.roles.positions is None:
                 self.roles.positions = next((self._table(name) for name in inputs if name not in live), None)
+                self.roles.positions_folded = any(name in self._constants for name in inputs)
             self._steps_before.update(dict.fromkeys(node.output, before))
         elif self._ids.intersection(inputs):
             table = _matrix(self._constants.get(inputs[0])) if node.op_type == "Gather" else None
