@@ -51,9 +51,9 @@ class RandomGraph:
         return self.op("Reshape", x, self.op("Concat", *sizes, axis=0))
 
     def body(self, inputs, dims, make):
-        outer, pool, self.nodes = self.nodes, list(self.pool), []
+        outer, self.nodes = self.nodes, []
         results = make()
-        nodes, self.nodes, self.pool = self.nodes, outer, pool
+        nodes, self.nodes = self.nodes, outer
         kinds = [TensorProto.BOOL] * (len(results) - 1) + [TensorProto.FLOAT]
         return helper.make_graph(
             nodes, self.name(), inputs, [helper.make_tensor_value_info(*each, None) for each in zip(results, kinds)]

@@ -13,6 +13,7 @@ from ..errors import InputError, RefusedError
 from ..graph.roles import Role
 from ..runtime.process import import_here
 from ..runtime.session import serialise, time_limit
+from ..storage import protos
 from ..storage.snapshot import Snapshot
 from ..weights.files import open_file, optional
 from .convention import Convention, Port
@@ -34,6 +35,8 @@ def in_onnx_runtime(snapshot: Snapshot, where: object) -> Run:
         raise RefusedError(f"ONNX Runtime cannot load {where}: {error}") from error
     names = [output.name for output in session.get_outputs()]
 
+    # Only a Loop can go on for ever, and a timer for every token would slow all other models.
+    may_not_end = any(node.op_type == "Loop" for node in protos.nodes(snapshot.proto))
     limit = time_limit(snapshot.weight_bytes())
 
     def run(feed: Arrays) -> Arrays:
@@ -42,7 +45,8 @@ def in_onnx_runtime(snapshot: Snapshot, where: object) -> Run:
         control.log_severity_level = 4
         timer = threading.Timer(limit, setattr, [control, "terminate", True])
         timer.daemon = True
-        timer.start()
+        if may_not_end:
+            timer.start()
         try:
             return dict(zip(names, session.run(names, feed, control)))
         except Exception as error:

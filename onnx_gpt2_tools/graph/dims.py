@@ -22,11 +22,20 @@ class Symbols:
 
     def __init__(self) -> None:
         self._by_key: dict[Hashable, Polynomial] = {}
+        self._vanishing: set[int] = set()
         self._parts: dict[Dim, frozenset[Dim]] = {}  # a broadcast -> the dims that met in it
         self._asked: dict[Dim, Dim] = {}  # a slice's length -> what it would be if the data did not run out
 
+    def may_vanish(self, dim: Hashable) -> bool:
+        """Whether a slice can make `dim` 0 although no input is empty."""
+        if isinstance(dim, frozenset):
+            return any(map(self.may_vanish, dim))
+        return isinstance(dim, Polynomial) and all(not self._vanishing.isdisjoint(key) for key in dim.terms)
+
     def of(self, *key: Hashable) -> Polynomial:
         if key not in self._by_key:
+            if key[0] == "slice" or any(map(self.may_vanish, key)):
+                self._vanishing.add(len(self._by_key))
             self._by_key[key] = symbol(len(self._by_key))
         return self._by_key[key]
 
@@ -92,13 +101,14 @@ class Symbols:
             return len(range(size)[start:end:step])
         if step == 1 and start == 0 and isinstance(end, int) and end >= _END:
             return size
-        length = self.of("slice", size, start, end, step)
         if step == 1 and never_negative(start) and never_negative(end - start):
             if never_negative(size - end):
                 return end - start
             if isinstance(size, int) and size:  # a table of positions or a causal mask
+                length = self.of("rows", size, start, end)
                 self._asked[length] = end - start
-        return length
+                return length
+        return self.of("slice", size, start, end, step)
 
 
 def reshape_target(source: Dims | None, wanted: Dims) -> list[int] | None:

@@ -170,6 +170,9 @@ def _reshape(shapes: Shapes, node: ir.Node, data: Facts, shape: Facts) -> Facts:
     source = data.dims or shapes.unknown_dims(node.outputs[0], len(dims))
     if not attribute(node, "allowzero", 0):
         dims = [source[axis] if dim == 0 else dim for axis, dim in enumerate(dims)]
+        for axis, (dim, copied) in enumerate(zip(dims, source)):
+            if dim != copied and shapes.symbols.may_vanish(dim):
+                dims[axis] = shapes.symbols.of("size or copy", dim, copied)
     if -1 in dims:
         others = [dim for dim in dims if dim != -1]
         rest = source[dims.index(-1)] if data.dims is None else shapes.symbols.quotient(data.dims, others)

@@ -1,7 +1,7 @@
 """Works out each tensor's type and symbolic dims from the inputs alone, and the contents of shape tensors.
 
-What it finds holds on every feed that the model runs on, with one assumption: a computed size in a Reshape's target
-means that size, even when it is 0 (which the op would read as "copy the input's dim").
+What it finds holds on every feed that the model runs on, with two assumptions. Where an empty input puts a 0 in a
+Reshape's target, it means 0, and not "copy the input's dim". And a slice of a fixed-size table starts inside it.
 """
 
 from __future__ import annotations

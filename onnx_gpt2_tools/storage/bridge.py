@@ -55,8 +55,8 @@ def is_sparse(tensor: ir.TensorProtocol) -> bool:
 def to_ir(snapshot: Snapshot) -> ir.Model:
     """An editable copy."""
     proto = snapshot.copy().proto
-    _disguise(proto)
     try:
+        _disguise(proto)
         model = ir.serde.deserialize_model(proto)
     except Exception as error:  # onnx-ir wraps whatever went wrong, several deep
         raise InputError(f"The model is not valid ONNX: {_root_cause(error)}") from error

@@ -20,7 +20,7 @@ def pipeline(seed, opset):
     return passes
 
 
-@pytest.mark.parametrize("seed", range(150))
+@pytest.mark.parametrize("seed", [*range(150), 160, 1277, 2320])  # the last three reshape an empty slice
 def test_outputs_are_kept(seed):
     graph = RandomGraph(seed)
     original = graph.model()
