@@ -25,6 +25,7 @@ MAX_FEED_BYTES = 256 << 20
 _LIGHT_WEIGHT_BYTES = 32 << 20  # below it a run costs next to nothing, so there are more and longer ones
 _MAX_OVERRIDE_BYTES = 1 << 20
 _FLOAT_SCALES = (1.0, 1.0, 1.0, 0.01, 4.0)  # small values show an epsilon, large ones a clip
+_CACHE_SCALE = 0.1  # loud random keys put a trained model in states that amplify rounding
 _EXTREME = 12
 _WIDE_INTEGERS, _WIDE_SIZES = 70_000, 3_000  # past the range, and past the whole numbers, of float16
 
@@ -159,7 +160,7 @@ class FeedMaker:
             return random.uniform(0.05, 0.95, shape)  # in the domain of logarithms, roots and ratios
         values = random.standard_normal(shape, np.float32 if dtype.itemsize <= 4 else np.float64)
         if each.role is Role.CACHE:
-            return values
+            return values * _CACHE_SCALE
         values = np.where(random.random(shape, np.float32) < 0.1, 0, values * _FLOAT_SCALES[style % 5])
         if count > 1 or (count and style % 5 == 2):
             values.flat[0] = 0

@@ -21,11 +21,12 @@ from ..storage.snapshot import Snapshot
 from ..text import listing
 from . import interface
 from .cases import Case, CaseFinder, check_informative
-from .compare import Deviation, coarsest, compare
+from .compare import Deviation, Tolerance, coarsest, compare
 from .feeds import describe_feed
 from .padding import without_padding
 from .program import Program
 from .randomness import inventory, inventory_difference
+from .rounding import MAX_WIDENING, NOISE_MARGIN, rounding_noise
 from .rows import RowByRow, relaxed
 from .settings import Settings
 from .tables import aimed_groups
@@ -215,6 +216,14 @@ class Verifier:
         found = compare(expected, actual, tolerance, precision, [each.expected.get(name) for each in self.cases])
         if found.passes:
             return found
+        if tolerance == Tolerance() and found.severity < MAX_WIDENING:
+            noise = rounding_noise(self.reference, self.runtime, case.feed, name)
+            allowed = min(NOISE_MARGIN * noise, MAX_WIDENING * found.tolerance)
+            if found.largest <= allowed:
+                findings.notes.append(
+                    f"on {case.name}, rounding alone moves output {name!r} by {noise:.2g}, so {allowed:.2g} was allowed"
+                )
+                return replace(found, error=found.largest, tolerance=allowed)
         inputs = [each for each in describe_inputs(self.reference.source.proto) if each.name in case.feed]
         at_real_tokens = compare(*without_padding(expected, actual, case.feed, inputs), tolerance, precision)
         if not at_real_tokens.passes:

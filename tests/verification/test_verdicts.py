@@ -261,3 +261,15 @@ def test_a_changed_row_behind_a_transpose_and_in_a_padded_vocabulary():
     )
     with pytest.raises(MismatchError, match="aimed feed"):
         assert_equivalent(lookup(table), transposed)
+
+
+def test_rounding_that_the_original_amplifies_is_no_alarm_but_a_fault_of_that_size_elsewhere_is():
+    signature = "(float[N, 64] x) => (float[N, 64] y) <float offset = {10}, float k = {1.00003}>"
+    centre = "s = Add(x, offset) m = ReduceMean<axes=[-1]>(s) d = Sub(s, m)"
+    spelt_out = model(
+        f"{signature} {{ {centre} q = Mul(d, d) v = ReduceMean<axes=[-1]>(q) e = Add(v, k) r = Sqrt(e) y = Div(d, r) }}"
+    )
+    [step] = transform(spelt_out, "fuse").report.steps
+    assert step.verdict == "verified" and "rounding alone" in step.notes[0]
+    with pytest.raises(MismatchError):
+        assert_equivalent(*pair(signature, "y = MatMul(x, w)", "p = MatMul(x, w) y = Mul(p, k)", w=floats(64, 64)))
