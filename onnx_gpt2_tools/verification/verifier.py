@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
@@ -78,18 +79,32 @@ class Verifier:
     @contextmanager
     def preparing(self) -> Iterator[None]:
         """Run the original while the block runs. If it cannot be verified, that outranks any error of the block."""
-        with ThreadPoolExecutor(1) as pool:
-            cases = pool.submit(self._find_cases)
+        done: Future[None] = Future()
+
+        def find() -> None:
             try:
-                try:
-                    yield
-                except ToolError:
-                    cases.result()
-                    raise
-                cases.result()
-            finally:
-                if not cases.done():  # interrupted
-                    self.runtime.cancel()
+                self._find_cases()
+                done.set_result(None)
+            except BaseException as error:
+                done.set_exception(error)
+
+        def finish() -> None:
+            while not wait([done], timeout=0.1).done:  # a wait without end would miss a signal that came just before
+                pass
+            done.result()
+
+        try:
+            # Never joined: an interrupt can leave this thread holding a lock that the other is waiting for.
+            threading.Thread(target=find, daemon=True).start()
+            try:
+                yield
+            except ToolError:
+                finish()
+                raise
+            finish()
+        finally:
+            if not done.done():
+                self.runtime.cancel()
 
     def check(
         self,

@@ -67,8 +67,13 @@ def test_an_interrupt_leaves_nothing_behind(tmp_path, scratch, stop):
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
     ) as child:
         next(line for line in child.stderr if "opset18" in line)
-        child.send_signal(stop)
-        assert "Traceback" not in child.stderr.read()
+        try:
+            with pytest.raises(subprocess.TimeoutExpired):  # by now it is inside the endless run
+                child.wait(1.5)
+            child.send_signal(stop)
+            assert "Traceback" not in child.communicate(timeout=60)[1]
+        finally:
+            child.kill()
     assert child.returncode == 130
     assert (os.listdir(tmp_path), os.listdir(scratch)) == (["model.onnx"], [])
 
