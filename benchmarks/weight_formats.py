@@ -14,7 +14,7 @@ from pathlib import Path
 from measure import TOOL, measure, python, side_by_side
 
 from onnx_gpt2_tools import gpt2
-from onnx_gpt2_tools.weights.arrays import same_bits
+from onnx_gpt2_tools.storage.bits import same_bits
 
 PLAIN_JSON = """
 import json, sys, onnx

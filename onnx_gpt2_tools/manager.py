@@ -62,7 +62,7 @@ def transform(
     pipeline, settings = parse(passes), Settings(**options)
     with ExitStack() as stack:
         runtime = stack.enter_context(Runtime(settings.custom_ops, settings.timeout)) if verify else None
-        original = model if isinstance(model, Snapshot) else open_model(model)
+        original = open_model(model)
         bridge.check_editable(original)
         report = Report(label(original.origin.path or model), summarise(original))
         manager = _Manager(original, report, Verifier(original, runtime, settings, report.feeds) if runtime else None)

@@ -22,6 +22,8 @@ def _is_instance(value: object, module: str, name: str) -> bool:
 
 def open_model(source: ModelSource) -> Snapshot:
     """A private snapshot. The source is never changed."""
+    if isinstance(source, Snapshot):
+        return source
     if isinstance(source, str | os.PathLike):
         return reading.load(source)
     if isinstance(source, onnx.ModelProto):

@@ -12,8 +12,8 @@ from ..errors import MismatchError
 from ..runtime.process import RunFailure
 from ..runtime.session import Runtime
 from ..storage import reading
+from ..storage.bits import same_bits
 from ..text import listing
-from ..weights.arrays import same_bits
 from .agreement import require_agreement, sample_tokens
 from .convention import Convention
 from .formats import tflite_reading, tflite_writing

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import InputError
-from ..weights.files import brief, open_file, parse_object
+from ..storage.reading import open_file
+from ..weights.files import brief, parse_object
 
 Encode = Callable[[str], list[int]]
 _DISCO_TOKENS = 128

@@ -13,8 +13,9 @@ import numpy as np
 import onnx_ir as ir
 
 from ..errors import InputError, RefusedError
+from ..storage.bits import same_bits
 from ..text import listing
-from ..weights.arrays import same_bits, shape_of
+from ..weights.arrays import shape_of
 from ..weights.files import brief, is_count
 
 Weights = dict[str, ir.TensorProtocol]

@@ -78,15 +78,8 @@ def place_file(draft: Path, target: Path, inputs: Collection[Path]) -> None:
     """An ONNX model past 2 GB brings a data file along."""
     data = target.with_name(f"{target.name}.data")
     if (data_draft := draft.with_name(data.name)).exists():
-        if data.exists() and (data.resolve() not in _data_paths(target) or data.resolve() in inputs):
+        if data.exists() and (data.resolve() not in reading.data_paths(target) or data.resolve() in inputs):
             raise InputError(f"Cannot write {data}: it may hold another model's weights. Remove it, or name another.")
         target.unlink(missing_ok=True)  # so that no moment pairs the old model with new weights
         atomic.commit(data_draft, data)
     atomic.commit(draft, target)
-
-
-def _data_paths(model: Path) -> frozenset[Path]:
-    try:
-        return reading.load_damaged(model)[0].origin.data_paths
-    except InputError:
-        return frozenset()

@@ -14,8 +14,9 @@ from ..graph.roles import Role
 from ..runtime.process import import_here
 from ..runtime.session import serialise, time_limit
 from ..storage import protos
+from ..storage.reading import open_file
 from ..storage.snapshot import Snapshot
-from ..weights.files import open_file, optional
+from ..weights.files import optional
 from .convention import Convention, Port
 
 Arrays = dict[str, np.ndarray]

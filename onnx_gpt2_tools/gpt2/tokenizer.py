@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import InputError
-from ..weights.files import brief, open_file, optional, parse_object
+from ..storage.reading import open_file
+from ..weights.files import brief, optional, parse_object
 from . import hub
 
 Files = Mapping[str, bytes]

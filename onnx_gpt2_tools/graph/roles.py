@@ -75,7 +75,7 @@ def flattened(model: onnx.ModelProto) -> onnx.ModelProto:
 
 def lookups(model: onnx.ModelProto) -> list[Lookup]:
     """Pass a flattened model to see inside its functions."""
-    makers = {name: node for node in protos.nodes(model) for name in node.output}
+    makers = protos.makers(model)
     constants = protos.constants(model)
     inputs = {info.name for info in protos.required_inputs(model)}
     uses = []
@@ -138,7 +138,7 @@ def _dims_or_text(type_: onnx.TypeProto) -> Dims:
 
 def _extended(model: onnx.ModelProto) -> set[str]:
     """The tensors that the graph appends something to, as it does to a cache."""
-    makers = {name: node for node in protos.nodes(model) for name in node.output}
+    makers = protos.makers(model)
     pending = [name for node in makers.values() for name in node.input[_APPENDED_TO.get(node.op_type, slice(0))]]
     found = set()
     while pending:

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 INT64, BOOL = ir.DataType.INT64, ir.DataType.BOOL
 _LIMITS = {INT64: 2**63, ir.DataType.INT32: 2**31, BOOL: 2}
-_MAX_CONTENT = 64
+MAX_CONTENT = 64
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,7 +38,7 @@ def as_content(values: Any, dtype: ir.DataType | None) -> np.ndarray | None:
     if values is None or limit is None:
         return None
     array = np.array(values.tolist() if isinstance(values, np.ndarray) else values, object)
-    if array.ndim > 1 or array.size > _MAX_CONTENT:
+    if array.ndim > 1 or array.size > MAX_CONTENT:
         return None
     fits = all(
         is_small(each) and all(-limit <= factor < limit for factor in terms(each).values()) for each in array.flat
@@ -157,7 +157,7 @@ def _sizes(shapes: Shapes, node: ir.Node, shape: Facts) -> list[Dim] | None:
             dim if isinstance(dim, int) or never_negative(dim) else other
             for dim, other in zip(shape.content.flat, unknown)
         ]
-    if shape.dims and isinstance(length := shape.dims[0], int) and length <= _MAX_CONTENT:
+    if shape.dims and isinstance(length := shape.dims[0], int) and length <= MAX_CONTENT:
         return list(shapes.unknown_dims(node.outputs[0], length))
     return None
 
@@ -232,7 +232,7 @@ def _constant_of_shape(shapes: Shapes, node: ir.Node, shape: Facts) -> Facts:
     if sizes is None:
         return Facts(dtype)
     short = (
-        dtype in _LIMITS and len(sizes) <= 1 and all(isinstance(size, int) and size <= _MAX_CONTENT for size in sizes)
+        dtype in _LIMITS and len(sizes) <= 1 and all(isinstance(size, int) and size <= MAX_CONTENT for size in sizes)
     )
     return Facts(dtype, tuple(sizes), as_content(np.full(sizes, fill.numpy().item()), dtype) if short else None)
 

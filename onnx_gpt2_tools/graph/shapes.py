@@ -14,10 +14,9 @@ import onnx_ir as ir
 
 from .dims import Dim, Dims, Symbols
 from .polynomial import symbol, terms
-from .shape_rules import RULES, Facts, as_content
+from .shape_rules import MAX_CONTENT, RULES, Facts, as_content
 from .values import attribute, constant, constant_tensor, is_op, opset, subgraphs, walk
 
-_MAX_CONTENT = 64
 _UNKNOWN = Facts()
 
 
@@ -101,7 +100,7 @@ class Shapes:
     def _of_leaf(self, value: ir.Value) -> Facts:
         if (tensor := constant_tensor(value)) is not None:
             dims = tuple(tensor.shape.numpy())
-            small = len(dims) <= 1 and tensor.size <= _MAX_CONTENT
+            small = len(dims) <= 1 and tensor.size <= MAX_CONTENT
             return Facts(tensor.dtype, dims, as_content(tensor.numpy(), tensor.dtype) if small else None)
         if not isinstance(value.type, ir.TensorType):
             return _UNKNOWN
@@ -139,7 +138,7 @@ class Shapes:
             )
             types[name] = onnx.helper.make_tensor_type_proto(int(facts.dtype or 0), dims)
             tensor = constant_tensor(value)
-            if tensor is not None and tensor.size <= _MAX_CONTENT and tensor.dtype != ir.DataType.STRING:
+            if tensor is not None and tensor.size <= MAX_CONTENT and tensor.dtype != ir.DataType.STRING:
                 data[name] = onnx.numpy_helper.from_array(np.asarray(tensor.numpy()))
         try:
             schema = onnx.defs.get_schema(node.op_type, self.opset)

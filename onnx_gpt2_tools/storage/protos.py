@@ -43,6 +43,11 @@ def nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
     return (node for body in bodies(model) for node in body.node)
 
 
+def makers(model: onnx.ModelProto) -> dict[str, onnx.NodeProto]:
+    """The node that makes each value, by the value's name."""
+    return {name: node for node in nodes(model) for name in node.output}
+
+
 def tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
     """Every dense tensor: initializers and attribute values."""
     for body in bodies(model):

@@ -20,7 +20,6 @@ from .snapshot import LARGE_BYTES, Origin, Snapshot, belongs_on_disk, external_e
 MAX_SUBGRAPH_DEPTH = 24
 MAX_TENSOR_VALUES = 2**40
 MAX_RANK = 64
-_RAW_DATA = 9
 _LFS_POINTER = b"version https://git-lfs"
 _LFS_ADVICE = "is a Git LFS pointer, not the file it stands for. Run `git lfs pull`."
 
@@ -38,7 +37,7 @@ def load(source: PathLike) -> Snapshot:
 def load_damaged(source: PathLike) -> tuple[Snapshot, list[str]]:
     """The model as stored, and what is wrong with its tensors. Those at fault cannot be read."""
     path = fetch(str(source)) if is_hub_path(source) else Path(source)
-    file = open_checked(path)
+    file = open_file(path)
     proto, embedded = _parse(file, path)
     opened: dict[Path, DataFile] = {}
     external_names = set()
@@ -52,13 +51,21 @@ def load_damaged(source: PathLike) -> tuple[Snapshot, list[str]]:
             fetch(str(source), sibling=location)
         data_path = _data_path(path, location)
         if data_path not in opened:
-            opened[data_path] = open_checked(data_path, f"{path} keeps its weights in {location!r}, but ")
+            opened[data_path] = open_file(data_path, f"{path} keeps its weights in {location!r}, but ")
         external_names.add(tensor.name)
         return _external_range(tensor, opened[data_path])
 
     problems = list(dict.fromkeys(_attach(proto, find, str(source))))
     files = {each.location: each for each in (file, *opened.values())}
     return Snapshot(proto, files, Origin(path, frozenset(opened), frozenset(external_names))), problems
+
+
+def data_paths(model: Path) -> frozenset[Path]:
+    """The data files of the model at this path; none if no model is there."""
+    try:
+        return load_damaged(model)[0].origin.data_paths
+    except InputError:
+        return frozenset()
 
 
 def adopt(proto: onnx.ModelProto, folders: dict[str, Path] | None = None) -> Snapshot:
@@ -75,7 +82,7 @@ def adopt(proto: onnx.ModelProto, folders: dict[str, Path] | None = None) -> Sna
                 "Pass the model's path, or load it with its external data."
             )
         if location not in opened:
-            opened[location] = open_checked(_data_path(folders[location] / "model", location))
+            opened[location] = open_file(_data_path(folders[location] / "model", location))
         return _external_range(tensor, opened[location])
 
     copy = Snapshot(proto).copy().proto
@@ -85,7 +92,7 @@ def adopt(proto: onnx.ModelProto, folders: dict[str, Path] | None = None) -> Sna
     return _settle(Snapshot(copy, {file.location: file for file in opened.values()}, origin), "The model")
 
 
-def open_checked(path: Path, context: str = "") -> DataFile:
+def open_file(path: Path, context: str = "") -> DataFile:
     try:
         if not path.exists():
             raise InputError(f"{context}{path} does not exist.")
@@ -109,7 +116,11 @@ def _parse(file: DataFile, path: Path) -> tuple[onnx.ModelProto, str]:
 
     def refer(tensor: wire.Field) -> list[wire.Chunk]:
         parts = list(wire.fields(data, tensor.payload, tensor.end))
-        raw = [part for part in parts if (part.number, part.wire_type) == (_RAW_DATA, wire.DELIMITED)]
+        raw = [
+            part
+            for part in parts
+            if (part.number, part.wire_type) == (onnx.TensorProto.RAW_DATA_FIELD_NUMBER, wire.DELIMITED)
+        ]
         if len(raw) == 1:
             header = onnx.TensorProto.FromString(data[tensor.payload : raw[0].start] + data[raw[0].end : tensor.end])
             if header.data_location != onnx.TensorProto.EXTERNAL:

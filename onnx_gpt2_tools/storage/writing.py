@@ -13,13 +13,12 @@ import onnx
 from ..errors import InputError, RefusedError
 from . import atomic, protos, wire
 from .datafile import ALIGNMENT, Range
-from .reading import PathLike, load_damaged
+from .reading import PathLike, data_paths
 from .snapshot import Origin, Snapshot, may_hold_dims, point_at, raw_bytes
 
 MAX_SINGLE_FILE_BYTES = 2**31 - 1
 _EXTERNAL_FROM_BYTES = 1024  # as onnx.save
 _PAGE = 4096
-_RAW_DATA = 9
 
 
 def check_target(target: Path, *origins: Origin) -> None:
@@ -62,7 +61,11 @@ def _single_file(snapshot: Snapshot) -> list[wire.Chunk]:
             return [data[field.payload : field.end]]
         tensor.ClearField("external_data")
         tensor.ClearField("data_location")
-        return [tensor.SerializeToString(), wire.delimited_header(_RAW_DATA, len(stored)), stored]
+        return [
+            tensor.SerializeToString(),
+            wire.delimited_header(onnx.TensorProto.RAW_DATA_FIELD_NUMBER, len(stored)),
+            stored,
+        ]
 
     return wire.replace_tensors(data, lambda field: data.find(b"location", field.payload, field.end) >= 0, embed)
 
@@ -101,10 +104,7 @@ def _moves(tensor: onnx.TensorProto, origin: Origin) -> bool:
 
 def _choose_data_path(target: Path, draft: Path, origin: Origin) -> Path:
     """`TARGET.data`, unless that may hold another model's weights, as it does after the last output was renamed."""
-    try:
-        replaceable = load_damaged(target)[0].origin.data_paths
-    except InputError:
-        replaceable = frozenset()
+    replaceable = data_paths(target)
 
     def usable(path: Path) -> bool:
         if not path.exists():

@@ -58,7 +58,7 @@ def inventory(snapshot: Snapshot) -> Counter[str]:
     constants = protos.constants(model)
     for info in protos.feedable_inputs(model):
         constants.pop(info.name, None)
-    makers = {name: node for node in protos.nodes(model) for name in node.output}
+    makers = protos.makers(model)
 
     def known(name: str, absent: float) -> float | None:
         while name in makers and makers[name].op_type in ("Identity", "Reshape", "Squeeze"):

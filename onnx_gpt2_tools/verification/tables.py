@@ -29,7 +29,7 @@ def _tables(snapshot: Snapshot) -> list[tuple[Lookup, onnx.TensorProto]]:
     """Each table that is looked up or sliced, with the stored tensors behind it: weights, or scales."""
     model = flattened(snapshot.proto)
     constants = protos.constants(model)
-    makers = {name: node for node in protos.nodes(model) for name in node.output}
+    makers = protos.makers(model)
     found = lookups(model)
     for node in protos.nodes(model):
         if node.op_type == "Slice" and len((table := constants.get(node.input[0], onnx.TensorProto())).dims) >= 2:

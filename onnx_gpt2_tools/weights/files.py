@@ -11,7 +11,7 @@ from typing import Any
 
 from ..errors import InputError
 from ..storage.datafile import DataFile
-from ..storage.reading import MAX_RANK, MAX_TENSOR_VALUES, open_checked
+from ..storage.reading import MAX_RANK, MAX_TENSOR_VALUES, open_file
 from ..text import listing
 
 MAX_MANIFEST_BYTES = 64 << 20
@@ -25,10 +25,6 @@ def optional(module: str, extra: str) -> Any:
         raise InputError(
             f"This needs {module.partition('.')[0]}. In the project's folder, run: pip install '.[{extra}]'"
         ) from error
-
-
-def open_file(path: Path) -> DataFile:
-    return open_checked(path)
 
 
 def sibling(manifest: Path, name: object) -> DataFile:

@@ -12,7 +12,8 @@ import numpy as np
 import onnx_ir as ir
 import orjson
 
-from .arrays import blocks, cast, is_integer, shape_of
+from ..storage.bits import blocks
+from .arrays import cast, is_integer, shape_of
 
 _BLOCK_VALUES = 1 << 16
 _SYNC_BYTES = 32 << 20

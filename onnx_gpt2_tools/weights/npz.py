@@ -15,8 +15,9 @@ import onnx_ir as ir
 from numpy.lib import format as npy
 
 from ..errors import InputError
-from .arrays import blocks
-from .files import brief, checked_shape, open_file
+from ..storage.bits import blocks
+from ..storage.reading import open_file
+from .files import brief, checked_shape
 
 _MAX_STRING_BYTES = 1 << 30
 

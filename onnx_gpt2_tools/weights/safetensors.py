@@ -11,10 +11,12 @@ from typing import Any, BinaryIO
 import onnx_ir as ir
 
 from ..errors import InputError
+from ..storage.bits import blocks
 from ..storage.bridge import StoredTensor
 from ..storage.datafile import ALIGNMENT, DataFile, Range
-from .arrays import blocks, shape_of
-from .files import brief, checked_shape, open_file, parse_object
+from ..storage.reading import open_file
+from .arrays import shape_of
+from .files import brief, checked_shape, parse_object
 
 _METADATA = "__metadata__"
 _TYPES = {

@@ -9,7 +9,7 @@ import pytest
 import tflite_generate
 
 from onnx_gpt2_tools.gpt2 import convert, generate, read
-from onnx_gpt2_tools.weights.arrays import same_bits
+from onnx_gpt2_tools.storage.bits import same_bits
 
 pytestmark = pytest.mark.interop
 GPT2 = "openai-community/gpt2"

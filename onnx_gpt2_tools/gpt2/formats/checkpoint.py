@@ -13,10 +13,11 @@ import onnx_ir as ir
 
 from ...errors import InputError, RefusedError
 from ...storage import atomic, wire
+from ...storage.bits import blocks
 from ...storage.bridge import StoredTensor
 from ...storage.datafile import DataFile, Range
-from ...weights.arrays import blocks
-from ...weights.files import MAX_MANIFEST_BYTES, brief, checked_shape, open_file
+from ...storage.reading import open_file
+from ...weights.files import MAX_MANIFEST_BYTES, brief, checked_shape
 from . import table
 
 Message = dict[int, list[bytes]]  # each field's payloads, by number

@@ -16,11 +16,13 @@ import onnx_ir as ir
 
 from ...errors import InputError, RefusedError
 from ...storage import atomic
+from ...storage.bits import blocks
 from ...storage.bridge import StoredTensor
 from ...storage.datafile import DataFile, Range
+from ...storage.reading import open_file
 from ...text import listing
-from ...weights.arrays import blocks, shape_of
-from ...weights.files import brief, checked_shape, open_file
+from ...weights.arrays import shape_of
+from ...weights.files import brief, checked_shape
 from ..model import GPT2, Config, assemble, check_declared
 
 OPENING = b"\x93\x01"  # a list of three, the first of which is GPT's tag

@@ -14,9 +14,10 @@ import onnx_ir as ir
 
 from ...errors import InputError, RefusedError
 from ...storage import atomic
+from ...storage.reading import open_file
 from ...text import listing
 from ...weights import safetensors
-from ...weights.files import brief, open_file, read_object, sibling
+from ...weights.files import brief, read_object, sibling
 from .. import hub, tokenizer
 from ..model import GPT2, HEAD, TOKENS, Weights, assemble, check_declared, count_in, description, options_in
 

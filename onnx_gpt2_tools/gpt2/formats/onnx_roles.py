@@ -68,7 +68,7 @@ class _Tracer:
     def __init__(self, snapshot: Snapshot, token_input: str) -> None:
         self.roles = Roles()
         self._constants = _constants(snapshot)
-        self._makers = {name: node for node in protos.nodes(snapshot.proto) for name in node.output}
+        self._makers = protos.makers(snapshot.proto)
         self._ids = {token_input}
         self._steps_before: dict[str, int] = {}  # for each value that is computed from the token embeddings
         for node in protos.nodes(snapshot.proto):

@@ -10,9 +10,10 @@ from pathlib import Path, PureWindowsPath
 from ...errors import InputError, RefusedError
 from ...storage import atomic
 from ...storage.bridge import StoredTensor
+from ...storage.reading import open_file
 from ...text import listing
 from ...weights.arrays import shape_of
-from ...weights.files import brief, open_file, read_object
+from ...weights.files import brief, read_object
 from ..model import GPT2, Weights, assemble, check_declared, count_in
 from . import checkpoint
 from .names import OPENAI

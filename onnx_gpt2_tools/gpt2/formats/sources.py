@@ -10,9 +10,8 @@ from typing import Any
 
 from ...errors import InputError
 from ...storage.hub import is_hub_path
-from ...storage.reading import PathLike
+from ...storage.reading import PathLike, open_file
 from ...text import listing
-from ...weights.files import open_file
 from .. import hub, tokenizer
 from ..model import GPT2
 from . import disco, hf, onnx_reading, openai, tfjs, tflite_reading, tflite_writing

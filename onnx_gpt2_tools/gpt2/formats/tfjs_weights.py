@@ -15,7 +15,7 @@ import onnx_ir as ir
 
 from ...errors import InputError, RefusedError
 from ...storage import atomic
-from ...weights.arrays import blocks
+from ...storage.bits import blocks
 from ...weights.files import brief, checked_shape, sibling
 
 SHARD_BYTES = 4 << 20

@@ -12,9 +12,10 @@ import numpy as np
 
 from ...errors import InputError, RefusedError
 from ...storage import atomic
+from ...storage.bits import blocks
 from ...storage.datafile import ALIGNMENT
 from ...text import byte_size
-from ...weights.arrays import blocks, shape_of
+from ...weights.arrays import shape_of
 from ...weights.files import optional
 from ..int8 import outliers, rounded, without
 from ..model import GPT2, description

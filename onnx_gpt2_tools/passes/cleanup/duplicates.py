@@ -11,6 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ...graph.values import constant_tensor, is_op, is_random, is_used, subgraphs
+from ...storage.bits import blocks, same_bits
 from ...storage.bridge import is_sparse
 from ..rewrite import Rewrite, Workspace
 
@@ -18,7 +19,6 @@ from ..rewrite import Rewrite, Workspace
 QUANTISATION_OPS = ("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear")
 _COMMUTATIVE = ("Add", "Mul", "And", "Or", "Equal")
 _GLANCE = 256
-_CHUNK = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -65,8 +65,8 @@ def _digest(array: np.ndarray, limit: int | None = None) -> Hashable:
     if limit is not None:
         return array.flat[:: max(1, array.size // limit)].tobytes()
     digest = hashlib.sha256()
-    for chunk in np.array_split(array, min(len(array), array.size // _CHUNK + 1) or 1) if array.ndim else [array]:
-        digest.update(chunk.tobytes())
+    for block in blocks(array):
+        digest.update(block.data)
     return digest.digest()
 
 
@@ -116,16 +116,9 @@ def _holds(value: ir.Value, array: np.ndarray) -> bool:
     assert value.const_value is not None
     if array.size < 2 * _GLANCE or array.dtype.kind in "OSU":
         return True  # the glance saw it all
-    held, bits = (
-        value.const_value.numpy(),
-        np.dtype(f"V{array.itemsize}" if array.itemsize > 8 else f"u{array.itemsize}"),
-    )
-    # In slabs of the last axis, where a transposed view lies together in memory.
-    step = max(1, _CHUNK * array.shape[-1] // array.size) if not array.flags.c_contiguous else None
-    if step is None:
-        held, array, step = held.reshape(-1), array.reshape(-1), _CHUNK
-    slabs = (np.s_[..., start : start + step] for start in range(0, array.shape[-1], step))
-    return all(np.array_equal(held[slab].view(bits), array[slab].view(bits)) for slab in slabs)
+    held = value.const_value.numpy()
+    # A transposed table is read faster along its own rows.
+    return same_bits(held, array) if array.flags.c_contiguous else same_bits(held.T, array.T)
 
 
 def _tie(copy: ir.Value, table: ir.Value, space: Workspace) -> None:
