@@ -25,10 +25,12 @@ from onnx import numpy_helper
 from onnx.backend.test.case.node import collect_testcases
 from onnx.backend.test.case.test_case import TestCase
 
+from onnx_gpt2_tools import protos
+from onnx_gpt2_tools.adapters import bridge
 from onnx_gpt2_tools.errors import RefusedError
-from onnx_gpt2_tools.passes.base import Log
 from onnx_gpt2_tools.passes.opset import convert
-from onnx_gpt2_tools.storage import bridge, protos, reading
+from onnx_gpt2_tools.rewriting.base import Log
+from onnx_gpt2_tools.storage import reading
 
 Converter = Callable[[onnx.ModelProto, int], onnx.ModelProto]
 VERDICTS = ("right", "refused", "does not run", "wrong")

@@ -1,30 +1,54 @@
 """ONNX graph surgery that cannot silently break a model."""
 
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .errors import InputError, MismatchError, RefusedError, ToolError
+from .promise import NewInputDims, NewInterface, SameOutputs
 
 # Imported on first use, so that `onnx-gpt2 --help` loads neither onnx nor onnxruntime.
 _HOMES = {
-    "transform": "manager",
-    "Result": "manager",
-    "assert_equivalent": "equivalence",
-    "Report": "report",
-    "inspect_model": "inspection",
-    "Pass": "passes.base",
-    "Log": "passes.base",
-    "SurgeonPass": "passes.surgeon",
     "Editor": "graph.editor",
-    "NewInterface": "promise",
-    "NewInputDims": "promise",
-    "SameOutputs": "promise",
+    "inspect_model": "inspection",
+    "SurgeonPass": "passes.surgeon",
+    "Result": "pipeline",
+    "assert_equivalent": "pipeline",
+    "transform": "pipeline",
+    "Report": "report",
+    "Log": "rewriting.base",
+    "Pass": "rewriting.base",
 }
 
-__all__ = ["InputError", "MismatchError", "RefusedError", "ToolError", *_HOMES]
+if TYPE_CHECKING:
+    from .graph.editor import Editor
+    from .inspection import inspect_model
+    from .passes.surgeon import SurgeonPass
+    from .pipeline import Result, assert_equivalent, transform
+    from .report import Report
+    from .rewriting.base import Log, Pass
+else:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(f".{_HOMES[name]}", __name__), name)
 
 
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f".{_HOMES[name]}", __name__), name)
+__all__ = [
+    "Editor",
+    "InputError",
+    "Log",
+    "MismatchError",
+    "NewInputDims",
+    "NewInterface",
+    "Pass",
+    "RefusedError",
+    "Report",
+    "Result",
+    "SameOutputs",
+    "SurgeonPass",
+    "ToolError",
+    "assert_equivalent",
+    "inspect_model",
+    "transform",
+]

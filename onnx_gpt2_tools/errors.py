@@ -1,18 +1,13 @@
 """One exception type for each failing exit status."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, ClassVar
-
-if TYPE_CHECKING:
-    from .report import Report
+from typing import Any, ClassVar
 
 
 class ToolError(Exception):
-    """Base of every error raised on purpose. `report` holds the findings so far, if a run had begun."""
+    """Base of every error raised on purpose. `report` is the Report so far, if a run had begun."""
 
     exit_status: ClassVar[int]
-    report: Report | None = None
+    report: Any = None
 
 
 class MismatchError(ToolError, AssertionError):

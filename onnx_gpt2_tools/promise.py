@@ -37,8 +37,8 @@ class WithoutDropout:
 
 
 @dataclass(frozen=True)
-class Piece:
+class SameTensors:
     """The new inputs and outputs are tensors of the old model, under the same names."""
 
 
-Promise = SameOutputs | NewInterface | NewInputDims | WithoutDropout | Piece
+Promise = SameOutputs | NewInterface | NewInputDims | WithoutDropout | SameTensors

@@ -9,8 +9,7 @@ import onnx
 import onnxruntime as ort
 from onnx import helper, numpy_helper
 
-from onnx_gpt2_tools import Pass, transform
-from onnx_gpt2_tools.storage import protos
+from onnx_gpt2_tools import Pass, protos, transform
 
 ort.set_default_logger_severity(4)
 legacy_gpt2 = build_legacy_gpt2.build

@@ -7,7 +7,7 @@ import numpy as np
 from builders import copy, session
 from onnx import numpy_helper
 
-from onnx_gpt2_tools.storage import protos
+from onnx_gpt2_tools import protos
 
 _SWAPS = {"Add": "Sub", "Sub": "Add", "Mul": "Div", "Div": "Mul", "Tanh": "Erf", "Sqrt": "Abs", "Softmax": "LogSoftmax"}
 KINDS = ["constant", "weight", "table row", "mask entry", "operator", "bypass", "operands"]

@@ -19,7 +19,7 @@ _load_option = click.option(
 )
 
 
-@click.command()
+@click.command("transform")
 @click.argument("model")
 @click.option(
     "--passes", "-p", "pipeline", required=True, metavar="LIST", help="Comma-separated, as in opset12,dropout."
@@ -31,7 +31,7 @@ _load_option = click.option(
 @_load_option
 @click.option("--no-verify", is_flag=True, help="Write the result unchecked.")
 @verification_options
-def transform(
+def transform_command(
     model: str,
     pipeline: str,
     output: Path | None,
@@ -44,9 +44,9 @@ def transform(
     """Apply passes to MODEL, verifying each. Nothing is written unless all of them pass."""
     if not no_verify:
         process.warm_up()
-    from .. import manager
     from ..passes.opset import Opset, newest_opset
     from ..passes.registry import catalogue, parse
+    from ..pipeline import transform
     from ..storage import hub, reading, writing
 
     passes = parse(pipeline, catalogue(files, plugins=False))
@@ -58,7 +58,7 @@ def transform(
         terminal.progress(f"Reading {model}")
         original = reading.load(model)
         writing.check_target(output, original.origin)
-        result = manager.transform(original, passes, verify=not no_verify, progress=terminal.progress, **options)
+        result = transform(original, passes, verify=not no_verify, progress=terminal.progress, **options)
     result.save(output, external_data)
     if report_path:
         result.report.save(report_path)
@@ -74,7 +74,7 @@ def transform(
 def verify(a: str, b: str, strict: bool, report_path: Path | None, **options: Any) -> None:
     """Check that model B behaves as model A does, and name the first node at which they part."""
     process.warm_up()
-    from ..equivalence import assert_equivalent
+    from ..pipeline import assert_equivalent
 
     with reporting_failure(report_path, a, b):
         report = assert_equivalent(a, b, strict=strict, **options)
@@ -90,8 +90,8 @@ def verify(a: str, b: str, strict: bool, report_path: Path | None, **options: An
 @_load_option
 def passes(files: tuple[Path, ...]) -> None:
     """List the passes and their options."""
-    from ..passes.base import options
     from ..passes.registry import OPSET_NAME, catalogue
+    from ..rewriting.base import options
 
     for name, kind in catalogue(files).items():
         fields = [field for field in options(kind) if name != OPSET_NAME]
@@ -103,4 +103,4 @@ def passes(files: tuple[Path, ...]) -> None:
         terminal.result(textwrap.indent(inspect.cleandoc(kind.__doc__ or ""), "    ") + "\n")
 
 
-COMMANDS = [transform, verify, passes, inspect_command]
+COMMANDS = [transform_command, verify, passes, inspect_command]

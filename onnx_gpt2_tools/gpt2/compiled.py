@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from ..storage import bridge
+from ..adapters import bridge
 from . import int8
 from .convention import Cache
 from .engines import Engine, Tokens

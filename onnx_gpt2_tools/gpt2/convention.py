@@ -10,9 +10,9 @@ from typing import NamedTuple
 import numpy as np
 import onnx
 
+from .. import protos
 from ..errors import RefusedError
-from ..graph.roles import Role, describe_inputs, token_input
-from ..storage import protos
+from ..protos.roles import Role, describe_inputs, token_input
 from ..text import listing
 
 

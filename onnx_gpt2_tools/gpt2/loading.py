@@ -10,14 +10,14 @@ from pathlib import Path
 import numpy as np
 
 from ..errors import InputError, RefusedError
-from ..graph.roles import flattened
+from ..protos.random_ops import Dropout, random_ops
+from ..protos.roles import flattened
 from ..runtime.process import RunFailure
 from ..runtime.session import Runtime
 from ..storage import reading
 from ..storage.reading import PathLike
 from ..storage.snapshot import Snapshot
 from ..text import listing
-from ..verification.randomness import inventory
 from ..weights.files import read_object
 from . import tokenizer as tokenizers
 from .compiled import Compiled, CompiledForGreedy
@@ -99,7 +99,7 @@ def _compiler(model: GPT2) -> Callable[[bool], Engine]:
 def _onnx_file(source: PathLike) -> AsItIs:
     snapshot = reading.load(source)
     convention = Convention.of_onnx(snapshot.proto, source)
-    dropouts = [each for each in inventory(snapshot) if "Dropout" in each and not each.endswith("ratio 0)")]
+    dropouts = [op for op in random_ops(snapshot.proto) if isinstance(op, Dropout) and op.ratio != 0]
     if dropouts and not convention.has_training_switch:
         raise RefusedError(
             f"{source} is still in training mode: its dropout would make every run differ. Remove it with "

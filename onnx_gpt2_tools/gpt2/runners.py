@@ -9,11 +9,11 @@ from pathlib import Path
 
 import numpy as np
 
+from .. import protos
 from ..errors import InputError, RefusedError
-from ..graph.roles import Role
+from ..protos.roles import Role
 from ..runtime.process import import_here
 from ..runtime.session import serialise, time_limit
-from ..storage import protos
 from ..storage.reading import open_file
 from ..storage.snapshot import Snapshot
 from ..weights.files import optional

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from ..storage import bridge, protos
-from ..storage.bridge import subgraphs as subgraphs
-from .inference import declared_types, infer
+from .. import protos
+from ..adapters import bridge
+from ..adapters.bridge import subgraphs as subgraphs
+from ..protos.inference import declared_types, infer
 
 _SCALAR_CONSTANTS = {
     "value_float": np.float32,

@@ -8,9 +8,9 @@ import shlex
 from dataclasses import asdict
 from typing import Any
 
-from ..graph.summary import summarise
-from ..sources import ModelSource, label, open_model
-from ..storage import protos
+from .. import protos
+from ..adapters.sources import ModelSource, label, open_model
+from ..report.summary import summarise
 from ..storage.reading import load_damaged
 from .architecture import recognise
 from .diagnosis import diagnose, remedy

@@ -8,7 +8,7 @@ from typing import Any
 import onnx
 from onnx import numpy_helper
 
-from ..storage import protos
+from .. import protos
 
 _BEFORE_SOFTMAX = {"Add", "Sub", "Mul", "Div", "Where", "Cast"}
 _AFTER_SOFTMAX = {"Cast", "Identity", "Dropout", "TrainableDropout", "Where"}

@@ -9,13 +9,13 @@ from dataclasses import dataclass
 import numpy as np
 import onnx
 
-from ..graph.mask_dims import find_mask, mended_dims
-from ..graph.roles import describe_inputs
-from ..graph.validity import contradictions
-from ..storage import protos
+from .. import protos
+from ..protos.inference import contradictions
+from ..protos.mask_dims import find_mask, mended_dims
+from ..protos.random_ops import Dropout, random_ops
+from ..protos.roles import describe_inputs
 from ..storage.snapshot import Snapshot
 from ..text import byte_size, listing
-from ..verification.randomness import inventory
 from .architecture import unfused_attention
 
 # The order in which the remedies are applied.
@@ -41,8 +41,8 @@ class Finding:
 
 
 def diagnose(snapshot: Snapshot, damage: list[str]) -> list[Finding]:
-    """Sorts the snapshot's graph on the way."""
     findings = [Finding("damaged", text) for text in damage[:3]]
+    snapshot = snapshot.copy()  # the checks need it sorted
     try:
         if protos.sort(snapshot.proto):
             findings.append(Finding("unsorted", "The nodes are not in topological order.", ("cleanup",)))
@@ -82,7 +82,7 @@ def _operators(snapshot: Snapshot) -> Iterator[Finding]:
 
 
 def _training_dropout(snapshot: Snapshot) -> Iterator[Finding]:
-    if count := sum(count for op, count in inventory(snapshot).items() if op.startswith("training")):
+    if count := sum(isinstance(op, Dropout) and not op.switchable for op in random_ops(snapshot.proto).elements()):
         text = f"{count} x dropout in training mode, so outputs are random. To keep training, leave out strip-dropout."
         yield Finding("training-dropout", text, ("strip-dropout",))
 

@@ -11,7 +11,7 @@ from ..errors import RefusedError
 from ..graph.editor import Editor
 from ..graph.values import all_nodes, constant, describe, inferred_types, input_at, is_op, is_used, opset
 from ..promise import WithoutDropout
-from .base import Log, Pass
+from ..rewriting.base import Log, Pass
 from .inline_functions import InlineFunctions
 from .opset import convert
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from .base import Log, Pass
+from ..rewriting.base import Log, Pass
 
 
 @dataclass(frozen=True)

@@ -16,19 +16,19 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import InputError
+from ..rewriting.base import Pass, options
 from ..text import listing, suggestion
-from .attention_mask import AttentionMask
-from .base import Pass, options
 from .cleanup import MEMBERS as CLEANUP_MEMBERS
 from .cleanup import Cleanup
-from .cut import Cut
 from .dropout import Dropout, StripDropout
 from .fuse import MEMBERS as FUSE_MEMBERS
 from .fuse import Fuse
 from .inline_functions import InlineFunctions
+from .interface.attention_mask import AttentionMask
+from .interface.cut import Cut
+from .interface.repair_shapes import RepairShapes
+from .interface.static_shapes import StaticShapes
 from .opset import Opset
-from .repair_shapes import RepairShapes
-from .static_shapes import StaticShapes
 
 ENTRY_POINT_GROUP = "onnx_gpt2_tools.passes"
 OPSET_NAME = "opsetN"

@@ -14,8 +14,8 @@ from ..graph.editor import Editor, require_ir_version
 from ..graph.shapes import Shapes
 from ..graph.values import constant, is_op, opset, walk
 from ..promise import Promise
+from ..rewriting.base import Log, Pass
 from ..text import listing, suggestion
-from .base import Log, Pass
 
 
 class Workspace:

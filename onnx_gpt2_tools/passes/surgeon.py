@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 
 import onnx_ir as ir
 
+from ..adapters import bridge
 from ..errors import InputError
 from ..promise import Promise
-from ..storage import bridge
-from .base import Log, Pass
+from ..rewriting.base import Log, Pass
 
 if TYPE_CHECKING:
     import onnx_graphsurgeon as gs
@@ -26,7 +26,7 @@ class SurgeonPass(Pass):
 
     def apply(self, model: ir.Model, log: Log) -> Promise | None:
         try:
-            from ..graph.surgeon import from_surgeon, to_surgeon
+            from ..adapters.surgeon import from_surgeon, to_surgeon
         except ImportError as error:
             raise InputError(f"{self.name} needs the `graphsurgeon` extra: pip install onnx-graphsurgeon") from error
         before = bridge.from_ir(model)

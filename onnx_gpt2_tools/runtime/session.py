@@ -13,8 +13,8 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
+from .. import protos
 from ..promise import Values
-from ..storage import protos
 from ..storage.snapshot import Snapshot, point_at
 from . import process
 from .process import RunFailure

@@ -11,8 +11,9 @@ from pathlib import Path, PureWindowsPath
 import onnx
 from google.protobuf.message import DecodeError
 
+from .. import protos
 from ..errors import InputError, RefusedError
-from . import protos, wire
+from . import wire
 from .datafile import DataFile, Range, Spill
 from .hub import fetch, is_hub_path
 from .snapshot import LARGE_BYTES, Origin, Snapshot, belongs_on_disk, external_entries, inline, point_at, raw_bytes

@@ -14,7 +14,7 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from . import protos
+from .. import protos
 from .datafile import DataFile, Range
 
 T = TypeVar("T")

@@ -10,8 +10,9 @@ from typing import BinaryIO
 
 import onnx
 
+from .. import protos
 from ..errors import InputError, RefusedError
-from . import atomic, protos, wire
+from . import atomic, wire
 from .datafile import ALIGNMENT, Range
 from .reading import PathLike, data_paths
 from .snapshot import Origin, Snapshot, may_hold_dims, point_at, raw_bytes

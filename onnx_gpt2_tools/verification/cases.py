@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from ..errors import InputError, RefusedError
 from ..promise import Values
-from ..report import TriedFeed
+from ..report.record import TriedFeed
 from ..runtime.process import Aborted, RunFailure
 from ..runtime.session import LoadFailure
 from ..storage.snapshot import Snapshot

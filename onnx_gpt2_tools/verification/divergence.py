@@ -6,10 +6,10 @@ from collections import defaultdict
 
 import onnx
 
+from .. import protos
 from ..promise import Values
-from ..report import NodeError
+from ..report.record import NodeError
 from ..runtime.process import RunFailure
-from ..storage import protos
 from .compare import Deviation, Tolerance, compare
 from .program import Program
 

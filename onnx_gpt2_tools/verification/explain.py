@@ -13,10 +13,10 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from .. import protos
 from ..errors import ToolError
 from ..promise import NewInputDims, Promise, SameOutputs
-from ..report import Failure
-from ..storage import protos
+from ..report.record import Failure
 from ..storage.snapshot import Origin, Snapshot
 from ..storage.writing import save
 from .cases import Case

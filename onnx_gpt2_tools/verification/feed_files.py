@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 import onnx
 
+from .. import protos
 from ..errors import InputError
 from ..promise import Values
-from ..storage import protos
 from ..text import listing, suggestion
 from .compare import is_float
 

@@ -11,10 +11,10 @@ import ml_dtypes
 import numpy as np
 import onnx
 
+from .. import protos
 from ..errors import RefusedError
-from ..graph.roles import Input, Role, describe_inputs, token_input
 from ..promise import Values
-from ..storage import protos
+from ..protos.roles import Input, Role, describe_inputs, token_input
 from ..storage.snapshot import Snapshot
 from ..text import byte_size
 from . import sizes

@@ -7,8 +7,8 @@ from collections.abc import Iterable
 import numpy as np
 import onnx
 
+from .. import protos
 from ..promise import Values
-from ..storage import protos
 from ..text import listing
 
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ..graph.roles import Input, Role, token_input
 from ..promise import Values
+from ..protos.roles import Input, Role, token_input
 from .compare import is_float
 
 

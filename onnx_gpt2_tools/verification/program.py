@@ -7,11 +7,11 @@ from functools import cached_property
 
 import onnx
 
-from ..graph.inference import declared_types, infer
+from .. import protos
 from ..promise import Values
+from ..protos.inference import declared_types, infer
 from ..runtime.process import RunFailure
 from ..runtime.session import Runtime
-from ..storage import protos
 from ..storage.snapshot import Snapshot
 from .compare import coarsest
 from .interface import honours_dim_names

@@ -9,8 +9,8 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from ..graph.inference import declared_types, infer
 from ..promise import Values
+from ..protos.inference import declared_types, infer
 from ..runtime.process import RunFailure
 from ..runtime.session import Runtime
 from ..storage.snapshot import Snapshot

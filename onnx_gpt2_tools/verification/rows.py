@@ -5,9 +5,9 @@ from __future__ import annotations
 import numpy as np
 import onnx
 
-from ..graph.roles import describe_inputs, token_input
+from .. import protos
 from ..promise import Values
-from ..storage import protos
+from ..protos.roles import describe_inputs, token_input
 from ..storage.snapshot import Snapshot
 from .program import Program
 

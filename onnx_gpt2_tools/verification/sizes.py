@@ -6,8 +6,8 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from ..graph.roles import Input, Role, token_input
-from ..storage import protos
+from .. import protos
+from ..protos.roles import Input, Role, token_input
 
 Shapes = dict[str, tuple[int, ...]]
 

@@ -9,9 +9,9 @@ from dataclasses import replace
 import numpy as np
 import onnx
 
-from ..graph.roles import Lookup, Role, flattened, lookups, token_input
+from .. import protos
 from ..promise import Values
-from ..storage import protos
+from ..protos.roles import Lookup, Role, flattened, lookups, token_input
 from ..storage.snapshot import Snapshot, once_per_snapshot
 from . import sizes
 from .feeds import FeedMaker

@@ -10,14 +10,14 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from .. import protos
 from ..errors import RefusedError, ToolError
-from ..graph.roles import describe_inputs
-from ..graph.validity import new_errors
-from ..promise import NewInputDims, NewInterface, Piece, Promise, SameOutputs, Values, WithoutDropout
-from ..report import Comparison, Step, TriedFeed
+from ..promise import NewInputDims, NewInterface, Promise, SameOutputs, SameTensors, Values, WithoutDropout
+from ..protos.random_ops import Dropout
+from ..protos.roles import describe_inputs
+from ..report.record import Comparison, Step, TriedFeed
 from ..runtime.process import RunFailure
 from ..runtime.session import LoadFailure, Runtime
-from ..storage import protos
 from ..storage.snapshot import Snapshot
 from ..text import listing
 from . import interface
@@ -31,6 +31,7 @@ from .rounding import MAX_WIDENING, NOISE_MARGIN, rounding_noise
 from .rows import RowByRow, relaxed
 from .settings import Settings
 from .tables import aimed_groups
+from .validity import new_errors
 
 _NEAR_MISS = 5
 
@@ -121,7 +122,7 @@ class Verifier:
         self._find_cases()
         cases = self.cases
         problem = None
-        if not isinstance(promise, NewInterface | Piece):
+        if not isinstance(promise, NewInterface | SameTensors):
             problem = interface.difference(
                 previous.proto, (declared or candidate).proto, strict and not isinstance(promise, NewInputDims)
             )
@@ -135,8 +136,8 @@ class Verifier:
         findings = self._judge(program, cases, promise)
         before, after = inventory(previous), inventory(candidate)
         if isinstance(promise, WithoutDropout):
-            before = type(before)({op: count for op, count in before.items() if "Dropout" not in op})
-        elif isinstance(promise, Piece | NewInterface):  # dropping an output drops the ops behind it
+            before = type(before)({op: count for op, count in before.items() if not isinstance(op, Dropout)})
+        elif isinstance(promise, SameTensors | NewInterface):  # dropping an output drops the ops behind it
             before = before & after
         if changed := inventory_difference(before, after):
             findings.problem = f"{changed}; and {findings.problem}" if findings.problem else changed
@@ -171,7 +172,7 @@ class Verifier:
                         oracle, candidate, promise.row_by_row or not cases, " at the new sizes"
                     )
                 return cases
-            case Piece():
+            case SameTensors():
                 inputs = [info.name for info in protos.feedable_inputs(candidate.proto)]
                 outputs = [info.name for info in candidate.proto.graph.output]
                 old_inputs = {info.name for info in previous.proto.graph.input}

@@ -15,8 +15,8 @@ import numpy as np
 import onnx_ir as ir
 import orjson
 
+from .. import protos
 from ..errors import InputError
-from ..storage import protos
 from ..storage.reading import open_file
 from .arrays import cast, is_integer, shape_of
 from .files import brief, checked_shape, parse_object

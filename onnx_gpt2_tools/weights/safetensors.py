@@ -10,9 +10,9 @@ from typing import Any, BinaryIO
 
 import onnx_ir as ir
 
+from ..adapters.bridge import StoredTensor
 from ..errors import InputError
 from ..storage.bits import blocks
-from ..storage.bridge import StoredTensor
 from ..storage.datafile import ALIGNMENT, DataFile, Range
 from ..storage.reading import open_file
 from .arrays import shape_of

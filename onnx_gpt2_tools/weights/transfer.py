@@ -15,8 +15,9 @@ import onnx
 import onnx_ir as ir
 from onnx import numpy_helper
 
+from .. import protos
 from ..errors import InputError, RefusedError
-from ..storage import atomic, protos, reading, writing
+from ..storage import atomic, reading, writing
 from ..storage.datafile import Spill
 from ..storage.reading import PathLike
 from ..storage.snapshot import DATA_FIELDS, Snapshot, belongs_on_disk, point_at

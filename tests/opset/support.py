@@ -5,10 +5,12 @@ import onnx
 import onnxruntime as ort
 import pytest
 
+from onnx_gpt2_tools import protos
+from onnx_gpt2_tools.adapters import bridge
 from onnx_gpt2_tools.errors import RefusedError
-from onnx_gpt2_tools.passes.base import Log
 from onnx_gpt2_tools.passes.opset import Opset
-from onnx_gpt2_tools.storage import bridge, protos, reading
+from onnx_gpt2_tools.rewriting.base import Log
+from onnx_gpt2_tools.storage import reading
 
 ort.set_default_logger_severity(4)
 

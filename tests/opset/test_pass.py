@@ -6,11 +6,10 @@ import onnx
 import pytest
 from opset.support import converted, model, ops, refusal, same
 
-from onnx_gpt2_tools import transform
+from onnx_gpt2_tools import protos, transform
 from onnx_gpt2_tools.errors import InputError
-from onnx_gpt2_tools.passes.base import Log
 from onnx_gpt2_tools.passes.opset import Opset, newest_opset, runtime
-from onnx_gpt2_tools.storage import protos
+from onnx_gpt2_tools.rewriting.base import Log
 
 RELU = "(float[2] x) => (float[2] y) { y = Relu(x) }"
 QUANTIZED = """(float[N,3] x) => (float[N,3] y) <float s={0.01}, uint8 z={9}>
@@ -81,7 +80,7 @@ def test_gaps_in_the_runtime(monkeypatch):
 def test_an_ordinary_conversion_does_not_import_the_runtime():
     code = """
 import sys, onnx, onnx_ir
-from onnx_gpt2_tools.passes.base import Log
+from onnx_gpt2_tools.rewriting.base import Log
 from onnx_gpt2_tools.passes.opset import Opset
 Opset(23).apply(onnx_ir.from_onnx_text(sys.argv[1]), Log())
 print("onnxruntime" in sys.modules)"""

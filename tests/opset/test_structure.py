@@ -4,7 +4,7 @@ import onnx
 import pytest
 from opset.support import converted, listing, model, ops, refusal, same
 
-from onnx_gpt2_tools.passes.base import Log
+from onnx_gpt2_tools.rewriting.base import Log
 
 CALLS = """(float[2,3] x) => (float[1,3] y, float[2,1] z, float[1,1] w) {
     y = local.Outer<over=[0]>(x)  z = local.Outer<over=[1]>(x)  w = local.Outer(x) }

@@ -3,7 +3,8 @@ from collections import Counter
 import onnx
 from opset.support import model, refusal
 
-from onnx_gpt2_tools.passes.opset import runtime, schemas, table
+from onnx_gpt2_tools.graph import schemas
+from onnx_gpt2_tools.passes.opset import runtime, table
 
 VERSIONS = [
     (schema.name, schema.since_version)

@@ -3,7 +3,7 @@ import onnx
 import pytest
 from opset.support import assert_agree, converted, feed_for, listing, model, ops, refusal, run, same
 
-from onnx_gpt2_tools.passes.base import Log
+from onnx_gpt2_tools.rewriting.base import Log
 
 IMAGE = "(float[N,2,H,W] x) => (float[?,?,?,?] y)"
 STATISTICS = "float[2,3] s, float[2,3] b, float[2,3] m, float[2,3] v"

@@ -5,8 +5,8 @@ import pytest
 from builders import Edit, floats, legacy_gpt2, model, nodes, ops, run, value
 
 from onnx_gpt2_tools import MismatchError, RefusedError, transform
-from onnx_gpt2_tools.passes.base import Log
 from onnx_gpt2_tools.passes.dropout import Dropout
+from onnx_gpt2_tools.rewriting.base import Log
 
 ONES = np.ones((50, 200), np.float32)
 

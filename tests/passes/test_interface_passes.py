@@ -5,8 +5,7 @@ import onnx
 import pytest
 from builders import assert_same_outputs, floats, gpt2_feed, inference_gpt2, legacy_gpt2, model, nodes, ops, run
 
-from onnx_gpt2_tools import InputError, RefusedError, transform
-from onnx_gpt2_tools.storage import protos
+from onnx_gpt2_tools import InputError, RefusedError, protos, transform
 
 
 def dims(proto, name):

@@ -8,8 +8,8 @@ import pytest
 from builders import decorated, floats, legacy_gpt2, model
 from google.protobuf.message import DecodeError
 
-from onnx_gpt2_tools import InputError, RefusedError, ToolError, inspect_model, transform
-from onnx_gpt2_tools.storage import protos, reading
+from onnx_gpt2_tools import InputError, RefusedError, ToolError, inspect_model, protos, transform
+from onnx_gpt2_tools.storage import reading
 
 
 def mutants(proto, seed, count):

@@ -8,8 +8,8 @@ import pytest
 from builders import Edit, as_text, decorated, floats, model, saved
 from onnx import TensorProto, helper, numpy_helper
 
-from onnx_gpt2_tools import InputError, RefusedError, transform
-from onnx_gpt2_tools.storage import protos, reading, writing
+from onnx_gpt2_tools import InputError, RefusedError, protos, transform
+from onnx_gpt2_tools.storage import reading, writing
 from onnx_gpt2_tools.storage.datafile import Range
 
 EXTERNAL = {"save_as_external_data": True, "location": "weights.bin"}

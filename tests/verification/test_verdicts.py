@@ -4,8 +4,7 @@ import pytest
 from builders import copy, floats, inference_gpt2, model, nodes
 from onnx import numpy_helper
 
-from onnx_gpt2_tools import InputError, MismatchError, RefusedError, assert_equivalent, transform
-from onnx_gpt2_tools.storage import protos
+from onnx_gpt2_tools import InputError, MismatchError, RefusedError, assert_equivalent, protos, transform
 
 
 def pair(signature, first, second, **weights):

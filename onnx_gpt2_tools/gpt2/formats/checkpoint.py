@@ -11,10 +11,10 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
+from ...adapters.bridge import StoredTensor
 from ...errors import InputError, RefusedError
 from ...storage import atomic, wire
 from ...storage.bits import blocks
-from ...storage.bridge import StoredTensor
 from ...storage.datafile import DataFile, Range
 from ...storage.reading import open_file
 from ...weights.files import MAX_MANIFEST_BYTES, brief, checked_shape

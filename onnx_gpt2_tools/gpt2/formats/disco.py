@@ -14,10 +14,10 @@ from typing import Any
 import msgpack
 import onnx_ir as ir
 
+from ...adapters.bridge import StoredTensor
 from ...errors import InputError, RefusedError
 from ...storage import atomic
 from ...storage.bits import blocks
-from ...storage.bridge import StoredTensor
 from ...storage.datafile import DataFile, Range
 from ...storage.reading import open_file
 from ...text import listing

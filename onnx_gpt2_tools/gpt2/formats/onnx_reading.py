@@ -16,13 +16,14 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from ... import protos
 from ...errors import RefusedError
-from ...graph.inference import declared_types, infer
-from ...graph.roles import flattened
 from ...promise import Values
+from ...protos.inference import declared_types, infer
+from ...protos.roles import flattened
 from ...runtime.process import RunFailure
 from ...runtime.session import Runtime
-from ...storage import protos, reading
+from ...storage import reading
 from ...storage.snapshot import Snapshot
 from ...text import listing
 from ...verification.randomness import repeatable

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from ...storage import protos
+from ... import protos
 from ...storage.snapshot import Snapshot
 
 _SAME_VALUES = ("Identity", "Cast", "CastLike", "Unsqueeze", "Squeeze", "Flatten", "Reshape", "Expand")

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from ...adapters import bridge
 from ...errors import InputError
-from ...storage import bridge, writing
+from ...storage import writing
 from ...storage.snapshot import belongs_on_disk
 from ...weights.arrays import shape_of
 from ..model import GPT2
@@ -128,8 +129,8 @@ def check(opset: int) -> None:
 def write(model: GPT2, path: Path, cache: bool, opset: int) -> None:
     graph = _Portable(model, cache).finish()
     if opset != OPSET:
-        from ...passes.base import Log
         from ...passes.opset import convert
+        from ...rewriting.base import Log
 
         convert(graph, opset, Log())
     writing.save(bridge.from_ir(graph), path)

@@ -7,9 +7,9 @@ import re
 from collections.abc import Mapping
 from pathlib import Path, PureWindowsPath
 
+from ...adapters.bridge import StoredTensor
 from ...errors import InputError, RefusedError
 from ...storage import atomic
-from ...storage.bridge import StoredTensor
 from ...storage.reading import open_file
 from ...text import listing
 from ...weights.arrays import shape_of

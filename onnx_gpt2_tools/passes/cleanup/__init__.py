@@ -8,13 +8,13 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from ...promise import Promise
-from ..base import Log, Pass, Preset
-from ..extract_initializers import ExtractInitializers
+from ...rewriting.base import Log, Pass, Preset
 from ..rewrite import Rewrite, check_skipped, run_once, weights_as_constants
 from .chains import MergeReshapes, MergeTransposes
 from .constants import FoldConstants
 from .dead_code import RemoveDeadCode
 from .duplicates import MergeInitializers, MergeNodes
+from .extract_initializers import ExtractInitializers
 from .gemm import GemmToMatmul
 from .ifs import InlineIfs
 from .no_ops import RemoveNoOps

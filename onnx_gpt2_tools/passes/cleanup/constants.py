@@ -8,10 +8,10 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from ...adapters import bridge
 from ...graph.values import constant_tensor, is_op, is_random, is_used, only_reader, subgraphs
 from ...runtime.process import RunFailure
 from ...runtime.session import Runtime
-from ...storage import bridge
 from ..rewrite import Rewrite, Workspace
 from .chains import permutation
 from .duplicates import QUANTISATION_OPS

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from ...adapters.bridge import is_sparse
 from ...graph.values import constant_tensor, is_op, is_random, is_used, subgraphs
 from ...storage.bits import blocks, same_bits
-from ...storage.bridge import is_sparse
 from ..rewrite import Rewrite, Workspace
 
 # Runtimes pair these with the op beside them, so each must stay where it is.

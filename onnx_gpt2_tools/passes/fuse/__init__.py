@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from ...promise import Promise
+from ...rewriting.base import Log, Pass, Preset
 from .. import cleanup
-from ..base import Log, Pass, Preset
 from ..rewrite import Rewrite, check_skipped, run_once
 from .attention import FuseAttention
 from .gelu import FuseGelu

@@ -13,9 +13,9 @@ from ...graph.editor import Builder
 from ...graph.shapes import Shapes
 from ...graph.values import attribute, is_op, only_reader, scalar, subgraphs, walk
 from ...promise import SameOutputs
+from ...rewriting.formulas import is_available
 from ..cleanup.chains import permutation
 from ..rewrite import Rewrite, Workspace
-from .algebra import is_available
 from .heads import STRAIGHT, SWAPPED, TOKENS_FIRST, Heads, trace
 from .masks import Masks
 from .scores import NearMiss, Step, path_to_product, read_steps

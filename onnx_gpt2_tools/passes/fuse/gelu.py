@@ -9,8 +9,8 @@ import onnx_ir as ir
 
 from ...graph.polynomial import terms
 from ...graph.values import producer
+from ...rewriting.formulas import ARITHMETIC, Formulas, is_available
 from ..rewrite import Rewrite, Workspace
-from .algebra import ARITHMETIC, Formulas, is_available
 
 _MAX_CANDIDATES = 16
 

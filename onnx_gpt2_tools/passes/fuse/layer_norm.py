@@ -11,8 +11,8 @@ import onnx_ir as ir
 
 from ...graph.dims import Dims
 from ...graph.values import attribute, is_op, scalar
+from ...rewriting.formulas import Formulas, is_available
 from ..rewrite import Rewrite, Workspace
-from .algebra import Formulas, is_available
 
 
 @dataclass(frozen=True)

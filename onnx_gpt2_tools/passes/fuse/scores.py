@@ -13,8 +13,8 @@ from ...graph.dims import Dim
 from ...graph.polynomial import terms
 from ...graph.shape_rules import slice_bounds
 from ...graph.values import constant, is_op, producer, scalar
+from ...rewriting.formulas import Formulas
 from ..rewrite import Workspace
-from .algebra import Formulas
 
 MASKING_FILL = -9e3  # at or below it, a score's share of the softmax is exactly zero
 _MAX_STEPS = 8

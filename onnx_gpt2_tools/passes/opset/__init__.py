@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from ...errors import InputError
 from ...graph.values import all_nodes, opset
-from ..base import Log, Pass
+from ...rewriting.base import Log, Pass
 from .runtime import gap, newest_opset
 
 __all__ = ["Opset", "convert", "newest_opset"]

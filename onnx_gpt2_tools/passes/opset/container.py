@@ -9,8 +9,8 @@ import onnx_ir as ir
 
 from ...graph.editor import Editor, require_ir_version
 from ...graph.values import all_graphs, all_nodes, describe, roots, walk
+from ...rewriting.base import Log
 from ...text import listing
-from ..base import Log
 from .facts import Facts
 from .functions import bindings, bound_body, splice
 from .runtime import NEWEST_IN_TABLE

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from ...errors import RefusedError
 from ...graph.editor import Editor
 from ...graph.values import all_nodes, describe, inferred_types, is_op, opset, roots, subgraphs, walk
-from ..base import Log
+from ...rewriting.base import Log
 from . import container, runtime, table
 from .facts import Facts
 from .functions import Variants, check_not_recursive

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 import onnx
 import onnx_ir as ir
 
+from ...graph import schemas
 from ...graph.values import constant_tensor, producer, subgraphs
-from . import schemas
 
 _UNKNOWN = ir.TypeAndShape(None, None)
 SMALL = 64  # elements: axes, pads and scales are, weights are not

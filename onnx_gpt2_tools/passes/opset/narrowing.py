@@ -5,7 +5,7 @@ from __future__ import annotations
 import onnx_ir as ir
 from onnx_ir import DataType as T
 
-from . import schemas
+from ...graph import schemas
 from .site import Blocked, Site, require
 
 # These give the same result in a type that holds every value of the narrower one. Integers wrap when cast back.

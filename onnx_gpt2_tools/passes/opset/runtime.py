@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from functools import cache
 
+from ...graph import schemas
 from ...runtime.process import import_here
-from . import schemas
 
 NEWEST_IN_TABLE = 29
 ALWAYS_RUNS = 28  # in the oldest ONNX Runtime that this package accepts

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from ...graph import schemas
 from ...graph.editor import Editor
 from ...graph.values import input_at, is_used
-from ..base import Log
-from . import schemas
+from ...rewriting.base import Log
 from .facts import Facts
 from .folding import fold
 

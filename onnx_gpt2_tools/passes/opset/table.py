@@ -14,7 +14,7 @@ from __future__ import annotations
 from functools import cache
 from typing import NamedTuple
 
-from . import schemas
+from ...graph import schemas
 from .rules import (
     attention,
     control,

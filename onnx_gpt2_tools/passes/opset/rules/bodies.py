@@ -7,8 +7,8 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
+from ....graph import schemas
 from ....graph.values import attribute, constant, subgraphs
-from .. import schemas
 from ..functions import bound_body, splice
 from ..site import Blocked, Site, require
 

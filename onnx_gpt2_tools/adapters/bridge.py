@@ -15,11 +15,11 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from .. import protos
 from ..errors import InputError, RefusedError
-from . import protos
-from .datafile import DataFile, Range, Spill
-from .reading import adopt
-from .snapshot import Origin, Snapshot, as_array, belongs_on_disk
+from ..storage.datafile import DataFile, Range, Spill
+from ..storage.reading import adopt
+from ..storage.snapshot import Origin, Snapshot, as_array, belongs_on_disk
 
 _DISGUISE = "onnx_gpt2_tools.disguised"
 _ORIGIN = "onnx_gpt2_tools.origin"

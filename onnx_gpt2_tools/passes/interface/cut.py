@@ -6,14 +6,14 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from ..errors import InputError, RefusedError
-from ..graph.editor import require_ir_version
-from ..graph.shapes import Shapes
-from ..graph.values import inferred_types, is_used
-from ..promise import Piece
-from ..text import suggestion
-from .base import Log, Pass
-from .cleanup.dead_code import RemoveDeadCode
+from ...errors import InputError, RefusedError
+from ...graph.editor import require_ir_version
+from ...graph.shapes import Shapes
+from ...graph.values import inferred_types, is_used
+from ...promise import SameTensors
+from ...rewriting.base import Log, Pass
+from ...text import suggestion
+from ..cleanup.dead_code import RemoveDeadCode
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Cut(Pass):
         if both := set(self.inputs) & set(self.outputs):
             raise InputError(f"cut: {min(both)!r} cannot be both an input and an output.")
 
-    def apply(self, model: ir.Model, log: Log) -> Piece:
+    def apply(self, model: ir.Model, log: Log) -> SameTensors:
         graph = model.graph
         require_ir_version(model, 4)
         named = {
@@ -69,7 +69,7 @@ class Cut(Pass):
             graph.inputs.remove(value)
             graph.initializers.pop(value.name or "", None)
         log.changed(f"{len(graph.inputs)} inputs and {len(graph.outputs)} outputs kept")
-        return Piece()
+        return SameTensors()
 
 
 def _declare(values: list[ir.Value], model: ir.Model) -> None:

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from ..errors import InputError, RefusedError
-from ..graph.mask_dims import find_mask, mended_dims
-from ..graph.roles import Dims, describe_inputs
-from ..graph.values import all_graphs, inferred_types
-from ..promise import NewInputDims
-from ..storage import bridge
-from ..text import listing, suggestion
-from .base import Log, Pass
+from ...adapters import bridge
+from ...errors import InputError, RefusedError
+from ...graph.values import all_graphs, inferred_types
+from ...promise import NewInputDims
+from ...protos.mask_dims import find_mask, mended_dims
+from ...protos.roles import Dims, describe_inputs
+from ...rewriting.base import Log, Pass
+from ...text import listing, suggestion
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ import html
 import math
 from collections.abc import Iterable, Sequence
 
-from .report import Failure, Report, Summary
-from .text import byte_size, listing, printable
+from ..text import byte_size, listing, printable
+from .record import Failure, Record, Summary
 
 _COLOURS = ["#4269d0", "#efb118", "#3ca951", "#ff8ab7", "#6cc5b0", "#a463f2", "#97bbf5", "#9c6b4e", "#9498a0"]
 _WIDTH = 900
@@ -60,7 +60,7 @@ def _svg(height: int, title: str, marks: list[str]) -> str:
     return f'<svg viewBox="0 0 {_WIDTH} {height}" role="img" aria-label="{title}">{"".join(marks)}</svg>'
 
 
-def render(report: Report) -> str:
+def render(report: Record) -> str:
     sections = {
         "Failure": _failure(report.failure) if report.failure else "",
         "Verdicts": _verdicts(report),
@@ -78,7 +78,7 @@ def render(report: Report) -> str:
     )
 
 
-def _verdicts(report: Report) -> str:
+def _verdicts(report: Record) -> str:
     rows = []
     for step in report.steps:
         lines = [f"{count:,} x {what}" if count > 1 else what for what, count in step.changes.items()]
@@ -89,7 +89,7 @@ def _verdicts(report: Report) -> str:
     return _table(["pass", "verdict", "changed", "largest error", "time"], rows)
 
 
-def _node_chart(report: Report) -> str:
+def _node_chart(report: Record) -> str:
     stages = [("input", report.before), *((step.name, step.after) for step in report.steps if step.after)]
     peak = {op: max(each.ops.get(op, 0) for _, each in stages) for _, summary in stages for op in summary.ops}
     ops = sorted(peak, key=lambda op: -peak[op])
@@ -129,7 +129,7 @@ def _interface(before: Summary, after: Summary) -> str:
     return _table(["", "before", "after"], rows)
 
 
-def _errors(report: Report) -> str:
+def _errors(report: Record) -> str:
     parts = []
     for step in (step for step in report.steps if step.comparisons):
         rows = [
@@ -149,7 +149,7 @@ def _errors(report: Report) -> str:
     return "".join(parts)
 
 
-def _feeds(report: Report) -> str:
+def _feeds(report: Record) -> str:
     rows = [
         [
             feed.name,

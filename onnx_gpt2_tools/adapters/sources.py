@@ -8,9 +8,9 @@ from typing import Any
 
 import onnx
 
-from .errors import InputError
-from .storage import reading
-from .storage.snapshot import Snapshot
+from ..errors import InputError
+from ..storage import reading
+from ..storage.snapshot import Snapshot
 
 ModelSource = Any  # a path, an onnx.ModelProto, an onnx_ir.Model or an onnx_graphsurgeon.Graph
 
@@ -29,11 +29,11 @@ def open_model(source: ModelSource) -> Snapshot:
     if isinstance(source, onnx.ModelProto):
         return reading.adopt(source)
     if _is_instance(source, "onnx_ir", "Model"):
-        from .storage.bridge import adopt_ir
+        from .bridge import adopt_ir
 
         return adopt_ir(source)
     if _is_instance(source, "onnx_graphsurgeon", "Graph"):
-        from .graph.surgeon import adopt_graph
+        from .surgeon import adopt_graph
 
         return adopt_graph(source)
     raise InputError(f"A model is a path, a ModelProto, an onnx_ir.Model or a gs.Graph, not a {type(source).__name__}.")

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from ..graph.validity import contradictions
-from ..graph.values import walk
-from ..promise import NewInterface
-from ..storage import bridge, protos
-from .base import Log, Pass
+from ... import protos
+from ...adapters import bridge
+from ...graph.values import walk
+from ...promise import NewInterface
+from ...protos.inference import contradictions
+from ...rewriting.base import Log, Pass
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from ..graph.values import constant_tensor
-from .rewrite import Rewrite, Workspace
+from ...graph.values import constant_tensor
+from ..rewrite import Rewrite, Workspace
 
 
 @dataclass(frozen=True)

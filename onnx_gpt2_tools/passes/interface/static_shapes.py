@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from ..errors import InputError
-from ..graph.shapes import Shapes
-from ..graph.values import walk
-from ..promise import NewInputDims
-from ..text import listing, suggestion
-from .base import Log, Pass
+from ...errors import InputError
+from ...graph.shapes import Shapes
+from ...graph.values import walk
+from ...promise import NewInputDims
+from ...rewriting.base import Log, Pass
+from ...text import listing, suggestion
 
 
 @dataclass(frozen=True)

@@ -2,9 +2,9 @@
 
 from collections import Counter
 
-from ..report import Summary
-from ..storage import protos
+from .. import protos
 from ..storage.snapshot import Snapshot
+from .record import Summary
 
 
 def summarise(snapshot: Snapshot) -> Summary:

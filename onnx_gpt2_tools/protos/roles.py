@@ -11,7 +11,7 @@ import onnx
 import onnx.inliner
 from onnx import numpy_helper
 
-from ..storage import protos
+from .. import protos
 from .inference import declared_types, infer
 
 # Ops that pass values on, and through which of their inputs.

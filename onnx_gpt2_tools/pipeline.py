@@ -1,4 +1,4 @@
-"""Applies passes one after another, and verifies each."""
+"""`transform` applies passes one after another and verifies each; `assert_equivalent` compares two models."""
 
 from __future__ import annotations
 
@@ -12,20 +12,23 @@ from typing import NoReturn, Unpack
 import onnx
 import onnx_ir as ir
 
+from . import protos
+from .adapters import bridge
+from .adapters.sources import ModelSource, label, open_model
 from .errors import InputError, MismatchError, RefusedError, ToolError
-from .graph.summary import summarise
-from .graph.validity import without_stale_shapes
-from .passes.base import Log, Pass, Preset
 from .passes.registry import Pipeline, parse
 from .promise import Promise, SameOutputs
-from .report import Failure, Report, Step
+from .report import Report
+from .report.record import Failure, Step
+from .report.summary import summarise
+from .rewriting.base import Log, Pass, Preset
 from .runtime.session import Runtime
-from .sources import ModelSource, label, open_model
-from .storage import bridge, protos, writing
+from .storage import writing
 from .storage.reading import PathLike
 from .storage.snapshot import Snapshot
 from .verification.explain import explain, save_reproducer
 from .verification.settings import Options, Settings
+from .verification.validity import without_stale_shapes
 from .verification.verifier import Findings, Verifier
 
 
@@ -76,6 +79,32 @@ def transform(
             raise
     report.verdict = "verified" if verify else "unverified"
     return Result(manager.current, report)
+
+
+def assert_equivalent(a: ModelSource, b: ModelSource, *, strict: bool = False, **options: Unpack[Options]) -> Report:
+    """Raise MismatchError, which is an AssertionError, unless `b` behaves as `a` does on every feed tried.
+
+    With `strict`, `b` must also keep `a`'s declared dims, and add no error to onnx's checker or shape inference.
+    """
+    __tracebackhide__ = True  # pytest then points at the caller's line
+    settings, start = Settings(**options), time.perf_counter()
+    with Runtime(settings.custom_ops, settings.timeout) as runtime:
+        first, second = open_model(a), open_model(b)
+        step = Step(label(b), after=summarise(second))
+        report = Report(label(a), summarise(first), steps=[step])
+        try:
+            verifier = Verifier(first, runtime, settings, report.feeds)
+            findings = verifier.check(first, second, SameOutputs(), strict)
+            findings.record(step)
+            step.seconds, report.verdict = time.perf_counter() - start, step.verdict
+            if findings.problem:
+                report.failure = explain("The second model is different", findings, verifier, second, SameOutputs())
+                raise MismatchError(report.failure.message)
+        except ToolError as error:
+            report.failure = report.failure or Failure(str(error))
+            error.report = report
+            raise
+    return report
 
 
 @contextmanager

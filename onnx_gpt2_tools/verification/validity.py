@@ -7,9 +7,9 @@ from collections.abc import Callable
 
 import onnx
 
-from ..storage import protos
+from .. import protos
+from ..protos.inference import contradictions, inferable
 from ..storage.snapshot import Snapshot, once_per_snapshot
-from .inference import declared_types, infer, inferable
 
 Errors = dict[str, str]  # the error without its names and numbers -> the error
 _ONNX_ERRORS = (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, ValueError, RuntimeError)
@@ -75,33 +75,6 @@ def new_errors(before: Snapshot, after: Snapshot) -> list[str]:
     for label, find in (("onnx's checker", checker_errors), ("strict shape inference", inference_errors)):
         if errors := find(after):
             found += [f"{label}: {message}" for kind, message in errors.items() if kind not in find(before)]
-    return found
-
-
-def _clash(declared: onnx.TypeProto, inferred: onnx.TypeProto) -> bool:
-    ours, theirs = protos.dims(declared), protos.dims(inferred)
-    if ours is None or theirs is None:
-        return False
-    return len(ours) != len(theirs) or any(type(a) is type(b) is int and a != b for a, b in zip(ours, theirs))
-
-
-def _corrected(declared: onnx.TypeProto, inferred: onnx.TypeProto) -> onnx.TypeProto:
-    """The inferred sizes, and elsewhere the declared names."""
-    ours, theirs = protos.dims(declared) or [], protos.dims(inferred) or []
-    ours = ours if len(ours) == len(theirs) else [None] * len(theirs)
-    dims = [new if isinstance(new, int) else old for old, new in zip(ours, theirs)]
-    return onnx.helper.make_tensor_type_proto(declared.tensor_type.elem_type, dims)
-
-
-def contradictions(model: onnx.ModelProto) -> list[tuple[onnx.ValueInfoProto, onnx.TypeProto]]:
-    """The declarations, inside `model`, whose shapes cannot be true; each with a type that can."""
-    found = []
-    for graph, inferred in zip(protos.graphs(model), protos.graphs(infer(model))):
-        types = declared_types(inferred)
-        infos = [info for info in (*graph.value_info, *graph.output) if info.name in types]
-        found += [
-            (info, _corrected(info.type, types[info.name])) for info in infos if _clash(info.type, types[info.name])
-        ]
     return found
 
 

@@ -1,19 +1,10 @@
-"""The findings of a `transform` or a `verify`, and their JSON form."""
+"""The findings of a `transform` or a `verify`."""
 
 from __future__ import annotations
 
-import json
-import math
-import os
-from dataclasses import asdict, dataclass, field
-from pathlib import Path
-from typing import Any, Literal
+from dataclasses import dataclass, field
+from typing import Literal
 
-from .errors import InputError
-from .storage import atomic
-
-FORMAT_VERSION = 1
-SUFFIXES = (".json", ".html")
 Verdict = Literal["verified", "unchanged", "unverified", "different", "refused"]
 
 
@@ -81,7 +72,7 @@ class Failure:
 
 
 @dataclass
-class Report:
+class Record:
     model: str
     before: Summary
     verdict: Verdict = "refused"
@@ -92,27 +83,3 @@ class Report:
     @property
     def after(self) -> Summary:
         return next((step.after for step in reversed(self.steps) if step.after), self.before)
-
-    def to_dict(self) -> dict[str, Any]:
-        """JSON has no infinity, so an error without a size (a NaN, another shape) is the string "inf"."""
-
-        def fields(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-            return {key: "inf" if isinstance(each, float) and not math.isfinite(each) else each for key, each in pairs}
-
-        return {"format_version": FORMAT_VERSION, **asdict(self, dict_factory=fields)}
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write JSON, or a self-contained page if the name ends in .html."""
-        from .page import render
-
-        target = Path(path)
-        check_report_path(target)
-        text = render(self) if target.suffix.lower() == ".html" else json.dumps(self.to_dict(), indent=2) + "\n"
-        with atomic.writing(target) as file:
-            file.write(text.encode(errors="backslashreplace"))
-
-
-def check_report_path(target: Path) -> None:
-    if target.suffix.lower() not in SUFFIXES:
-        raise InputError(f"Cannot write the report {target}: its name must end in {' or '.join(SUFFIXES)}.")
-    atomic.check_writable(target)

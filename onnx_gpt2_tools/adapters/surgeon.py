@@ -17,8 +17,9 @@ from onnx import AttributeProto, helper, numpy_helper
 from onnx_graphsurgeon.exporters.onnx_exporter import OnnxExporter
 from onnx_graphsurgeon.ir.tensor import LazyValues, SparseValues
 
+from .. import protos
 from ..errors import InputError
-from ..storage import protos, reading
+from ..storage import reading
 from ..storage.snapshot import Snapshot, inline
 
 _PLAIN_ATTRIBUTES = (AttributeProto.INT, AttributeProto.INTS, AttributeProto.FLOAT, AttributeProto.FLOATS)

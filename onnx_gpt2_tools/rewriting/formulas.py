@@ -7,9 +7,9 @@ from typing import Any
 
 import onnx_ir as ir
 
-from ...graph.polynomial import Polynomial, is_small, symbol, terms
-from ...graph.values import attribute, constant_tensor, is_op, scalar
-from ..rewrite import Workspace
+from ..graph.polynomial import Polynomial, is_small, symbol, terms
+from ..graph.values import attribute, constant_tensor, is_op, scalar
+from ..passes.rewrite import Workspace
 
 ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Pow", "Neg", "Reciprocal", "Cast")
 _MAX_VALUES = 48

@@ -1,0 +1,1 @@
+"""Between snapshots and other libraries' graphs."""

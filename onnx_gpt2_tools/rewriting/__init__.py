@@ -1,0 +1,1 @@
+"""What a pass and a rule are, and what they stand on."""
