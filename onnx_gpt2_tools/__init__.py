@@ -17,6 +17,8 @@ _HOMES = {
     "Report": "report",
     "Log": "rewriting.base",
     "Pass": "rewriting.base",
+    "rule": "rewriting.rules",
+    "Site": "rewriting.site",
 }
 
 if TYPE_CHECKING:
@@ -26,6 +28,8 @@ if TYPE_CHECKING:
     from .pipeline import Result, assert_equivalent, transform
     from .report import Report
     from .rewriting.base import Log, Pass
+    from .rewriting.rules import rule
+    from .rewriting.site import Site
 else:
 
     def __getattr__(name: str) -> Any:
@@ -46,9 +50,11 @@ __all__ = [
     "Report",
     "Result",
     "SameOutputs",
+    "Site",
     "SurgeonPass",
     "ToolError",
     "assert_equivalent",
     "inspect_model",
+    "rule",
     "transform",
 ]

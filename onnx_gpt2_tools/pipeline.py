@@ -21,7 +21,7 @@ from .promise import Promise, SameOutputs
 from .report import Report
 from .report.record import Failure, Step
 from .report.summary import summarise
-from .rewriting.base import Log, Pass, Preset
+from .rewriting.base import TIME_LIMIT, Log, Pass, Preset
 from .runtime.session import Runtime
 from .storage import writing
 from .storage.reading import PathLike
@@ -68,7 +68,9 @@ def transform(
         original = open_model(model)
         bridge.check_editable(original)
         report = Report(label(original.origin.path or model), summarise(original))
-        manager = _Manager(original, report, Verifier(original, runtime, settings, report.feeds) if runtime else None)
+        manager = _Manager(
+            original, report, Verifier(original, runtime, settings, report.feeds) if runtime else None, settings.timeout
+        )
         try:
             for number, each in enumerate(pipeline, 1):
                 progress(f"[{number}/{len(pipeline)}] {each}")
@@ -128,7 +130,8 @@ def _named_in_refusals(each: Pass) -> Iterator[None]:
 
 
 class _Manager:
-    def __init__(self, original: Snapshot, report: Report, verifier: Verifier | None) -> None:
+    def __init__(self, original: Snapshot, report: Report, verifier: Verifier | None, timeout: float | None) -> None:
+        self._timeout = timeout
         self.current, self._report, self._verifier = original, report, verifier
 
     def run(self, each: Pass) -> None:
@@ -162,7 +165,7 @@ class _Manager:
         """The edited model and the pass's promise, or None if the model is as it was."""
         log = Log()
         with _without_cycle_collection():
-            model = bridge.to_ir(self.current)
+            model = self._editable()
             try:
                 promise = each.apply(model, log) or SameOutputs()
                 edited = bridge.from_ir(model)
@@ -179,6 +182,11 @@ class _Manager:
                     "A pass edits the model it is given, and returns None or a promise."
                 )
             return None if self._is_unchanged(edited) else (edited, promise)
+
+    def _editable(self) -> ir.Model:
+        model = bridge.to_ir(self.current)
+        model.meta[TIME_LIMIT] = self._timeout
+        return model
 
     def _is_unchanged(self, edited: Snapshot) -> bool:
         if edited.proto == self.current.proto:
@@ -205,10 +213,12 @@ class _Manager:
         raise MismatchError(failure.message)
 
     def _member_at_fault(self, preset: Preset, verifier: Verifier) -> tuple[str, Findings, Snapshot, Promise] | None:
-        model: ir.Model = bridge.to_ir(self.current)
+        model = self._editable()
         previous = self.current
         for member, promised in preset.steps(model, Log()):
             promise, edited = promised or SameOutputs(), bridge.from_ir(model)
+            if edited.proto == previous.proto:
+                continue
             mended, _ = without_stale_shapes(self.current, edited)
             findings = verifier.check(previous, mended, promise, declared=edited)
             if findings.problem:

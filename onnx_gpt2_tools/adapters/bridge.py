@@ -17,12 +17,14 @@ import onnx_ir as ir
 
 from .. import protos
 from ..errors import InputError, RefusedError
+from ..graph.functions import check_not_recursive
+from ..graph.values import DISGUISE, attributes, defined_values, held, is_sparse, roots, subgraphs
 from ..storage.datafile import DataFile, Range, Spill
 from ..storage.reading import adopt
 from ..storage.snapshot import Origin, Snapshot, as_array, belongs_on_disk
 
-_DISGUISE = "onnx_gpt2_tools.disguised"
 _ORIGIN = "onnx_gpt2_tools.origin"
+_FILES = "onnx_gpt2_tools.files"
 _DECLARED = "onnx_gpt2_tools.declared"
 
 logging.getLogger("onnx_ir").addHandler(logging.NullHandler())  # its warnings would otherwise print, unescaped
@@ -48,10 +50,6 @@ class StoredTensor(ir.ExternalTensor):
         file.write(self.stored.view())
 
 
-def is_sparse(tensor: ir.TensorProtocol) -> bool:
-    return tensor.doc_string == _DISGUISE
-
-
 def to_ir(snapshot: Snapshot) -> ir.Model:
     """An editable copy."""
     proto = snapshot.copy().proto
@@ -60,15 +58,34 @@ def to_ir(snapshot: Snapshot) -> ir.Model:
         model = ir.serde.deserialize_model(proto)
     except Exception as error:  # onnx-ir wraps whatever went wrong, several deep
         raise InputError(f"The model is not valid ONNX: {_root_cause(error)}") from error
-    for holder, tensor in _tensor_slots(model):
-        if isinstance(tensor, ir.ExternalTensor):
-            stored = Range(snapshot.files[str(tensor.location)], tensor.offset or 0, tensor.length or 0)
-            _put(holder, tensor, _stored_like(tensor, stored))
-        elif is_sparse(tensor) and isinstance(holder, ir.Value) and not holder.is_graph_input():
-            holder.type = holder.shape = None
+    model.meta[_FILES] = snapshot.files
+    _attach_tensors(model)
+    check_not_recursive(model)
     model.meta[_ORIGIN] = snapshot.origin
     model.meta[_DECLARED] = {info.name for graph in protos.graphs(proto) for info in graph.value_info}
     return model
+
+
+def _attach_tensors(model: ir.Model) -> None:
+    files = model.meta[_FILES]
+    for holder, tensor in _tensor_slots(model):
+        if type(tensor) is ir.ExternalTensor and (file := files.get(str(tensor.location))) is not None:
+            _put(holder, tensor, _stored_like(tensor, Range(file, tensor.offset or 0, tensor.length or 0)))
+        elif is_sparse(tensor) and isinstance(holder, ir.Value) and not holder.is_graph_input():
+            holder.type = holder.shape = None
+
+
+def take_over(model: ir.Model, other: ir.Model) -> None:
+    """Give `model` the contents of an edited copy."""
+    if other is model:
+        return
+    for name in ("graph", "ir_version", "producer_name", "producer_version", "domain", "model_version", "doc_string"):
+        setattr(model, name, getattr(other, name))
+    for ours, theirs in ((model.functions, dict(other.functions)), (model.metadata_props, dict(other.metadata_props))):
+        ours.clear()
+        ours.update(theirs)  # type: ignore[arg-type]
+    model.meta.update(other.meta)
+    _attach_tensors(model)
 
 
 def from_ir(model: ir.Model) -> Snapshot:
@@ -100,28 +117,15 @@ def _root_cause(error: BaseException) -> BaseException:
     return _root_cause(error.__cause__) if error.__cause__ else error
 
 
-def subgraphs(node: ir.Node) -> list[ir.Graph]:
-    return _held(node, ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS)
-
-
-def _held(node: ir.Node, one: ir.AttributeType, several: ir.AttributeType) -> list[Any]:
-    found: list[Any] = []
-    for attribute in node.attributes.data.values():  # the dict itself is several times faster than its wrapper
-        kind = attribute.type
-        if (kind is one or kind is several) and not attribute.is_ref():
-            found += [attribute.value] if kind is one else attribute.value
-    return found
-
-
 def _tensor_slots(model: ir.Model) -> list[tuple[ir.Value | ir.Node, ir.TensorProtocol]]:
     """Each tensor, with the initializer or the node that holds it."""
     slots: list[tuple[ir.Value | ir.Node, ir.TensorProtocol]] = []
-    pending = [model.graph, *(function.graph for function in model.functions.values())]
+    pending = roots(model)
     for graph in pending:
         slots += [(value, value.const_value) for value in graph.initializers.values() if value.const_value is not None]
         for node in graph:
-            if node.attributes.data:
-                slots += [(node, tensor) for tensor in _held(node, ir.AttributeType.TENSOR, ir.AttributeType.TENSORS)]
+            if attributes(node):
+                slots += [(node, tensor) for tensor in held(node, ir.AttributeType.TENSOR, ir.AttributeType.TENSORS)]
                 pending += subgraphs(node)
     return slots
 
@@ -134,7 +138,7 @@ def _put(holder: ir.Value | ir.Node, old: ir.TensorProtocol, new: ir.TensorProto
         if attribute.value is old:
             holder.attributes[name] = ir.Attr(name, attribute.type, new, doc_string=attribute.doc_string)
         elif attribute.type is ir.AttributeType.TENSORS and not attribute.is_ref():
-            tensors = [new if each is old else each for each in attribute.value]
+            tensors = [new if tensor is old else tensor for tensor in attribute.value]
             holder.attributes[name] = ir.Attr(name, attribute.type, tensors, doc_string=attribute.doc_string)
 
 
@@ -149,17 +153,17 @@ def _move_to_disk(model: ir.Model) -> list[DataFile]:
     """Spill the large tensors that are in memory. Returns every file that the model then points into."""
     slots = _tensor_slots(model)
     files = [tensor.stored.file for _, tensor in slots if isinstance(tensor, StoredTensor)]
-    held = [
+    in_memory = [
         (holder, tensor)
         for holder, tensor in slots
         if not isinstance(tensor, StoredTensor)
         and (isinstance(tensor, ir.ExternalTensor) or belongs_on_disk(tensor.dtype, [*tensor.shape.numpy()]))
     ]
-    if held:
+    if in_memory:
         spill = Spill()
-        places = [spill.append(tensor.tobytes()) for _, tensor in held]
+        places = [spill.append(tensor.tobytes()) for _, tensor in in_memory]
         files.append(spill.finish())
-        for (holder, tensor), place in zip(held, places):
+        for (holder, tensor), place in zip(in_memory, places):
             _put(holder, tensor, _stored_like(tensor, Range(files[-1], *place)))
     return files
 
@@ -167,12 +171,9 @@ def _move_to_disk(model: ir.Model) -> list[DataFile]:
 def _rename_shadowing_values(model: ir.Model) -> None:
     """A subgraph may reuse a name that its parent defines later, which an edit can turn into a clash."""
 
-    def defined(graph: ir.Graph) -> list[ir.Value]:
-        return [*graph.inputs, *graph.initializers.values(), *(value for node in graph for value in node.outputs)]
-
     def visit(graph: ir.Graph, outer: list[set[str | None]]) -> None:
         bodies = [body for node in graph for body in subgraphs(node)]
-        values = defined(graph) if outer or bodies else []
+        values = defined_values(graph) if outer or bodies else []
         scopes = [*outer, {value.name for value in values}]
         for value in values if outer else ():
             if (name := value.name) and any(name in scope for scope in outer):
@@ -183,7 +184,7 @@ def _rename_shadowing_values(model: ir.Model) -> None:
         for body in bodies:
             visit(body, scopes)
 
-    for root in (model.graph, *(function.graph for function in model.functions.values())):
+    for root in roots(model):
         visit(root, [])
 
 
@@ -225,7 +226,7 @@ def _leaf_types(body: protos.Body) -> Iterator[onnx.TypeProto]:
 def _wrapped(sparse: onnx.SparseTensorProto) -> onnx.TensorProto:
     payload = [sparse.SerializeToString().hex().encode()]
     string = onnx.TensorProto.STRING
-    return onnx.TensorProto(name=sparse.values.name, data_type=string, string_data=payload, doc_string=_DISGUISE)
+    return onnx.TensorProto(name=sparse.values.name, data_type=string, string_data=payload, doc_string=DISGUISE)
 
 
 def _unwrapped(tensor: onnx.TensorProto) -> onnx.SparseTensorProto:
@@ -245,7 +246,7 @@ def _disguise(proto: onnx.ModelProto) -> None:
         for type_ in _leaf_types(body):
             if type_.HasField("map_type"):
                 name = type_.map_type.SerializeToString().hex()
-                type_.opaque_type.domain, type_.opaque_type.name = _DISGUISE, name
+                type_.opaque_type.domain, type_.opaque_type.name = DISGUISE, name
         for node in body.node:
             for attribute in node.attribute:
                 if attribute.HasField("sparse_tensor"):
@@ -256,16 +257,16 @@ def _disguise(proto: onnx.ModelProto) -> None:
 def _reveal(proto: onnx.ModelProto) -> None:
     for body in protos.bodies(proto):
         if isinstance(body, onnx.GraphProto):
-            disguised = [index for index, tensor in enumerate(body.initializer) if tensor.doc_string == _DISGUISE]
+            disguised = [index for index, tensor in enumerate(body.initializer) if tensor.doc_string == DISGUISE]
             body.sparse_initializer.extend(_unwrapped(body.initializer[index]) for index in disguised)
             for index in reversed(disguised):
                 del body.initializer[index]
         for type_ in _leaf_types(body):
-            if type_.HasField("opaque_type") and type_.opaque_type.domain == _DISGUISE:
+            if type_.HasField("opaque_type") and type_.opaque_type.domain == DISGUISE:
                 type_.map_type.CopyFrom(onnx.TypeProto.Map.FromString(bytes.fromhex(type_.opaque_type.name)))
         for node in body.node:
             for attribute in node.attribute:
-                if attribute.HasField("t") and attribute.t.doc_string == _DISGUISE:
+                if attribute.HasField("t") and attribute.t.doc_string == DISGUISE:
                     attribute.sparse_tensor.CopyFrom(_unwrapped(attribute.t))
                     attribute.ClearField("t")
                     attribute.type = onnx.AttributeProto.SPARSE_TENSOR

@@ -15,7 +15,7 @@ from ..storage.snapshot import Snapshot
 ModelSource = Any  # a path, an onnx.ModelProto, an onnx_ir.Model or an onnx_graphsurgeon.Graph
 
 
-def _is_instance(value: object, module: str, name: str) -> bool:
+def is_instance(value: object, module: str, name: str) -> bool:
     """Without importing the module: whoever holds an instance has done that already."""
     return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
 
@@ -28,11 +28,11 @@ def open_model(source: ModelSource) -> Snapshot:
         return reading.load(source)
     if isinstance(source, onnx.ModelProto):
         return reading.adopt(source)
-    if _is_instance(source, "onnx_ir", "Model"):
+    if is_instance(source, "onnx_ir", "Model"):
         from .bridge import adopt_ir
 
         return adopt_ir(source)
-    if _is_instance(source, "onnx_graphsurgeon", "Graph"):
+    if is_instance(source, "onnx_graphsurgeon", "Graph"):
         from .surgeon import adopt_graph
 
         return adopt_graph(source)

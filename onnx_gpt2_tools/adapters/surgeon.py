@@ -182,8 +182,8 @@ class _Exporter:
             if "onnx_info" in vars(each) or (isinstance(each, gs.Variable) and each.dtype is not None)
         )
         for each in weights:
-            if isinstance(each._values, SparseValues):
-                proto.sparse_initializer.append(each._values.tensor)
+            if isinstance(values := _unloaded(each), SparseValues):
+                proto.sparse_initializer.append(values.tensor)
                 proto.sparse_initializer[-1].values.name = each.name
             else:
                 proto.initializer.append(_tensor(each))
@@ -220,12 +220,17 @@ class _Exporter:
         return value.encode(errors="surrogateescape") if isinstance(value, str) else value
 
 
+def _unloaded(constant: gs.Constant) -> Any:
+    """Its values as they are held. The public `values` would read a weight whole, and make a sparse one dense."""
+    return constant._values
+
+
 def _element_type(dtype: Any) -> int:
     return dtype if isinstance(dtype, int) else helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
 
 
 def _tensor(constant: gs.Constant) -> onnx.TensorProto:
-    values = constant._values
+    values = _unloaded(constant)
     if isinstance(values, LazyValues):
         tensor = _copy(values.source if isinstance(values, _StoredValues) else values.tensor)
     else:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from .values import all_graphs, is_used, roots, subgraphs, walk
+from .values import all_graphs, is_used, nested_graphs, roots, subgraphs, walk
 
 
 def require_ir_version(model: ir.Model, version: int) -> None:
@@ -30,11 +30,8 @@ class Editor:
         self._suffixes: Counter[str] = Counter()
         self._constants: dict[tuple[object, ...], ir.Value] = {}
         self._made: set[ir.Value] = set()
-        self._function_of = {
-            graph: root
-            for root in roots(model)[1:]
-            for graph in (root, *(body for node in walk(root) for body in subgraphs(node)))
-        }
+        self._successors: dict[ir.Value, ir.Value] = {}
+        self._roots: dict[ir.Graph | None, ir.Graph] = {}
 
     @cached_property
     def _taken(self) -> set[str | None]:
@@ -59,18 +56,18 @@ class Editor:
         array = np.asarray(value)
         if not isinstance(value, np.ndarray | np.generic) and array.dtype.kind != "b":
             array = array.astype(np.float32 if array.dtype.kind == "f" and array.size else np.int64)
-        function = self._function_of.get(near.graph)  # type: ignore[arg-type]
-        key = (function, array.dtype, array.shape, array.tobytes())
+        root = self._root(near)
+        key = (root, array.dtype, array.shape, array.tobytes())
         known = self._constants.get(key)
         if known is not None and known.graph is not None:
             return known
         name = self.fresh_name("const")
-        if function is None:
+        if root is self.model.graph:
             result = self.initializer(name, ir.Tensor(array))
         else:  # a function has no initializers
             result = ir.Value(name=name)
             node = ir.node("Constant", [], {"value": ir.Tensor(array)}, outputs=[result], name=name)
-            function.insert_before(function[0], node)
+            root.insert_before(root[0], node)
         self._constants[key] = result
         return result
 
@@ -83,27 +80,47 @@ class Editor:
         return value
 
     def add(
-        self, before: ir.Node, op_type: str, inputs: Sequence[Any], outputs: int = 1, **attributes: Any
+        self,
+        before: ir.Node,
+        op_type: str,
+        inputs: Sequence[Any],
+        outputs: int = 1,
+        domain: str = "",
+        opset: int = 0,
+        **attributes: Any,
     ) -> Sequence[ir.Value]:
-        """Insert a node. Inputs that are not values become constants; attributes that are None are left out."""
-        values = [
-            each if each is None or isinstance(each, ir.Value) else self.constant(each, before) for each in inputs
-        ]
-        while values and values[-1] is None:
-            values.pop()
+        """Insert a node, written in this `opset` of its `domain`. Attributes that are None are left out."""
         stem = self.fresh_name(f"{before.name or before.outputs[0].name}/{op_type}")
         results = [ir.Value(name=self.fresh_name(f"{stem}_{index}")) for index in range(outputs)]
         given = {name: value for name, value in attributes.items() if value is not None}
-        node = ir.node(op_type, values, given, outputs=results, name=stem)
-        before.prepend(node)
+        operands = self.operands(inputs, before)
+        before.prepend(
+            ir.node(op_type, operands, given, domain=domain, version=opset or None, outputs=results, name=stem)
+        )
         self._made.update(results)
-        if (function := self._function_of.get(before.graph)) is not None:  # type: ignore[arg-type]
-            function.opset_imports.setdefault("", self.model.opset_imports[""])
-            self._function_of.update(dict.fromkeys(subgraphs(node), function))
+        version = self.model.opset_imports.setdefault(domain, opset or 1)
+        self._root(before).opset_imports.setdefault(domain, version)
         return results
 
+    def operands(self, inputs: Sequence[Any], near: ir.Node) -> list[ir.Value | None]:
+        """Inputs that are not values become constants. None leaves one out."""
+        values = [
+            given if given is None or isinstance(given, ir.Value) else self.constant(given, near) for given in inputs
+        ]
+        while values and values[-1] is None:
+            values.pop()
+        return values
+
     def before(self, node: ir.Node) -> Builder:
-        return Builder(self, node)
+        return Builder(partial(self.add, node))
+
+    def _root(self, node: ir.Node) -> ir.Graph:
+        """The main graph or the function that `node` lies in."""
+        if not self.model.functions:
+            return self.model.graph
+        if node.graph not in self._roots:
+            self._roots = {graph: root for root in roots(self.model) for graph in nested_graphs(root)}
+        return self._roots[node.graph]
 
     def replace(self, node: ir.Node, *values: ir.Value | None) -> None:
         """Remove `node`, and let `values` stand for its outputs (None, or nothing, for an unused one).
@@ -117,15 +134,15 @@ class Editor:
                 self.redirect(old, new)
         self.remove(node)
 
-    def adopt(self, value: ir.Value) -> None:
-        """Treat a new value that was made elsewhere as one that `add` has just made."""
-        self._made.add(value)
+    def adopt(self, nodes: Sequence[ir.Node]) -> None:
+        """Treat new nodes that were made elsewhere as ones that `add` has just made."""
+        self._made.update(value for node in nodes for value in node.outputs)
 
     def inherit(self, value: ir.Value, node: ir.Node) -> None:
         """Give the node that makes `value` the name and metadata of `node`, which is about to go."""
         heir = value.producer()
         assert heir is not None
-        heir.name, heir.doc_string = node.name, node.doc_string
+        heir.name, heir.doc_string = node.name, node.doc_string or heir.doc_string
         heir.metadata_props.update(node.metadata_props)
 
     def redirect(self, old: ir.Value, new: ir.Value) -> None:
@@ -139,6 +156,13 @@ class Editor:
             new.metadata_props.update(old.metadata_props)
             new.meta.update(old.meta)
         old.replace_all_uses_with(new, replace_graph_outputs=True)
+        self._successors[old] = new
+
+    def current(self, value: ir.Value) -> ir.Value:
+        """What now stands for `value`, which may have been replaced."""
+        while value in self._successors:
+            value = self._successors[value]
+        return value
 
     def remove(self, node: ir.Node) -> None:
         for inner in (node, *(inner for body in subgraphs(node) for inner in walk(body))):
@@ -167,10 +191,14 @@ def can_become_output(new: ir.Value, old: ir.Value) -> bool:
 
 
 class Builder:
-    """`op.Reshape(x, [0, -1], allowzero=1)` inserts that node and returns its output."""
+    """`op.Reshape(x, [0, -1], allowzero=1)` inserts that node and returns its output; with `outputs=N`, a list."""
 
-    def __init__(self, editor: Editor, before: ir.Node) -> None:
-        self._editor, self._before = editor, before
+    def __init__(self, add: Callable[..., Sequence[ir.Value]]) -> None:
+        self._add = add
 
-    def __getattr__(self, op_type: str) -> Callable[..., ir.Value]:
-        return lambda *inputs, **attributes: self._editor.add(self._before, op_type, inputs, **attributes)[0]
+    def __getattr__(self, op_type: str) -> Callable[..., Any]:
+        def build(*inputs: Any, **keywords: Any) -> Any:
+            results = self._add(op_type, inputs, **keywords)
+            return results if "outputs" in keywords else results[0]
+
+        return build

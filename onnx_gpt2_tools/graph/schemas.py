@@ -9,24 +9,55 @@ import onnx
 import onnx_ir as ir
 from onnx.defs import OpSchema
 
+from .values import attributes
+
+_ARITHMETIC = "Add BitShift BitwiseAnd BitwiseOr BitwiseXor Div Max Mean Min Mod Mul Pow Sub Sum"
+BROADCASTING = f"{_ARITHMETIC} And Equal Greater GreaterOrEqual Less LessOrEqual Or Where Xor".split()
+EARLY = ("LayerNormalization", "MeanVarianceNormalization", "ThresholdedRelu")  # ONNX Runtime had these first
+
 
 @cache
-def schema(op_type: str, opset: int) -> OpSchema | None:
-    return onnx.defs.get_schema(op_type, opset) if onnx.defs.has(op_type, opset) else None
+def schema(op_type: str, opset: int, domain: str = "") -> OpSchema | None:
+    return onnx.defs.get_schema(op_type, opset, domain) if onnx.defs.has(op_type, opset, domain) else None
 
 
 @cache
-def defaults(op_type: str, opset: int) -> dict[str, ir.Attr]:
-    found = schema(op_type, opset)
-    declared = [each.default_value for each in found.attributes.values()] if found else []
-    return {each.name: ir.serde.deserialize_attribute(each) for each in declared if each.type}
+def defaults(op_type: str, opset: int, domain: str = "") -> dict[str, ir.Attr]:
+    found = schema(op_type, opset, domain)
+    declared = [attribute.default_value for attribute in found.attributes.values()] if found else []
+    return {default.name: ir.serde.deserialize_attribute(default) for default in declared if default.type}
+
+
+@cache
+def _signature(op_type: str, opset: int, domain: str) -> tuple[range, dict[str, int], set[str]] | None:
+    """How many inputs it takes, the type of each attribute, and which of those it needs."""
+    if (found := schema(op_type, opset, domain)) is None:
+        return None
+    kinds = {name: int(attribute.type) for name, attribute in found.attributes.items()}  # type: ignore[call-overload]
+    return (
+        range(found.min_input, found.max_input + 1),
+        kinds,
+        {name for name in kinds if found.attributes[name].required},
+    )
+
+
+def fits(node: ir.Node, opset: int) -> bool:
+    """Whether the node has the inputs and attributes that its schema asks for, none of them left to a caller."""
+    given = attributes(node)
+    if any(attribute.is_ref() for attribute in given):
+        return False
+    if (signature := _signature(node.op_type, opset, node.domain)) is None:
+        return bool(node.inputs) and (bool(node.domain) or not onnx.defs.has(node.op_type) or node.op_type in EARLY)
+    counts, kinds, needed = signature
+    well_typed = all(kinds.get(attribute.name) == attribute.type for attribute in given)
+    return len(node.inputs) in counts and well_typed and all(name in node.attributes for name in needed)
 
 
 @cache
 def _parameters(op_type: str, opset: int) -> list[list[tuple[str, frozenset[str]]]]:
     found = schema(op_type, opset)
     sides = (found.inputs, found.outputs) if found else ([], [])
-    return [[(each.type_str if each.is_homogeneous else "", frozenset(each.types)) for each in side] for side in sides]
+    return [[(port.type_str if port.is_homogeneous else "", frozenset(port.types)) for port in side] for side in sides]
 
 
 def slots(node: ir.Node, opset: int) -> Iterator[tuple[ir.Value, str, frozenset[str]]]:
@@ -35,6 +66,13 @@ def slots(node: ir.Node, opset: int) -> Iterator[tuple[ir.Value, str, frozenset[
         for index, value in enumerate(values if formal else ()):
             if value is not None and value.name:
                 yield value, *formal[min(index, len(formal) - 1)]
+
+
+def typed_alike(node: ir.Node, opset: int, value: ir.Value) -> list[ir.Value]:
+    """The node's inputs and outputs that must have the type of `value`."""
+    found = [] if node.domain else list(slots(node, opset))
+    variables = {variable for other, variable, _ in found if variable and other is value}
+    return [other for other, variable, _ in found if variable in variables]
 
 
 def type_name(type_: ir.TypeProtocol) -> str:

@@ -1,52 +1,24 @@
 """How the ops that transformers and shape arithmetic are made of act on symbolic dims.
 
-A rule that returns None leaves the node to ONNX's own inference.
+A rule that returns None leaves the node to ONNX's own inference. It is given only nodes that fit their schema.
 """
 
 from __future__ import annotations
 
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from .dims import Dim, Dims, never_negative
-from .polynomial import is_small, terms
-from .values import attribute, subgraphs
-
-if TYPE_CHECKING:
-    from .shapes import Shapes
+from .dims import Dim, Dims, Symbols, never_negative
+from .inferred import CONTENT_LIMITS, MAX_CONTENT, CannotRun, Inferred, NodeView, all_fixed, as_content, axis_of
+from .polynomial import is_small
 
 INT64, BOOL = ir.DataType.INT64, ir.DataType.BOOL
-_LIMITS = {INT64: 2**63, ir.DataType.INT32: 2**31, BOOL: 2}
-MAX_CONTENT = 64
-
-
-@dataclass(frozen=True, slots=True)
-class Facts:
-    dtype: ir.DataType | None = None
-    dims: Dims | None = None
-    content: np.ndarray | None = None  # of a short integer or bool vector, or a scalar: an object array of dims
-
-
-def as_content(values: Any, dtype: ir.DataType | None) -> np.ndarray | None:
-    """None unless `values` is short and sure to fit `dtype`."""
-    limit = _LIMITS.get(dtype)  # type: ignore[arg-type]
-    if values is None or limit is None:
-        return None
-    array = np.array(values.tolist() if isinstance(values, np.ndarray) else values, object)
-    if array.ndim > 1 or array.size > MAX_CONTENT:
-        return None
-    fits = all(
-        is_small(each) and all(-limit <= factor < limit for factor in terms(each).values()) for each in array.flat
-    )
-    return array if fits else None
-
-
-Rule = Callable[..., Facts | list[Facts] | None]
+_DTYPES = {int(dtype): dtype for dtype in ir.DataType if dtype}
+Rule = Callable[..., Inferred | list[Inferred] | None]
 RULES: dict[str, Rule] = {}
 
 
@@ -58,321 +30,309 @@ def _rule(op_types: str) -> Callable[[Rule], Rule]:
     return register
 
 
-def _viewed(data: Facts, dims: list[Dim] | Dims) -> Facts:
+def _viewed(data: Inferred, dims: list[Dim] | Dims) -> Inferred:
     """The same values under other dims."""
-    keeps_content = data.content is not None and len(dims) <= 1 and all(isinstance(dim, int) for dim in dims)
-    return Facts(data.dtype, tuple(dims), data.content.reshape(dims) if keeps_content else None)  # type: ignore[union-attr, arg-type]
+    if data.content is None or len(dims) > 1 or (dims[0] if dims else 1) != data.content.size:
+        return Inferred(data.dtype, tuple(dims))
+    return Inferred(data.dtype, tuple(dims), data.content.reshape([-1] * len(dims)))
 
 
-def broadcast(shapes: Shapes, *operands: Dims | None) -> Dims | None:
+def _broadcast(symbols: Symbols, *operands: Dims | None) -> Dims | None:
     known = [dims for dims in operands if dims is not None]
     if len(known) < len(operands):
         return None
     rank = max(map(len, known))
     padded = [(1,) * (rank - len(dims)) + dims for dims in known]
-    return tuple(shapes.symbols.broadcast(*column) for column in zip(*padded))
+    return tuple(symbols.broadcast(*column) for column in zip(*padded))
 
 
 @_rule("Identity")
-def _identity(shapes: Shapes, node: ir.Node, data: Facts) -> Facts:
+def _identity(view: NodeView, data: Inferred) -> Inferred:
     return data
 
 
 @_rule(
     "Abs Ceil Clip Cos CumSum Erf Exp Floor Gelu LayerNormalization Log LogSoftmax Neg Not Reciprocal Relu Sigmoid Sin "
     "Softmax Sqrt Tanh Trilu Dropout TrainableDropout com.microsoft.FastGelu com.microsoft.Gelu com.microsoft.BiasGelu "
-    "com.microsoft.SkipLayerNormalization"
+    "com.microsoft.SkipLayerNormalization SimplifiedLayerNormalization GroupNormalization MeanVarianceNormalization"
 )
-def _same_dims(shapes: Shapes, node: ir.Node, data: Facts, *_: Facts) -> list[Facts]:
-    is_mask_bool = node.op_type == "TrainableDropout" or (node.op_type == "Dropout" and shapes.opset >= 10)
-    return [Facts(data.dtype, data.dims), Facts(BOOL, data.dims) if is_mask_bool else Facts()]
+def _same_dims(view: NodeView, data: Inferred, *_: Inferred) -> list[Inferred]:
+    is_mask_bool = view.node.op_type == "TrainableDropout" or (view.node.op_type == "Dropout" and view.opset >= 10)
+    return [Inferred(data.dtype, data.dims), Inferred(BOOL, data.dims) if is_mask_bool else Inferred()]
 
 
 @_rule("Cast CastLike")
-def _cast(shapes: Shapes, node: ir.Node, data: Facts, like: Facts | None = None) -> Facts:
-    dtype = like.dtype if like else ir.DataType(attribute(node, "to"))
+def _cast(view: NodeView, data: Inferred, like: Inferred | None = None) -> Inferred:
+    dtype = like.dtype if like else _DTYPES.get(view.attribute("to"))
     keeps_values = data.content is not None and (dtype == BOOL) == (data.dtype == BOOL)
-    return Facts(dtype, data.dims, as_content(data.content, dtype) if keeps_values else None)
+    return Inferred(dtype, data.dims, as_content(data.content, dtype) if keeps_values else None)
 
 
 def _equal(left: Dim, right: Dim) -> bool | None:
     if left == right:
         return True
     gap = left - right
-    apart = any(never_negative(each - 1) for each in (gap, -gap))
+    apart = any(never_negative(distance - 1) for distance in (gap, -gap))
     return False if apart else None
 
 
-def _divide(left: Dim, right: Dim, shapes: Shapes) -> Dim | None:
+def _divide(left: Dim, right: Dim, symbols: Symbols) -> Dim | None:
     if not (never_negative(left) and never_negative(right)) or right == 0:
         return None
-    return (
-        left // right if isinstance(left, int) and isinstance(right, int) else shapes.symbols.quotient([left], [right])
-    )
+    return left // right if isinstance(left, int) and isinstance(right, int) else symbols.quotient([left], [right])
 
 
 _COMPARISONS = "Equal Less Greater LessOrEqual GreaterOrEqual"
 
 
 @_rule(f"Add Sub Mul Div Pow Mod Max Min Sum And Or Xor Where {_COMPARISONS}")
-def _elementwise(shapes: Shapes, node: ir.Node, *operands: Facts) -> Facts:
-    op_type = node.op_type
+def _elementwise(view: NodeView, *operands: Inferred) -> Inferred:
+    op_type = view.node.op_type
     typed = operands[:1] if op_type == "Pow" else operands[1:] if op_type == "Where" else operands
-    dtype = BOOL if op_type in _COMPARISONS.split() else next((each.dtype for each in typed if each.dtype), None)
-    dims = broadcast(shapes, *(each.dims for each in operands))
-    if any(each.content is None for each in operands):
-        return Facts(dtype, dims)
+    dtype = (
+        BOOL if op_type in _COMPARISONS.split() else next((operand.dtype for operand in typed if operand.dtype), None)
+    )
+    dims = _broadcast(view.symbols, *(operand.dims for operand in operands))
+    contents = [operand.content for operand in operands if operand.content is not None]
+    if len(contents) < len(operands) or len({content.size for content in contents} - {1}) > 1:
+        return Inferred(dtype, dims)
     functions: dict[str, Callable[..., Any]] = {
         "Add": operator.add,
         "Sub": operator.sub,
         "Mul": operator.mul,
-        "Div": lambda left, right: _divide(left, right, shapes),
+        "Div": lambda left, right: _divide(left, right, view.symbols),
         "Equal": _equal,
         "Where": lambda condition, yes, no: yes if condition else no,
     }
     if op_type not in functions:
-        return Facts(dtype, dims)
-    values = np.array(np.frompyfunc(functions[op_type], len(operands), 1)(*(each.content for each in operands)), object)
-    return Facts(dtype, dims, None if any(each is None for each in values.flat) else as_content(values, dtype))
+        return Inferred(dtype, dims)
+    values = np.array(np.frompyfunc(functions[op_type], len(operands), 1)(*contents), object)
+    return Inferred(dtype, dims, None if None in values.flat else as_content(values, dtype))
 
 
 @_rule("Shape")
-def _shape(shapes: Shapes, node: ir.Node, data: Facts) -> Facts:
+def _shape(view: NodeView, data: Inferred) -> Inferred:
     if data.dims is None:
-        return Facts(INT64, shapes.unknown_dims(node.outputs[0], 1))
-    dims = data.dims[attribute(node, "start", 0) : attribute(node, "end")]
-    return Facts(INT64, (len(dims),), as_content(list(dims), INT64))
+        return Inferred(INT64, view.unknown_dims(1))
+    dims = data.dims[view.attribute("start", 0) : view.attribute("end")]
+    return Inferred(INT64, (len(dims),), as_content(list(dims), INT64))
 
 
 @_rule("Size")
-def _size(shapes: Shapes, node: ir.Node, data: Facts) -> Facts:
-    return Facts(INT64, (), None if data.dims is None else as_content(shapes.symbols.product(data.dims), INT64))
+def _size(view: NodeView, data: Inferred) -> Inferred:
+    return Inferred(INT64, (), None if data.dims is None else as_content(view.symbols.product(data.dims), INT64))
 
 
-def _sizes(shapes: Shapes, node: ir.Node, shape: Facts) -> list[Dim] | None:
+def _sizes(view: NodeView, shape: Inferred) -> list[Dim] | None:
     """The entries of a shape tensor, with a new symbol for each that is unknown or might be negative."""
     if shape.content is not None:
-        unknown = shapes.unknown_dims(node.outputs[0], shape.content.size)
+        unknown = view.unknown_dims(shape.content.size)
         return [
             dim if isinstance(dim, int) or never_negative(dim) else other
             for dim, other in zip(shape.content.flat, unknown)
         ]
     if shape.dims and isinstance(length := shape.dims[0], int) and length <= MAX_CONTENT:
-        return list(shapes.unknown_dims(node.outputs[0], length))
+        return list(view.unknown_dims(length))
     return None
 
 
 @_rule("Reshape")
-def _reshape(shapes: Shapes, node: ir.Node, data: Facts, shape: Facts) -> Facts:
-    dims = _sizes(shapes, node, shape)
+def _reshape(view: NodeView, data: Inferred, shape: Inferred) -> Inferred:
+    dims = _sizes(view, shape)
     if dims is None:
-        return Facts(data.dtype)
-    source = data.dims or shapes.unknown_dims(node.outputs[0], len(dims))
-    if not attribute(node, "allowzero", 0):
+        return Inferred(data.dtype)
+    source = data.dims or view.unknown_dims(len(dims))
+    if not view.attribute("allowzero", 0):
+        if 0 in dims[len(source) :]:
+            raise CannotRun
         dims = [source[axis] if dim == 0 else dim for axis, dim in enumerate(dims)]
         for axis, (dim, copied) in enumerate(zip(dims, source)):
-            if dim != copied and shapes.symbols.may_vanish(dim):
-                dims[axis] = shapes.symbols.of("size or copy", dim, copied)
+            if dim != copied and view.symbols.may_vanish(dim):
+                dims[axis] = view.symbols.of("size or copy", dim, copied)
     if -1 in dims:
         others = [dim for dim in dims if dim != -1]
-        rest = source[dims.index(-1)] if data.dims is None else shapes.symbols.quotient(data.dims, others)
-        dims[dims.index(-1)] = shapes.solved.get(node.outputs[0], rest)
+        rest = source[dims.index(-1)] if data.dims is None else view.symbols.quotient(data.dims, others)
+        dims[dims.index(-1)] = rest
     return _viewed(data, dims)
 
 
 @_rule("Flatten")
-def _flatten(shapes: Shapes, node: ir.Node, data: Facts) -> Facts | None:
-    axis, product = attribute(node, "axis", 1), shapes.symbols.product
-    return None if data.dims is None else Facts(data.dtype, (product(data.dims[:axis]), product(data.dims[axis:])))
+def _flatten(view: NodeView, data: Inferred) -> Inferred | None:
+    axis, product = view.attribute("axis", 1), view.symbols.product
+    return None if data.dims is None else Inferred(data.dtype, (product(data.dims[:axis]), product(data.dims[axis:])))
 
 
 @_rule("Unsqueeze")
-def _unsqueeze(shapes: Shapes, node: ir.Node, data: Facts, *_: Facts) -> Facts:
-    axes = shapes.integers(node, "axes", 1)
+def _unsqueeze(view: NodeView, data: Inferred, *_: Inferred) -> Inferred:
+    axes = view.integers("axes", 1)
     if data.dims is None or axes is None:
-        return Facts(data.dtype)
+        return Inferred(data.dtype)
     dims = list(data.dims)
-    for axis in sorted(axis % (len(data.dims) + len(axes)) for axis in axes):
+    for axis in sorted(axis_of(axis, len(data.dims) + len(axes)) for axis in axes):
         dims.insert(axis, 1)
     return _viewed(data, dims)
 
 
 @_rule("Squeeze")
-def _squeeze(shapes: Shapes, node: ir.Node, data: Facts, *axes_input: Facts) -> Facts:
-    axes = shapes.integers(node, "axes", 1)
+def _squeeze(view: NodeView, data: Inferred, *axes_input: Inferred) -> Inferred:
+    axes = view.integers("axes", 1)
     if data.dims is None or axes is None:
-        return Facts(data.dtype)
+        return Inferred(data.dtype)
     if not axes:  # every dim that is 1 goes, and a dynamic one may be; runtimes disagree on an empty list
-        if not all(isinstance(dim, int) for dim in data.dims) or "axes" in node.attributes or any(node.inputs[1:]):
-            return Facts(data.dtype)
+        if not all_fixed(data.dims) or "axes" in view.node.attributes or any(view.node.inputs[1:]):
+            return Inferred(data.dtype)
         axes = [axis for axis, dim in enumerate(data.dims) if dim == 1]
-    gone = {axis % len(data.dims) for axis in axes}
+    gone = {axis_of(axis, len(data.dims)) for axis in axes}
     return _viewed(data, [dim for axis, dim in enumerate(data.dims) if axis not in gone])
 
 
 @_rule("Transpose")
-def _transpose(shapes: Shapes, node: ir.Node, data: Facts) -> Facts:
-    perm = attribute(node, "perm")
+def _transpose(view: NodeView, data: Inferred) -> Inferred:
+    perm = view.attribute("perm")
     if perm is None:
-        return Facts(data.dtype, data.dims and data.dims[::-1])
-    source = data.dims or shapes.unknown_dims(node.outputs[0], len(perm))
-    return Facts(data.dtype, tuple(source[axis] for axis in perm))
+        return Inferred(data.dtype, data.dims and data.dims[::-1])
+    source = data.dims or view.unknown_dims(len(perm))
+    if sorted(perm) != list(range(len(source))):
+        raise CannotRun
+    return Inferred(data.dtype, tuple(source[axis] for axis in perm))
 
 
 @_rule("Expand")
-def _expand(shapes: Shapes, node: ir.Node, data: Facts, shape: Facts) -> Facts:
-    sizes = _sizes(shapes, node, shape)
-    return Facts(data.dtype, None if sizes is None else broadcast(shapes, data.dims, tuple(sizes)))
+def _expand(view: NodeView, data: Inferred, shape: Inferred) -> Inferred:
+    sizes = _sizes(view, shape)
+    return Inferred(data.dtype, None if sizes is None else _broadcast(view.symbols, data.dims, tuple(sizes)))
 
 
 @_rule("ConstantOfShape")
-def _constant_of_shape(shapes: Shapes, node: ir.Node, shape: Facts) -> Facts:
-    fill, sizes = attribute(node, "value"), _sizes(shapes, node, shape)
+def _constant_of_shape(view: NodeView, shape: Inferred) -> Inferred:
+    fill, sizes = view.attribute("value"), _sizes(view, shape)
     dtype = ir.DataType.FLOAT if fill is None else fill.dtype
-    if sizes is None:
-        return Facts(dtype)
+    if sizes is None or (fill is not None and fill.size != 1):
+        return Inferred(dtype)
     short = (
-        dtype in _LIMITS and len(sizes) <= 1 and all(isinstance(size, int) and size <= MAX_CONTENT for size in sizes)
+        dtype in CONTENT_LIMITS
+        and len(sizes) <= 1
+        and all(isinstance(size, int) and 0 <= size <= MAX_CONTENT for size in sizes)
     )
-    return Facts(dtype, tuple(sizes), as_content(np.full(sizes, fill.numpy().item()), dtype) if short else None)
+    return Inferred(dtype, tuple(sizes), as_content(np.full(sizes, fill.numpy().item()), dtype) if short else None)
 
 
 @_rule("Range")
-def _range(shapes: Shapes, node: ir.Node, start: Facts, limit: Facts, delta: Facts) -> Facts | None:
+def _range(view: NodeView, start: Inferred, limit: Inferred, delta: Inferred) -> Inferred | None:
     if start.content is None or limit.content is None or delta.content is None:
         return None
+    if start.content.size * limit.content.size * delta.content.size != 1 or delta.content.item() == 0:
+        raise CannotRun
     first, last, step = start.content.item(), limit.content.item(), delta.content.item()
-    if all(isinstance(each, int) for each in (first, last, step)):
-        return Facts(start.dtype, (max(0, -((first - last) // step)),))
+    if all_fixed((first, last, step)):
+        return Inferred(start.dtype, (max(0, -((first - last) // step)),))
     counts_up = step == 1 and never_negative(last - first)
-    return Facts(start.dtype, (last - first if counts_up else shapes.symbols.of("range", first, last, step),))
+    return Inferred(start.dtype, (last - first if counts_up else view.symbols.of("range", first, last, step),))
 
 
 @_rule("Concat")
-def _concat(shapes: Shapes, node: ir.Node, *parts: Facts) -> Facts | None:
+def _concat(view: NodeView, *parts: Inferred) -> Inferred | None:
     known = [part.dims for part in parts if part.dims is not None]
     if len(known) < len(parts):
         return None
-    axis = attribute(node, "axis") % len(known[0])
+    if len(set(map(len, known))) > 1:
+        raise CannotRun
+    axis = axis_of(view.attribute("axis", 1), len(known[0]))
     # The other dims are equal in every part. The last part is the one that is computed, after a cache that is fed.
-    dims = [next((dim for dim in column if isinstance(dim, int)), column[-1]) for column in zip(*known, strict=True)]
-    total = sum(each[axis] for each in known)
-    dims[axis] = total if is_small(total) else shapes.symbols.of(node.outputs[0], axis)
+    dims = [next((dim for dim in column if isinstance(dim, int)), column[-1]) for column in zip(*known)]
+    total = sum(sizes[axis] for sizes in known)
+    dims[axis] = total if is_small(total) else view.symbols.of(view.node.outputs[0], axis)
     contents = [part.content for part in parts if part.content is not None]
     content = as_content(np.concatenate(contents), parts[0].dtype) if len(contents) == len(parts) else None
-    return Facts(parts[0].dtype, tuple(dims), content)
+    return Inferred(parts[0].dtype, tuple(dims), content)
 
 
 @_rule("Gather")
-def _gather(shapes: Shapes, node: ir.Node, data: Facts, indices: Facts) -> Facts:
+def _gather(view: NodeView, data: Inferred, indices: Inferred) -> Inferred:
     if data.dims is None or indices.dims is None:
-        return Facts(data.dtype)
-    axis = attribute(node, "axis", 0) % len(data.dims)
-    content = None
-    if (
-        data.content is not None
-        and indices.content is not None
-        and all(isinstance(each, int) for each in indices.content.flat)
-    ):
-        content = as_content(data.content[indices.content.astype(np.int64)], data.dtype)
-    return Facts(data.dtype, data.dims[:axis] + indices.dims + data.dims[axis + 1 :], content)
-
-
-def slice_bounds(shapes: Shapes, node: ir.Node) -> dict[int, tuple[Dim, Dim, Dim]] | None:
-    """The start, end and step of a Slice on each axis that it names."""
-    rank, axes = shapes.rank(node.inputs[0]), shapes.integers(node, "axes", 3)
-    starts, ends, steps = (shapes.numbers(node, *where) for where in (("starts", 1), ("ends", 2), ("steps", 4)))
-    if not rank or axes is None or starts is None or ends is None or steps is None:
-        return None
-    bounds = zip(starts, ends, steps or [1] * len(starts))
-    return {axis % rank: each for axis, each in zip(axes or range(len(starts)), bounds)}
+        return Inferred(data.dtype)
+    axis = axis_of(view.attribute("axis", 0), len(data.dims))
+    content, picks = None, indices.as_array()
+    if data.content is not None and picks is not None:
+        if not all(-data.content.size <= pick < data.content.size for pick in picks.flat):
+            raise CannotRun
+        content = as_content(data.content[picks.astype(np.int64)], data.dtype)
+    return Inferred(data.dtype, data.dims[:axis] + indices.dims + data.dims[axis + 1 :], content)
 
 
 @_rule("Slice")
-def _slice(shapes: Shapes, node: ir.Node, data: Facts, *_: Facts) -> Facts:
+def _slice(view: NodeView, data: Inferred, *_: Inferred) -> Inferred:
     if data.dims is None:
-        return Facts(data.dtype)
-    bounds = slice_bounds(shapes, node)
+        return Inferred(data.dtype)
+    bounds = view.slice_bounds()
     if bounds is None:
-        axes = [axis % len(data.dims) for axis in shapes.integers(node, "axes", 3) or range(len(data.dims))]
-        unknown = shapes.unknown_dims(node.outputs[0], len(data.dims))
-        return Facts(data.dtype, tuple(unknown[axis] if axis in axes else dim for axis, dim in enumerate(data.dims)))
+        axes = [axis_of(axis, len(data.dims)) for axis in view.integers("axes", 3) or range(len(data.dims))]
+        unknown = view.unknown_dims(len(data.dims))
+        return Inferred(data.dtype, tuple(unknown[axis] if axis in axes else dim for axis, dim in enumerate(data.dims)))
     dims = tuple(
-        shapes.symbols.sliced(dim, *bounds[axis]) if axis in bounds else dim for axis, dim in enumerate(data.dims)
+        view.symbols.sliced(dim, *bounds[axis]) if axis in bounds else dim for axis, dim in enumerate(data.dims)
     )
     content = None
-    if data.content is not None and all(isinstance(each, int) for each in bounds[0]) and bounds[0][2] > 0:  # type: ignore[operator]
+    if data.content is not None and 0 in bounds and all_fixed(bounds[0]) and never_negative(bounds[0][2] - 1):
         content = data.content[slice(*bounds[0])]
-    return Facts(data.dtype, dims, content)
+    return Inferred(data.dtype, dims, content)
 
 
 @_rule("Split")
-def _split(shapes: Shapes, node: ir.Node, data: Facts, *_: Facts) -> list[Facts] | None:
-    sizes = shapes.numbers(node, "split", 1)
+def _split(view: NodeView, data: Inferred, *_: Inferred) -> list[Inferred] | None:
+    sizes = view.numbers("split", 1)
     if data.dims is None or not sizes or not all(map(never_negative, sizes)):
         return None
-    axis = attribute(node, "axis", 0) % len(data.dims)
-    return [Facts(data.dtype, (*data.dims[:axis], size, *data.dims[axis + 1 :])) for size in sizes]
+    axis = axis_of(view.attribute("axis", 0), len(data.dims))
+    return [Inferred(data.dtype, (*data.dims[:axis], size, *data.dims[axis + 1 :])) for size in sizes]
 
 
 @_rule("MatMul")
-def _matmul(shapes: Shapes, node: ir.Node, left: Facts, right: Facts) -> Facts | None:
+def _matmul(view: NodeView, left: Inferred, right: Inferred) -> Inferred | None:
     if left.dims is None or right.dims is None or min(len(left.dims), len(right.dims)) < 2:
         return None
-    batch = broadcast(shapes, left.dims[:-2], right.dims[:-2]) or ()
-    return Facts(left.dtype, (*batch, left.dims[-2], right.dims[-1]))
+    batch = _broadcast(view.symbols, left.dims[:-2], right.dims[:-2]) or ()
+    return Inferred(left.dtype, (*batch, left.dims[-2], right.dims[-1]))
 
 
 @_rule("Gemm")
-def _gemm(shapes: Shapes, node: ir.Node, left: Facts, right: Facts, *_: Facts) -> Facts | None:
-    if left.dims is None or right.dims is None:
+def _gemm(view: NodeView, left: Inferred, right: Inferred, *_: Inferred) -> Inferred | None:
+    if left.dims is None or right.dims is None or not len(left.dims) == len(right.dims) == 2:
         return None
-    return Facts(left.dtype, (left.dims[bool(attribute(node, "transA"))], right.dims[not attribute(node, "transB")]))
+    return Inferred(left.dtype, (left.dims[bool(view.attribute("transA"))], right.dims[not view.attribute("transB")]))
 
 
 @_rule("ReduceMean ReduceSum ReduceProd ReduceMax ReduceMin")
-def _reduce(shapes: Shapes, node: ir.Node, data: Facts, *_: Facts) -> Facts:
-    axes = shapes.integers(node, "axes", 1)
+def _reduce(view: NodeView, data: Inferred, *_: Inferred) -> Inferred:
+    axes = view.integers("axes", 1)
     if data.dims is None or axes is None:
-        return Facts(data.dtype)
-    if not axes and attribute(node, "noop_with_empty_axes"):
-        return Facts(data.dtype, data.dims)
-    gone = {axis % len(data.dims) for axis in axes or range(len(data.dims))}
-    keep = attribute(node, "keepdims", 1)
+        return Inferred(data.dtype)
+    if not axes and view.attribute("noop_with_empty_axes"):
+        return Inferred(data.dtype, data.dims)
+    gone = {axis_of(axis, len(data.dims)) for axis in axes or range(len(data.dims))}
+    keep = view.attribute("keepdims", 1)
     dims = tuple(1 if axis in gone else dim for axis, dim in enumerate(data.dims) if keep or axis not in gone)
     content = None
-    if node.op_type == "ReduceProd" and data.content is not None and all(map(never_negative, data.content.flat)):
-        content = as_content(np.full(dims, shapes.symbols.product([*data.content.flat]), object), data.dtype)
-    return Facts(data.dtype, dims, content)
+    if view.node.op_type == "ReduceProd" and data.content is not None and all(map(never_negative, data.content.flat)):
+        content = as_content(np.full(dims, view.symbols.product([*data.content.flat]), object), data.dtype)
+    return Inferred(data.dtype, dims, content)
 
 
 @_rule("Attention")
 def _attention(
-    shapes: Shapes, node: ir.Node, query: Facts, key: Facts, value: Facts, *rest: Facts
-) -> list[Facts] | None:
+    view: NodeView, query: Inferred, key: Inferred, value: Inferred, *rest: Inferred
+) -> list[Inferred] | None:
     if query.dims is None or key.dims is None or value.dims is None:
         return None
+    if not len(query.dims) == len(key.dims) == len(value.dims) >= 3:
+        raise CannotRun
     width = value.dims[-1]
     if len(query.dims) == 3:
-        width = shapes.symbols.quotient([width, attribute(node, "q_num_heads")], [attribute(node, "kv_num_heads")])
+        width = view.symbols.quotient([width, view.attribute("q_num_heads", 1)], [view.attribute("kv_num_heads", 1)])
     caches = [
-        Facts(past.dtype, (query.dims[0], past.dims[1], past.dims[2] + key.dims[-2], past.dims[3]))
-        if past.dims
-        else Facts()
+        Inferred(past.dtype, (query.dims[0], past.dims[1], past.dims[2] + key.dims[-2], past.dims[3]))
+        if past.dims and len(past.dims) == 4
+        else Inferred()
         for past in rest[1:3]
     ]
-    return [Facts(query.dtype, (*query.dims[:-1], width)), *caches]
-
-
-@_rule("If")
-def _if(shapes: Shapes, node: ir.Node, condition: Facts) -> list[Facts]:
-    found = []
-    for output, *branches in zip(node.outputs, *(graph.outputs for graph in subgraphs(node))):
-        one, other = (shapes[each] for each in branches)
-        dims = None
-        if one.dims is not None and other.dims is not None and len(one.dims) == len(other.dims):
-            # What one branch implies about a size need not hold when the other runs, so only agreement counts.
-            either = zip(one.dims, other.dims, shapes.unknown_dims(output, len(one.dims)))
-            dims = tuple(ours if ours == theirs else unknown for ours, theirs, unknown in either)
-        found.append(Facts(one.dtype or other.dtype, dims))
-    return found
+    return [Inferred(query.dtype, (*query.dims[:-1], width)), *caches]

@@ -1,4 +1,4 @@
-"""Works out each tensor's type and symbolic dims from the inputs alone, and the contents of shape tensors.
+"""Works out each value's type and symbolic dims from the inputs alone, and the contents of shape tensors.
 
 What it finds holds on every feed that the model runs on, with two assumptions. Where an empty input puts a 0 in a
 Reshape's target, it means 0, and not "copy the input's dim". And a slice of a fixed-size table starts inside it.
@@ -6,72 +6,111 @@ Reshape's target, it means 0, and not "copy the input's dim". And a slice of a f
 
 from __future__ import annotations
 
-from typing import Any
+from contextlib import suppress
 
-import numpy as np
-import onnx
 import onnx_ir as ir
 
+from . import control_flow, schemas
 from .dims import Dim, Dims, Symbols
+from .functions import bound_copy
+from .inferred import MAX_CONTENT, CannotRun, Inferred, NodeView, as_content
+from .onnx_inference import ask_onnx
 from .polynomial import symbol, terms
-from .shape_rules import MAX_CONTENT, RULES, Facts, as_content
-from .values import attribute, constant, constant_tensor, is_op, opset, subgraphs, walk
+from .shape_rules import RULES
+from .values import (
+    all_nodes,
+    attribute,
+    attributes,
+    constant_tensor,
+    full_op_type,
+    is_op,
+    opset,
+    producer,
+    subgraphs,
+    walk,
+)
 
-_UNKNOWN = Facts()
+_UNKNOWN = Inferred()
+_NUMPY_BROADCASTING = 7  # the opset from which the rules hold
 
 
 class Shapes:
-    """Facts are found on demand, and stay true through edits that keep each value as it was."""
+    """Analyses on demand. What it has found stays true through edits that keep each value as it was.
 
-    def __init__(self, model: ir.Model) -> None:
+    A node is read in its own `version`, if it has one, so that a model may be analysed halfway through a conversion.
+    """
+
+    def __init__(self, model: ir.Model, version: int = 0) -> None:
         self.symbols = Symbols()
-        self.opset = opset(model)
+        self.opset = version or opset(model)
         self._model = model
-        self._facts: dict[ir.Value, Facts] = {}
-        self.solved: dict[ir.Value, int] = {}  # a Reshape's output -> what the -1 in its target must come to
+        self._known: dict[ir.Value, Inferred] = {}
+        self._arguments: dict[ir.Value, ir.TensorProtocol | None] = {}  # a function's inputs, if constant at the call
+        self._holders: dict[ir.Graph | None, ir.Node] = {}
+        self._function: ir.Function | None = None
+        self._solved_axes: dict[ir.Value, tuple[int, int]] = {}  # a Reshape's output -> its -1, and the size of that
 
-    def __getitem__(self, value: ir.Value | None) -> Facts:
+    def __getitem__(self, value: ir.Value | None) -> Inferred:
         if value is None:
             return _UNKNOWN
-        facts = self._facts
-        pending = [] if value in facts else [value]
+        known = self._known
+        pending = [] if value in known else [value]
         while pending:  # a loop, since graphs are deeper than the stack
             top = pending[-1]
             node = top.producer()
-            if top in facts:
+            if top in known:
                 pending.pop()
             elif node is None or node.op_type == "Constant":
-                facts[top] = self._of_leaf(top)
-            elif missing := [each for each in _needs(node) if each is not None and each not in facts]:
+                known[top] = self._of_leaf(top)
+            elif missing := self._missing(node):
                 pending += missing
             else:
-                found = self._of_node(node)
-                facts.update(
-                    (output, found[index] if index < len(found) else _UNKNOWN)
-                    for index, output in enumerate(node.outputs)
-                )
-        return facts[value]
+                found = self._of_node(node) + [_UNKNOWN] * len(node.outputs)
+                for output, result in zip(node.outputs, found):
+                    known.setdefault(output, _with_declared_type(result, output))
+        return known[value]
+
+    def _missing(self, node: ir.Node) -> list[ir.Value]:
+        """What must be analysed before the node: its inputs, and after them what its subgraphs give."""
+        inputs = [value for value in node.inputs if value is not None and value not in self._known]
+        return inputs or [value for body in subgraphs(node) for value in body.outputs if value not in self._known]
+
+    def assume(self, value: ir.Value, known: Inferred) -> None:
+        self._known[value] = known
+
+    def inside(self, function: ir.Function, inputs: list[ir.Value | None]) -> Shapes:
+        """An analysis of a function's body, for a call that gives it these inputs."""
+        inner = Shapes(self._model, function.opset_imports.get("", self.opset))
+        inner.symbols, inner._function = self.symbols, function
+        for formal, actual in zip(function.inputs, inputs):
+            inner._known[formal], inner._arguments[formal] = self[actual], self.small_tensor(actual)
+        return inner
 
     def analyse_all(self) -> None:
         """Analyse every node now, and learn from the weights too: what meets a MatMul's K rows is K wide."""
-        nodes = [node for node in walk(self._model.graph) if node.outputs]
-        for node in nodes:
-            self[node.outputs[0]]
+        outputs = [node.outputs[0] for node in walk(self._model.graph) if node.outputs]
+        for value in outputs:
+            self[value]
+        sizes = self._sizes_fixed_by_matmuls()
+        for value in outputs if sizes else ():
+            reshape, dims = producer(value, "Reshape"), list(self.dims(value) or ())
+            target = self.view(reshape).numbers("shape", 1) or [] if reshape and dims else []
+            if -1 in target and dims[axis := target.index(-1)] in sizes:
+                self._solved_axes[value] = axis, sizes[dims[axis]]
+        if self._solved_axes:
+            self._known.clear()
+            for value in outputs:
+                self[value]
+
+    def _sizes_fixed_by_matmuls(self) -> dict[Dim, int]:
         sizes: dict[Dim, int] = {}
         for node in self._model.graph:  # a node in a subgraph may never run
-            left, right = (self.dims(each) for each in node.inputs) if is_op(node, "MatMul") else (None, None)
+            left, right = map(self.dims, node.inputs) if is_op(node, "MatMul") else (None, None)
             if left and right and len(right) > 1 and isinstance(rows := right[-2], int) and len(terms(left[-1])) == 1:
                 [(symbols, factor)] = terms(left[-1]).items()
                 if len(symbols) == 1 and rows % factor == 0:
                     sizes[symbol(symbols[0])] = rows // factor
-        for node in (node for node in nodes if sizes and is_op(node, "Reshape")):
-            target, dims = self.numbers(node, "shape", 1) or [], self.dims(node.outputs[0])
-            if -1 in target and dims and dims[target.index(-1)] in sizes:
-                self.solved[node.outputs[0]] = sizes[dims[target.index(-1)]]
-        if self.solved:
-            self._facts.clear()
-            for node in nodes:
-                self[node.outputs[0]]
+        return sizes
 
     def dims(self, value: ir.Value | None) -> Dims | None:
         return self[value].dims
@@ -80,118 +119,98 @@ class Shapes:
         dims = self[value].dims
         return None if dims is None else len(dims)
 
-    def numbers(self, node: ir.Node, name: str, index: int) -> list[Any] | None:
-        """A list that is an attribute in old opsets and an input in new ones. Empty if absent, None if unknown."""
-        if name in node.attributes:
-            value = node.attributes[name].value
-            return list(value) if isinstance(value, tuple | list) else [value]
-        if index >= len(node.inputs) or node.inputs[index] is None:
-            return []
-        content = self[node.inputs[index]].content
-        return None if content is None else content.reshape(-1).tolist()
+    def permutation(self, transpose: ir.Node) -> list[int] | None:
+        if (perm := attribute(transpose, "perm")) is not None:
+            return list(perm)
+        rank = self.rank(transpose.inputs[0])
+        return None if rank is None else list(reversed(range(rank)))
 
-    def integers(self, node: ir.Node, name: str, index: int) -> list[int] | None:
-        found = self.numbers(node, name, index)
-        return found if found is not None and all(isinstance(each, int) for each in found) else None
+    def tensor(self, value: ir.Value | None) -> ir.TensorProtocol | None:
+        """The constant that `value` is, or is a copy of."""
+        while node := producer(value, "Identity"):
+            value = node.inputs[0]
+        return self._arguments[value] if value in self._arguments else constant_tensor(value)
 
-    def unknown_dims(self, value: ir.Value, rank: int) -> Dims:
-        return tuple(self.symbols.of(value, axis) for axis in range(rank))
+    def small_tensor(self, value: ir.Value | None) -> ir.TensorProtocol | None:
+        tensor = self.tensor(value)
+        return tensor if tensor is not None and tensor.size <= MAX_CONTENT and not tensor.dtype.is_string() else None
 
-    def _of_leaf(self, value: ir.Value) -> Facts:
+    def type(self, value: ir.Value | None) -> ir.TypeProtocol | None:
+        """Where the inputs do not tell, as behind a custom op, the type of a value that must have the same one."""
+        alike = {} if value is None else {value: None}
+        pending = list(alike)
+        for current in pending:
+            if (type_ := self[current].type) is not None:
+                return type_
+            for node in filter(None, (current.producer(), *current.consumers())):
+                fresh = [
+                    other for other in schemas.typed_alike(node, self.version(node), current) if other not in alike
+                ]
+                alike |= dict.fromkeys(fresh)
+                pending += fresh
+        return None
+
+    def version(self, node: ir.Node) -> int:
+        """The opset of its own domain in which a node is written."""
+        return node.version or (self._model.opset_imports.get(node.domain, 1) if node.domain else self.opset)
+
+    def view(self, node: ir.Node) -> NodeView:
+        return NodeView(node, self.version(node), [self[value] for value in node.inputs], self.symbols)
+
+    def _of_leaf(self, value: ir.Value) -> Inferred:
         if (tensor := constant_tensor(value)) is not None:
             dims = tuple(tensor.shape.numpy())
-            small = len(dims) <= 1 and tensor.size <= MAX_CONTENT
-            return Facts(tensor.dtype, dims, as_content(tensor.numpy(), tensor.dtype) if small else None)
-        if not isinstance(value.type, ir.TensorType):
-            return _UNKNOWN
-        if value.shape is None or value.graph is not self._model.graph or not value.is_graph_input():
-            return Facts(value.dtype)  # a runtime enforces the declared dims of the model's inputs, and no others
-        sizes = enumerate(value.shape)
-        return Facts(
-            value.dtype,
-            tuple(dim if isinstance(dim, int) and dim >= 0 else self.symbols.of(value, axis) for axis, dim in sizes),
-        )
+            is_short = len(dims) <= 1 and tensor.size <= MAX_CONTENT
+            return Inferred(tensor.dtype, dims, as_content(tensor.numpy(), tensor.dtype) if is_short else None)
+        declared = Inferred.of_type(value.type)
+        if not value.is_graph_input() or value.graph is None:
+            return declared
+        if value.graph is not self._model.graph:  # a runtime enforces the dims of the model's inputs, and no others
+            holder = self._holder(value.graph)
+            if holder is None or not schemas.fits(holder, self.version(holder)):
+                return declared
+            return _with_declared_type(
+                control_flow.body_input(self.view(holder), value.graph.inputs.index(value)), value
+            )
+        if value.shape is None or declared.dtype is None:
+            return declared
+        sizes = zip(value.shape, (self.symbols.of(value, axis) for axis in range(len(value.shape))))
+        return Inferred(value.dtype, tuple(dim if isinstance(dim, int) and dim >= 0 else free for dim, free in sizes))
 
-    def _of_node(self, node: ir.Node) -> list[Facts]:
-        rule = RULES.get(node.op_type if node.domain == "" else f"{node.domain}.{node.op_type}")
-        try:
-            found = rule(self, node, *(self[each] for each in node.inputs)) if rule else None
-        except (IndexError, KeyError, TypeError, ValueError, ZeroDivisionError):  # a node that cannot run
+    def _holder(self, graph: ir.Graph) -> ir.Node | None:
+        if graph not in self._holders:
+            nodes = all_nodes(self._model) if self._function is None else walk(self._function.graph)
+            self._holders = {body: node for node in nodes for body in subgraphs(node)}
+        return self._holders.get(graph)
+
+    def _of_node(self, node: ir.Node) -> list[Inferred]:
+        if (function := self._model.functions.get(node.op_identifier())) is not None:
+            body = bound_copy(function, attributes(node))
+            inner = self.inside(body, list(node.inputs))
+            return [inner[value] for value in body.outputs]
+        view = self.view(node)
+        if not schemas.fits(node, view.opset):
             return []
-        if found is None:
-            return self._ask_onnx(node)
-        return [found] if isinstance(found, Facts) else found
+        if bodies := subgraphs(node):
+            return control_flow.holder_outputs(view, [[self[value] for value in body.outputs] for body in bodies])
+        with suppress(CannotRun):
+            rule = RULES.get(full_op_type(node)) if node.domain or view.opset >= _NUMPY_BROADCASTING else None
+            found = rule(view, *view.inputs) if rule else None
+            if found is None:
+                return ask_onnx(view, [self.small_tensor(value) for value in node.inputs])
+            return [self._solved(node.outputs[0], found)] if isinstance(found, Inferred) else found
+        return []
 
-    def _ask_onnx(self, node: ir.Node) -> list[Facts]:
-        """ONNX's own inference for one node, with each symbolic dim under a name of its own."""
-        inputs = {each.name or "": each for each in node.inputs if each is not None}
-        if node.domain != "" or subgraphs(node) or any(self[each].dtype is None for each in inputs.values()):
-            return [Facts(each.dtype if isinstance(each.type, ir.TensorType) else None) for each in node.outputs]
-        names: dict[Dim, str] = {}
-        types, data = {}, {}
-        for name, value in inputs.items():
-            facts = self[value]
-            dims = (
-                None
-                if facts.dims is None
-                else [dim if isinstance(dim, int) else names.setdefault(dim, f"d{len(names)}") for dim in facts.dims]
-            )
-            types[name] = onnx.helper.make_tensor_type_proto(int(facts.dtype or 0), dims)
-            tensor = constant_tensor(value)
-            if tensor is not None and tensor.size <= MAX_CONTENT and tensor.dtype != ir.DataType.STRING:
-                data[name] = onnx.numpy_helper.from_array(np.asarray(tensor.numpy()))
-        try:
-            schema = onnx.defs.get_schema(node.op_type, self.opset)
-            imports = [onnx.helper.make_opsetid("", self.opset)]
-            found = onnx.shape_inference.infer_node_outputs(
-                schema, ir.serde.serialize_node(node), types, data, opset_imports=imports
-            )
-        except (onnx.defs.SchemaError, onnx.checker.ValidationError, onnx.shape_inference.InferenceError, ValueError):
-            return []
-        by_name = {name: dim for dim, name in names.items()}
-        results = [self._from_type(each, found.get(each.name or ""), by_name) for each in node.outputs]
-        if not _rounds_sizes(node):
-            return results
-        # ONNX Runtime rounds these otherwise than the inference does, so a size that changes is not known.
-        source = self.dims(node.inputs[0]) or ()
-        doubts = (
-            zip(facts.dims or (), source, self.unknown_dims(each, len(source)))
-            for facts, each in zip(results, node.outputs)
-        )
-        kept = 2 if "Pool" in node.op_type else len(source)
-        return [
-            Facts(
-                facts.dtype,
-                tuple(new if new == old and axis < kept else unknown for axis, (new, old, unknown) in enumerate(dims))
-                or None,
-            )
-            for facts, dims in zip(results, doubts)
-        ]
-
-    def _from_type(self, value: ir.Value, type_: onnx.TypeProto | None, by_name: dict[str, Dim]) -> Facts:
-        if type_ is None or not type_.tensor_type.elem_type:
-            return _UNKNOWN
-        dtype = ir.DataType(type_.tensor_type.elem_type)
-        if not type_.tensor_type.HasField("shape"):
-            return Facts(dtype)
-        return Facts(
-            dtype,
-            tuple(
-                dim.dim_value
-                if dim.HasField("dim_value")
-                else by_name.get(dim.dim_param) or self.symbols.of(value, axis)
-                for axis, dim in enumerate(type_.tensor_type.shape.dim)
-            ),
-        )
+    def _solved(self, value: ir.Value, found: Inferred) -> Inferred:
+        if value not in self._solved_axes or found.dims is None:
+            return found
+        axis, size = self._solved_axes[value]
+        return Inferred(found.dtype, (*found.dims[:axis], size, *found.dims[axis + 1 :]))
 
 
-def _needs(node: ir.Node) -> list[ir.Value | None]:
-    branch_outputs = [each for graph in subgraphs(node) for each in graph.outputs] if node.op_type == "If" else []
-    return [*node.inputs, *branch_outputs]
-
-
-def _rounds_sizes(node: ir.Node) -> bool:
-    if node.op_type in ("Resize", "Upsample"):
-        scales = [attribute(node, "scales"), *map(constant, node.inputs[1:])]
-        return any(each is not None and np.any(np.asarray(each, np.float64) * 64 % 1) for each in scales)
-    return bool(attribute(node, "ceil_mode"))
+def _with_declared_type(found: Inferred, value: ir.Value) -> Inferred:
+    """A runtime checks declared types, though not declared shapes."""
+    if found.is_typed or value.type is None:
+        return found
+    declared = Inferred.of_type(value.type)
+    return declared if declared.dtype is None else Inferred(declared.dtype, found.dims)

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from .. import protos
-from ..adapters import bridge
-from ..adapters.bridge import subgraphs as subgraphs
-from ..protos.inference import declared_types, infer
+from ..storage.bits import digest
 
+DISGUISE = "onnx_gpt2_tools.disguised"  # the doc string of a sparse tensor, for which onnx-ir has no form
 _SCALAR_CONSTANTS = {
     "value_float": np.float32,
     "value_floats": np.float32,
@@ -30,13 +28,35 @@ def roots(model: ir.Model) -> list[ir.Graph]:
     return [model.graph, *(function.graph for function in model.functions.values())]
 
 
+def attributes(node: ir.Node) -> Iterable[ir.Attr]:
+    return node.attributes.data.values()  # the dict itself is several times faster than its wrapper
+
+
+def held(node: ir.Node, one: ir.AttributeType, several: ir.AttributeType) -> list[Any]:
+    """What the node's attributes of these two types hold."""
+    found: list[Any] = []
+    for attribute in attributes(node):
+        kind = attribute.type
+        if (kind is one or kind is several) and not attribute.is_ref():
+            found += [attribute.value] if kind is one else attribute.value
+    return found
+
+
+def subgraphs(node: ir.Node) -> list[ir.Graph]:
+    return held(node, ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS)
+
+
+def defined_values(graph: ir.Graph) -> list[ir.Value]:
+    return [*graph.inputs, *graph.initializers.values(), *(value for node in graph for value in node.outputs)]
+
+
 def walk(graph: ir.Graph) -> Iterator[ir.Node]:
     """Each node, then those of its subgraphs. Nodes may be edited on the way; ones added meanwhile are not met."""
     for node in list(graph):
         if node.graph is not None:
             inner = subgraphs(node)
             yield node
-            for body in inner:
+            for body in inner if inner and node.graph is not None else ():
                 yield from walk(body)
 
 
@@ -45,8 +65,21 @@ def all_nodes(model: ir.Model) -> Iterator[ir.Node]:
         yield from walk(root)
 
 
+def nested_graphs(root: ir.Graph) -> list[ir.Graph]:
+    """`root` and every graph inside it, outermost first."""
+    graphs = [root]
+    for graph in graphs:
+        graphs += [body for node in graph for body in subgraphs(node)]
+    return graphs
+
+
 def all_graphs(model: ir.Model) -> list[ir.Graph]:
-    return [*roots(model), *(graph for node in all_nodes(model) for graph in subgraphs(node))]
+    return [graph for root in roots(model) for graph in nested_graphs(root)]
+
+
+def full_op_type(node: ir.Node) -> str:
+    """As in Relu, or com.microsoft.FastGelu."""
+    return f"{node.domain}.{node.op_type}" if node.domain else node.op_type
 
 
 def is_op(node: ir.Node | None, *op_types: str) -> bool:
@@ -69,14 +102,18 @@ def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
     return default if found is None else found.value
 
 
+def use_count(value: ir.Value) -> int:
+    # The public `uses()` copies the whole list, which is quadratic for a constant that every layer shares.
+    return len(value._uses)
+
+
 def is_used(value: ir.Value) -> bool:
-    # `uses()` copies the whole list, which is quadratic for a constant that every layer shares.
-    return value.is_graph_output() or bool(value._uses)
+    return value.is_graph_output() or use_count(value) > 0
 
 
 def only_reader(value: ir.Value) -> ir.Node | None:
     """The node that reads `value`, if nothing else does."""
-    if value.is_graph_output() or not 0 < len(value._uses) <= 4:
+    if value.is_graph_output() or not 0 < use_count(value) <= 4:
         return None
     readers = value.consumers()
     return readers[0] if len(readers) == 1 else None
@@ -85,9 +122,28 @@ def only_reader(value: ir.Value) -> ir.Node | None:
 def scalar(value: ir.Value | None) -> float | None:
     """The number in a constant that holds just one."""
     tensor = constant_tensor(value)
-    if tensor is None or tensor.size != 1 or not (tensor.dtype.is_floating_point() or tensor.dtype.is_integer()):
+    return None if tensor is None else number_in(tensor)
+
+
+def number_in(tensor: ir.TensorProtocol) -> float | None:
+    if tensor.size != 1 or not (tensor.dtype.is_floating_point() or tensor.dtype.is_integer()):
         return None
     return float(tensor.numpy().item())
+
+
+def attribute_key(node: ir.Node) -> Hashable:
+    """Equal only for attributes with the same bits: 0.0 and -0.0 differ."""
+
+    def bits(value: object) -> Hashable:
+        if isinstance(value, tuple | list):
+            return tuple(map(bits, value))
+        if isinstance(value, int | float | str | bytes):
+            return repr(value)
+        if isinstance(value, ir.TensorProtocol) and not is_sparse(value):
+            return value.dtype, value.shape.numpy(), digest(value.numpy())
+        return id(value)
+
+    return frozenset((given.name, given.ref_attr_name, bits(given.value)) for given in attributes(node))
 
 
 def is_random(node: ir.Node) -> bool:
@@ -104,6 +160,10 @@ def describe(node: ir.Node) -> str:
     return f"{node.op_type} node {node.name or (node.outputs[0].name if node.outputs else '')!r}"
 
 
+def is_sparse(tensor: ir.TensorProtocol) -> bool:
+    return tensor.doc_string == DISGUISE
+
+
 def constant_tensor(value: ir.Value | None) -> ir.TensorProtocol | None:
     """The dense tensor that `value` always holds. An initializer that is also an input is only a default."""
     if value is None:
@@ -112,38 +172,14 @@ def constant_tensor(value: ir.Value | None) -> ir.TensorProtocol | None:
     if value.is_initializer() and not value.is_graph_input():
         tensor = value.const_value
     elif (node := producer(value, "Constant")) is not None:
-        for name, held in node.attributes.items():
-            if name == "value" and not held.is_ref():
-                tensor = held.value
-            elif name in _SCALAR_CONSTANTS and not held.is_ref():
-                tensor = ir.Tensor(np.array(held.value, _SCALAR_CONSTANTS[name]))
-    return None if tensor is None or bridge.is_sparse(tensor) else tensor
+        for given in attributes(node):
+            if given.name == "value" and not given.is_ref():
+                tensor = given.value
+            elif given.name in _SCALAR_CONSTANTS and not given.is_ref():
+                tensor = ir.Tensor(np.array(given.value, _SCALAR_CONSTANTS[given.name]))
+    return None if tensor is None or is_sparse(tensor) else tensor
 
 
 def constant(value: ir.Value | None) -> np.ndarray | None:
     tensor = constant_tensor(value)
     return None if tensor is None else tensor.numpy()
-
-
-def inferred_types(model: ir.Model) -> dict[ir.Value, ir.TypeAndShape]:
-    """Types and shapes that follow from the inputs, for the main graph and its subgraphs. The model must be sorted.
-
-    Use these in place of `Value.shape`, which holds what the file declares and is often stale.
-    """
-    found: dict[ir.Value, ir.TypeAndShape] = {}
-
-    def visit(graph: ir.Graph, proto: Any) -> None:
-        types = declared_types(proto)
-        for value in (*graph.inputs, *graph.initializers.values(), *(out for node in graph for out in node.outputs)):
-            if (type_ := types.get(value.name or "")) is not None:
-                try:
-                    element = ir.serde.deserialize_type_proto_for_type(type_)
-                    found[value] = ir.TypeAndShape(element, ir.serde.deserialize_type_proto_for_shape(type_))
-                except ir.serde.SerdeError:  # a map, or a sequence of something unknown
-                    continue
-        for node, node_proto in zip(graph, proto.node):
-            for body, body_proto in zip(subgraphs(node), protos.subgraphs(node_proto)):
-                visit(body, body_proto)
-
-    visit(model.graph, infer(bridge.from_ir(model).proto).graph)
-    return found

@@ -9,14 +9,13 @@ import onnx
 from onnx import numpy_helper
 
 from .. import protos
+from ..rewriting.attention import Wiring, find_attention
 
-_BEFORE_SOFTMAX = {"Add", "Sub", "Mul", "Div", "Where", "Cast"}
-_AFTER_SOFTMAX = {"Cast", "Identity", "Dropout", "TrainableDropout", "Where"}
 _VIEWS = {"Transpose", "Mul", "Div", "Cast", "Identity"}
 _MAX_STEPS = 24
 
 
-class _Outline:
+class _Index:
     def __init__(self, model: onnx.ModelProto) -> None:
         self.nodes = [node for node in protos.nodes(model) if node.input and node.output]
         self.constants = protos.constants(model)
@@ -33,15 +32,8 @@ class _Outline:
 
     def score_products(self) -> list[onnx.NodeProto]:
         """The MatMul of queries and keys in each attention block that is spelt out."""
-        mixes = (node for node in self.nodes if node.op_type == "MatMul")
-        softmaxes = (
-            each for mix in mixes for each in self.upstream(mix.input[0], _AFTER_SOFTMAX) if each.op_type == "Softmax"
-        )
-        found = (
-            next((each for each in self.upstream(softmax.input[0], _BEFORE_SOFTMAX) if each.op_type == "MatMul"), None)
-            for softmax in softmaxes
-        )
-        return [node for node in found if node is not None and self.constants.keys().isdisjoint(node.input)]
+        wiring = Wiring[onnx.NodeProto](lambda node: node.input, self.makers.get, self.constants.__contains__)
+        return [outline.product for outline in find_attention(self.nodes, wiring)]
 
     def last_entry(self, shape: str) -> int | None:
         """The last size in a Reshape's target, if it is a constant."""
@@ -69,40 +61,38 @@ class _Outline:
 
 def unfused_attention(model: onnx.ModelProto) -> int:
     """How many blocks work on [batch, heads, tokens, size], as `fuse` needs."""
-    outline = _Outline(model)
+    index = _Index(model)
 
     def has_heads(product: onnx.NodeProto) -> bool:
         sources = (
             node
             for name in product.input
-            for node in outline.upstream(name, {"Mul", "Div", "Add", "Concat", "Cast", "Identity"})
+            for node in index.upstream(name, {"Mul", "Div", "Add", "Concat", "Cast", "Identity"})
         )
         return any(
             node.op_type == "Transpose" and any(len(each.ints) == 4 for each in node.attribute) for node in sources
         )
 
-    return sum(map(has_heads, outline.score_products()))
+    return sum(map(has_heads, index.score_products()))
 
 
 def recognise(model: onnx.ModelProto) -> dict[str, Any] | None:
-    outline = _Outline(model)
-    products = outline.score_products()
-    layers = len(products) + sum(node.op_type == "Attention" for node in outline.nodes)
-    gathered = {node.input[0] for node in outline.nodes if node.op_type == "Gather"} & outline.constants.keys()
-    floats = (
-        tensor for name in gathered if "float" in protos.dtype_name((tensor := outline.constants[name]).data_type)
-    )
+    index = _Index(model)
+    products = index.score_products()
+    layers = len(products) + sum(node.op_type == "Attention" for node in index.nodes)
+    gathered = {node.input[0] for node in index.nodes if node.op_type == "Gather"} & index.constants.keys()
+    floats = (tensor for name in gathered if "float" in protos.dtype_name((tensor := index.constants[name]).data_type))
     tables = sorted(([*tensor.dims] for tensor in floats if len(tensor.dims) == 2), reverse=True)
     if not layers or not tables:
         return {"name": "transformer", "layers": layers} if layers else None
     vocabulary, width = tables[0]
-    read = [outline.constants[name].dims for node in outline.nodes for name in node.input if name in outline.constants]
+    read = [index.constants[name].dims for node in index.nodes for name in node.input if name in index.constants]
     packed = sum(dims == [width, 3 * width] for dims in read) == layers
     name = "GPT-2" if packed and len(tables) == 2 else "BERT" if not packed and len(tables) == 3 else "transformer"
     found = {
         "name": name,
         "layers": layers,
-        "heads": outline.heads(products, width),
+        "heads": index.heads(products, width),
         "width": width,
         "vocabulary": vocabulary,
     }

@@ -8,11 +8,13 @@ import numpy as np
 import onnx_ir as ir
 
 from ..errors import RefusedError
-from ..graph.editor import Editor
-from ..graph.values import all_nodes, constant, describe, inferred_types, input_at, is_op, is_used, opset
+from ..graph.values import all_nodes, describe, input_at, is_op, opset
 from ..promise import WithoutDropout
 from ..rewriting.base import Log, Pass
-from .inline_functions import InlineFunctions
+from ..rewriting.inlining import inline_functions
+from ..rewriting.rules import rule
+from ..rewriting.site import Replacement, Site
+from ..rewriting.workspace import Workspace
 from .opset import convert
 
 _FIRST_OPSET_WITH_TRAINING_MODE = 12
@@ -31,24 +33,20 @@ class Dropout(Pass):
         if not any(is_op(node, "TrainableDropout") for node in all_nodes(model)):
             return
         if _a_call_omits_a_ratio(model):
-            InlineFunctions().apply(model, log)
+            inline_functions(model, log)
         if opset(model) < _FIRST_OPSET_WITH_TRAINING_MODE:
             convert(model, _FIRST_OPSET_WITH_TRAINING_MODE, log)
-        editor = Editor(model)
-        for node in all_nodes(model):
-            if not is_op(node, "TrainableDropout"):
-                continue
-            old_ratio = input_at(node, 1)
-            ratio = _scalar_ratio(node, editor)
-            node.op_type = "Dropout"
-            node.resize_inputs(3)
-            node.replace_input_with(1, ratio)
-            node.replace_input_with(2, editor.constant(True, node))
-            editor.remove_if_unused(old_ratio)
-            for name in [name for name in node.attributes if name != "seed"]:
-                del node.attributes[name]
-                log.note(f"dropped the attribute {name!r}, which the old kernel ignored and Dropout does not allow")
-            log.changed("TrainableDropout to Dropout")
+        _to_standard_dropout.rewrite(Workspace(model, log))
+
+
+@rule("TrainableDropout")
+def _to_standard_dropout(site: Site) -> None:
+    site.change = "TrainableDropout to Dropout"
+    site.set_inputs(site.x, _scalar_ratio(site), True)
+    site.node.op_type = "Dropout"
+    for name in [name for name in site.node.attributes if name != "seed"]:
+        del site.node.attributes[name]
+        site.space.log.note(f"dropped the attribute {name!r}, which the old kernel ignored and Dropout does not allow")
 
 
 def _a_call_omits_a_ratio(model: ir.Model) -> bool:
@@ -63,18 +61,20 @@ def _a_call_omits_a_ratio(model: ir.Model) -> bool:
     return False
 
 
-def _scalar_ratio(node: ir.Node, editor: Editor) -> ir.Value:
+def _scalar_ratio(site: Site) -> ir.Value:
     """The old op took any one-value tensor; Dropout takes only a scalar."""
-    ratio = input_at(node, 1)
+    ratio = site.input(1)
     if ratio is None:
-        return editor.constant(0.5, node)  # the old kernel's default, whatever its schema said
-    if (known := constant(ratio)) is not None:
+        return site.const(0.5)  # the old kernel's default, whatever its schema said
+    if (known := site.constant(ratio)) is not None:
         if known.size != 1 or not 0 <= known.item() < 1:
-            raise RefusedError(f"{describe(node)} has the ratio {known.flat[:4]}, which is not one value in [0, 1).")
-        return ratio if known.ndim == 0 else editor.constant(known.reshape(()), node)
+            raise RefusedError(
+                f"{describe(site.node)} has the ratio {known.flat[:4]}, which is not one value in [0, 1)."
+            )
+        return ratio if known.ndim == 0 else site.const(known.reshape(()))
     if ratio.is_graph_input() and ratio.shape is not None and ratio.shape.rank() == 0:
         return ratio
-    return editor.before(node).Reshape(ratio, np.zeros(0, np.int64))
+    return site.op.Reshape(ratio, np.zeros(0, np.int64))
 
 
 @dataclass(frozen=True)
@@ -85,30 +85,24 @@ class StripDropout(Pass):
     """
 
     def apply(self, model: ir.Model, log: Log) -> WithoutDropout:
-        editor = Editor(model)
-        for node in all_nodes(model):
-            if not is_op(node, "Dropout", "TrainableDropout"):
-                continue
-            data, *settings = node.inputs
-            mask = None
-            if len(node.outputs) > 1 and is_used(node.outputs[1]):
-                mask = keep_all(node, editor)
-            editor.replace(node, data, mask)
-            editor.remove_if_unused(*settings)
-            log.changed(f"{node.op_type} removed")
+        _without_dropout.rewrite(Workspace(model, log))
         return WithoutDropout()
 
 
-def keep_all(node: ir.Node, editor: Editor) -> ir.Value:
+@rule("Dropout", "TrainableDropout")
+def _without_dropout(site: Site) -> Replacement:
+    site.change = f"{site.node.op_type} removed"
+    return site.x, _keep_all(site) if site.uses(1) else None
+
+
+def _keep_all(site: Site) -> ir.Value:
     """The mask of a dropout that drops nothing."""
-    op, data, version = editor.before(node), node.inputs[0], opset(editor.model)
-    if version >= 10:
+    op, data = site.op, site.x
+    if site.opset >= 10:
         return op.ConstantOfShape(op.Shape(data), value=ir.Tensor(np.array([True])))
     everywhere = op.Not(op.Less(data, data))
-    if node.op_type == "TrainableDropout":
+    if site.node.op_type == "TrainableDropout":
         return everywhere
-    # Before opset 10 the mask has the data's type.
-    known = inferred_types(editor.model).get(data)  # type: ignore[arg-type]
-    if known is None or known.type is None:
-        raise RefusedError(f"the type of the mask of {describe(node)} is unknown.")
-    return op.Cast(everywhere, to=int(known.type.dtype or 0))
+    if site.type(data) is None:  # before opset 10 the mask has the data's type
+        raise RefusedError(f"the type of the mask of {describe(site.node)} is unknown.")
+    return op.Cast(everywhere, to=int(site.dtype(data)))

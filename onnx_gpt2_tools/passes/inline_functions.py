@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from ..rewriting.base import Log, Pass
+from ..rewriting.inlining import inline_functions
 
 
 @dataclass(frozen=True)
@@ -17,7 +18,4 @@ class InlineFunctions(Pass):
     """
 
     def apply(self, model: ir.Model, log: Log) -> None:
-        from onnx_ir.passes.common import InlinePass
-
-        log.changed("function inlined", len(model.functions))
-        InlinePass()(model)
+        inline_functions(model, log)

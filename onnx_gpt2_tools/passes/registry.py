@@ -15,12 +15,16 @@ from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
 
+import onnx_ir as ir
+
 from ..errors import InputError
 from ..rewriting.base import Pass, options
+from ..rewriting.rules import Rule
 from ..text import listing, suggestion
 from .cleanup import MEMBERS as CLEANUP_MEMBERS
 from .cleanup import Cleanup
 from .dropout import Dropout, StripDropout
+from .foreign import ForeignPass, is_foreign
 from .fuse import MEMBERS as FUSE_MEMBERS
 from .fuse import Fuse
 from .inline_functions import InlineFunctions
@@ -32,10 +36,11 @@ from .opset import Opset
 
 ENTRY_POINT_GROUP = "onnx_gpt2_tools.passes"
 OPSET_NAME = "opsetN"
-Pipeline = str | Pass | Iterable[str | Pass]
-Catalogue = dict[str, type[Pass]]
+Pipeline = Any  # text, a Pass, a rule, an onnx-ir pass, an onnxscript rewrite rule, or a list of those
+Entry = type[Pass] | Pass  # a class takes options
+Catalogue = dict[str, Entry]
 
-_BUILT_IN: list[type[Pass]] = [
+_BUILT_IN: list[Entry] = [
     Dropout,
     StripDropout,
     AttentionMask,
@@ -56,11 +61,11 @@ def catalogue(files: Iterable[str | os.PathLike[str]] = (), plugins: bool = True
     extra = [(kind.name, kind) for file in files for kind in _passes_in_file(Path(file))]
     for entry in entry_points(group=ENTRY_POINT_GROUP) if plugins else ():
         try:
-            kind = entry.load()
+            kind = _as_entry(entry.load(), entry.name)
         except Exception as error:
             raise InputError(f"The installed pass {entry.name!r} cannot be loaded: {error}") from error
-        if not _is_pass(kind):
-            raise InputError(f"The entry point {entry.name!r} ({entry.value}) is not a Pass class.")
+        if kind is None:
+            raise InputError(f"The entry point {entry.name!r} ({entry.value}) is not a Pass class or a rule.")
         extra.append((entry.name, kind))
     for name, kind in extra:
         if known.setdefault(name, kind) is not kind:
@@ -68,34 +73,56 @@ def catalogue(files: Iterable[str | os.PathLike[str]] = (), plugins: bool = True
     return known
 
 
-def _is_pass(value: object) -> bool:
-    return isinstance(value, type) and issubclass(value, Pass) and not inspect.isabstract(value)
+def _as_entry(value: object, name: str) -> Entry | None:
+    if isinstance(value, Pass):
+        return value
+    if not isinstance(value, type) or inspect.isabstract(value):
+        return ForeignPass(value, name) if is_foreign(value) else None
+    if issubclass(value, ir.passes.PassBase) and not _needs_arguments(value):
+        return ForeignPass(value(), name)
+    return value if issubclass(value, Pass) else None
 
 
-def _passes_in_file(path: Path) -> list[type[Pass]]:
+def _needs_arguments(kind: type) -> bool:
+    parameters = inspect.signature(kind).parameters.values()
+    return any(p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in parameters)
+
+
+def _passes_in_file(path: Path) -> list[Entry]:
     spec = importlib.util.spec_from_file_location(f"onnx_gpt2_loaded.{path.stem}", path)
     if not path.is_file() or spec is None or spec.loader is None:
         raise InputError(f"{path} is not a Python file.")
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     try:
         spec.loader.exec_module(module)
+        own = {
+            name: value
+            for name, value in vars(module).items()
+            if is_foreign(value) or (isinstance(value, type | Rule) and value.__module__ == spec.name)
+        }
+        found = [entry for name, value in own.items() if (entry := _as_entry(value, name)) is not None]
     except Exception as error:
         raise InputError(f"{path} cannot be loaded: {type(error).__name__}: {error}") from error
-    found = [each for each in vars(module).values() if _is_pass(each) and each.__module__ == spec.name]
     if not found:
-        raise InputError(f"{path} defines no pass: no subclass of Pass with its `apply` method.")
+        raise InputError(f"{path} defines no pass: no @rule, and no subclass of Pass with its `apply` method.")
     return found
 
 
 def parse(pipeline: Pipeline, known: Catalogue | None = None) -> list[Pass]:
     passes: list[Pass] = []
-    for item in pipeline if isinstance(pipeline, Iterable) and not isinstance(pipeline, str) else [pipeline]:
+    for item in (
+        pipeline
+        if isinstance(pipeline, Iterable) and not (isinstance(pipeline, str) or is_foreign(pipeline))
+        else [pipeline]
+    ):
         if isinstance(item, str):
             passes += [_parse_one(text.strip(), known) for text in item.split(",") if text.strip()]
         elif isinstance(item, Pass):
             passes.append(item)
+        elif is_foreign(item):
+            passes.append(ForeignPass(item))
         else:
-            raise InputError(f"{item!r} is neither a pass's name nor an instance of a Pass.")
+            raise InputError(f"{item!r} is neither a pass's name, a rule nor an instance of a Pass.")
     if not passes:
         raise InputError("No pass was named. `onnx-gpt2 passes` lists them.")
     return passes
@@ -112,7 +139,7 @@ def _parse_one(text: str, known: Catalogue | None) -> Pass:
     known = known if name in known else catalogue() | known
     if name not in known or name == OPSET_NAME:
         names = [
-            *(each for each in known if each != OPSET_NAME),
+            *(other for other in known if other != OPSET_NAME),
             "opset-latest",
             "opset" + (re.sub(r"\D", "", name) or "12"),
         ]
@@ -123,9 +150,9 @@ def _parse_one(text: str, known: Catalogue | None) -> Pass:
     return _build(known[name], dict(pairs))
 
 
-def _build(kind: type[Pass], settings: dict[str, str]) -> Pass:
+def _build(kind: Entry, settings: dict[str, str]) -> Pass:
     """A field that is a dict takes every option that names no other field."""
-    hints = typing.get_type_hints(kind)
+    hints = typing.get_type_hints(kind) if options(kind) else {}
     fields = {field.name: hints[field.name] for field in options(kind)}
     rest = next((name for name, hint in fields.items() if typing.get_origin(hint) is dict), None)
     values: dict[str, Any] = {}
@@ -145,7 +172,7 @@ def _build(kind: type[Pass], settings: dict[str, str]) -> Pass:
     if missing := [f.name for f in options(kind) if f.name not in values and f.default is f.default_factory is unset]:
         raise InputError(f"{kind.name} needs the option {listing(missing)}, as in {kind.name}:{missing[0]}=VALUE.")
     try:
-        return kind(**values)
+        return kind if isinstance(kind, Pass) else kind(**values)
     except (TypeError, ValueError) as error:
         raise InputError(f"{kind.name}: {error}") from error
 
@@ -157,7 +184,7 @@ def _convert(text: str, hint: Any) -> Any:
     if origin in (tuple, list):
         return origin(_convert(part, arguments[0]) for part in text.split("+"))
     choices = {"true": True, "false": False} if hint is bool else {}
-    if choices := choices or ({str(each): each for each in arguments} if origin is typing.Literal else {}):
+    if choices := choices or ({str(choice): choice for choice in arguments} if origin is typing.Literal else {}):
         if (word := text.lower() if hint is bool else text) not in choices:
             raise ValueError(f"one of {listing(choices)}")
         return choices[word]

@@ -37,9 +37,5 @@ class SurgeonPass(Pass):
             promise = self.edit(graph, log)
         finally:
             sys.setrecursionlimit(limit)
-        after = bridge.to_ir(from_surgeon(graph, before))
-        model.graph, model.ir_version = after.graph, after.ir_version
-        model.producer_name, model.producer_version = after.producer_name, after.producer_version
-        model.functions.update(after.functions)
-        model.meta.update(after.meta)
+        bridge.take_over(model, bridge.to_ir(from_surgeon(graph, before)))
         return None if promise is graph else promise  # `return graph.cleanup()` is a habit of its users

@@ -6,14 +6,22 @@ import dataclasses
 import re
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any
 
 import onnx_ir as ir
 
+from ..errors import InputError
 from ..graph.values import describe
 from ..promise import Promise
+from ..text import listing, suggestion
+
+TIME_LIMIT = "onnx_gpt2_tools.timeout"  # in a model's `meta`: the user's limit for one run, in seconds
+
+
+def kebab_case(name: str) -> str:
+    return re.sub(r"(?<=[a-z0-9])(?=[A-Z])|_", "-", name.strip("_")).lower()
 
 
 @dataclass
@@ -39,11 +47,11 @@ class Log:
 class Pass(ABC):
     """A transform. Write it as a frozen dataclass: its fields are its options, and its docstring is its help."""
 
-    name: ClassVar[str]  # by default, the class name in kebab-case
+    name: str  # by default, the class name in kebab-case
 
     def __init_subclass__(cls) -> None:
         if "name" not in vars(cls):
-            cls.name = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "-", cls.__name__).lower()
+            cls.name = kebab_case(cls.__name__)
 
     @abstractmethod
     def apply(self, model: ir.Model, log: Log) -> Promise | None:
@@ -52,10 +60,10 @@ class Pass(ABC):
     def __str__(self) -> str:
         """The pass as `--passes` spells it."""
         words = [self.name]
-        for option in options(type(self)):
+        for option in options(self):
             value = getattr(self, option.name)
             if isinstance(value, dict):
-                words += [f"{key}={each}" for key, each in value.items()]
+                words += [f"{key}={entry}" for key, entry in value.items()]
             elif value != option.default:
                 text = "+".join(value) if isinstance(value, tuple | list) else value
                 words.append(f"{option.name.replace('_', '-')}={text}")
@@ -67,12 +75,22 @@ class Preset(Pass):
 
     @abstractmethod
     def steps(self, model: ir.Model, log: Log) -> Iterator[tuple[Pass, Promise | None]]:
-        """Apply the members, yielding each one that made a change, with its promise."""
+        """Apply the members, yielding after each, with its promise."""
 
     def apply(self, model: ir.Model, log: Log) -> Promise | None:
-        promises = [promise for _, promise in self.steps(model, log) if promise is not None]
-        return promises[-1] if promises else None
+        return last_promise(self.steps(model, log))
+
+    def check_skipped(self, skipped: Iterable[str], members: Iterable[Pass]) -> None:
+        names = [member.name for member in members]
+        if unknown := next((name for name in skipped if name not in names), None):
+            raise InputError(
+                f"{self.name} has no member {unknown!r}.{suggestion(unknown, names)} It has {listing(names, 20)}."
+            )
 
 
-def options(kind: type[Pass]) -> tuple[dataclasses.Field[Any], ...]:
+def last_promise(steps: Iterable[tuple[Pass, Promise | None]]) -> Promise | None:
+    return [None, *(promise for _, promise in steps if promise is not None)][-1]
+
+
+def options(kind: type[Pass] | Pass) -> tuple[dataclasses.Field[Any], ...]:
     return dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ()

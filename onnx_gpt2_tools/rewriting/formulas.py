@@ -8,8 +8,8 @@ from typing import Any
 import onnx_ir as ir
 
 from ..graph.polynomial import Polynomial, is_small, symbol, terms
+from ..graph.shapes import Shapes
 from ..graph.values import attribute, constant_tensor, is_op, scalar
-from ..passes.rewrite import Workspace
 
 ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Pow", "Neg", "Reciprocal", "Cast")
 _MAX_VALUES = 48
@@ -22,12 +22,12 @@ _WIDER: dict[ir.DataType | None, tuple[ir.DataType, ...]] = {
 class Formulas:
     """What each value near `subject` computes, in terms of the values that were given a symbol."""
 
-    def __init__(self, subject: ir.Value, space: Workspace) -> None:
+    def __init__(self, subject: ir.Value, shapes: Shapes) -> None:
         self.of: dict[ir.Value, Any] = {}
         self.weights: dict[Polynomial, ir.Value] = {}  # tensors that the formulas read, by their symbols
         self._inverses: dict[Polynomial, Polynomial] = {}
-        self._rank = space.shapes.rank(subject) or 0
-        self._shapes, self._dtype = space.shapes, space.shapes[subject].dtype
+        self._rank = shapes.rank(subject) or 0
+        self._shapes, self._dtype = shapes, shapes[subject].dtype
         self._symbols = 0
         # Exporters round constants to the model's precision, and some write only six digits.
         self._precision = 2e-3 if self._dtype == ir.DataType.FLOAT16 else 3e-6
@@ -83,7 +83,7 @@ class Formulas:
 
     def _evaluate(self, node: ir.Node) -> Any:
         operands = [self._operand(value) for value in node.inputs]
-        if any(each is None for each in operands):
+        if None in operands:
             return None
         left, right = operands[0], operands[-1]
         match node.op_type:
@@ -104,14 +104,3 @@ class Formulas:
                 inverse = self._inverses.get(right) if isinstance(right, Polynomial) else 1 / right if right else None
                 result = None if inverse is None else inverse * (left if node.op_type == "Div" else 1)
         return result if isinstance(result, Polynomial) and is_small(result) else None
-
-
-def is_available(node: ir.Node, op_type: str, since: int, dtype: ir.DataType | None, space: Workspace) -> bool:
-    """Whether the fused op can be used here. If not, the log says why."""
-    if space.opset < since:
-        space.log.declined(node, f"{op_type} needs opset {since}; put opset{since} before fuse")
-    elif dtype not in (ir.DataType.FLOAT, ir.DataType.FLOAT16):
-        space.log.declined(node, f"{op_type} is fused only for tensors known to be float32 or float16")
-    else:
-        return True
-    return False

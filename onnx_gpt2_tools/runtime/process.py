@@ -67,7 +67,7 @@ class Worker:
             self.stop()
             if late.is_set():
                 raise Aborted(
-                    f"it did not end within the limit of {timeout:.0f} s (--timeout)", timed_out=True
+                    f"it did not end within the limit of {timeout:.4g} s (--timeout)", timed_out=True
                 ) from None
             raise Aborted(f"it crashed ONNX Runtime (exit status {self._process.returncode})") from None
         except BaseException:

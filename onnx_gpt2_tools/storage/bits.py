@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Iterator
 
 import numpy as np
@@ -23,3 +24,10 @@ def same_bits(first: np.ndarray, second: np.ndarray, dtype: np.dtype | type | No
     if first.shape != second.shape or (dtype is None and first.dtype != second.dtype):
         return False
     return all(map(np.array_equal, blocks(first, dtype), blocks(second, dtype)))
+
+
+def digest(array: np.ndarray) -> bytes:
+    hashed = hashlib.sha256()
+    for block in [repr(array.tolist()).encode()] if array.dtype.kind in "OSU" else blocks(array):
+        hashed.update(memoryview(block))  # type: ignore[arg-type]
+    return hashed.digest()

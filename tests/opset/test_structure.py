@@ -57,7 +57,7 @@ def test_a_function_that_is_never_called_is_converted_or_named():
         "(float[2] x) => (float[2] y) { y = local.F(x) } FUNCTION F(a) => (b) { b = Relu(a) } FUNCTION G<k>(a) => (b) "
     )
     assert names(same(model(17, text + "{ b = ReduceMean<axes=[0]>(a) }"), 18)) == ["F", "G"]
-    assert "never called" in refusal(model(17, text + "{ b = ReduceMean<axes: ints = @k>(a) }"), 18)
+    assert "set by the caller" in refusal(model(17, text + "{ b = ReduceMean<axes: ints = @k>(a) }"), 18)
 
 
 def test_functions_are_inlined_for_an_ir_version_without_them():

@@ -9,32 +9,32 @@ import onnx_ir as ir
 
 from ...promise import Promise
 from ...rewriting.base import Log, Pass, Preset
-from ..rewrite import Rewrite, check_skipped, run_once, weights_as_constants
-from .chains import MergeReshapes, MergeTransposes
+from ...rewriting.driver import Rewrite, rounds
+from .chains import merge_reshapes, merge_transposes
 from .constants import FoldConstants
 from .dead_code import RemoveDeadCode
 from .duplicates import MergeInitializers, MergeNodes
 from .extract_initializers import ExtractInitializers
-from .gemm import GemmToMatmul
-from .ifs import InlineIfs
-from .no_ops import RemoveNoOps
-from .sequences import SequencesToSplit
+from .gemm import gemm_to_matmul
+from .ifs import inline_ifs
+from .no_ops import remove_no_ops
+from .sequences import sequences_to_split
 from .shape_arithmetic import FoldShapes
 
 # Each member clears the way for those after it, so that most graphs settle in two rounds.
-MEMBERS: list[type[Rewrite]] = [
-    RemoveDeadCode,
-    ExtractInitializers,
-    SequencesToSplit,
-    FoldShapes,
-    MergeInitializers,
-    RemoveNoOps,
-    GemmToMatmul,
-    MergeReshapes,
-    MergeTransposes,
-    MergeNodes,
-    FoldConstants,
-    InlineIfs,
+MEMBERS: list[Rewrite] = [
+    RemoveDeadCode(),
+    ExtractInitializers(),
+    sequences_to_split,
+    FoldShapes(),
+    MergeInitializers(),
+    remove_no_ops,
+    gemm_to_matmul,
+    merge_reshapes,
+    merge_transposes,
+    MergeNodes(),
+    FoldConstants(),
+    inline_ifs,
 ]
 
 
@@ -49,14 +49,11 @@ class Cleanup(Preset):
     skip: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
-        check_skipped(self.name, self.skip, [kind.name for kind in MEMBERS])
+        self.check_skipped(self.skip, MEMBERS)
 
     def steps(self, model: ir.Model, log: Log) -> Iterator[tuple[Pass, Promise | None]]:
-        members = [kind() for kind in MEMBERS if kind.name not in self.skip]
-        with weights_as_constants(model, log):
-            settled = None
-            while settled != log.changes.total():
-                settled = log.changes.total()
-                yield from run_once(members, model, log)
+        members = [member for member in MEMBERS if member.name not in self.skip]
+        if not (yield from rounds(members, model, log)):
+            log.note("stopped at the limit of rounds; run it again to go on")
         if model.functions:
             log.note("local functions are left as they are; put inline-functions first to work inside them")

@@ -8,13 +8,14 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from ...adapters import bridge
-from ...graph.values import constant_tensor, is_op, is_random, is_used, only_reader, subgraphs
+from ...graph.values import constant_tensor, is_op, is_used, only_reader
+from ...rewriting.driver import Rewrite, apply_and_log
+from ...rewriting.folding import evaluate, is_foldable
+from ...rewriting.site import Replacement, Site
+from ...rewriting.workspace import Workspace
 from ...runtime.process import RunFailure
-from ...runtime.session import Runtime
-from ..rewrite import Rewrite, Workspace
-from .chains import permutation
 from .duplicates import QUANTISATION_OPS
+from .ranges import make_range_bounds_scalar
 
 _MIN_GROWTH_BYTES = 8192  # a fold may add this much to the file, or a thousandth of the weights if that is more
 _BATCH_NODES, _BATCH_BYTES = 500, 32 << 20
@@ -35,7 +36,7 @@ class FoldConstants(Rewrite):
         for node in space.nodes():
             folder.consider(node)
         folder.flush()
-        space.make_range_bounds_scalar()
+        make_range_bounds_scalar.rewrite(space)
 
 
 class _Folder:
@@ -53,7 +54,7 @@ class _Folder:
         inputs = [value for value in node.inputs if value is not None]
         if not inputs or not all(value in self._promised or constant_tensor(value) is not None for value in inputs):
             return
-        if node.domain != "" or subgraphs(node) or is_random(node) or is_op(node, "Dropout", *QUANTISATION_OPS):
+        if not is_foldable(node) or is_op(node, "Dropout", *QUANTISATION_OPS):
             return
         if node.meta.get(_UNFOLDABLE) or (size := self._affordable_bytes(node, inputs)) is None:
             return
@@ -63,7 +64,9 @@ class _Folder:
             and tensor.dtype.bitwidth >= 8
         ):
             # A view: the weight is copied only when it is written.
-            return self._install(node, [tensor.numpy().transpose(permutation(node, self._space.shapes))])
+            return self._install(
+                node, {node.outputs[0]: tensor.numpy().transpose(self._space.shapes.permutation(node))}
+            )
         self._batch.append(node)
         self._promised.update(node.outputs)
         self._batch_bytes += size
@@ -80,70 +83,51 @@ class _Folder:
         if None in sizes:  # known only by running it, which is safe for ops that cannot outgrow their input by much
             small = sum(held.values()) * 8 <= self._allowance and is_op(node, "NonZero", "Unique", "Compress", "Slice")
             return self._allowance if small else None
-        size = sum(each or 0 for each in sizes)
-        freed = sum(count for value, count in held.items() if only_reader(value) is node)
-        shared_weights = [
-            value for value in inputs if only_reader(value) is not node and (space.shapes.rank(value) or 0) >= 2
-        ]
-        unties = any(size >= held[value] >= 256 for value in shared_weights)
-        return size if size <= freed + (0 if unties else self._allowance) else None
+        size = sum(filter(None, sizes))
+        return size if size <= self._room(node, held, size) else None
+
+    def _room(self, node: ir.Node, held: dict[ir.Value, int], size: int) -> int:
+        """The bytes that a result may take: what its inputs free, and the allowance unless it unties a weight."""
+        shared = [value for value in held if only_reader(value) is not node]
+        unties = any(size >= held[value] >= 256 and (self._space.shapes.rank(value) or 0) >= 2 for value in shared)
+        return sum(count for value, count in held.items() if value not in shared) + (0 if unties else self._allowance)
 
     def flush(self) -> None:
         batch, self._batch, self._promised, self._batch_bytes = self._batch, [], set(), 0
-        if not batch:
-            return
-        with Runtime() as runtime:
-            if self._fold(batch, runtime) is not None:  # one node at a time, to leave only the one at fault
-                for node in batch:
-                    ready = all(value is None or constant_tensor(value) is not None for value in node.inputs)
-                    if ready and (reason := self._fold([node], runtime)):
-                        node.meta[_UNFOLDABLE] = True
-                        self._space.log.declined(node, f"ONNX Runtime cannot fold it: {reason}")
+        if batch and self._fold(batch) is not None:  # one node at a time, to leave only the one at fault
+            for node in batch:
+                ready = all(value is None or constant_tensor(value) is not None for value in node.inputs)
+                if ready and (reason := self._fold([node])):
+                    node.meta[_UNFOLDABLE] = True
+                    self._space.log.declined(node, f"ONNX Runtime cannot fold it: {reason}")
 
-    def _fold(self, nodes: list[ir.Node], runtime: Runtime) -> str | None:
+    def _fold(self, nodes: list[ir.Node]) -> str | None:
         """Why the nodes could not be run, if they could not."""
-        copies: dict[ir.Value | None, ir.Value | None] = {None: None}
-        graph = ir.Graph([], [], nodes=[], opset_imports={"": self._space.opset}, name="fold")
-        for node in nodes:
-            for value in node.inputs:
-                if value not in copies:
-                    copies[value] = held = ir.Value(name=f"v{len(copies)}", const_value=constant_tensor(value))
-                    graph.register_initializer(held)
-            outputs = [
-                ir.Value(name=value.name and f"v{len(copies)}_{index}") for index, value in enumerate(node.outputs)
-            ]
-            copies.update(zip(node.outputs, outputs))
-            graph.append(
-                ir.Node("", node.op_type, [copies[value] for value in node.inputs], node.attributes, outputs=outputs)
-            )
-            graph.outputs.extend(value for value in outputs if value.name)
         try:
-            results = runtime.run(bridge.from_ir(ir.Model(graph, ir_version=self._space.model.ir_version)), {})
+            results = evaluate(nodes, self._space)
         except RunFailure as failure:
             return str(failure)
         for node in nodes:
-            self._install(node, [results.get(copies[value].name) for value in node.outputs])  # type: ignore[union-attr, arg-type]
+            self._install(node, results)
         return None
 
-    def _install(self, node: ir.Node, arrays: list[np.ndarray | None]) -> None:
+    def _install(self, node: ir.Node, results: dict[ir.Value, np.ndarray]) -> None:
         editor = self._space.editor
-        values: list[ir.Value | None] = []
-        for old, array in zip(node.outputs, arrays):
-            if array is None or not is_used(old):
-                values.append(None)
-            elif old.is_graph_output():
-                values.append(editor.before(node).Constant(value=ir.Tensor(array)))
-            else:
-                values.append(editor.initializer(editor.fresh_name(f"{old.name}_folded"), ir.Tensor(array)))
-        self._space.replace(node, *values, change="constant folded")
+
+        def stored(site: Site, old: ir.Value) -> ir.Value:
+            if old.is_graph_output():
+                return site.op.Constant(value=ir.Tensor(results[old]))
+            return editor.initializer(editor.fresh_name(f"{old.name}_folded"), ir.Tensor(results[old]))
+
+        def by_constants(site: Site) -> Replacement:
+            site.change = "constant folded"
+            return [stored(site, old) if is_used(old) else None for old in node.outputs]
+
+        apply_and_log(by_constants, self._space, node)
 
 
 def _bytes(space: Workspace, value: ir.Value) -> int | None:
-    facts = space.shapes[value]
-    if (
-        facts.dtype in (None, ir.DataType.STRING)
-        or facts.dims is None
-        or not all(isinstance(dim, int) for dim in facts.dims)
-    ):
+    known = space.shapes[value]
+    if known.dtype is None or known.dtype.is_string() or known.size is None:
         return None
-    return math.ceil(math.prod(facts.dims) * facts.dtype.itemsize)
+    return math.ceil(known.size * known.dtype.itemsize)

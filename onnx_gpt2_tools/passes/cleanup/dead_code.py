@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from ...graph.values import is_used, subgraphs, walk
-from ..rewrite import Rewrite, Workspace
+from ...rewriting.driver import Rewrite
+from ...rewriting.workspace import Workspace
 
 
 @dataclass(frozen=True)

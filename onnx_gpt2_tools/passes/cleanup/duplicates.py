@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections import ChainMap, defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass
@@ -10,15 +9,15 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from ...adapters.bridge import is_sparse
-from ...graph.values import constant_tensor, is_op, is_random, is_used, subgraphs
-from ...storage.bits import blocks, same_bits
-from ..rewrite import Rewrite, Workspace
+from ...graph.values import attribute_key, constant_tensor, is_op, is_random, is_used, nested_graphs, subgraphs
+from ...rewriting.driver import Rewrite
+from ...rewriting.workspace import Workspace
+from ...storage.bits import same_bits
 
 # Runtimes pair these with the op beside them, so each must stay where it is.
 QUANTISATION_OPS = ("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear")
 _COMMUTATIVE = ("Add", "Mul", "And", "Or", "Equal")
-_GLANCE = 256
+_SAMPLED_VALUES = 256
 
 
 @dataclass(frozen=True)
@@ -38,36 +37,13 @@ class MergeNodes(Rewrite):
                     self._visit(body, seen.new_child(), space)
             elif node.domain == "" and not is_random(node) and not is_op(node, "Identity", *QUANTISATION_OPS):
                 inputs = frozenset(node.inputs) if node.op_type in _COMMUTATIVE else node.inputs
-                attributes = frozenset((name, _bits(each.value)) for name, each in node.attributes.items())
                 twin = seen.setdefault(
-                    (node.op_type, inputs, attributes, *(not each.name for each in node.outputs)), node
+                    (node.op_type, inputs, attribute_key(node), *(not value.name for value in node.outputs)), node
                 )
                 # Replacing an output's Constant would only bring an Identity to fold again.
                 if twin is not node and not (is_op(node, "Constant") and node.outputs[0].is_graph_output()):
                     space.editor.replace(node, *twin.outputs)
                     space.log.changed("duplicate node merged")
-
-
-def _bits(value: object) -> Hashable:
-    """Equal only for the same bits: 0.0 and -0.0 differ."""
-    if isinstance(value, tuple | list):
-        return tuple(map(_bits, value))
-    if isinstance(value, int | float | str | bytes):
-        return repr(value)
-    if isinstance(value, ir.TensorProtocol) and not is_sparse(value):
-        return value.dtype, value.shape.numpy(), _digest(value.numpy())
-    return id(value)
-
-
-def _digest(array: np.ndarray, limit: int | None = None) -> Hashable:
-    if array.dtype.kind in "OSU":
-        return tuple(array.flat)
-    if limit is not None:
-        return array.flat[:: max(1, array.size // limit)].tobytes()
-    digest = hashlib.sha256()
-    for block in blocks(array):
-        digest.update(block.data)
-    return digest.digest()
 
 
 @dataclass(frozen=True)
@@ -78,44 +54,52 @@ class MergeInitializers(Rewrite):
     """
 
     def rewrite(self, space: Workspace) -> None:
-        main = space.model.graph
-        kept: dict[Hashable, list[ir.Value]] = defaultdict(list)
-        # ONNX Runtime updates a training BatchNormalization's running statistics in place.
-        running = {each for node in space.nodes("BatchNormalization") if node.outputs[1:] for each in node.inputs[3:]}
-        for graph in (main, *main.subgraphs()):
-            for name, value in list(graph.initializers.items()):
-                tensor = constant_tensor(value)
-                if tensor is None or value.is_graph_output() or not is_used(value) or value in running:
-                    continue
-                alike = kept[_glance(tensor.dtype, array := tensor.numpy())]
-                twin = next((each for each in alike if each.graph in (main, graph) and _holds(each, array)), None)
-                if twin is None:
-                    alike.append(value)
-                else:
-                    value.replace_all_uses_with(twin)
-                    del graph.initializers[name]
-                    space.log.changed("duplicate initializer merged")
+        kept = _merge_equal(space)
         tables = dict.fromkeys(node.inputs[0] for node in space.nodes("Gather"))
         for table in tables:
             tensor = constant_tensor(table)
-            if table is None or table.graph is not main or not table.is_initializer() or tensor is None:
+            if table is None or table.graph is not space.model.graph or not table.is_initializer() or tensor is None:
                 continue
-            if tensor.dtype.is_floating_point() and len(tensor.shape) == 2 and tensor.size >= _GLANCE:
+            if tensor.dtype.is_floating_point() and len(tensor.shape) == 2 and tensor.size >= _SAMPLED_VALUES:
                 transposed = tensor.numpy().T
-                for copy in kept.get(_glance(tensor.dtype, transposed), []):
+                for copy in kept.get(_sample_key(tensor.dtype, transposed), []):
                     if copy not in tables and copy.graph is not None and _holds(copy, transposed):
                         _tie(copy, table, space)
 
 
-def _glance(dtype: ir.DataType, array: np.ndarray) -> Hashable:
+def _merge_equal(space: Workspace) -> dict[Hashable, list[ir.Value]]:
+    """Returns the initializers that stay, by their sample keys."""
+    main = space.model.graph
+    kept: dict[Hashable, list[ir.Value]] = defaultdict(list)
+    # ONNX Runtime updates a training BatchNormalization's running statistics in place.
+    running = {value for node in space.nodes("BatchNormalization") if node.outputs[1:] for value in node.inputs[3:]}
+    for graph in nested_graphs(main):
+        for name, value in list(graph.initializers.items()):
+            tensor = constant_tensor(value)
+            if tensor is None or value.is_graph_output() or not is_used(value) or value in running:
+                continue
+            alike = kept[_sample_key(tensor.dtype, array := tensor.numpy())]
+            twin = next((other for other in alike if other.graph in (main, graph) and _holds(other, array)), None)
+            if twin is None:
+                alike.append(value)
+            else:
+                value.replace_all_uses_with(twin)
+                del graph.initializers[name]
+                space.log.changed("duplicate initializer merged")
+    return kept
+
+
+def _sample_key(dtype: ir.DataType, array: np.ndarray) -> Hashable:
     """A key that reads a few values, so that weights which differ are never read whole."""
-    return dtype, array.shape, _digest(array, _GLANCE)
+    if array.dtype.kind in "OSU":
+        return dtype, array.shape, tuple(array.flat)
+    return dtype, array.shape, array.flat[:: max(1, array.size // _SAMPLED_VALUES)].tobytes()
 
 
 def _holds(value: ir.Value, array: np.ndarray) -> bool:
     assert value.const_value is not None
-    if array.size < 2 * _GLANCE or array.dtype.kind in "OSU":
-        return True  # the glance saw it all
+    if array.size < 2 * _SAMPLED_VALUES or array.dtype.kind in "OSU":
+        return True  # the key holds it all
     held = value.const_value.numpy()
     # A transposed table is read faster along its own rows.
     return same_bits(held, array) if array.flags.c_contiguous else same_bits(held.T, array.T)

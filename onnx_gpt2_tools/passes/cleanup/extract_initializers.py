@@ -8,7 +8,8 @@ import numpy as np
 import onnx_ir as ir
 
 from ...graph.values import constant_tensor
-from ..rewrite import Rewrite, Workspace
+from ...rewriting.driver import Rewrite
+from ...rewriting.workspace import Workspace
 
 
 @dataclass(frozen=True)

@@ -2,61 +2,55 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import onnx_ir as ir
 
-from ...graph.dims import reshape_target
-from ...graph.values import attribute, input_at, is_op, only_reader, producer
-from ..rewrite import Rewrite, Workspace
+from ...graph.dims import Dims, reshape_target
+from ...graph.shapes import Shapes
+from ...graph.values import attribute, input_at, only_reader, producer
+from ...rewriting.rules import rule
+from ...rewriting.site import Replacement, Site
 from .chains import ignores_input_dims
 
 
-@dataclass(frozen=True)
-class GemmToMatmul(Rewrite):
+@rule("Reshape", in_functions=False)
+def gemm_to_matmul(site: Site) -> Replacement:
     """Apply a linear layer to its input as it is, without flattening and restoring it.
 
     Reshape(Gemm(Reshape(x, [-1, C]), w, b), [B, S, N])  ->  Add(MatMul(x, w), b)
     """
-
-    def rewrite(self, space: Workspace) -> None:
-        for node in space.nodes("Gemm", "MatMul"):
-            flatten, restore = producer(node.inputs[0], "Reshape", "Flatten"), only_reader(node.outputs[0])
-            if not (flatten and restore and is_op(restore, "Reshape") and restore.inputs[0] is node.outputs[0]):
-                continue
-            if (result := _unflattened(flatten, node, restore, space)) is not None:
-                space.replace(restore, result, change=f"Reshape-{node.op_type}-Reshape to MatMul")
-
-
-def _unflattened(flatten: ir.Node, linear: ir.Node, restore: ir.Node, space: Workspace) -> ir.Value | None:
-    shapes, op = space.shapes, space.editor.before(restore)
-    data, weight, bias = flatten.inputs[0], linear.inputs[1], input_at(linear, 2)
-    source, flat, product, wanted = (
-        shapes.dims(each) for each in (data, *flatten.outputs, *linear.outputs, *restore.outputs)
-    )
-    if not (source and flat and product and wanted) or len(flat) != 2 or shapes.rank(weight) != 2 or len(source) < 2:
+    linear = producer(site.x, "Gemm", "MatMul")
+    flatten = producer(linear.inputs[0], "Reshape", "Flatten") if linear else None
+    if linear is None or flatten is None or only_reader(site.x) is None or not _is_plain_layer(linear, site.shapes):
         return None
-    plain = not attribute(linear, "transA") and attribute(linear, "alpha", 1) == attribute(linear, "beta", 1) == 1
-    bias_dims = () if bias is None else shapes.dims(bias)
-    if not plain or bias_dims is None or bias_dims[:-1] not in ((), (1,)):
+    source, flat, product, wanted = map(site.dims, (flatten.inputs[0], *flatten.outputs, site.x, *site.node.outputs))
+    if not (source and flat and product and wanted) or len(flat) != 2 or len(source) < 2:
         return None
-
-    natural = (*source[:-1], product[-1])
-    reshape_after: list[object] = []
-    if source[-1] != flat[-1]:
+    site.change = f"Reshape-{linear.op_type}-Reshape to MatMul"
+    if source[-1] != flat[-1]:  # the flattening also joins axes, as it does heads
         target = reshape_target(source, (*wanted[:-1], flat[-1]))
-        if target is None or wanted[-1] != product[-1] or len(wanted) < 2:
-            return None
-        data = op.Reshape(data, target)
-    elif len(natural) != len(wanted) or not shapes.symbols.covers(natural, wanted):
-        target = reshape_target(natural, wanted)
-        if target is None and not ignores_input_dims(restore, shapes):
-            return None
-        reshape_after = [restore.inputs[1] if target is None else target]
+        fits = target is not None and wanted[-1] == product[-1] and len(wanted) >= 2
+        return _layer(site, linear, site.op.Reshape(flatten.inputs[0], target)) if fits else None
+    return _restored(site, _layer(site, linear, flatten.inputs[0]), (*source[:-1], product[-1]), wanted)
 
+
+def _is_plain_layer(linear: ir.Node, shapes: Shapes) -> bool:
+    bias = input_at(linear, 2)
+    bias_dims = () if bias is None else shapes.dims(bias)
+    unscaled = not attribute(linear, "transA") and attribute(linear, "alpha", 1) == attribute(linear, "beta", 1) == 1
+    return unscaled and shapes.rank(linear.inputs[1]) == 2 and bias_dims is not None and bias_dims[:-1] in ((), (1,))
+
+
+def _layer(site: Site, linear: ir.Node, data: ir.Value | None) -> ir.Value:
+    op, weight, bias = site.op, linear.inputs[1], input_at(linear, 2)
     result = op.MatMul(data, op.Transpose(weight, perm=[1, 0]) if attribute(linear, "transB") else weight)
-    space.editor.inherit(result, linear)
-    result = result if bias is None else op.Add(result, bias)
-    if reshape_after:
-        return op.Reshape(result, *reshape_after, **(restore.attributes if target is None else {}))
-    return result
+    site.space.editor.inherit(result, linear)
+    return result if bias is None else op.Add(result, bias)
+
+
+def _restored(site: Site, result: ir.Value, natural: Dims, wanted: Dims) -> Replacement:
+    """`result`, whose dims are `natural`, in the dims that the last Reshape gave."""
+    if len(natural) == len(wanted) and site.shapes.symbols.covers(natural, wanted):
+        return result
+    if (target := reshape_target(natural, wanted)) is not None:
+        return site.op.Reshape(result, target)
+    return site.copy([result, site.input(1)]) if ignores_input_dims(site.node, site.shapes) else None

@@ -2,41 +2,40 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import numpy as np
 import onnx_ir as ir
 
 from ...graph.editor import can_become_output
-from ...graph.shape_rules import slice_bounds
 from ...graph.shapes import Shapes
 from ...graph.values import attribute, constant, constant_tensor, input_at, is_op, is_random, is_used
-from ..rewrite import Rewrite, Workspace
+from ...rewriting.rules import rule
+from ...rewriting.site import Replacement, Site
 
 # The operand that changes nothing, and the positions at which it may stand.
 _NEUTRAL = {"Mul": (1, (0, 1)), "Div": (1, (1,)), "Pow": (1, (1,)), "Add": (0, (0, 1)), "Sub": (0, (1,))}
 _NEUTRAL |= {"And": (1, (0, 1)), "Or": (0, (0, 1))}
+_SOMETIMES_IDLE = (
+    "Cast CastLike Concat Dropout Expand Flatten Identity Max Min Pad Reshape Slice Split Sum Tile Transpose"
+)
 _MAX_NEUTRAL_SIZE = 4096
 
 
-@dataclass(frozen=True)
-class RemoveNoOps(Rewrite):
+@rule(*_NEUTRAL, *_SOMETIMES_IDLE.split(), in_functions=False)
+def remove_no_ops(site: Site) -> Replacement:
     """Remove nodes that give back their input bit for bit. A float `x + 0.0` stays, since it turns -0.0 into 0.0.
 
     Relu(Cast(Identity(x), to=float))  ->  Relu(x), if x is float
     """
-
-    def rewrite(self, space: Workspace) -> None:
-        for node in space.nodes():
-            if node.domain != "" or not node.inputs or not node.outputs or any(map(is_used, node.outputs[1:])):
-                continue
-            same, old = _unchanged_input(node, space.shapes), node.outputs[0]
-            if same is None:
-                if is_op(node, "CastLike") and (dtype := space.shapes[node.inputs[1]].dtype):
-                    cast = space.editor.before(node).Cast(node.inputs[0], to=int(dtype), **node.attributes)
-                    space.replace(node, cast, change="CastLike to Cast")
-            elif not old.is_graph_output() or can_become_output(same, old) or not is_op(node, "Identity"):
-                space.replace(node, same, change="no-op removed")
+    node = site.node
+    if not node.inputs or not node.outputs or any(map(is_used, node.outputs[1:])):
+        return None
+    if (same := _unchanged_input(node, site.shapes)) is not None:
+        site.change, output = "no-op removed", node.outputs[0]
+        names_an_output = is_op(node, "Identity") and output.is_graph_output() and not can_become_output(same, output)
+        return None if names_an_output else same
+    if is_op(node, "CastLike") and (dtype := site.shapes[node.inputs[1]].dtype):
+        return site.op.Cast(site.x, to=int(dtype), **node.attributes)
+    return None
 
 
 def _unchanged_input(node: ir.Node, shapes: Shapes) -> ir.Value | None:
@@ -61,21 +60,24 @@ def _returns_first_input(node: ir.Node, shapes: Shapes) -> bool:
             perm = attribute(node, "perm")
             return shapes.rank(node.inputs[0]) in (0, 1) if perm is None else list(perm) == sorted(perm)
         case "Pad":
-            pads = shapes.integers(node, "pads", 1)
+            pads = shapes.view(node).integers("pads", 1)
             return bool(pads) and not any(pads or ())
         case "Cast" | "CastLike":
             dtype = shapes[node.inputs[0]].dtype
             saturates = dtype is not None and dtype.name.startswith("FLOAT8")
             return dtype is not None and dtype == shapes[node.outputs[0]].dtype and not saturates
-        case "Reshape" | "Flatten" | "Expand" | "Tile" | "Slice":
-            before, after = shapes.dims(node.inputs[0]), shapes.dims(node.outputs[0])
-            if before is None or after is None or len(before) != len(after):
-                return False
-            if node.op_type == "Slice":
-                bounds = slice_bounds(shapes, node)
-                return before == after and bounds is not None and all(step == 1 for _, _, step in bounds.values())
-            return after == (shapes.symbols.as_reshaped(before, after) if node.op_type == "Reshape" else before)
-    return False
+    return _keeps_layout(node, shapes)
+
+
+def _keeps_layout(node: ir.Node, shapes: Shapes) -> bool:
+    """Of Reshape, Flatten, Expand, Tile and Slice."""
+    before, after = shapes.dims(node.inputs[0]), shapes.dims(node.outputs[0])
+    if before is None or after is None or len(before) != len(after):
+        return False
+    if node.op_type == "Slice":
+        bounds = shapes.view(node).slice_bounds()
+        return before == after and bounds is not None and all(step == 1 for _, _, step in bounds.values())
+    return after == (shapes.symbols.as_reshaped(before, after) if node.op_type == "Reshape" else before)
 
 
 def _is_neutral(node: ir.Node, position: int, shapes: Shapes) -> bool:

@@ -3,50 +3,48 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from ...graph.values import attribute, constant, input_at, is_op, is_random
-from ..rewrite import Rewrite, Workspace
+from ...graph.shapes import Shapes
+from ...graph.values import attribute, constant, input_at, is_op, is_random, producer, scalar
+from ...rewriting.rules import rule
+from ...rewriting.site import Replacement, Site
 
 _MAX_PARTS = 1024
 
 
-@dataclass(frozen=True)
-class SequencesToSplit(Rewrite):
+@rule("SequenceAt", in_functions=False)
+def sequences_to_split(site: Site) -> Replacement:
     """Replace a sequence that is only read at fixed positions by the tensors in it.
 
     s = SplitToSequence(x, 768); q = SequenceAt(s, 0); k = SequenceAt(s, 1)  ->  q, k = Split(x, [768, 768])
     """
-
-    def rewrite(self, space: Workspace) -> None:
-        has_random = any(map(is_random, space.model.graph))
-        for node in space.nodes("SplitToSequence", "SequenceConstruct"):
-            [sequence] = node.outputs
-            readers = sequence.consumers()
-            positions = [constant(input_at(reader, 1)) if is_op(reader, "SequenceAt") else None for reader in readers]
-            indices = [int(each.item()) for each in positions if each is not None and each.size == 1]
-            if sequence.is_graph_output() or not readers or len(indices) < len(readers):
-                continue
-            sizes = _sizes(node, space) if node.op_type == "SplitToSequence" else [1] * len(node.inputs)
-            if not sizes or not all(-len(sizes) <= index < len(sizes) for index in indices):
-                continue
-            if (
-                node.op_type == "SequenceConstruct"
-                and has_random
-                and len({each % len(sizes) for each in indices}) < len(sizes)
-            ):
-                continue  # an unread item may be drawn at random, and random ops are never removed
-            items = _split(node, sizes, space) if node.op_type == "SplitToSequence" else node.inputs
-            for reader, index in zip(readers, indices):
-                space.editor.replace(reader, items[index])
-            space.editor.remove_if_unused(sequence)
-            space.log.changed(f"{node.op_type} replaced by its tensors")
+    maker = producer(site.x, "SplitToSequence", "SequenceConstruct")
+    if maker is None or (positions := _positions_read(site.x)) is None:
+        return None
+    sizes = _sizes(maker, site.shapes) if maker.op_type == "SplitToSequence" else [1] * len(maker.inputs)
+    if not sizes or not all(-len(sizes) <= position < len(sizes) for position in positions.values()):
+        return None
+    site.change, position = f"{maker.op_type} replaced by its tensors", positions[site.node]
+    if maker.op_type == "SplitToSequence":
+        return _part(site, maker, sizes, position)
+    unread = len({position % len(sizes) for position in positions.values()}) < len(sizes)
+    if unread and site.x not in site.space.shared and any(map(is_random, site.space.model.graph)):
+        return None  # an unread item may be drawn at random, and random ops are never removed
+    site.space.shared[site.x] = []  # so that the later readers, of fewer items, follow the first
+    return maker.inputs[position]
 
 
-def _sizes(node: ir.Node, space: Workspace) -> list[int] | None:
-    split, dims = input_at(node, 1), space.shapes.dims(node.inputs[0])
+def _positions_read(sequence: ir.Value) -> dict[ir.Node, int] | None:
+    """By reader, if each is a SequenceAt of a fixed position."""
+    found = {node: scalar(input_at(node, 1)) if is_op(node, "SequenceAt") else None for node in sequence.consumers()}
+    fixed = {node: int(position) for node, position in found.items() if position is not None}
+    return None if sequence.is_graph_output() or len(fixed) < len(found) else fixed
+
+
+def _sizes(node: ir.Node, shapes: Shapes) -> list[int] | None:
+    split, dims = input_at(node, 1), shapes.dims(node.inputs[0])
     if split is not None and not attribute(node, "keepdims", 1):
         return None  # the standard ignores keepdims here, and ONNX Runtime does not
     given = constant(split)
@@ -59,13 +57,15 @@ def _sizes(node: ir.Node, space: Workspace) -> list[int] | None:
     return [min(step, total - start) for start in range(0, total, step)]
 
 
-def _split(node: ir.Node, sizes: list[int], space: Workspace) -> Sequence[ir.Value]:
-    editor, axis, data = space.editor, attribute(node, "axis", 0), node.inputs[0]
-    as_inputs = space.opset >= 13
-    parts = editor.add(
-        node, "Split", [data, sizes if as_inputs else None], len(sizes), axis=axis, split=None if as_inputs else sizes
-    )
-    if attribute(node, "keepdims", 1):
-        return parts
-    op = editor.before(node)
-    return [op.Squeeze(part, [axis]) if as_inputs else op.Squeeze(part, axes=[axis]) for part in parts]
+def _part(site: Site, maker: ir.Node, sizes: list[int], position: int) -> ir.Value:
+    op, axis, as_inputs = site.op, attribute(maker, "axis", 0), site.opset >= 13
+
+    def split() -> Sequence[ir.Value]:
+        if as_inputs:
+            return op.Split(maker.inputs[0], sizes, axis=axis, outputs=len(sizes))
+        return op.Split(maker.inputs[0], split=sizes, axis=axis, outputs=len(sizes))
+
+    part = site.once(maker, split)[position]
+    if attribute(maker, "keepdims", 1):
+        return part
+    return op.Squeeze(part, [axis]) if as_inputs else op.Squeeze(part, axes=[axis])

@@ -11,7 +11,9 @@ import onnx_ir as ir
 
 from ...graph.dims import reshape_target
 from ...graph.values import constant_tensor, is_op, is_used, producer, subgraphs
-from ..rewrite import Rewrite, Workspace
+from ...rewriting.driver import Rewrite
+from ...rewriting.workspace import Workspace
+from .ranges import make_range_bounds_scalar
 
 _PICKERS = ("Gather", "Slice", "Squeeze", "Unsqueeze", "Reshape")
 
@@ -26,7 +28,7 @@ class FoldShapes(Rewrite):
     def rewrite(self, space: Workspace) -> None:
         space.shapes.analyse_all()  # before any edit, while the graph still shows why dims are equal
         _Sweep(space).visit(space.model.graph, ChainMap())
-        space.make_range_bounds_scalar()
+        make_range_bounds_scalar.rewrite(space)
 
 
 class _Sweep:
@@ -59,14 +61,14 @@ class _Sweep:
 
     def _simplify(self, node: ir.Node, seen: ChainMap[Any, Any]) -> None:
         [value] = node.outputs
-        facts, editor = self._shapes[value], self._space.editor
-        assert facts.content is not None and facts.dtype is not None
+        known, editor = self._shapes[value], self._space.editor
+        assert known.content is not None and known.dtype is not None
         if is_op(node, "Constant") or not is_used(value) or (is_op(node, "Identity") and value.is_graph_output()):
             return
-        entries = tuple(facts.content.flat)
-        key = (facts.dtype, facts.content.ndim, entries)
-        if all(isinstance(entry, int) for entry in entries):
-            better = editor.constant(facts.content.astype(facts.dtype.numpy()), node)
+        entries = tuple(known.content.flat)
+        key = (known.dtype, known.content.ndim, entries)
+        if (array := known.as_array()) is not None:
+            better = editor.constant(array, node)
         elif key in seen:
             better = seen[key]
         else:

@@ -9,13 +9,13 @@ import onnx_ir as ir
 
 from ...promise import Promise
 from ...rewriting.base import Log, Pass, Preset
+from ...rewriting.driver import Rewrite, rounds
 from .. import cleanup
-from ..rewrite import Rewrite, check_skipped, run_once
 from .attention import FuseAttention
-from .gelu import FuseGelu
-from .layer_norm import FuseLayerNorm
+from .gelu import fuse_gelu
+from .layer_norm import fuse_layer_norm
 
-MEMBERS: list[type[Rewrite]] = [FuseLayerNorm, FuseGelu, FuseAttention]
+MEMBERS: list[Rewrite] = [fuse_layer_norm, fuse_gelu, FuseAttention()]
 
 
 @dataclass(frozen=True)
@@ -29,12 +29,11 @@ class Fuse(Preset):
     skip: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
-        check_skipped(self.name, self.skip, [kind.name for kind in (*MEMBERS, *cleanup.MEMBERS)])
+        self.check_skipped(self.skip, (*MEMBERS, *cleanup.MEMBERS))
 
     def steps(self, model: ir.Model, log: Log) -> Iterator[tuple[Pass, Promise | None]]:
-        tidy = cleanup.Cleanup(tuple(kind.name for kind in cleanup.MEMBERS if kind.name in self.skip))
+        tidy = cleanup.Cleanup(tuple(member.name for member in cleanup.MEMBERS if member.name in self.skip))
         yield from tidy.steps(model, log)
-        before = log.changes.total()
-        yield from run_once([kind() for kind in MEMBERS if kind.name not in self.skip], model, log)
-        if log.changes.total() != before:
+        fusions = [member for member in MEMBERS if member.name not in self.skip]
+        if not (yield from rounds(fusions, model, log, limit=1)):
             yield from tidy.steps(model, log)

@@ -4,21 +4,27 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from itertools import dropwhile
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
+from ...graph.dims import Dim
 from ...graph.editor import Builder
+from ...graph.inferred import all_fixed
 from ...graph.shapes import Shapes
-from ...graph.values import attribute, is_op, only_reader, scalar, subgraphs, walk
+from ...graph.values import is_op, only_reader, producer, scalar, subgraphs, walk
 from ...promise import SameOutputs
-from ...rewriting.formulas import is_available
-from ..cleanup.chains import permutation
-from ..rewrite import Rewrite, Workspace
-from .heads import STRAIGHT, SWAPPED, TOKENS_FIRST, Heads, trace
+from ...rewriting.attention import Outline, Wiring, find_attention
+from ...rewriting.driver import Rewrite, apply_and_log
+from ...rewriting.site import Declined, Replacement, Site
+from ...rewriting.workspace import Workspace
+from .heads import STRAIGHT, SWAPPED, TOKENS_FIRST, Heads, heads_behind
 from .masks import Masks
-from .scores import NearMiss, Step, path_to_product, read_steps
+from .scores import ScoreStep, near_miss, read_steps
+from .target import require_op
 
 
 @dataclass(frozen=True)
@@ -28,88 +34,97 @@ class FuseAttention(Rewrite):
     MatMul(Softmax(Where(causal, MatMul(q, kT) / 8, -inf) + padding), v)  ->  Attention(q, k, v, mask)
     """
 
-    def rewrite(self, space: Workspace) -> SameOutputs:
+    def rewrite(self, space: Workspace) -> SameOutputs | None:
         blocks = []
         order = {node: index for index, node in enumerate(space.nodes())}
-        for softmax in space.nodes("Softmax"):
+        for outline in find_attention(order, _WIRING):
             try:
-                block = _match(softmax, order, space)
-            except NearMiss as reason:
-                space.log.declined(softmax, f"nearly Attention, but {reason}")
-                continue
-            if block and is_available(softmax, "Attention", 23, space.shapes[softmax.outputs[0]].dtype, space):
-                blocks.append(block)
-        masks = Masks(space)
+                blocks.append(_match(outline, Site(space, outline.softmax), order))
+            except Declined as reason:
+                space.log.declined(outline.softmax, str(reason))
+        masks = Masks()
         for block in blocks:
-            _build(block, masks, space)
-        masks.remove_unused_lengths()
+            apply_and_log(partial(_build, block, masks), space, block.mix)
         if any(block.caches for block in blocks):
             space.model.graph.sort()  # whatever read a cache now comes after the Attention that extends it
-        return SameOutputs(except_at_padding=True)
+        return SameOutputs(except_at_padding=True) if blocks else None
+
+
+def _standard_producer(value: ir.Value | None) -> ir.Node | None:
+    node = None if value is None else value.producer()
+    return None if node is None or node.domain else node
+
+
+_WIRING = Wiring[ir.Node](
+    lambda node: node.inputs, _standard_producer, lambda value: not value or value.is_initializer()
+)
 
 
 @dataclass
 class _Block:
     product: ir.Node  # of the queries and the keys
     mix: ir.Node  # of the probabilities and the values
-    steps: list[Step]
+    steps: list[ScoreStep]
     scale: float
     caches: bool
 
 
-def _operands(block_product: ir.Node, mix: ir.Node, space: Workspace) -> tuple[Heads, Heads, Heads]:
-    query, key = (trace(*each, space.shapes) for each in zip(block_product.inputs, (STRAIGHT, SWAPPED)))
-    return query, key, trace(mix.inputs[1], STRAIGHT, space.shapes, scales=False)
+def _operands(product: ir.Node, mix: ir.Node, shapes: Shapes) -> tuple[Heads, Heads, Heads]:
+    query, key = heads_behind(product.inputs[0], STRAIGHT, shapes), heads_behind(product.inputs[1], SWAPPED, shapes)
+    return query, key, heads_behind(mix.inputs[1], STRAIGHT, shapes, scales=False)
 
 
-def _match(softmax: ir.Node, order: dict[ir.Node, int], space: Workspace) -> _Block | None:
-    shapes, path = space.shapes, path_to_product(softmax.inputs[0])
-    if path is None or any(each is None or each.is_initializer() for each in path[0].inputs):
-        return None  # a classifier, not attention
-    product, mix = path[0], _mix(softmax)
-    if mix is None:
-        return None
-    if any(shapes.rank(each) != 4 for each in (*product.inputs, mix.inputs[1], softmax.inputs[0])):
-        raise NearMiss("its tensors are not known to be [batch, heads, tokens, size]")
-    if attribute(softmax, "axis", -1 if space.opset >= 13 else 1) % 4 != 3:
-        raise NearMiss("its Softmax is not over the keys")
-    steps = read_steps(path, space)
-    query, key, value = _operands(product, mix, space)
+def _match(outline: Outline[ir.Node], softmax: Site, order: dict[ir.Node, int]) -> _Block:
+    shapes, product, mix = softmax.shapes, outline.product, outline.mix
+    _check_probabilities(outline)
+    if any(shapes.rank(value) != 4 for value in (*product.inputs, mix.inputs[1], softmax.x)):
+        near_miss("its tensors are not known to be [batch, heads, tokens, size]")
+    if softmax.attribute("axis") % 4 != 3:
+        near_miss("its Softmax is not over the keys")
+    steps = read_steps([product, *outline.before], shapes)
+    query, key, value = _operands(product, mix, shapes)
     scale = query.scale * key.scale * math.prod(step.number for step in steps if step.kind == "scale")
     if not 0 < scale < math.inf:
-        raise NearMiss(f"its scale is {scale:g}")
-    q, k, v = (each.dims(shapes) for each in (query, key, value))
-    scores, masked = shapes.dims(product.outputs[0]) or (), shapes.dims(softmax.inputs[0]) or ()
-    if scores[1] == 1 != masked[1] or k[1] != v[1] or k[1] not in (1, q[1]):
-        raise NearMiss("its queries, keys, values and mask are not known to have the same heads")
-
-    steps = list(dropwhile(lambda step: step.kind == "scale", steps))
-    parts = [part for each in (key, value) for part in each.cached(shapes) or ()]
-    needed = [query.value, *(part.value for part in parts), *(step.value for step in steps)]
-    concats = [node for each in (key, value) if (node := each.value.producer())]
-    caches = len(parts) == 4 and key.value is not value.value and all(node.graph is mix.graph for node in concats)
-    caches = caches and all(shapes.symbols.covers(each[:1], scores[:1]) for each in (k, v))
-    return _Block(product, mix, steps, scale, caches and not _depends_on(needed, concats, order))
+        near_miss(f"its scale is {scale:g}")
+    heads, key_heads, value_heads = (operand.dims(shapes)[1] for operand in (query, key, value))
+    mask_adds_heads = softmax.dim(product.outputs[0], 1) == 1 != softmax.dim(softmax.x, 1)
+    if mask_adds_heads or key_heads != value_heads or key_heads not in (1, heads):
+        near_miss("its queries, keys, values and mask are not known to have the same heads")
+    require_op(softmax, "Attention", 23, shapes[softmax.x].dtype)
+    block = _Block(product, mix, list(dropwhile(lambda step: step.kind == "scale", steps)), scale, caches=False)
+    block.caches = _can_extend_caches(block, shapes, order)
+    return block
 
 
-def _mix(softmax: ir.Node) -> ir.Node | None:
-    """The MatMul that applies the probabilities to the values."""
-    [weights] = softmax.outputs
-    readers = weights.consumers()
-    # Where(IsNaN(p), 0, p) zeroes a row that is masked out whole, as Attention does.
-    guard = next((node for node in readers if is_op(node, "Where") and node.inputs[2] is weights), None)
-    if guard and len(readers) == 2 and scalar(guard.inputs[1]) == 0 and not weights.is_graph_output():
-        check = guard.inputs[0].producer() if guard.inputs[0] else None
-        if is_op(check, "IsNaN") and check in readers:
-            [weights] = guard.outputs
-    direct = [node for node in weights.consumers() if is_op(node, "MatMul") and node.inputs[0] is weights]
-    if direct and only_reader(weights) is None:
-        raise NearMiss("its probabilities are also used elsewhere")
-    for node in () if direct else weights.consumers():
-        if any(is_op(later, "MatMul") for later in node.successors()):
-            advice = "; put strip-dropout first" if "Dropout" in node.op_type else ""
-            raise NearMiss(f"its probabilities go through a {node.op_type}{advice}")
-    return direct[0] if direct else None
+def _check_probabilities(outline: Outline[ir.Node]) -> None:
+    """They must go straight to the values, or through Where(IsNaN(p), 0, p), which Attention does too."""
+    [weights], between = outline.softmax.outputs, outline.after
+    if len(between) == 1 and is_op(guard := between[0], "Where") and guard.inputs[2] is weights:
+        check = producer(guard.inputs[0], "IsNaN")
+        if (
+            scalar(guard.inputs[1]) == 0
+            and set(weights.consumers()) == {guard, check}
+            and not weights.is_graph_output()
+        ):
+            [weights], between = guard.outputs, []
+    if between:
+        advice = "; put strip-dropout first" if "Dropout" in between[0].op_type else ""
+        near_miss(f"its probabilities go through a {between[0].op_type}{advice}")
+    if only_reader(weights) is None:
+        near_miss("its probabilities are also used elsewhere")
+
+
+def _can_extend_caches(block: _Block, shapes: Shapes, order: dict[ir.Node, int]) -> bool:
+    """Whether the op can take over the two Concats that append the new keys and values."""
+    query, key, value = _operands(block.product, block.mix, shapes)
+    parts = [*(key.cached(shapes) or ()), *(value.cached(shapes) or ())]
+    concats = [node for whole in (key, value) if (node := whole.value.producer()) and node.graph is block.mix.graph]
+    if len(parts) < 4 or len(set(concats)) < 2:
+        return False
+    batch = (shapes.dims(block.product.outputs[0]) or ())[:1]
+    needed = [query.value, *(part.value for part in parts), *(step.value for step in block.steps)]
+    has_every_row = all(shapes.symbols.covers(whole.dims(shapes)[:1], batch) for whole in (key, value))
+    return has_every_row and not _depends_on(needed, concats, order)
 
 
 def _depends_on(values: list[ir.Value | None], nodes: list[ir.Node], order: dict[ir.Node, int]) -> bool:
@@ -121,25 +136,21 @@ def _depends_on(values: list[ir.Value | None], nodes: list[ir.Node], order: dict
         if node is not None and node not in seen and order[node] >= earliest:
             seen.add(node)
             pending += [
-                each for inner in (node, *(n for body in subgraphs(node) for n in walk(body))) for each in inner.inputs
+                read for inner in (node, *(n for body in subgraphs(node) for n in walk(body))) for read in inner.inputs
             ]
     return not seen.isdisjoint(nodes)
 
 
-def _merge_of_heads(mix: ir.Node, space: Workspace) -> ir.Node | None:
+def _merge_of_heads(mix: ir.Node, shapes: Shapes) -> ir.Node | None:
     """The Reshape that joins the heads' results into [batch, tokens, heads * size]."""
     transpose = only_reader(mix.outputs[0])
-    if (
-        transpose is None
-        or not is_op(transpose, "Transpose")
-        or permutation(transpose, space.shapes) != list(TOKENS_FIRST)
-    ):
+    if transpose is None or not is_op(transpose, "Transpose") or shapes.permutation(transpose) != list(TOKENS_FIRST):
         return None
     reshape = only_reader(transpose.outputs[0])
     if reshape is None or not is_op(reshape, "Reshape") or reshape.graph is not mix.graph:
         return None
-    split, joined = space.shapes.dims(transpose.outputs[0]) or (), space.shapes.dims(reshape.outputs[0]) or ()
-    same = len(joined) == 3 and joined[2] == split[2] * split[3] and space.shapes.symbols.covers(split[:2], joined[:2])
+    split, joined = shapes.dims(transpose.outputs[0]) or (), shapes.dims(reshape.outputs[0]) or ()
+    same = len(joined) == 3 and joined[2] == split[2] * split[3] and shapes.symbols.covers(split[:2], joined[:2])
     return reshape if same else None
 
 
@@ -164,45 +175,53 @@ def _broadcast(
     return widened
 
 
-def _build(block: _Block, masks: Masks, space: Workspace) -> None:
-    shapes, editor = space.shapes, space.editor
-    query, *whole = _operands(block.product, block.mix, space)
-    pairs = [each.cached(shapes) if block.caches else None for each in whole]
-    pasts = [pair[0] for pair in pairs if pair]
-    operands = [query, *(pair[1] if pair else each for pair, each in zip(pairs, whole))]
-    (_, heads, queries, size), (_, key_heads, keys, _) = query.dims(shapes), operands[1].dims(shapes)
-
-    merge = _merge_of_heads(block.mix, space)
-    inputs = [each.unsplit(shapes) for each in operands]
-    flat = merge is not None and None not in inputs and isinstance(heads, int) and isinstance(key_heads, int)
-    last = merge if flat and merge else block.mix
-    op = editor.before(last)
-    q, k, v = (given if flat and given else each.build(op) for given, each in zip(inputs, operands))
-    past = [each.build(op) for each in pasts]
-
-    if (
-        block.steps
-        and not any(each.cached(shapes) for each in whole)
-        and not shapes.symbols.covers([keys], operands[2].dims(shapes)[2:3])
-    ):
-        k = op.Expand(k, op.Concat(op.Shape(v, start=-2, end=-1), [1], axis=0))  # a mask can broadcast a single key
+def _build(block: _Block, masks: Masks, site: Site) -> Replacement:
+    shapes, op = site.shapes, site.op
+    query, *whole = _operands(block.product, block.mix, shapes)
+    pairs = [pair for heads in whole if block.caches and (pair := heads.cached(shapes))]
+    operands = [query, *([new for _, new in pairs] or whole)]
+    (_, _, queries, size), (_, _, keys, _) = query.dims(shapes), operands[1].dims(shapes)
+    (q, k, v), head_counts = _build_operands(operands, site)
+    past = [old.build(op) for old, _ in pairs]
+    if block.steps and _may_have_one_key(whole, shapes):  # which a mask would broadcast
+        k = op.Expand(k, op.Concat(op.Shape(v, start=-2, end=-1), [1], axis=0))
 
     causal = [step.kind for step in block.steps] == ["causal"] and queries == keys
-    mask = None if causal or not block.steps else masks.get(block.steps, last, q, k, past[0] if past else None)
-    q, k, v = _broadcast([q, k, v], mask, block, op, space.shapes)
+    mask = None if causal or not block.steps else masks.get(site, block.steps, q, k, next(iter(past), None))
     usual_scale = isinstance(size, int) and math.isclose(block.scale, size**-0.5, rel_tol=2e-7)
-    result, *presents = editor.add(
-        last,
-        "Attention",
-        [q, k, v, mask, *past],
-        1 + len(past),
+    result, *presents = op.Attention(
+        *_broadcast([q, k, v], mask, block, op, shapes),
+        mask,
+        *past,
+        outputs=1 + len(past),
         is_causal=1 if causal else None,
         scale=None if usual_scale else block.scale,
-        q_num_heads=heads if flat else None,
-        kv_num_heads=key_heads if flat else None,
+        **head_counts,
     )
-    for old, present in zip(whole, presents):
-        restored = present if old.perm == STRAIGHT else op.Transpose(present, perm=np.argsort(old.perm).tolist())
-        editor.redirect(old.value, restored)
-    space.replace(last, result, change="Attention fused")
-    editor.remove_if_unused(*(each.value for each in whole))
+    _replace_caches(whole, presents, site)
+    site.change = "Attention fused"
+    return result
+
+
+def _build_operands(operands: list[Heads], site: Site) -> tuple[list[Any], dict[str, Dim]]:
+    """The op splits and joins the heads itself where it can. Then it needs their counts, and the site moves on."""
+    merge, unsplit = _merge_of_heads(site.node, site.shapes), [heads.unsplit(site.shapes) for heads in operands]
+    counts = {"q_num_heads": operands[0].dims(site.shapes)[1], "kv_num_heads": operands[1].dims(site.shapes)[1]}
+    if merge is None or None in unsplit or not all_fixed(counts.values()):
+        return [heads.build(site.op) for heads in operands], {}
+    site.move_to(merge.outputs[0])
+    return unsplit, counts
+
+
+def _may_have_one_key(keys_and_values: list[Heads], shapes: Shapes) -> bool:
+    keys, values = (heads.dims(shapes)[2:3] for heads in keys_and_values)
+    return not any(heads.cached(shapes) for heads in keys_and_values) and not shapes.symbols.covers(keys, values)
+
+
+def _replace_caches(old: list[Heads], presents: list[ir.Value], site: Site) -> None:
+    for heads, present in zip(old, presents):
+        inverse = np.argsort(heads.perm).tolist()
+        site.space.editor.redirect(
+            heads.value, present if heads.perm == STRAIGHT else site.op.Transpose(present, perm=inverse)
+        )
+        site.space.editor.remove_if_unused(heads.value)

@@ -1,4 +1,4 @@
-"""Traces an attention block's queries, keys and values back to where they were split into heads."""
+"""Follows an attention block's queries, keys and values back to where they were split into heads."""
 
 from __future__ import annotations
 
@@ -10,7 +10,6 @@ from ...graph.dims import Dims
 from ...graph.editor import Builder
 from ...graph.shapes import Shapes
 from ...graph.values import attribute, producer, scalar
-from ..cleanup.chains import permutation
 
 STRAIGHT, SWAPPED, TOKENS_FIRST = (0, 1, 2, 3), (0, 1, 3, 2), (0, 2, 1, 3)
 
@@ -46,11 +45,11 @@ class Heads:
             return None
         if any(shapes.rank(part) != 4 for part in concat.inputs):
             return None
-        past, new = (trace(part, self.perm, shapes, scales=False) for part in concat.inputs)
+        past, new = (heads_behind(part, self.perm, shapes, scales=False) for part in concat.inputs)
         return past, new
 
 
-def trace(value: ir.Value | None, perm: tuple[int, ...], shapes: Shapes, scales: bool = True) -> Heads:
+def heads_behind(value: ir.Value | None, perm: tuple[int, ...], shapes: Shapes, scales: bool = True) -> Heads:
     """Look through Transposes and, with `scales`, through multiplication by a number."""
     scale = 1.0
     while node := producer(value, "Transpose", *(("Mul", "Div") if scales else ())):
@@ -60,7 +59,7 @@ def trace(value: ir.Value | None, perm: tuple[int, ...], shapes: Shapes, scales:
         if shapes.rank(source) != 4:
             break
         if node.op_type == "Transpose":
-            inner = permutation(node, shapes) or []
+            inner = shapes.permutation(node) or []
             perm = tuple(inner[axis] for axis in perm)
         elif number:
             scale *= number if node.op_type == "Mul" else 1 / number

@@ -8,7 +8,8 @@ import onnx_ir as ir
 
 from ...adapters import bridge
 from ...errors import InputError, RefusedError
-from ...graph.values import all_graphs, inferred_types
+from ...graph.shapes import Shapes
+from ...graph.values import all_graphs
 from ...promise import NewInputDims
 from ...protos.mask_dims import find_mask, mended_dims
 from ...protos.roles import Dims, describe_inputs
@@ -29,7 +30,7 @@ class AttentionMask(Pass):
 
     def apply(self, model: ir.Model, log: Log) -> NewInputDims | None:
         inputs = describe_inputs(bridge.from_ir(model).proto)
-        names = [each.name for each in inputs]
+        names = [port.name for port in inputs]
         if self.input is not None and self.input not in names:
             raise InputError(
                 f"The model has no input {self.input!r}, only {listing(names)}.{suggestion(self.input, names)}"
@@ -45,7 +46,7 @@ class AttentionMask(Pass):
         if wanted is None:
             raise RefusedError(f"it has no token input for the mask {mask.name!r} to follow.")
         changed = {
-            each.name: dims for each in inputs if (dims := wanted.get(each.name, each.dims)) != each.dims and dims
+            port.name: dims for port in inputs if (dims := wanted.get(port.name, port.dims)) != port.dims and dims
         }
         for value in model.graph.inputs:
             if value.name in changed and value.shape is not None:
@@ -67,8 +68,7 @@ def _forget_derived_shapes(model: ir.Model, old_batch: int | str | None, batch: 
     for graph in all_graphs(model):
         for value in (value for node in graph for value in node.outputs if value not in model.graph.outputs):
             value.shape = None
-    inferred = inferred_types(model) if old_batch is not None else {}
-    for value in model.graph.outputs:
-        true_shape = inferred[value].shape if value in inferred else None
-        if value.shape and value.shape[0] == old_batch and not (true_shape and true_shape[0] == old_batch):
+    shapes = Shapes(model)
+    for value in model.graph.outputs if old_batch is not None else ():
+        if value.shape and value.shape[0] == old_batch and (shapes.dims(value) or ())[:1] != (old_batch,):
             value.shape = _with_dims(value.shape, [batch, *value.shape[1:]])  # type: ignore[list-item]

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from ...errors import InputError, RefusedError
 from ...graph.editor import require_ir_version
 from ...graph.shapes import Shapes
-from ...graph.values import inferred_types, is_used
+from ...graph.values import is_used
 from ...promise import SameTensors
 from ...rewriting.base import Log, Pass
 from ...text import suggestion
@@ -74,16 +74,15 @@ class Cut(Pass):
 
 def _declare(values: list[ir.Value], model: ir.Model) -> None:
     """An input or an output needs a type and a rank. A dim that is one of the old inputs' keeps its name."""
-    shapes, inferred = Shapes(model), inferred_types(model)
+    shapes = Shapes(model)
     names = {
         dim: name for value in model.graph.inputs for dim, name in zip(shapes.dims(value) or (), value.shape or ())
     }
     for value in values:
-        facts, fallback = shapes[value], inferred.get(value, ir.TypeAndShape(None, None))
-        value.type = ir.TensorType(facts.dtype) if facts.dtype else fallback.type or value.type
-        if facts.dims is not None:
-            value.shape = ir.Shape([dim if isinstance(dim, int) else names.get(dim) for dim in facts.dims])
-        elif (shape := value.shape if fallback.shape is None else fallback.shape) is not None:
-            value.shape = ir.Shape([None] * len(shape))
+        value.type = shapes.type(value)
+        if (dims := shapes.dims(value)) is not None:
+            value.shape = ir.Shape([dim if isinstance(dim, int) else names.get(dim) for dim in dims])
+        elif value.shape is not None:
+            value.shape = ir.Shape([None] * len(value.shape))
         if value.type is None or (isinstance(value.type, ir.TensorType) and value.shape is None):
             raise RefusedError(f"the type or rank of {value.name!r} cannot be inferred, and ONNX needs both at a cut.")

@@ -7,14 +7,13 @@ from collections.abc import Iterator
 import onnx
 import onnx_ir as ir
 
-from ...graph.editor import Editor, require_ir_version
-from ...graph.values import all_graphs, all_nodes, describe, roots, walk
+from ...graph.editor import require_ir_version
+from ...graph.functions import defaults as defaults_of
+from ...graph.values import all_graphs, all_nodes, describe, roots
 from ...rewriting.base import Log
+from ...rewriting.inlining import inline_functions
 from ...text import listing
-from .facts import Facts
-from .functions import bindings, bound_body, splice
 from .runtime import NEWEST_IN_TABLE
-from .site import Scope, Site
 
 _FUNCTIONS, _OPTIONALS, _ATTRIBUTE_DEFAULTS, _OVERLOADS, _NODE_METADATA, _DEVICES = 8, 8, 9, 10, 10, 11
 # Element types are numbered in the order they came: IR version -> the last one that it knows.
@@ -55,7 +54,7 @@ def adapt_functions(model: ir.Model, target: int, log: Log) -> None:
 
 def _spell_out_defaults(model: ir.Model, log: Log) -> None:
     # A reference that its caller leaves unset falls back on the callee's default, which no single body can spell out.
-    defaults = {identifier: bindings(function, []) for identifier, function in model.functions.items()}
+    defaults = {identifier: defaults_of(function) for identifier, function in model.functions.items()}
     forwarded = {
         node.op_identifier()
         for node in all_nodes(model)
@@ -73,24 +72,9 @@ def _spell_out_defaults(model: ir.Model, log: Log) -> None:
 
 
 def _inline_functions(model: ir.Model, log: Log) -> None:
-    scope = Scope(Editor(model), model.graph, Facts({}), log, 0)
-    while calls := [node for node in walk(model.graph) if node.op_identifier() in model.functions]:
-        for call in calls:
-            function = model.functions[call.op_identifier()]
-            body = bound_body(function, list(call.attributes.values()))
-            nodes, outputs = splice(scope.editor, call, body, call.inputs)
-            for node in nodes:
-                node.doc_string = node.doc_string or call.doc_string or function.doc_string
-                node.metadata_props.update(function.metadata_props | call.metadata_props | node.metadata_props)
-            site = Site(scope, call, 0, 0)
-            site.added = [(node, 0) for node in nodes]
-            site.replace(*outputs)
-            for domain, version in function.opset_imports.items():
-                model.opset_imports.setdefault(domain, version)
-            log.changed("function call inlined")
     names = listing(function.name for function in model.functions.values())
     log.note(f"The older IR version cannot hold these functions, so they were inlined and removed: {names}.")
-    model.functions.clear()
+    inline_functions(model, log)
 
 
 def lower_version(model: ir.Model, target: int, log: Log) -> Iterator[tuple[int, str, str]]:

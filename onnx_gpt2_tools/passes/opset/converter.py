@@ -7,15 +7,16 @@ from collections import defaultdict
 import onnx_ir as ir
 
 from ...errors import RefusedError
-from ...graph.editor import Editor
-from ...graph.values import all_nodes, describe, inferred_types, is_op, opset, roots, subgraphs, walk
+from ...graph.shapes import Shapes
+from ...graph.values import all_nodes, describe, is_op, opset, roots, subgraphs
 from ...rewriting.base import Log
+from ...rewriting.driver import RuleFunction, apply_at
+from ...rewriting.site import Declined, Replacement, Site, decline, require
+from ...rewriting.workspace import Workspace
 from . import container, runtime, table
-from .facts import Facts
-from .functions import Variants, check_not_recursive
+from .functions import Variants
 from .narrowing import narrow
 from .rules.control import declare_scan_ranks
-from .site import Blocked, Rule, Scope, Site
 
 OLDEST_SOURCE = 7
 OLDEST_DOWNGRADE = 11
@@ -27,12 +28,10 @@ class Converter:
         self.source = opset(model) or max(graph.opset_imports.get("", 0) for graph in roots(model)) or target
         self._done: set[ir.Node] = set()
         self._blockers: dict[tuple[int, str], dict[str, None]] = defaultdict(dict)  # (opset, reason) -> what
-        self._variants = Variants(model, self.source, self._convert_root)
 
     def run(self) -> None:
         model, target = self.model, self.target
         self._check_range()
-        check_not_recursive(model)
         if target != self.source:
             self._check_operators()
         if target > self.source:
@@ -40,7 +39,10 @@ class Converter:
         elif target < self.source:
             container.adapt_functions(model, target, self.log)
         if target != self.source or any(graph.opset_imports.get("", target) != target for graph in roots(model)):
-            self._convert_root(model, model.graph, Facts(inferred_types(model)), self.source)
+            model.opset_imports[""] = target
+            space = Workspace(model, self.log, Shapes(model, self.source))
+            self._variants = Variants(space, self._convert_graph)
+            self._convert_graph(space, model.graph)
             self._variants.install()
             self.log.changed(f"opset {self.source} to {target}")
         model.opset_imports[""] = target
@@ -80,52 +82,46 @@ class Converter:
                 f"{', '.join(unknown)}. A custom operator needs a domain of its own."
             )
 
-    def _convert_root(self, owner: ir.Model, graph: ir.Graph, facts: Facts, source: int) -> None:
-        """Convert the main graph, or a function's body."""
-        facts.fill_gaps(list(walk(graph)), source)
-        owner.opset_imports[""] = self.target
-        scope = Scope(Editor(owner), graph, facts, self.log, self.target)
+    def _convert_graph(self, space: Workspace, graph: ir.Graph, origin: str = "") -> None:
         for node in list(graph):
-            self._convert(scope, node, source)
-        scope.editor.remove_if_unused(*scope.released)
+            self._convert(space, node, origin)
 
-    def _convert(self, scope: Scope, node: ir.Node, version: int, origin: str = "") -> None:
+    def _convert(self, space: Workspace, node: ir.Node, origin: str) -> None:
         """`origin` describes the model's own node, if a rule made this one."""
         if node in self._done or node.graph is None:
             return
         self._done.add(node)
         for body in subgraphs(node):
-            for inner in list(body):
-                self._convert(scope, inner, version, origin)
-        if is_op(node, "Scan") and self.target < version:
-            declare_scan_ranks(Site(scope, node, version, self.target))
+            self._convert_graph(space, body, origin)
+        if is_op(node, "Scan") and self.target < space.shapes.version(node):
+            declare_scan_ranks(Site(space, node))
         if node.op_identifier() in self.model.functions:
-            self._variants.redirect(node, scope.facts)
-            return
+            self._variants.redirect(Site(space, node))
+        elif not node.domain:
+            self._convert_operator(space, node, origin)
+
+    def _convert_operator(self, space: Workspace, node: ir.Node, origin: str) -> None:
         op_type, edited = node.op_type, False
-        while not node.domain and node.graph is not None and (step := self._step(node, version)):
-            source, version, rule = step
-            site, name = Site(scope, node, source, version), origin or describe(node)
+        while node.graph is not None and (step := self._step(node, space.shapes.version(node))):
+            node.version, version, rule = step
+            site, name = Site(space, node, version), origin or describe(node)
             try:
-                if rule:
-                    rule(site)
-                if version < source and node.graph is not None:
-                    narrow(site)
-            except Blocked as reason:
+                edited |= _take_step(site, rule)
+            except Declined as reason:
                 prefix = f"it becomes {op_type}, and " if origin and not origin.startswith(f"{op_type} ") else ""
-                self._blockers[max(source, version), f"{prefix}{reason}"][name] = None
+                self._blockers[max(site.source, version), f"{prefix}{reason}"][name] = None
                 return
             except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
                 raise RefusedError(
                     f"Cannot convert {name}: its inputs or attributes do not fit opset {self.source} ({error})."
                 ) from error
-            edited |= site.edited
-            for added, written_in in site.added:
-                self._convert(scope, added, written_in, name)
+            node.version = version
+            for added in site.added:
+                self._convert(space, added, name)
         if edited and not origin:
             self.log.changed(f"{op_type} rewritten")
 
-    def _step(self, node: ir.Node, version: int) -> tuple[int, int, Rule | None] | None:
+    def _step(self, node: ir.Node, version: int) -> tuple[int, int, RuleFunction | None] | None:
         step = table.step(node.op_type, version, self.target)
         gap = runtime.gap(node.op_type, max(version, self.source), self.target)
         return (gap - 1, gap, _bridge_gap) if gap and (step is None or step[1] >= gap) else step
@@ -140,16 +136,30 @@ class Converter:
         return "\n".join([*lines, f"The {'lowest' if down else 'highest'} opset that can be reached is {reach}."])
 
 
-def _bridge_gap(s: Site) -> None:
-    op_type, missing = (
-        s.node.op_type,
-        f"the installed ONNX Runtime does not run {s.node.op_type} from opset {s.opset} on",
-    )
-    if op_type not in table.STAND_INS:
-        raise Blocked(missing)
+def _take_step(site: Site, rule: RuleFunction | None) -> bool:
+    """Take a node to the next version of its operator. True if that changed it."""
+    node, is_down = site.node, site.opset < site.source
+    if rule is None and not is_down:
+        return False
+    known = {value: site.shapes[value] for value in node.outputs}  # what replaces them may be harder to analyse
+    edited = rule is not None and apply_at(site, rule)
+    if is_down and node.graph is not None:
+        edited |= apply_at(site, narrow)
+    for old, was in known.items() if node.graph is None else ():
+        new = site.space.editor.current(old)
+        if was.dims is not None and new.producer() in site.added:
+            site.shapes.assume(new, was)
+    return edited
+
+
+def _bridge_gap(s: Site) -> Replacement:
+    op_type = s.node.op_type
+    missing = f"the installed ONNX Runtime does not run {op_type} from opset {s.opset} on"
+    require(op_type in table.STAND_INS, missing)
     s.opset = s.source
     try:
-        table.STAND_INS[op_type](s)
-    except Blocked as reason:
-        raise Blocked(f"{missing}, and {reason}") from None
-    s.scope.log.note(f"{op_type} was expanded, since {missing}. Opset {s.source} keeps it.")
+        expansion = table.STAND_INS[op_type](s)
+    except Declined as reason:
+        decline(f"{missing}, and {reason}")
+    s.space.log.note(f"{op_type} was expanded, since {missing}. Opset {s.source} keeps it.")
+    return expansion

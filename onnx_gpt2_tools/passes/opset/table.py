@@ -15,6 +15,8 @@ from functools import cache
 from typing import NamedTuple
 
 from ...graph import schemas
+from ...rewriting.driver import RuleFunction
+from ...rewriting.site import Site, decline
 from .rules import (
     attention,
     control,
@@ -30,12 +32,11 @@ from .rules import (
 from .rules import normalization as norm
 from .rules.bodies import function_body
 from .rules.forms import lacks, renamed, to_inputs
-from .site import Blocked, Rule, Site
 
 
 class Change(NamedTuple):
-    up: Rule | None = None
-    down: Rule | None = None
+    up: RuleFunction | None = None
+    down: RuleFunction | None = None
 
 
 _MORE_TYPES = "Constant Flatten Identity If Loop Pad Reshape Scan Shape Size"
@@ -232,11 +233,9 @@ RULES: dict[int, dict[str, Change]] = {
 # ONNX Runtime registers these in the default domain, with one meaning at every opset. `dropout` converts the first.
 UNVERSIONED = """TrainableDropout SimplifiedLayerNormalization MemcpyFromHost MemcpyToHost DisentangledAttention_TRT
     EfficientNMS_TRT MultilevelCropAndResize_TRT PyramidROIAlign_TRT"""
-# It also runs these before the standard had them.
-EARLY = "LayerNormalization MeanVarianceNormalization ThresholdedRelu"
 
 # For an upgrade into one of the runtime's gaps (see `runtime.GAPS`).
-STAND_INS: dict[str, Rule] = {
+STAND_INS: dict[str, RuleFunction] = {
     "DequantizeLinear": quantization.as_arithmetic,
     "QuantizeLinear": quantization.as_arithmetic,
     "Swish": function_body,
@@ -251,14 +250,14 @@ def history(op_type: str) -> dict[int, Change]:
 
 @cache
 def is_known(op_type: str, opset: int) -> bool:
-    if schemas.schema(op_type, opset) or op_type in f"{UNVERSIONED} {EARLY}".split():
+    if schemas.schema(op_type, opset) or op_type in (*UNVERSIONED.split(), *schemas.EARLY):
         return True
     withdrawn = not schemas.schema(op_type, 10) and 10 in history(op_type)
     return withdrawn and opset < 10
 
 
 @cache
-def step(op_type: str, opset: int, target: int) -> tuple[int, int, Rule | None] | None:
+def step(op_type: str, opset: int, target: int) -> tuple[int, int, RuleFunction | None] | None:
     """The next change on the way to `target`: the opset on this side of it, that on the other side, and the rule."""
     changes = history(op_type)
     for version in range(opset + 1, target + 1) if opset < target else range(opset, target, -1):
@@ -270,4 +269,4 @@ def step(op_type: str, opset: int, target: int) -> tuple[int, int, Rule | None] 
 
 
 def _unreviewed(s: Site) -> None:
-    raise Blocked("this version of the operator is newer than the table of rules")
+    decline("this version of the operator is newer than the table of rules")

@@ -9,25 +9,26 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir import DataType as T
 
-from ..site import Site
+from ....rewriting.site import Replacement, Site
 
 
 def attention_24(s: Site) -> None:
     """A mask with one column was broadcast over the keys, and is now padded."""
     if (mask := s.input(3)) is not None and s.dim(mask, -1) == 1:
-        s.set_inputs(*s.inputs(3), s.op.Expand(mask, _key_count(s)), s.input(4), s.input(5))
+        s.set_inputs(*s.first_inputs(3), s.op.Expand(mask, _key_count(s)), s.input(4), s.input(5))
 
 
-def attention_before_24(s: Site) -> None:
-    if s.scope.target < 23 or s.input(6) is not None:
-        expand(s)
+def attention_before_24(s: Site) -> Replacement:
+    if s.space.opset < 23 or s.input(6) is not None:
+        return expand(s)
     elif (mask := s.input(3)) is not None:
-        s.set_inputs(*s.inputs(3), _padded(s, mask), s.input(4), s.input(5))
+        s.set_inputs(*s.first_inputs(3), _padded(s, mask), s.input(4), s.input(5))
+    return None
 
 
 def attention_25(s: Site) -> None:
     """Before 25, ONNX Runtime reads the lowest float in a mask as -inf, so that a row of them gives zeros."""
-    inputs = s.inputs(7)
+    inputs = s.first_inputs(7)
     if s.has_type(mask := inputs[3], T.FLOAT, T.FLOAT16, T.DOUBLE):
         lowest, hidden = s.like(s.dtype(mask).min, mask), s.like(-math.inf, mask)
         [inputs[3]] = s.once(("hard", mask), lambda: [s.op.Where(s.op.Equal(mask, lowest), hidden, mask)])
@@ -36,24 +37,29 @@ def attention_25(s: Site) -> None:
         s.set(q_num_heads=None, kv_num_heads=None)
 
 
-def attention_before_25(s: Site) -> None:
+def attention_before_25(s: Site) -> Replacement:
     """ONNX Runtime reads a mask differently before 25, and does not broadcast it."""
-    if s.scope.target < 23 or s.input(3) is not None or max(_windows(s)) >= 0:
-        expand(s)
+    if s.space.opset < 23 or s.input(3) is not None or max(_windows(s)) >= 0:
+        return expand(s)
+    return None
 
 
 def _windows(s: Site) -> tuple[int, int]:
-    return s.get("left_window_size", -1), s.get("right_window_size", -1)
+    return s.attribute("left_window_size", -1), s.attribute("right_window_size", -1)
 
 
 def _key_count(s: Site) -> ir.Value:
-    new, past = s.size(s.inputs(2)[1], -2), s.input(4)
+    new, past = s.size(s.first_inputs(2)[1], -2), s.input(4)
     return new if past is None else s.op.Add(new, s.size(past, -2))
 
 
 def _padded(s: Site, mask: ir.Value) -> ir.Value:
     """Since 24, keys beyond the end of the mask are hidden."""
-    columns, new, past = s.dim(mask, -1), s.dim(s.inputs(2)[1], -2), s.dim(s.inputs(5)[4], -2) if s.input(4) else 0
+    columns, new, past = (
+        s.dim(mask, -1),
+        s.dim(s.first_inputs(2)[1], -2),
+        s.dim(s.first_inputs(5)[4], -2) if s.input(4) else 0,
+    )
     total = new + past if isinstance(new, int) and isinstance(past, int) else new if past == 0 else None
     if s.source < 24 or (columns is not None and columns == total):
         return mask
@@ -63,33 +69,33 @@ def _padded(s: Site, mask: ir.Value) -> ir.Value:
     )
 
 
-def expand(s: Site) -> None:
+def expand(s: Site) -> Replacement:
     s.opset = 22
-    q, k, v, _, past_k, past_v = s.inputs(6)
-    flat = s.get("q_num_heads") and s.rank(next((each for each in (q, k, v) if s.dims(each)), q)) == 3
+    q, k, v, _, past_k, past_v = s.first_inputs(6)
+    flat = s.attribute("q_num_heads") and s.rank(next((each for each in (q, k, v) if s.dims(each)), q)) == 3
     if flat:
-        q, k, v = (_split_heads(s, x, s.get(f"{kind}_num_heads")) for x, kind in ((q, "q"), (k, "kv"), (v, "kv")))
+        q, k, v = (_split_heads(s, x, s.attribute(f"{kind}_num_heads")) for x, kind in ((q, "q"), (k, "kv"), (v, "kv")))
     if past_k is not None:
         k, v = s.op.Concat(past_k, k, axis=2), s.op.Concat(past_v, v, axis=2)
     keys, values = _for_each_query_head(s, q, k, v)
 
     stages = [s.op.MatMul(s.op.Mul(q, _scale(s, q)), s.op.Transpose(keys, perm=[0, 1, 3, 2]))]  # [B, H, T, S]
-    cap = s.get("softcap")
+    cap = s.attribute("softcap")
     stages.append(s.op.Mul(s.op.Tanh(s.op.Div(stages[0], s.like(cap))), s.like(cap)) if cap > 0 else stages[0])
     bias, sees_a_key = _shared_bias(s, q, k)
     stages.append(stages[1] if bias is None else s.op.Add(stages[1], bias))
-    weights = s.op.Softmax(s.cast(stages[2], T(s.get("softmax_precision") or s.dtype())), axis=-1)
+    weights = s.op.Softmax(s.cast(stages[2], T(s.attribute("softmax_precision") or s.dtype())), axis=-1)
     weights = s.cast(weights, s.dtype())
-    y = s.op.MatMul(s.cast(weights, s.dtype(v)) if s.facts.of(v).type else weights, values)
+    y = s.op.MatMul(s.cast(weights, s.dtype(v)) if s.type(v) else weights, values)
     y = s.cast(y, s.dtype())
     if sees_a_key is not None:  # a query that sees none gives zeros
         y, weights = (s.op.Where(sees_a_key, each, s.like(0)) for each in (y, weights))
     if flat:
         size = s.dim(v, 3)
-        width = s.get("q_num_heads") * size if isinstance(size, int) else -1
+        width = s.attribute("q_num_heads") * size if isinstance(size, int) else -1
         y = s.op.Reshape(s.op.Transpose(y, perm=[0, 2, 1, 3]), [0, 0, width])
-    extras = (k, v, [*stages, weights][s.get("qk_matmul_output_mode")])
-    s.replace(y, *(value if s.uses(index) else None for index, value in enumerate(extras, 1)))
+    extras = (k, v, [*stages, weights][s.attribute("qk_matmul_output_mode")])
+    return (y, *(value if s.uses(index) else None for index, value in enumerate(extras, 1)))
 
 
 def _split_heads(s: Site, x: ir.Value, heads: int) -> ir.Value:
@@ -112,7 +118,7 @@ def _for_each_query_head(s: Site, q: ir.Value, k: ir.Value, v: ir.Value) -> tupl
 
 
 def _scale(s: Site, q: ir.Value) -> ir.Value:
-    if (scale := s.get("scale")) is not None:
+    if (scale := s.attribute("scale")) is not None:
         return s.like(scale)
     if isinstance(size := s.dim(q, 3), int):
         return s.like(size**-0.5)
@@ -120,20 +126,20 @@ def _scale(s: Site, q: ir.Value) -> ir.Value:
 
 
 def _shared_bias(s: Site, q: ir.Value, k: ir.Value) -> Sequence[ir.Value | None]:
-    mask, past, _, valid = s.inputs(7)[3:]
-    lengths = (s.dim(s.x, -2), s.dim(s.inputs(2)[1], -2), 0 if past is None else s.dim(past, 2))
-    if s.source < 24 and not s.get("is_causal"):
+    mask, past, _, valid = s.first_inputs(7)[3:]
+    lengths = (s.dim(s.x, -2), s.dim(s.first_inputs(2)[1], -2), 0 if past is None else s.dim(past, 2))
+    if s.source < 24 and not s.attribute("is_causal"):
         lengths = (0, 0, 0)  # they play no part
     if None in lengths or s.uses(3):
         return _bias(s, q, k)
-    key = ("bias", mask, valid, lengths, s.get("is_causal"), _windows(s), s.dtype(), s.source)
+    key = ("bias", mask, valid, lengths, s.attribute("is_causal"), _windows(s), s.dtype(), s.source)
     return s.once(key, lambda: _bias(s, q, k))
 
 
 def _bias(s: Site, q: ir.Value, k: ir.Value) -> tuple[ir.Value | None, ir.Value | None]:
     """What is added to the scores, and which queries see a key. None where there is nothing to add, or all do."""
-    mask, past, _, valid = s.inputs(7)[3:]
-    (left, right), causal = _windows(s), s.get("is_causal")
+    mask, past, _, valid = s.first_inputs(7)[3:]
+    (left, right), causal = _windows(s), s.attribute("is_causal")
     lowest = s.like(s.dtype().min if s.source < 25 else -math.inf)  # see attention_25
     hidden = lowest if s.uses(3) else s.like(-math.inf)
     bias = None
@@ -162,13 +168,13 @@ def _bias(s: Site, q: ir.Value, k: ir.Value) -> tuple[ir.Value | None, ir.Value 
     return bias, s.op.Greater(s.op.ReduceMax(bias, [-1]), lowest)
 
 
-def tensor_scatter(s: Site) -> None:
-    cache, update, starts = s.inputs(3)
+def tensor_scatter(s: Site) -> Replacement:
+    cache, update, starts = s.first_inputs(3)
     rank, shape = s.rank(cache if s.dims() else update), s.op.Shape(update)
-    axis = s.get("axis") % rank
+    axis = s.attribute("axis") % rank
     places = s.op.Reshape(s.op.Range(0, s.op.Gather(shape, axis), 1), [-1] + [1] * (rank - axis - 1))
     if starts is not None:
         places = s.op.Add(places, s.op.Reshape(starts, [-1] + [1] * (rank - 1)))
-    if s.get("mode") == "circular":
+    if s.attribute("mode") == "circular":
         places = s.op.Mod(places, s.size(cache, axis))
-    s.replace(s.op.ScatterElements(cache, s.op.Expand(places, shape), update, axis=axis))
+    return s.op.ScatterElements(cache, s.op.Expand(places, shape), update, axis=axis)

@@ -8,32 +8,32 @@ import onnx
 import onnx_ir as ir
 
 from ....graph import schemas
-from ....graph.values import attribute, constant, subgraphs
-from ..functions import bound_body, splice
-from ..site import Blocked, Site, require
+from ....graph.functions import bound_copy
+from ....graph.values import attributes, constant, walk
+from ....rewriting.site import Replacement, Site, require
 
 
-def function_body(s: Site) -> None:
-    call = s.facts.node_proto(s.node)
-    if call is None:
-        raise Blocked("its attributes are set by the caller, and the function is never called")
-    defaults = schemas.defaults(s.node.op_type, s.source)
-    given = {each.name: each for each in s.facts.attributes(s.node)}
-    call.attribute.extend(ir.serde.serialize_attribute(defaults[name]) for name in defaults if name not in given)
-    body, opset = _definition(s, call)
+def function_body(s: Site) -> Replacement:
+    require(not any(given.is_ref() for given in attributes(s.node)), "its attributes are set by the function's caller")
+    given = list((schemas.defaults(s.node.op_type, s.source) | dict(s.node.attributes)).values())
+    call = onnx.helper.make_node(
+        s.node.op_type,
+        [value.name if value else "" for value in s.inputs],
+        [value.name or "" for value in s.node.outputs],
+    )
+    call.attribute.extend(map(ir.serde.serialize_attribute, given))
+    body, s.opset = _definition(s, call)
     require(body.node, "ONNX's definition does not expand it with what is known of its inputs")
     del body.output[len(call.output) :]  # some bodies list outputs that they do not make
 
-    graph = bound_body(ir.serde.deserialize_function(body), list((defaults | given).values()))
-    nodes, outputs = splice(s.scope.editor, s.node, graph, s.inputs(len(call.input)))
-    for node in nodes:
+    graph = bound_copy(ir.serde.deserialize_function(body), given).graph
+    for node in walk(graph):
+        node.version = s.opset
+    outputs = s.splice(graph)
+    for node in s.added:
         if node.op_type == "Constant":
             node.outputs[0].replace_all_uses_with(s.const(constant(node.outputs[0])))
-            s.scope.editor.remove(node)
-        else:
-            _infer_subgraphs(s, node, opset)
-            s.adopt(node, opset)
-    s.replace(*outputs)
+    return outputs
 
 
 def _definition(s: Site, call: onnx.NodeProto) -> tuple[onnx.FunctionProto, int]:
@@ -43,20 +43,9 @@ def _definition(s: Site, call: onnx.NodeProto) -> tuple[onnx.FunctionProto, int]
         opset = min(schema.function_opset_versions)
         return onnx.FunctionProto.FromString(schema.get_function_with_opset_version(opset)), opset
     opset = min(schema.context_dependent_function_opset_versions)
-    types = [s.facts.type_proto(value).SerializeToString() for value in s.inputs(len(call.input))]
+    types = [s.shapes[value].as_proto({}).SerializeToString() for value in s.inputs]
     try:
         body = schema.get_context_dependent_function_with_opset_version(opset, call.SerializeToString(), types)
     except (ValueError, RuntimeError, onnx.shape_inference.InferenceError):
         body = b""
     return onnx.FunctionProto.FromString(body), opset
-
-
-def _infer_subgraphs(s: Site, node: ir.Node, opset: int) -> None:
-    for graph in subgraphs(node):
-        for index, (formal, actual) in enumerate(zip(graph.inputs, node.inputs) if node.op_type == "Scan" else ()):
-            outer, scanned = s.facts.of(actual), index >= len(node.inputs) - attribute(node, "num_scan_inputs")
-            shape = None if outer.shape is None else ir.Shape([None] * (len(outer.shape) - scanned))
-            s.facts.types[formal] = ir.TypeAndShape(outer.type, shape)
-        for inner in graph:
-            _infer_subgraphs(s, inner, opset)
-            s.facts.infer(inner, opset)

@@ -5,15 +5,15 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from ....graph.values import subgraphs
-from ..site import Site, require
+from ....rewriting.site import Replacement, Site, require
 from .shapes import END
 
 
-def scan_9(s: Site) -> None:
+def scan_9(s: Site) -> Replacement:
     """Scan-8 runs once for each row of a leading batch axis. That becomes an outer Scan over the rows."""
-    node, editor = s.node, s.scope.editor
-    lengths, *given = s.inputs(len(node.inputs))
-    states = len(given) - s.get("num_scan_inputs")
+    node, editor = s.node, s.space.editor
+    lengths, *given = s.inputs
+    states = len(given) - s.attribute("num_scan_inputs")
     s.set(scan_input_directions=s.pop("directions"))
     batched = given if lengths is None else [*given, lengths]
     rows = [ir.Value(name=editor.fresh_name(f"{value.name}_row")) for value in batched]
@@ -26,20 +26,19 @@ def scan_9(s: Site) -> None:
     node.attributes.clear()
     body.append(stand_in)
     body.outputs.extend(results)
-    row = Site(s.scope, stand_in, s.source, s.opset)
+    row = Site(s.space, stand_in, s.opset)
     if lengths is None:
         made = row.copy(rows)
     else:  # scan the first `length` steps, and pad the outputs with zeros
-        require(s.scope.target >= 11, "its sequence_lens needs the Slice and Pad of opset 11")
+        require(s.space.opset >= 11, "its sequence_lens needs the Slice and Pad of opset 11")
         row.opset = 11
         length = row.op.Unsqueeze(rows[-1], axes=[0])
         made = row.copy([*rows[:states], *(row.op.Slice(each, [0], length) for each in rows[states:-1])])
         missing = row.op.Sub(row.size(rows[states], 0), length)
         made = [*made[:states], *(_pad_first_axis(row, each, missing) for each in made[states:])]
     stand_in.attributes.clear()  # or the body would be removed with it
-    row.replace(*made)
-    s.added[:0] = row.added
-    s.replace(*outer)
+    editor.replace(stand_in, *made)
+    return outer
 
 
 def _pad_first_axis(s: Site, value: ir.Value, count: ir.Value) -> ir.Value:
@@ -50,22 +49,23 @@ def _pad_first_axis(s: Site, value: ir.Value, count: ir.Value) -> ir.Value:
 def declare_scan_ranks(s: Site) -> None:
     """ONNX Runtime needs the rank of a Scan body's outputs, which it may fail to infer in an older opset."""
     for value in (value for body in subgraphs(s.node) for value in body.outputs):
-        known = s.facts.of(value)
-        if value.shape is None and known.shape is not None:
-            value.type, value.shape = known.type, ir.Shape([None] * len(known.shape))
+        if value.shape is None and s.dims(value) is not None:
+            value.type, value.shape = s.type(value), ir.Shape([None] * s.rank(value))
 
 
-def sequence_map(s: Site) -> None:
+def sequence_map(s: Site) -> Replacement:
     """A Loop over the positions, whose body is the mapped graph and which carries the output sequences."""
-    body, editor, inputs = s.get("body"), s.scope.editor, s.inputs(len(s.node.inputs))
-    require(all(s.facts.of(value).type for value in inputs), "the types of its inputs are unknown")
+    body, editor, inputs = s.attribute("body"), s.space.editor, s.inputs
+    require(all(s.type(value) for value in inputs), "the types of its inputs are unknown")
     dtypes = [s.dtype(value) for value in body.outputs]
 
     def variable(name: str, type_: ir.TypeProtocol, shape: ir.Shape | None = None) -> ir.Value:
         return ir.Value(name=editor.fresh_name(name), type=type_, shape=shape)
 
     def node(op_type: str, operands: list[ir.Value], result: ir.Value) -> ir.Node:
-        return ir.Node("", op_type, operands, outputs=[result], name=editor.fresh_name(f"{result.name}/{op_type}"))
+        return ir.Node(
+            "", op_type, operands, outputs=[result], version=s.opset, name=editor.fresh_name(f"{result.name}/{op_type}")
+        )
 
     index = variable("index", ir.TensorType(ir.DataType.INT64), ir.Shape([]))
     going, still_going = (variable("going", ir.TensorType(ir.DataType.BOOL), ir.Shape([])) for _ in range(2))
@@ -76,7 +76,7 @@ def sequence_map(s: Site) -> None:
     first = [node("Identity", [going], still_going)]
     for value, element in zip(inputs, elements):
         picked = variable(f"{element.name}_at", ir.TensorType(s.dtype(value)))
-        is_sequence = isinstance(s.facts.of(value).type, ir.SequenceType)
+        is_sequence = isinstance(s.type(value), ir.SequenceType)
         first.append(node("SequenceAt", [value, index], picked) if is_sequence else node("Identity", [value], picked))
         element.replace_all_uses_with(picked)
         results = [picked if each is element else each for each in results]
@@ -88,18 +88,20 @@ def sequence_map(s: Site) -> None:
     body.outputs.extend([still_going, *after])
     s.node.attributes.clear()
     empty = [s.op.SequenceEmpty(dtype=int(each)) for each in dtypes]
-    s.replace(*s.add("Loop", [s.op.SequenceLength(s.x), True, *empty], len(empty), body=body))
+    return s.add("Loop", [s.op.SequenceLength(s.x), True, *empty], len(empty), body=body)
 
 
-def optional_before_18(s: Site) -> None:
+def optional_before_18(s: Site) -> Replacement:
     """Since 18 these also take a plain value, which is always there, or no input."""
     value = s.input(0)
-    type_ = s.facts.of(value).type
+    type_ = s.type(value)
     if value is None or not (type_ is None or isinstance(type_, ir.OptionalType)):
-        s.replace(s.const(value is not None) if s.node.op_type == "OptionalHasElement" else value)
+        return s.const(value is not None) if s.node.op_type == "OptionalHasElement" else value
+    return None
 
 
-def identity_before_14(s: Site) -> None:
+def identity_before_14(s: Site) -> Replacement:
     """Identity took no sequence. Adding an element and erasing it does the same."""
-    if isinstance(s.facts.of(s.x).type, ir.SequenceType):
-        s.replace(s.op.SequenceErase(s.op.SequenceInsert(s.x, s.like(0))))
+    if isinstance(s.type(s.x), ir.SequenceType):
+        return s.op.SequenceErase(s.op.SequenceInsert(s.x, s.like(0)))
+    return None

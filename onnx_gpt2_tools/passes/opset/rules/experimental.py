@@ -4,39 +4,40 @@ from __future__ import annotations
 
 import numpy as np
 
-from ..site import Site
+from ....rewriting.site import Replacement, Site
 from .shapes import END
 
 
-def affine(s: Site) -> None:
-    s.replace(s.op.Add(s.op.Mul(s.x, s.like(s.get("alpha", 1))), s.like(s.get("beta", 0))))
+def affine(s: Site) -> Replacement:
+    return s.op.Add(s.op.Mul(s.x, s.like(s.attribute("alpha", 1))), s.like(s.attribute("beta", 0)))
 
 
-def scale(s: Site) -> None:
-    s.replace(s.op.Mul(s.x, s.like(s.get("scale", 1))))
+def scale(s: Site) -> Replacement:
+    return s.op.Mul(s.x, s.like(s.attribute("scale", 1)))
 
 
-def image_scaler(s: Site) -> None:
-    bias = np.reshape(s.get("bias", [0]), (-1, 1, 1))
-    s.replace(s.op.Add(s.op.Mul(s.x, s.like(s.get("scale", 1))), s.like(bias)))
+def image_scaler(s: Site) -> Replacement:
+    bias = np.reshape(s.attribute("bias", [0]), (-1, 1, 1))
+    return s.op.Add(s.op.Mul(s.x, s.like(s.attribute("scale", 1))), s.like(bias))
 
 
-def scaled_activation(s: Site) -> None:
+def scaled_activation(s: Site) -> Replacement:
     op_type = "Tanh" if s.node.op_type == "ScaledTanh" else "Softplus"
-    [curve] = s.add(op_type, [s.op.Mul(s.x, s.like(s.get("beta", 1)))])
-    s.replace(s.op.Mul(curve, s.like(s.get("alpha", 1))))
+    [curve] = s.add(op_type, [s.op.Mul(s.x, s.like(s.attribute("beta", 1)))])
+    return s.op.Mul(curve, s.like(s.attribute("alpha", 1)))
 
 
-def crop(s: Site) -> None:
-    left, top, right, bottom = s.get("border", [0] * 4)
-    size = s.get("scale")
+def crop(s: Site) -> Replacement:
+    left, top, right, bottom = s.attribute("border", [0] * 4)
+    size = s.attribute("scale")
     ends = [top + size[0], left + size[1]] if size else [-bottom or END, -right or END]
-    s.replace(s.op.Slice(s.x, [top, left], ends, [2, 3]))
+    return s.op.Slice(s.x, [top, left], ends, [2, 3])
 
 
-def mean_variance_9(s: Site) -> None:
+def mean_variance_9(s: Site) -> Replacement:
     axes = [0, 1, 2, 3] if s.pop("across_channels", 0) else [0, 2, 3]
     if s.pop("normalize_variance", 1):
         s.set(axes=axes)
     else:
-        s.replace(s.op.Sub(s.x, s.op.ReduceMean(s.x, axes=axes)))
+        return s.op.Sub(s.x, s.op.ReduceMean(s.x, axes=axes))
+    return None

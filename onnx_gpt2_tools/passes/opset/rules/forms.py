@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from ..site import Rule, Site, require
+from ....rewriting.driver import RuleFunction
+from ....rewriting.site import Site, require
 
 
-def to_inputs(*names: str) -> Rule:
+def to_inputs(*names: str) -> RuleFunction:
     """Attributes became inputs. An empty list meant the same as none."""
 
     def rule(s: Site) -> None:
@@ -14,21 +15,21 @@ def to_inputs(*names: str) -> Rule:
     return rule
 
 
-def renamed(op_type: str) -> Rule:
+def renamed(op_type: str) -> RuleFunction:
     def rule(s: Site) -> None:
-        s.node.op_type, s.edited = op_type, True
+        s.node.op_type = op_type
 
     return rule
 
 
-def respelt(name: str, **spellings: str) -> Rule:
+def respelt(name: str, **spellings: str) -> RuleFunction:
     def rule(s: Site) -> None:
-        if name in s.node.attributes and s.get(name) in spellings:
-            s.set(**{name: spellings[s.get(name)]})
+        if name in s.node.attributes and s.attribute(name) in spellings:
+            s.set(**{name: spellings[s.attribute(name)]})
 
     return rule
 
 
-def lacks(name: str, *values: str) -> Rule:
+def lacks(name: str, *values: str) -> RuleFunction:
     """The older version does not know these values of an attribute."""
-    return lambda s: require(s.get(name) not in values, f"older opsets have no {name}={s.get(name)}")
+    return lambda s: require(s.attribute(name) not in values, f"older opsets have no {name}={s.attribute(name)}")

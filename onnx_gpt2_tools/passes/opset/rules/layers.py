@@ -4,22 +4,22 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from ..site import Site, require
+from ....rewriting.site import Replacement, Site, require
 
 
 def without_dilations(s: Site) -> None:
-    if set(s.get("dilations", [1])) == {1}:
+    if set(s.attribute("dilations", [1])) == {1}:
         s.set(dilations=None)
 
 
 def pool_before_22(s: Site) -> None:
     """Since 22, ceil_mode drops a last window that starts in the padding. Floor mode with more padding does too."""
-    if not s.get("ceil_mode") or s.get("auto_pad") != "NOTSET":
+    if not s.attribute("ceil_mode") or s.attribute("auto_pad") != "NOTSET":
         return
-    kernel = s.get("kernel_shape")
+    kernel = s.attribute("kernel_shape")
     count = len(kernel)
-    pads, strides = s.get("pads", [0] * 2 * count), s.get("strides", [1] * count)
-    spans = [(size - 1) * gap + 1 for size, gap in zip(kernel, s.get("dilations", [1] * count))]
+    pads, strides = s.attribute("pads", [0] * 2 * count), s.attribute("strides", [1] * count)
+    spans = [(size - 1) * gap + 1 for size, gap in zip(kernel, s.attribute("dilations", [1] * count))]
     ends, drops = [], False
     for axis, (span, stride, before, after) in enumerate(zip(spans, strides, pads, pads[count:])):
         if isinstance(length := s.dim(s.x, 2 + axis), int):
@@ -31,7 +31,7 @@ def pool_before_22(s: Site) -> None:
             ends.append(min(after + stride, span) - 1)
         drops |= dropped
     if drops:
-        same_divisor = ends == pads[count:] or not s.get("count_include_pad") or not any(pads)
+        same_divisor = ends == pads[count:] or not s.attribute("count_include_pad") or not any(pads)
         fits = all(end < size for end, size in zip(ends, kernel))
         require(same_divisor and fits, "older opsets keep a last window that starts in the padding")
         s.set(ceil_mode=None, pads=[*pads[:count], *ends])
@@ -39,44 +39,45 @@ def pool_before_22(s: Site) -> None:
             s.set(count_include_pad=None)
 
 
-def recurrent_before_14(s: Site) -> None:
+def recurrent_before_14(s: Site) -> Replacement:
     """layout=1 puts the batch first."""
     if s.pop("layout"):
-        inputs = s.inputs(len(s.node.inputs))
+        inputs = s.inputs
         for index in (0, 5, 6):  # X, initial_h, initial_c
             if s.input(index) is not None:
                 inputs[index] = s.op.Transpose(inputs[index], perm=[1, 0, 2])
         y, *states = s.copy(inputs)
-        s.replace(s.op.Transpose(y, perm=[2, 0, 1, 3]), *(s.op.Transpose(each, perm=[1, 0, 2]) for each in states))
+        return (s.op.Transpose(y, perm=[2, 0, 1, 3]), *(s.op.Transpose(each, perm=[1, 0, 2]) for each in states))
+    return None
 
 
-def gemm_before_29(s: Site) -> None:
+def gemm_before_29(s: Site) -> Replacement:
     """A had to be a matrix."""
-    a, b, c = s.inputs(3)
-    c = c if s.get("beta") else None
+    a, b, c = s.first_inputs(3)
+    c = c if s.attribute("beta") else None
     if len(s.dims() or ()) == 2:
         s.set_inputs(a, b, c)
-        return
-    if s.get("transA") and (rank := s.rank()) > 1:
+        return None
+    if s.attribute("transA") and (rank := s.rank()) > 1:
         a = s.op.Transpose(a, perm=[*range(rank - 2), rank - 1, rank - 2])
 
     def scaled(value: ir.Value, factor: float) -> ir.Value:
         require(factor % 1 == 0 or s.dtype().is_floating_point(), "it scales integers by a fraction")
         return value if factor == 1 else s.op.Mul(value, s.like(factor))
 
-    y = scaled(s.op.MatMul(a, s.op.Transpose(b) if s.get("transB") else b), s.get("alpha"))
-    s.replace(y if c is None else s.op.Add(y, scaled(c, s.get("beta"))))
+    y = scaled(s.op.MatMul(a, s.op.Transpose(b) if s.attribute("transB") else b), s.attribute("alpha"))
+    return y if c is None else s.op.Add(y, scaled(c, s.attribute("beta")))
 
 
 def dft_20(s: Site) -> None:
     """The axis became an input, and its default moved from 1 to -2."""
-    s.set_inputs(*s.inputs(2), s.pop("axis"))
+    s.set_inputs(*s.first_inputs(2), s.pop("axis"))
 
 
 def dft_before_20(s: Site) -> None:
     [axis] = s.fixed(2, "axis") or [-2]
     s.set(axis=axis if axis >= 0 or s.dims() is None else axis + s.rank())
-    s.set_inputs(*s.inputs(2))
+    s.set_inputs(*s.first_inputs(2))
 
 
 def hamming_29(s: Site) -> None:

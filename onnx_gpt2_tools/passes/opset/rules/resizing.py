@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir import DataType as T
 
-from ..site import Site, require
+from ....rewriting.site import Replacement, Site, require
 from .bodies import function_body
 from .forms import respelt
 from .shapes import spread
@@ -16,16 +16,16 @@ _ENLARGES = "onnx_gpt2_tools.enlarges"
 
 
 def upsample_10(s: Site) -> None:
-    s.node.op_type, s.edited = "Resize", True
+    s.node.op_type = "Resize"
     s.node.meta[_ENLARGES] = True
 
 
 def resize_11(s: Site) -> None:
     """Resize-10 samples asymmetrically. Its nearest rounds down where it enlarges, and up where it shrinks."""
-    x, scales = s.inputs(2)
+    x, scales = s.first_inputs(2)
     fixed, one = s.constant(scales), np.float32(1)
     s.set(coordinate_transformation_mode="asymmetric")
-    if s.get("mode") == "nearest":
+    if s.attribute("mode") == "nearest":
         if s.node.meta.get(_ENLARGES) or (fixed is not None and fixed.min() >= 1):
             s.set(nearest_mode="floor")
         else:
@@ -47,23 +47,24 @@ def _enlarged(s: Site, x: ir.Value, scales: np.ndarray) -> ir.Value:
     return x
 
 
-def resize_13(s: Site) -> None:
-    x, roi, scales, sizes = s.inputs(4)
-    mode = s.get("coordinate_transformation_mode")
-    if sizes is not None and s.dims(sizes) == [0]:
+def resize_13(s: Site) -> Replacement:
+    x, roi, scales, sizes = s.first_inputs(4)
+    mode = s.attribute("coordinate_transformation_mode")
+    if sizes is not None and s.dims(sizes) == (0,):
         sizes = None
     s.set_inputs(x, roi if mode == "tf_crop_and_resize" else None, scales if sizes is None else None, sizes)
     if mode == "tf_half_pixel_for_nn":  # half_pixel without its final -0.5
-        require(s.get("mode") == "nearest", f"{mode} is gone, and no other mode interpolates at the same points")
-        if rounding := {"floor": "round_prefer_ceil", "round_prefer_floor": "ceil"}.get(s.get("nearest_mode")):
+        require(s.attribute("mode") == "nearest", f"{mode} is gone, and no other mode interpolates at the same points")
+        if rounding := {"floor": "round_prefer_ceil", "round_prefer_floor": "ceil"}.get(s.attribute("nearest_mode")):
             s.set(coordinate_transformation_mode="half_pixel", nearest_mode=rounding)
         else:
-            s.replace(_gathered_past_half_pixel(s))
+            return _gathered_past_half_pixel(s)
+    return None
 
 
 def _gathered_past_half_pixel(s: Site) -> ir.Value:
     """These roundings land a whole pixel beyond any that half_pixel has, so the pixels are picked by index."""
-    x, _, scales, sizes = s.inputs(4)
+    x, _, scales, sizes = s.first_inputs(4)
     fixed, lengths = s.constant(scales), s.cast(s.op.Shape(x), T.FLOAT)
     counts = s.op.Floor(s.op.Mul(lengths, scales)) if sizes is None else s.cast(sizes, T.FLOAT)
     scales = scales or s.op.Div(counts, lengths)
@@ -71,22 +72,22 @@ def _gathered_past_half_pixel(s: Site) -> ir.Value:
         length, count, scale = (s.op.Gather(each, axis) for each in (lengths, counts, scales))
         places = s.op.Range(0.0, count, 1.0)
         points = s.op.Div(s.op.Add(places, 0.5), scale)
-        picks = s.op.Ceil(points) if s.get("nearest_mode") == "ceil" else s.op.Floor(s.op.Add(points, 0.5))
+        picks = s.op.Ceil(points) if s.attribute("nearest_mode") == "ceil" else s.op.Floor(s.op.Add(points, 0.5))
         picks = s.op.Where(s.op.Equal(scale, 1.0), places, s.op.Min(picks, s.op.Sub(length, 1.0)))
         x = s.op.Gather(x, s.cast(picks, T.INT64), axis=axis)
     return x
 
 
 def resize_before_13(s: Site) -> None:
-    x, roi, scales, sizes = s.inputs(4)
+    x, roi, scales, sizes = s.first_inputs(4)
     s.set_inputs(x, roi or _NOTHING, scales or _NOTHING, sizes)
 
 
 def resize_before_18(s: Site) -> None:
-    x, roi, scales, sizes = (None if value is None or s.dims(value) == [0] else value for value in s.inputs(4))
+    x, roi, scales, sizes = (None if value is None or s.dims(value) == (0,) else value for value in s.first_inputs(4))
     if sizes is None:
         s.set(keep_aspect_ratio_policy=None)
-    if s.get("mode") == "nearest":
+    if s.attribute("mode") == "nearest":
         s.set(antialias=None)
     if axes := s.pop("axes"):
         ones = np.ones(s.rank(), np.float32)
@@ -106,10 +107,10 @@ def grid_sample_before_20(s: Site) -> None:
     respelt("mode", linear="bilinear", cubic="bicubic")(s)
 
 
-def affine_grid(s: Site) -> None:
-    if s.get("align_corners"):  # its definition divides by each length less one
+def affine_grid(s: Site) -> Replacement:
+    if s.attribute("align_corners"):  # its definition divides by each length less one
         require(1 not in s.fixed(1, "size")[2:], "aligning the corners of an axis of one has no defined result")
-    function_body(s)
+    return function_body(s)
 
 
 def roi_align_16(s: Site) -> None:

@@ -7,8 +7,9 @@ from itertools import pairwise
 import numpy as np
 import onnx_ir as ir
 
+from ....graph.dims import Dim
 from ....graph.values import producer
-from ..site import Dim, Site, require
+from ....rewriting.site import Replacement, Site, require
 
 END = np.iinfo(np.int64).max
 
@@ -23,7 +24,7 @@ def top_k_10(s: Site) -> None:
 
 def pad_11(s: Site) -> None:
     value = s.pop("value")
-    s.set_inputs(s.x, s.pop("pads"), s.like(value) if value and s.get("mode") == "constant" else None)
+    s.set_inputs(s.x, s.pop("pads"), s.like(value) if value and s.attribute("mode") == "constant" else None)
 
 
 def split_18(s: Site) -> None:
@@ -31,27 +32,30 @@ def split_18(s: Site) -> None:
         s.set(num_outputs=len(s.node.outputs))
 
 
-def reshape_before_14(s: Site) -> None:
+def reshape_before_14(s: Site) -> Replacement:
     """Without allowzero, a 0 in the shape copies the input's dim. So a 0 must be spelt another way."""
-    shape = s.inputs(2)[1]
+    shape = s.first_inputs(2)[1]
     if not s.pop("allowzero"):
-        return
-    given, wanted = s.dims() or [], _entries(s, shape)
-    if -1 in (wanted or ()) or (given and all(isinstance(dim, int) and dim for dim in given)):
-        return  # no 0 can occur
-    doubtful = [
-        dim
-        for axis, dim in enumerate([None, None] if wanted is None else wanted)
-        if not (isinstance(dim, int) and dim) and (dim is None or [dim] != given[axis : axis + 1])
-    ]
+        return None
+    given, wanted = s.dims() or (), _entries(s, shape)
+    if -1 in (wanted or ()) or (given and all(map(_is_size, given))):
+        return None  # no 0 can occur
+    entries = [None, None] if wanted is None else wanted
+    doubtful = [dim for axis, dim in enumerate(entries) if not _is_size(dim) and (dim,) != given[axis : axis + 1]]
     if not doubtful:
-        return
-    single = len(doubtful) == 1 and sum(not (isinstance(dim, int) and dim) for dim in wanted or ()) == 1
+        return None
+    single = len(doubtful) == 1 and sum(not _is_size(dim) for dim in entries) == 1
     spelt, emptying = s.once(("without zeros", shape, single), lambda: _without_zeros(s, shape, single))
     if single:
         s.set_inputs(s.x, spelt)
     else:
-        s.replace(s.op.Expand(s.op.Reshape(s.x, spelt), emptying))
+        return s.op.Expand(s.op.Reshape(s.x, spelt), emptying)
+    return None
+
+
+def _is_size(dim: Dim | None) -> bool:
+    """Whether it is fixed, and not 0."""
+    return isinstance(dim, int) and dim != 0
 
 
 def _without_zeros(s: Site, shape: ir.Value, single: bool) -> tuple[ir.Value, ir.Value | None]:
@@ -68,32 +72,31 @@ def _without_zeros(s: Site, shape: ir.Value, single: bool) -> tuple[ir.Value, ir
     return s.op.Where(is_zero, stand_in, shape), s.op.Sub(1, zeros)
 
 
-def _entries(s: Site, vector: ir.Value) -> list[Dim] | None:
+def _entries(s: Site, vector: ir.Value) -> list[Dim | None] | None:
     """What is known of each entry of a shape vector. None if even its length is unknown."""
-    if (fixed := s.constant(vector)) is not None:
-        return list(fixed.tolist())
+    if (content := s.shapes[vector].content) is not None:
+        return list(content.flat)
     if node := producer(vector, "Concat"):
         parts = [_entries(s, part) for part in node.inputs if part is not None]
         return None if None in parts else [entry for part in parts for entry in part or ()]
-    if (node := producer(vector, "Shape")) and not node.attributes:
-        return s.dims(node.inputs[0])
     length = s.dim(vector, 0)
     return [None] * length if isinstance(length, int) else None
 
 
-def shape_before_15(s: Site) -> None:
+def shape_before_15(s: Site) -> Replacement:
     start, end = s.pop("start"), s.pop("end", END)
     if (start, end) != (0, END):
-        s.replace(s.op.Slice(s.op.Shape(s.x), [start], [end]))
+        return s.op.Slice(s.op.Shape(s.x), [start], [end])
+    return None
 
 
 def split_before_18(s: Site) -> None:
     """Before 18 the parts are equal or given. Since, the last may be smaller."""
     if (parts := s.pop("num_outputs")) is None or s.input(1) is not None:
         return
-    length = s.dim(s.x, s.get("axis"))
+    length = s.dim(s.x, s.attribute("axis"))
     if not isinstance(length, int):
-        total = s.size(s.x, s.get("axis"))
+        total = s.size(s.x, s.attribute("axis"))
         chunk = s.op.Div(s.op.Add(total, parts - 1), parts)
         last = s.op.Sub(total, s.op.Mul(chunk, parts - 1))
         s.set_inputs(s.x, s.op.Concat(*[chunk] * (parts - 1), last, axis=0))
@@ -102,25 +105,26 @@ def split_before_18(s: Site) -> None:
         s.set_inputs(s.x, [size] * (parts - 1) + [length - size * (parts - 1)])
 
 
-def split_before_13(s: Site) -> None:
+def split_before_13(s: Site) -> Replacement:
     sizes = s.input(1)
     if sizes is None or ((fixed := s.folded(sizes)) is not None and (fixed >= 0).all()):
         s.set(split=s.fixed(1, "split") or None)
         s.set_inputs(s.x)
-        return
+        return None
     ends = s.op.CumSum(sizes, 0)
     edges = [s.const([0]), *(s.op.Gather(ends, [part]) for part in range(len(s.node.outputs)))]
-    s.replace(*(s.op.Slice(s.x, start, end, [s.get("axis")]) for start, end in pairwise(edges)))
+    return [s.op.Slice(s.x, start, end, [s.attribute("axis")]) for start, end in pairwise(edges)]
 
 
-def squeeze_before_13(s: Site) -> None:
+def squeeze_before_13(s: Site) -> Replacement:
     """Also for Unsqueeze."""
     axes = s.fixed(1, "axes")
     if axes == [] and s.node.op_type == "Unsqueeze":
-        s.replace(s.x)
+        return s.x
     else:
         s.set(axes=axes or None)
         s.set_inputs(s.x)
+    return None
 
 
 def spread(s: Site, values: ir.Value, axes: list[int], fill: ir.Value) -> ir.Value:
@@ -135,7 +139,7 @@ def spread(s: Site, values: ir.Value, axes: list[int], fill: ir.Value) -> ir.Val
 
 
 def pad_before_18(s: Site) -> None:
-    x, pads, value, axes = s.inputs(4)
+    x, pads, value, axes = s.first_inputs(4)
     if axes is None:
         return
     if s.folded(axes) is not None and s.dims() is not None:
@@ -147,10 +151,10 @@ def pad_before_18(s: Site) -> None:
     s.set_inputs(x, full, value)
 
 
-def pad_before_19(s: Site) -> None:
+def pad_before_19(s: Site) -> Replacement:
     """Wrapping is a Gather along each padded axis."""
-    if s.get("mode") != "wrap":
-        return
+    if s.attribute("mode") != "wrap":
+        return None
     pads, axes = s.fixed(1, "pads"), s.fixed(3, "axes")
     require(min(pads) >= 0, "older opsets have no mode=wrap, and its pads are negative")
     result, half = s.x, len(pads) // 2
@@ -158,35 +162,36 @@ def pad_before_19(s: Site) -> None:
         if before or after:
             length = s.op.Gather(s.op.Shape(s.x), axis)
             result = s.op.Gather(result, s.op.Mod(s.op.Range(-before, s.op.Add(length, after), 1), length), axis=axis)
-    s.replace(result)
+    return result
 
 
-def trilu(s: Site) -> None:
-    x, k = s.inputs(2)
+def trilu(s: Site) -> Replacement:
+    x, k = s.first_inputs(2)
     shape = s.op.Shape(x)
     rows, columns = (s.op.Range(0, s.op.Gather(shape, axis), 1) for axis in (-2, -1))
     diagonal = s.op.Unsqueeze(rows if k is None else s.op.Add(rows, k), [1])
-    outside = s.op.Less(columns, diagonal) if s.get("upper") else s.op.Greater(columns, diagonal)
+    outside = s.op.Less(columns, diagonal) if s.attribute("upper") else s.op.Greater(columns, diagonal)
     if s.has_type(x, ir.DataType.BOOL):  # runtimes have no Where for bool
-        s.replace(s.op.And(x, s.op.Not(outside)))
+        return s.op.And(x, s.op.Not(outside))
     else:
-        s.replace(s.op.Where(outside, s.like(0), x))
+        return s.op.Where(outside, s.like(0), x)
 
 
-def space_to_depth_before_28(s: Site) -> None:
+def space_to_depth_before_28(s: Site) -> Replacement:
     """CRD is DCR with the channels in another order."""
     if s.pop("mode") == "CRD":
-        cells = s.get("blocksize") ** 2
+        cells = s.attribute("blocksize") ** 2
         order = s.op.Range(0, s.op.Mul(s.op.Gather(s.op.Shape(s.x), 1), cells), 1)
         order = s.op.Reshape(s.op.Transpose(s.op.Reshape(order, [cells, -1])), [-1])
-        s.replace(s.op.Gather(s.copy([s.x])[0], order, axis=1))
+        return s.op.Gather(s.copy([s.x])[0], order, axis=1)
+    return None
 
 
 def gather_nd_before_12(s: Site) -> None:
     """Batch dims become leading coordinates of each index."""
     if not (batch_dims := s.pop("batch_dims")):
         return
-    x, indices = s.inputs(2)
+    x, indices = s.first_inputs(2)
     rank, shape = s.rank(indices), s.op.Shape(indices)
     column = s.op.Concat(s.op.Slice(shape, [0], [-1]), [1], axis=0)
     positions = (s.op.Range(0, s.op.Gather(shape, axis), 1) for axis in range(batch_dims))
@@ -198,5 +203,5 @@ def gather_nd_before_12(s: Site) -> None:
 
 
 def indices_before_29(s: Site) -> None:
-    x, indices, updates = s.inputs(3)
+    x, indices, updates = s.first_inputs(3)
     s.set_inputs(x, s.cast(indices, ir.DataType.INT64), updates)

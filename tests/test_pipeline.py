@@ -12,7 +12,7 @@ import pytest
 from builders import Edit, copy, floats, inference_gpt2, legacy_gpt2, model, swap_op
 
 from onnx_gpt2_tools import InputError, MismatchError, NewInterface, Pass, RefusedError, transform
-from onnx_gpt2_tools.passes.cleanup.chains import MergeTransposes
+from onnx_gpt2_tools.passes.cleanup.chains import merge_transposes
 from onnx_gpt2_tools.passes.dropout import Dropout
 
 
@@ -142,12 +142,12 @@ def test_no_pass_is_taken_at_its_word():
 
 
 def test_a_failure_in_a_preset_is_traced_to_its_member(monkeypatch):
-    def rewrite(self, space):
+    def rewrite(space):
         for node in space.nodes("Tanh"):
             node.op_type = "Erf"
             space.log.changed("mischief")
 
-    monkeypatch.setattr(MergeTransposes, "rewrite", rewrite)
+    monkeypatch.setattr(merge_transposes, "rewrite", rewrite)
     assert str(failure(inference_gpt2(layers=1), "cleanup")).startswith("merge-transposes (in cleanup) broke the model")
 
 

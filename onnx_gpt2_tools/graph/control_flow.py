@@ -1,0 +1,68 @@
+"""What goes into and comes out of the subgraphs of If, Loop, Scan and SequenceMap."""
+
+from __future__ import annotations
+
+import onnx
+import onnx_ir as ir
+
+from .inferred import Inferred, NodeView
+
+
+def body_input(holder: NodeView, index: int) -> Inferred:
+    outer = holder.inputs[index] if index < len(holder.inputs) else Inferred()
+    match holder.node.op_type:
+        case "Loop":  # what it carries may change shape from one turn to the next
+            return Inferred((ir.DataType.INT64, ir.DataType.BOOL)[index]) if index < 2 else Inferred.of_type(outer.type)
+        case "SequenceMap" if isinstance(type_ := outer.type, ir.SequenceType):
+            return Inferred.of_type(type_.elem_type)
+        case "Scan" if holder.opset >= 9 and outer.dims and (scanned := index - _state_count(holder)) >= 0:
+            axis = next(iter(holder.attribute("scan_input_axes", ())[scanned:]), 0) % len(outer.dims)
+            return Inferred(outer.dtype, outer.dims[:axis] + outer.dims[axis + 1 :])
+        case "Scan" if holder.opset >= 9:
+            return Inferred(outer.dtype, outer.dims if index < _state_count(holder) else None)
+    return Inferred()
+
+
+def holder_outputs(holder: NodeView, bodies: list[list[Inferred]]) -> list[Inferred]:
+    """`bodies` holds the outputs of each subgraph."""
+    count = len(holder.node.outputs)
+    match holder.node.op_type:
+        case "If":
+            return [_either(holder, index, *pair) for index, *pair in zip(range(count), *bodies)]
+        case "Loop":
+            carried = len(holder.inputs) - 2
+            return [
+                Inferred.of_type(known.type) if index < carried else _stacked(holder, index, known)
+                for index, known in zip(range(count), bodies[0][1:])
+            ]
+        case "Scan" if holder.opset >= 9:
+            states = [Inferred(known.dtype, known.dims) for known in holder.inputs[: _state_count(holder)]]
+            return (
+                states
+                + [_stacked(holder, index, known) for index, known in zip(range(count), bodies[0])][len(states) :]
+            )
+        case "SequenceMap":
+            elements = (known.as_proto({}) if known.dtype else None for known in map(_without_dims, bodies[0]))
+            return [Inferred(container=type_ and onnx.helper.make_sequence_type_proto(type_)) for type_ in elements]
+    return []
+
+
+def _without_dims(known: Inferred) -> Inferred:
+    return Inferred.of_type(known.type)
+
+
+def _state_count(scan: NodeView) -> int:
+    return max(0, len(scan.inputs) - scan.attribute("num_scan_inputs"))
+
+
+def _either(holder: NodeView, index: int, one: Inferred, other: Inferred) -> Inferred:
+    if one.dims is None or other.dims is None or len(one.dims) != len(other.dims):
+        return _without_dims(one if one.is_typed else other)
+    # What one branch implies about a size need not hold when the other runs, so only agreement counts.
+    dims = zip(one.dims, other.dims, holder.unknown_dims(len(one.dims), index))
+    return Inferred(one.dtype or other.dtype, tuple(ours if ours == theirs else new for ours, theirs, new in dims))
+
+
+def _stacked(holder: NodeView, index: int, row: Inferred) -> Inferred:
+    """Only the rank is kept: after no turn at all, the sizes are whatever the runtime makes up."""
+    return Inferred(row.dtype, None if row.dims is None else holder.unknown_dims(len(row.dims) + 1, index))

@@ -1,0 +1,131 @@
+"""What is known of one value, and of the inputs of one node."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from .dims import Dim, Dims, Symbols
+from .polynomial import is_small, terms
+from .values import attribute, input_at
+
+MAX_CONTENT = 64  # elements: axes, pads and scales are as small, and weights are not
+CONTENT_LIMITS: dict[ir.DataType | None, int] = {
+    ir.DataType.INT64: 2**63,
+    ir.DataType.INT32: 2**31,
+    ir.DataType.BOOL: 2,
+}
+
+
+class CannotRun(Exception):
+    """The node fails whenever it is reached, as one in a branch that is never taken may."""
+
+
+@dataclass(frozen=True, slots=True)
+class Inferred:
+    """None stands for what is unknown."""
+
+    dtype: ir.DataType | None = None
+    dims: Dims | None = None
+    content: np.ndarray | None = None  # of a short integer or bool vector, or a scalar: an object array of dims
+    container: onnx.TypeProto | None = None  # of a sequence or an optional, which has none of the above
+
+    @classmethod
+    def of_type(cls, type_: ir.TypeProtocol | None) -> Inferred:
+        if not isinstance(type_, ir.SequenceType | ir.OptionalType):
+            return cls(type_.dtype if isinstance(type_, ir.TensorType) else None)
+        ir.serde.serialize_type_into(proto := onnx.TypeProto(), type_)
+        return cls(container=proto)
+
+    @property
+    def type(self) -> ir.TypeProtocol | None:
+        if self.container is not None:
+            return ir.serde.deserialize_type_proto_for_type(self.container)
+        return None if self.dtype is None else ir.TensorType(self.dtype)
+
+    @property
+    def is_typed(self) -> bool:
+        return self.dtype is not None or self.container is not None
+
+    @property
+    def size(self) -> int | None:
+        """The number of elements, if it is fixed."""
+        return math.prod(self.dims) if self.dims is not None and all_fixed(self.dims) else None  # type: ignore[return-value]
+
+    def as_array(self) -> np.ndarray | None:
+        """The content, if it holds no symbol."""
+        if self.content is None or self.dtype is None or not all_fixed(self.content.flat):
+            return None
+        return self.content.astype(self.dtype.numpy())
+
+    def as_proto(self, names: dict[Dim, str]) -> onnx.TypeProto:
+        """The type, with each symbolic dim under its entry in `names`, which is added to."""
+        if self.dtype is None:
+            return self.container or onnx.TypeProto()
+        dims = [dim if isinstance(dim, int) else names.setdefault(dim, f"d{len(names)}") for dim in self.dims or ()]
+        return onnx.helper.make_tensor_type_proto(int(self.dtype), None if self.dims is None else dims)
+
+
+def all_fixed(dims: Any) -> bool:
+    return all(isinstance(dim, int) for dim in dims)
+
+
+def as_content(values: Any, dtype: ir.DataType | None) -> np.ndarray | None:
+    """None unless `values` is short and sure to fit `dtype`."""
+    if values is None or (limit := CONTENT_LIMITS.get(dtype)) is None:
+        return None
+    array = np.array(values.tolist() if isinstance(values, np.ndarray) else values, object)
+    if array.ndim > 1 or array.size > MAX_CONTENT or not all(map(is_small, array.flat)):
+        return None
+    return array if all(-limit <= factor < limit for dim in array.flat for factor in terms(dim).values()) else None
+
+
+def axis_of(axis: int, rank: int) -> int:
+    """Counted from the front."""
+    if not -rank <= axis < rank:
+        raise CannotRun
+    return axis % rank
+
+
+@dataclass(slots=True)
+class NodeView:
+    """A node, with what is known of its inputs."""
+
+    node: ir.Node
+    opset: int
+    inputs: list[Inferred]
+    symbols: Symbols
+
+    def attribute(self, name: str, default: Any = None) -> Any:
+        return attribute(self.node, name, default)
+
+    def numbers(self, name: str, index: int) -> list[Any] | None:
+        """A list that is an attribute in old opsets and an input in new ones. Empty if absent, None if unknown."""
+        if (value := self.attribute(name)) is not None:
+            return list(value) if isinstance(value, tuple | list) else [value]
+        if input_at(self.node, index) is None:
+            return []
+        content = self.inputs[index].content
+        return None if content is None else content.reshape(-1).tolist()
+
+    def integers(self, name: str, index: int) -> list[int] | None:
+        found = self.numbers(name, index)
+        return found if found is not None and all_fixed(found) else None
+
+    def slice_bounds(self) -> dict[int, tuple[Dim, Dim, Dim]] | None:
+        """The start, end and step of a Slice on each axis that it names."""
+        rank, axes = len(self.inputs[0].dims or ()), self.integers("axes", 3)
+        starts, ends, steps = self.numbers("starts", 1), self.numbers("ends", 2), self.numbers("steps", 4)
+        if not rank or axes is None or starts is None or ends is None or steps is None:
+            return None
+        bounds = zip(starts, ends, steps or [1] * len(starts))
+        return {axis % rank: bound for axis, bound in zip(axes or range(len(starts)), bounds)}
+
+    def unknown_dims(self, rank: int, output: int = 0) -> Dims:
+        """A symbol of its own for each dim of an output."""
+        return tuple(self.symbols.of(self.node.outputs[output], axis) for axis in range(rank))

@@ -1,0 +1,59 @@
+"""Finds attention that is spelt out in small ops, in an onnx-ir graph for `fuse` and in a proto for `inspect`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, Protocol, TypeVar
+
+_BEFORE_SOFTMAX = {"Add", "Sub", "Mul", "Div", "Where", "Cast", "Tanh", "Max", "Clip", "Reshape"}
+_AFTER_SOFTMAX = {"Cast", "Identity", "Dropout", "TrainableDropout", "Where", "Mul", "Reshape"}
+_MAX_STEPS = 8
+
+
+class _HasOpType(Protocol):
+    @property
+    def op_type(self) -> str: ...
+
+
+Node = TypeVar("Node", bound=_HasOpType)
+
+
+@dataclass(frozen=True)
+class Outline(Generic[Node]):
+    product: Node  # the MatMul of queries and keys
+    before: list[Node]  # from there to the Softmax: scales and masks
+    softmax: Node
+    after: list[Node]  # from there on: dropout, casts and guards
+    mix: Node  # the MatMul of probabilities and values
+
+
+@dataclass(frozen=True)
+class Wiring(Generic[Node]):
+    """How to get about in one kind of graph."""
+
+    inputs: Callable[[Node], Sequence[Any]]
+    producer: Callable[[Any], Node | None]
+    is_weight: Callable[[Any], bool]
+
+    def path_from(self, op_type: str, through: set[str], value: Any) -> list[Node] | None:
+        """The nodes from the nearest one of this type to `value`, if only those `through` lie between."""
+        paths = [[node]] if (node := self.producer(value)) is not None else []
+        for path in paths:
+            if path[0].op_type == op_type:
+                return path
+            if path[0].op_type in through and len(path) < _MAX_STEPS:
+                sources = map(self.producer, self.inputs(path[0])[path[0].op_type == "Where" :])
+                paths += [[source, *path] for source in sources if source is not None]
+        return None
+
+
+def find_attention(nodes: Iterable[Node], wiring: Wiring[Node]) -> Iterator[Outline[Node]]:
+    for mix in nodes:
+        if mix.op_type != "MatMul" or len(operands := wiring.inputs(mix)) != 2:
+            continue
+        after = wiring.path_from("Softmax", _AFTER_SOFTMAX, operands[0])
+        scores = wiring.inputs(after[0]) if after else ()
+        before = wiring.path_from("MatMul", _BEFORE_SOFTMAX, scores[0]) if scores else None
+        if after and before and not any(map(wiring.is_weight, wiring.inputs(before[0]))):  # else it is a classifier
+            yield Outline(before[0], before[1:], after[0], after[1:], mix)

@@ -1,0 +1,73 @@
+"""Computes nodes whose inputs are constant. ONNX Runtime does it, since NumPy rounds and overflows differently."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from ..adapters import bridge
+from ..graph.inferred import MAX_CONTENT
+from ..graph.values import is_random, subgraphs
+from ..runtime.process import RunFailure
+from ..runtime.session import Runtime
+from .base import TIME_LIMIT
+from .workspace import Workspace
+
+_MAX_NODES = 64
+
+
+def is_foldable(node: ir.Node) -> bool:
+    return not (node.domain or subgraphs(node) or is_random(node))
+
+
+def evaluate(nodes: Sequence[ir.Node], space: Workspace) -> dict[ir.Value, np.ndarray]:
+    """The outputs of sorted nodes that read only constants and each other. Raises RunFailure."""
+    copies: dict[ir.Value, ir.Value] = {}
+    graph = ir.Graph([], [], nodes=[], opset_imports={"": space.opset}, name="fold")
+    for node in nodes:
+        for value in filter(None, node.inputs):
+            if value not in copies:
+                copies[value] = ir.Value(name=f"v{len(copies)}", const_value=_known_tensor(value, space))
+                graph.register_initializer(copies[value])
+        for value in node.outputs:
+            copies[value] = ir.Value(name=value.name and f"v{len(copies)}")
+        inputs, outputs = [value and copies[value] for value in node.inputs], [copies[value] for value in node.outputs]
+        graph.append(ir.Node("", node.op_type, inputs, node.attributes, outputs=outputs))
+        graph.outputs.extend(value for value in outputs if value.name)
+    with Runtime(timeout=space.model.meta.get(TIME_LIMIT)) as runtime:
+        results = runtime.run(bridge.from_ir(ir.Model(graph, ir_version=max(4, space.model.ir_version))), {})
+    return {value: results[copy.name] for value, copy in copies.items() if copy.name in results}
+
+
+def _known_tensor(value: ir.Value, space: Workspace) -> ir.TensorProtocol | None:
+    tensor = space.shapes.tensor(value)
+    return ir.Tensor(array) if tensor is None and (array := space.shapes[value].as_array()) is not None else tensor
+
+
+def fold_small(value: ir.Value, space: Workspace) -> np.ndarray | None:
+    """What `value` holds, if a few nodes on a few numbers decide it."""
+    if (array := space.shapes[value].as_array()) is not None:
+        return array
+    nodes: dict[ir.Node, None] = {}
+
+    def gather(wanted: ir.Value, depth: int) -> bool:
+        size, node = space.shapes[wanted].size, wanted.producer()
+        if size is None or size > MAX_CONTENT or depth + len(nodes) > _MAX_NODES:
+            return False
+        if node in nodes or _known_tensor(wanted, space) is not None:
+            return True
+        if (
+            node is None
+            or not is_foldable(node)
+            or not all(gather(source, depth + 1) for source in node.inputs if source)
+        ):
+            return False
+        nodes[node] = None
+        return True
+
+    try:
+        return evaluate(list(nodes), space)[value] if gather(value, 0) else None
+    except RunFailure:
+        return None
