@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +11,7 @@ import onnx
 
 from .. import protos
 from ..errors import RefusedError
-from ..protos.roles import Role, describe_inputs, token_input
+from ..protos.roles import Input, Role, language_model_inputs, with_role
 from ..text import listing
 
 
@@ -23,78 +22,49 @@ class Cache(NamedTuple):
     tensors: list[np.ndarray]
 
 
-@dataclass(frozen=True)
-class Port:
-    name: str
-    role: Role
-    dtype: np.dtype
-    dims: tuple[int | None, ...]  # None where any size will do
-
-    @property
-    def batch_axis(self) -> int:
-        return len(self.dims) - 4 if self.role is Role.CACHE else 0  # the older cache stacks keys on values
-
-
 class Convention:
-    def __init__(self, inputs: Sequence[Port], outputs: Sequence[str], where: object) -> None:
-        self._inputs = inputs
-        tokens, masks, positions, self._past = (
-            [port for port in inputs if port.role is role]
-            for role in (Role.TOKENS, Role.MASK, Role.POSITIONS, Role.CACHE)
-        )
-        if not tokens:
-            found = listing(repr(port.name) for port in inputs) or "none"
-            raise RefusedError(f"{where} is not a language model: no input takes token ids. Its inputs: {found}.")
-        if unknown := [repr(port.name) for port in inputs if port in tokens[1:] or not _can_fill(port)]:
-            raise RefusedError(
-                f"{where} needs the input {listing(unknown)}, which is not token ids, a 2-D mask, positions, "
-                "or a cache with a declared head count and width."
-            )
-        self.tokens = tokens[0]
-        self.has_training_switch = any(port.role is Role.OTHER and "train" in port.name for port in inputs)
-        present = {_cache_slot(name): name for name in outputs if re.search("present|past|cache", name)}
-        self._present = [present[slot] for port in self._past if (slot := _cache_slot(port.name)) in present]
-        others = (name for name in outputs if name not in present.values())
-        self.results = sorted(others, key=lambda name: "logits" not in name.lower())
-        self.batch = max((port.dims[port.batch_axis] or 0 for port in inputs if len(port.dims) > 1), default=0) or None
-        self.batch = 1 if len(self.tokens.dims) == 1 else self.batch
-        self.slots = self._past[0].dims[-2] if self._past else 0  # the cache's fixed size, or None if it grows
-        self.length = next((port.dims[-1] for port in (*tokens, *positions) if port.dims[-1]), None)
-        if not self.length and masks and (total := masks[0].dims[-1]):
-            self.length = total - (self.slots or 0)
-        if self.slots and not (masks and positions):
+    def __init__(self, inputs: Sequence[Input], outputs: Sequence[str], where: object) -> None:
+        _check_fillable(inputs, where)
+        self._inputs, self._past = inputs, with_role(inputs, Role.CACHE)
+        self._masks, self._positions = with_role(inputs, Role.MASK), with_role(inputs, Role.POSITIONS)
+        [self.tokens] = with_role(inputs, Role.TOKENS)
+        self.has_training_switch = any("train" in switch.name for switch in with_role(inputs, Role.OTHER))
+        self._present, self.results = _present_and_results(self._past, outputs)
+        self.slots = self._past[0].sizes[-2] if self._past else 0  # the cache's fixed size, or None if it grows
+        if self.slots and not (self._masks and self._positions):
             raise RefusedError(f"{where} has a cache of fixed size, but no mask and positions to hide its empty part.")
-        grows = self.slots is None and not (masks and masks[0].dims[-1])
-        self.caches = len(self._present) == len(self._past) and (
-            (grows and self.length in (None, 1)) or (bool(self.slots) and self.length == 1)
-        )
+        self._mask_length = self._masks[0].sizes[-1] if self._masks else None
+        self.batch, self.length = self._fixed_batch(), self._fixed_length()
 
     @classmethod
     def of_onnx(cls, model: onnx.ModelProto, where: object) -> Convention:
-        inputs = describe_inputs(model)
-        # Where the context is longer than the vocabulary, only the logits tell which table is the tokens'.
-        widths = {shape[-1] for info in model.graph.output if (shape := protos.dims(info.type))}
-        scored = [
-            each
-            for each in inputs
-            if each.role is Role.TOKENS and each.limit in widths and len(each.dims or [0, 0]) > 1
-        ]
-        named = any(each.name == "input_ids" for each in inputs)
-        text = scored[0] if len(scored) == 1 and not named else token_input(inputs)
-        ports = []
-        for each in inputs:
-            role = each.role
-            if role is Role.TOKENS and text and each is not text and "type" not in each.name:
-                role = Role.POSITIONS  # it indexes the other table
-            if (element := each.type.tensor_type.elem_type) not in protos.BIT_WIDTHS:
-                raise RefusedError(f"{where} is not a language model: its input {each.name!r} is not a tensor.")
-            dims = [None, None] if each.dims is None else [dim if isinstance(dim, int) else None for dim in each.dims]
-            ports.append(Port(each.name, role, onnx.helper.tensor_dtype_to_np_dtype(element), tuple(dims)))
-        return cls(ports, [info.name for info in model.graph.output], where)
+        inputs = language_model_inputs(model)
+        for input_ in inputs:
+            if input_.type.tensor_type.elem_type not in protos.BIT_WIDTHS:
+                raise RefusedError(f"{where} is not a language model: its input {input_.name!r} is not a tensor.")
+        return cls(inputs, [info.name for info in model.graph.output], where)
+
+    def _fixed_batch(self) -> int | None:
+        if len(self.tokens.sizes) == 1:
+            return 1
+        return max(input_.sizes[input_.batch_axis] or 0 for input_ in self._inputs if len(input_.sizes) > 1) or None
+
+    def _fixed_length(self) -> int | None:
+        from_mask = self._mask_length - (self.slots or 0) if self._mask_length else None
+        return next((ids.sizes[-1] for ids in (self.tokens, *self._positions) if ids.sizes[-1]), from_mask)
+
+    @property
+    def caches(self) -> bool:
+        """Whether the cache that one run gives can be fed to the next."""
+        if len(self._present) != len(self._past):
+            return False
+        if self.slots is None:
+            return not self._mask_length and self.length in (None, 1)
+        return self.slots > 0 and self.length == 1
 
     @property
     def cache_heads(self) -> int:
-        return self._past[0].dims[-3] or 1
+        return self._past[0].sizes[-3] or 1
 
     @property
     def capacity(self) -> int | None:
@@ -113,21 +83,13 @@ class Convention:
             Role.MASK: np.pad(np.ones(seen + count), (empty, padding))[None],
         }
         feed = {}
-        for port in self._inputs:
-            if port.role in values:
-                value = values[port.role]
-                batch = (port.dims[0] or self.batch or rows) if len(port.dims) > 1 else 1
-                value = np.resize(value, (batch, value.shape[1]))  # repeats the rows, to fill a fixed batch
-                value = value.reshape(*([batch] + [1] * (len(port.dims) - 2))[: len(port.dims) - 1], -1)
-                feed[port.name] = value.astype(port.dtype)
-            elif port.role is Role.OTHER:
-                feed[port.name] = np.full([1] * len(port.dims), "cache" in port.name and seen > 0)
-        for index, port in enumerate(self._past):
-            shape = [dim or 0 for dim in port.dims]
-            shape[port.batch_axis] = self.batch or rows
-            past = cache.tensors[index] if cache else np.zeros(shape, port.dtype)
-            copies = shape[port.batch_axis] // past.shape[port.batch_axis]
-            feed[port.name] = past if copies == 1 else past.repeat(copies, port.batch_axis)
+        for input_ in self._inputs:
+            if input_.role in values:
+                feed[input_.name] = _shaped(values[input_.role], input_, self.batch or rows)
+            elif input_.role is Role.OTHER:
+                feed[input_.name] = np.full([1] * len(input_.sizes), "cache" in input_.name and seen > 0)
+        for index, past in enumerate(self._past):
+            feed[past.name] = _cache_rows(cache.tensors[index] if cache else None, past, self.batch or rows)
         return feed
 
     def cache(self, outputs: Mapping[str, np.ndarray], length: int) -> Cache:
@@ -135,13 +97,50 @@ class Convention:
         return Cache(length, [outputs[name][..., kept, :] for name in self._present])
 
 
-def _can_fill(port: Port) -> bool:
-    rank = len(port.dims)
-    if port.role is Role.CACHE:
-        return rank in (4, 5) and all((port.dims[-3], port.dims[-1], *port.dims[:-4]))
-    if port.role is Role.OTHER:
-        return port.dtype == bool and rank <= 1 and bool(re.search("cache|train", port.name))
-    return rank in ((1, 2, 3) if port.role is Role.TOKENS else (1, 2))
+def _shaped(value: np.ndarray, input_: Input, rows: int) -> np.ndarray:
+    """[1 or more rows, length] in the input's rank and type. Rows are repeated to fill a fixed batch."""
+    rank = len(input_.sizes)
+    batch = (input_.sizes[0] or rows) if rank > 1 else 1
+    value = np.resize(value, (batch, value.shape[1]))
+    return value.reshape(*[batch, 1][: rank - 1], -1).astype(input_.dtype)
+
+
+def _cache_rows(tensor: np.ndarray | None, past: Input, rows: int) -> np.ndarray:
+    """A cache tensor, repeated to fill the batch, or else an empty one."""
+    if tensor is None:
+        return np.zeros(
+            [rows if axis == past.batch_axis else size or 0 for axis, size in enumerate(past.sizes)], past.dtype
+        )
+    copies = rows // tensor.shape[past.batch_axis]
+    return tensor if copies == 1 else tensor.repeat(copies, past.batch_axis)
+
+
+def _check_fillable(inputs: Sequence[Input], where: object) -> None:
+    if not (tokens := with_role(inputs, Role.TOKENS)):
+        found = listing(repr(input_.name) for input_ in inputs) or "none"
+        raise RefusedError(f"{where} is not a language model: no input takes token ids. Its inputs: {found}.")
+    if unknown := [repr(input_.name) for input_ in inputs if input_ in tokens[1:] or not _can_fill(input_)]:
+        raise RefusedError(
+            f"{where} needs the input {listing(unknown)}, which is not token ids, a 2-D mask, positions, "
+            "or a cache with a declared head count and width."
+        )
+
+
+def _can_fill(input_: Input) -> bool:
+    sizes, rank = input_.sizes, len(input_.sizes)
+    if input_.role is Role.CACHE:
+        return rank in (4, 5) and all((sizes[-3], sizes[-1], *sizes[:-4]))
+    if input_.role is Role.OTHER:
+        return input_.dtype == bool and rank <= 1 and bool(re.search("cache|train", input_.name))
+    return rank in ((1, 2, 3) if input_.role is Role.TOKENS else (1, 2))
+
+
+def _present_and_results(past: Sequence[Input], outputs: Sequence[str]) -> tuple[list[str], list[str]]:
+    """The outputs that continue the cache, in the order of `past`, and all others, logits first."""
+    by_slot = {_cache_slot(name): name for name in outputs if re.search("present|past|cache", name)}
+    present = [by_slot[slot] for input_ in past if (slot := _cache_slot(input_.name)) in by_slot]
+    others = (name for name in outputs if name not in by_slot.values())
+    return present, sorted(others, key=lambda name: "logits" not in name.lower())
 
 
 def _cache_slot(name: str) -> tuple[str, ...]:

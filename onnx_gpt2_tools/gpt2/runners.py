@@ -11,13 +11,13 @@ import numpy as np
 
 from .. import protos
 from ..errors import InputError, RefusedError
-from ..protos.roles import Role
+from ..protos.roles import input_by_name
 from ..runtime.process import import_here
 from ..runtime.session import serialise, time_limit
 from ..storage.reading import open_file
 from ..storage.snapshot import Snapshot
 from ..weights.files import optional
-from .convention import Convention, Port
+from .convention import Convention
 
 Arrays = dict[str, np.ndarray]
 Run = Callable[[Arrays], Arrays]
@@ -67,8 +67,8 @@ def in_litert(path: Path) -> tuple[Run, Convention]:
         interpreter.allocate_tensors()
     except (ValueError, RuntimeError) as error:
         raise InputError(f"LiteRT cannot load {path}, which may be truncated or damaged: {error}") from error
-    inputs = {each["name"]: each for each in interpreter.get_input_details()}
-    outputs = {each["name"]: each["index"] for each in interpreter.get_output_details()}
+    inputs = {details["name"]: details for details in interpreter.get_input_details()}
+    outputs = {details["name"]: details["index"] for details in interpreter.get_output_details()}
 
     def run(feed: Arrays) -> Arrays:
         try:
@@ -85,13 +85,9 @@ def in_litert(path: Path) -> tuple[Run, Convention]:
             raise RefusedError(f"LiteRT cannot run {path}: {error}") from error
         return {name: interpreter.get_tensor(index) for name, index in outputs.items()}
 
-    shapes = {name: tuple(each["shape"]) for name, each in inputs.items()}
-    ports = [_port(name, np.dtype(each["dtype"]), each["shape_signature"]) for name, each in inputs.items()]
-    return run, Convention(ports, [*outputs], path)
-
-
-def _port(name: str, dtype: np.dtype, signature: np.ndarray) -> Port:
-    by_name = {"mask": Role.MASK, "pos": Role.POSITIONS, "past": Role.CACHE}
-    otherwise = Role.TOKENS if dtype.kind == "i" else Role.OTHER
-    role = next((role for word, role in by_name.items() if word in name.lower()), otherwise)
-    return Port(name, role, dtype, tuple(None if size < 0 else int(size) for size in signature))
+    shapes = {name: tuple(details["shape"]) for name, details in inputs.items()}
+    described = []
+    for name, details in inputs.items():
+        sizes = [None if size < 0 else int(size) for size in details["shape_signature"]]
+        described.append(input_by_name(name, np.dtype(details["dtype"]), sizes))
+    return run, Convention(described, [*outputs], path)

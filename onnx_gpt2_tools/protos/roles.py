@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from enum import Enum, auto
+from functools import cached_property
 
 import numpy as np
 import onnx
@@ -20,6 +22,7 @@ _CARRIERS = dict.fromkeys(_FIRST_INPUT.split(), slice(0, 1)) | {"Where": slice(1
 _CARRIERS |= dict.fromkeys(["Concat", "Add", "Sub", "Min", "Max"], slice(None))
 _APPENDED_TO = {"Concat": slice(0, 1), "Attention": slice(4, 6)}
 _CACHE_VIEWS = ("Gather", "Split", "Squeeze", "Transpose", "Cast", "Identity")
+_MASK_NAMES = ("attention_mask", "input_mask", "attn_mask", "mask", "padding_mask", "att_mask")
 Dims = list[int | str | None]
 
 
@@ -49,8 +52,17 @@ class Input:
     limit: int | None  # values must stay below it
 
     @property
-    def dims(self) -> list[int | str | None] | None:
+    def dims(self) -> Dims | None:
         return protos.dims(self.type)
+
+    @cached_property
+    def sizes(self) -> tuple[int | None, ...]:
+        """None where any size will do."""
+        return tuple(dim if isinstance(dim, int) else None for dim in _assumed_dims(self.type))
+
+    @cached_property
+    def dtype(self) -> np.dtype:
+        return onnx.helper.tensor_dtype_to_np_dtype(self.type.tensor_type.elem_type)
 
     @property
     def past_axis(self) -> int:
@@ -61,7 +73,7 @@ class Input:
 
     @property
     def batch_axis(self) -> int:
-        stacked_keys_and_values = self.role is Role.CACHE and len(self.dims or []) == 5
+        stacked_keys_and_values = self.role is Role.CACHE and len(self.sizes) == 5
         return 1 if stacked_keys_and_values else 0
 
 
@@ -81,14 +93,14 @@ def lookups(model: onnx.ModelProto) -> list[Lookup]:
     uses = []
     for node in protos.nodes(model):
         if node.op_type in ("Gather", "GatherBlockQuantized") and len(node.input) > 1:
-            axis = next((each.i for each in node.attribute if each.name in ("axis", "gather_axis")), 0)
+            axis = next((attribute.i for attribute in node.attribute if attribute.name in ("axis", "gather_axis")), 0)
             uses.append((node.input[0], axis, node.input[1]))
         elif node.op_type == "GatherND" and len(node.input) > 1 and node.input[0] in constants:
             uses.append((node.input[0], 0, node.input[1]))
         elif node.op_type == "EmbedLayerNormalization" and len(node.input) > 4:
             uses += [(node.input[2], 0, node.input[0]), (node.input[4], 0, node.input[1])]
     uses = [use for use in uses if use[0] and use[2] not in constants]
-    shapes: dict[str, list[int | str | None] | None] = {name: [*tensor.dims] for name, tensor in constants.items()}
+    shapes: dict[str, Dims | None] = {name: [*tensor.dims] for name, tensor in constants.items()}
     if any(table not in shapes for table, _, _ in uses):
         for graph in protos.graphs(infer(model)):
             shapes = {name: protos.dims(type_) for name, type_ in declared_types(graph).items()} | shapes
@@ -99,8 +111,8 @@ def lookups(model: onnx.ModelProto) -> list[Lookup]:
             node = makers.get(name := pending.pop())
             if node is None or node.op_type not in _CARRIERS:
                 continue
-            scalars = [constants[each] for each in node.input if node.op_type == "Add" and each in constants]
-            added = sum(int(numpy_helper.to_array(each).item()) for each in scalars if _is_one_integer(each))
+            scalars = [constants[operand] for operand in node.input if node.op_type == "Add" and operand in constants]
+            added = sum(int(numpy_helper.to_array(scalar).item()) for scalar in scalars if _is_one_integer(scalar))
             for source in node.input[_CARRIERS[node.op_type]]:
                 if source not in offsets:
                     offsets[source] = offsets[name] + added
@@ -124,13 +136,13 @@ def describe_inputs(model: onnx.ModelProto) -> list[Input]:
         for name, offset in lookup.sources.items():
             limits[name] = max(1, min(limits.get(name, lookup.rows), lookup.rows - offset))
     infos = protos.required_inputs(model)
-    token_dims = [dims for info in infos if info.name in limits and len(dims := _dims_or_text(info.type)) >= 2]
+    token_dims = [dims for info in infos if info.name in limits and len(dims := _assumed_dims(info.type)) >= 2]
     extended = _extended(model) if any(len(protos.dims(info.type) or []) >= 3 for info in infos) else set()
     roles = (_role(info, info.name in limits, info.name in extended, token_dims) for info in infos)
     return [Input(info.name, info.type, role, limits.get(info.name)) for info, role in zip(infos, roles)]
 
 
-def _dims_or_text(type_: onnx.TypeProto) -> Dims:
+def _assumed_dims(type_: onnx.TypeProto) -> Dims:
     """Ids that declare no shape are taken to be [batch, sequence]."""
     dims = protos.dims(type_)
     return [None, None] if dims is None else dims
@@ -144,12 +156,12 @@ def _extended(model: onnx.ModelProto) -> set[str]:
     while pending:
         found.add(name := pending.pop())
         if (node := makers.get(name)) is not None and node.op_type in _CACHE_VIEWS:
-            pending += [each for each in node.input[:1] if each not in found]
+            pending += [viewed for viewed in node.input[:1] if viewed not in found]
     return found
 
 
 def _role(info: onnx.ValueInfoProto, is_index: bool, is_extended: bool, token_dims: list[Dims]) -> Role:
-    name, dims = str(info.name).lower(), _dims_or_text(info.type)
+    name, dims = str(info.name).lower(), _assumed_dims(info.type)
     rank = len(dims)
     dtype = protos.dtype_name(info.type.tensor_type.elem_type)
     if "mask" in name and rank >= 2 and not is_index:
@@ -162,14 +174,45 @@ def _role(info: onnx.ValueInfoProto, is_index: bool, is_extended: bool, token_di
         return Role.CACHE
     # Exporters' default names say nothing, but what is shaped like the token ids and indexes no table is likely a mask.
     whole = "int" in dtype or dtype == "bool"
-    alike = any(len(each) == rank and (whole or each[0] == dims[0]) for each in token_dims)
+    alike = any(len(other) == rank and (whole or other[0] == dims[0]) for other in token_dims)
     return Role.MASK if rank >= 2 and alike else Role.OTHER
 
 
 def token_input(inputs: list[Input]) -> Input | None:
     """The input that carries the text: the ids of the largest table, or else ready-made embeddings."""
-    tokens = [each for each in inputs if each.role is Role.TOKENS and len(_dims_or_text(each.type)) >= 2]
-    named = [
-        each for each in inputs if each.name in ("input_ids", "inputs_embeds") and len(_dims_or_text(each.type)) >= 2
-    ]
-    return next(iter(named), None) or max(tokens, key=lambda each: each.limit or 0, default=None)
+    sequences = [input_ for input_ in inputs if len(input_.sizes) >= 2]
+    named = next((input_ for input_ in sequences if input_.name in ("input_ids", "inputs_embeds")), None)
+    return named or max(with_role(sequences, Role.TOKENS), key=lambda ids: ids.limit or 0, default=None)
+
+
+def with_role(inputs: Iterable[Input], role: Role) -> list[Input]:
+    return [input_ for input_ in inputs if input_.role is role]
+
+
+def find_mask(inputs: list[Input]) -> Input | None:
+    """The input that is named as an attention mask. One that only has a mask's shape does not count."""
+    by_name = {str(input_.name).lower().removesuffix(":0"): input_ for input_ in inputs}
+    others = [input_ for name, input_ in by_name.items() if "mask" in name and input_.role is Role.MASK]
+    return next((by_name[name] for name in _MASK_NAMES if name in by_name), others[0] if len(others) == 1 else None)
+
+
+def language_model_inputs(model: onnx.ModelProto) -> list[Input]:
+    """As `describe_inputs`, but ids that index another table than the text's are positions, or else token types."""
+    inputs = describe_inputs(model)
+    indices = with_role(inputs, Role.TOKENS)
+    # Where the context is longer than the vocabulary, only the logits tell which table is the tokens'.
+    widths = {shape[-1] for info in model.graph.output if (shape := protos.dims(info.type))}
+    scored = [ids for ids in indices if ids.limit in widths and len(ids.sizes) != 1]
+    named = any(input_.name == "input_ids" for input_ in inputs)
+    text = scored[0] if len(scored) == 1 and not named else token_input(inputs)
+    positions = [ids for ids in indices if text and ids is not text and "type" not in ids.name]
+    return [replace(input_, role=Role.POSITIONS) if input_ in positions else input_ for input_ in inputs]
+
+
+def input_by_name(name: str, dtype: np.dtype, sizes: list[int | None]) -> Input:
+    """An input of a language model whose graph is not ONNX, so that only its name and type tell its role."""
+    words = {"mask": Role.MASK, "pos": Role.POSITIONS, "past": Role.CACHE}
+    otherwise = Role.TOKENS if dtype.kind == "i" else Role.OTHER
+    role = next((role for word, role in words.items() if word in name.lower()), otherwise)
+    element = onnx.TensorProto.STRING if dtype.kind == "S" else onnx.helper.np_dtype_to_tensor_dtype(dtype)
+    return Input(name, onnx.helper.make_tensor_type_proto(element, sizes), role, None)
