@@ -9,18 +9,19 @@ import numpy as np
 import onnx_ir as ir
 
 from ..adapters import bridge
+from ..promise import Values
 from . import int8
 from .convention import Cache
 from .engines import Engine, Tokens
 from .formats.onnx_writing import FLOAT, INT, Graph
 from .model import GPT2
 from .network import HIDDEN
-from .runners import Arrays, in_onnx_runtime
+from .runners import in_onnx_runtime
 
 _ROWS_AT_ONCE = 32  # a larger copy would need fresh pages, which cost more than the product
 
 
-class _Selective(Graph):
+class _ChosenRowsGraph(Graph):
     """Takes any additive `mask`, and gives logits for the tokens in `rows` alone."""
 
     def __init__(self, model: GPT2) -> None:
@@ -34,7 +35,7 @@ class _Selective(Graph):
         return super().head(self.op("Gather", x, self._rows, axis=1))
 
 
-class _Rough(_Selective):
+class _Int8HeadGraph(_ChosenRowsGraph):
     """Gives rough logits from an int8 head, the most that each can be off, and the hidden state to settle them."""
 
     def head(self, x: ir.Value) -> ir.Value:
@@ -57,7 +58,7 @@ class _Rough(_Selective):
 
 
 class Compiled(Engine):
-    _graph: type[_Selective] = _Selective
+    _graph: type[_ChosenRowsGraph] = _ChosenRowsGraph
 
     def __init__(self, model: GPT2) -> None:
         config = model.config
@@ -73,7 +74,7 @@ class Compiled(Engine):
         outputs = self._run(feed)
         return self._logits(outputs), Cache(visible.shape[1], [outputs[f"present.{slot}"] for slot in self._slots])
 
-    def _logits(self, outputs: Arrays) -> np.ndarray:
+    def _logits(self, outputs: Values) -> np.ndarray:
         return outputs["logits"]
 
     def next_logits(self, tokens: Tokens, cache: Cache | None) -> tuple[np.ndarray, Cache]:
@@ -104,13 +105,13 @@ class CompiledForGreedy(Compiled):
     as fast, and shows which few of its rows are worth reading in float.
     """
 
-    _graph = _Rough
+    _graph = _Int8HeadGraph
 
     def __init__(self, model: GPT2) -> None:
         super().__init__(model)
         self._head = model.array(model.head)
 
-    def _logits(self, outputs: Arrays) -> np.ndarray:
+    def _logits(self, outputs: Values) -> np.ndarray:
         [rough], [error], [hidden] = outputs["logits"], outputs["error"], outputs["hidden"]
         error = error + 1e-5 * np.abs(rough)  # float32's own rounding
         candidates = np.flatnonzero(~(rough + error < (rough - error).max()))  # NaN rules nothing out

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -15,10 +15,9 @@ from ..storage.reading import PathLike
 from ..text import listing, suggestion
 from . import checks, placing
 from . import tokenizer as tokenizers
-from .formats import disco, hf, onnx_writing, openai, sources, tfjs, tflite_writing
+from .formats import onnx_writing, sources
+from .formats.registry import FORMATS, Format, Options
 from .model import GPT2, Config
-
-FORMATS = ("onnx", "hf", "openai", "tfjs", "disco", "tflite")
 
 
 @dataclass
@@ -43,48 +42,44 @@ def convert(
     notify: Callable[[str], None] = lambda _: None,
 ) -> Conversion:
     """`cache` and `opset` are for ONNX, `length` and `int8` for TFLite. `notify` hears of each stage."""
-    _check_options(to, cache, opset, length, int8)
-    if to not in placing.FOLDERS and str(output).endswith(("/", os.sep)):
+    given = {"--opset": opset is not None, "--no-cache": not cache, "--length": length is not None, "--int8": int8}
+    format_ = _chosen_format(to, given)
+    if opset is not None:
+        onnx_writing.check(opset)
+    if not format_.folder and str(output).endswith(("/", os.sep)):
         raise InputError(f"Cannot write {output}: --to {to} writes a file, so name one.")
-    opset, length = opset or onnx_writing.OPSET, length or 0
-    target = Path(output).resolve() if to in placing.FOLDERS else Path(output)
-    placing.check_target(target, to, [])
+    options = Options(cache, opset or onnx_writing.OPSET, length or 0, int8)
+    target = Path(output).resolve() if format_.folder else Path(output)
+    placing.check_target(target, format_.folder, [])
     model, inputs = _read(source, tokenizer, notify)
-    placing.check_target(target, to, inputs)
-    result = Conversion(model.config, Path(output), notes=list(model.notes))
-    _check_expressible(model, to, length, int8, result.notes)
+    placing.check_target(target, format_.folder, inputs)
+    format_.check(model, options)
+    result = Conversion(model.config, Path(output), notes=[*model.notes, *_losses(model, format_)])
     notify(f"Writing {output}")
     with atomic.staged(target) as folder:
         folder.mkdir()
-        draft = folder if to in placing.FOLDERS else folder / target.name
-        match to:
-            case "onnx":
-                onnx_writing.write(model, draft, cache, opset)
-            case "tflite":
-                tflite_writing.write(model, draft, length, int8)
-            case _:
-                {"hf": hf, "openai": openai, "tfjs": tfjs, "disco": disco}[to].write(model, draft)
-        _write_tokenizer(model, to, folder, result.notes)
+        draft = folder if format_.folder else folder / target.name
+        format_.write(model, draft, options)
+        _write_tokenizer(model, format_, folder, result.notes)
         notify("Checking the result")
-        _check_result(model, to, draft, length, int8, result)
-        if to in placing.FOLDERS:
+        _check_result(model, format_, draft, options, result)
+        if format_.folder:
             placing.place_folder(draft, target)
         else:
             placing.place_file(draft, target, inputs)
     return result
 
 
-def _check_options(to: str, cache: bool, opset: int | None, length: int | None, int8: bool) -> None:
+def _chosen_format(to: str, given: dict[str, bool]) -> Format:
+    """The format of this name, if the flags that were given are its own."""
     if to not in FORMATS:
         raise InputError(f"There is no format {to!r}.{suggestion(to, FORMATS)} Choose from {listing(FORMATS, 9)}.")
-    if to != "onnx" and (not cache or opset is not None):
-        raise InputError("--opset and --no-cache go with --to onnx.")
-    if to != "tflite" and (int8 or length is not None):
-        raise InputError("--length and --int8 go with --to tflite.")
-    if to == "tflite" and length is None:
+    for name, other in FORMATS.items():
+        if name != to and any(given[flag] for flag in other.flags):
+            raise InputError(f"{' and '.join(other.flags)} go with --to {name}.")
+    if "--length" in FORMATS[to].flags and not given["--length"]:
         raise InputError("A TFLite model reads a fixed number of tokens. Choose it with --length, such as --length 64.")
-    if opset is not None:
-        onnx_writing.check(opset)
+    return FORMATS[to]
 
 
 def _read(source: PathLike | GPT2, tokenizer: PathLike | None, notify: Callable[[str], None]) -> tuple[GPT2, set[Path]]:
@@ -95,61 +90,52 @@ def _read(source: PathLike | GPT2, tokenizer: PathLike | None, notify: Callable[
         notify(f"Reading {source}")
         found = sources.recognise(source)
         model = found.read() if tokenizer is None else found.weights()
-        inputs = {*placing.source_files(found.format, Path(found.place)), *model.paths}
-        notify(f"Found GPT-2 in {found.format} form: {model.config}")
+        inputs = {*placing.source_files(found.format.folder, Path(found.place)), *model.paths}
+        notify(f"Found GPT-2 in {found.format.name} form: {model.config}")
     if tokenizer is not None:
         model = replace(model, tokenizer=tokenizers.named(tokenizer))
         tokenizers.check_fit(model.tokenizer, model.config.vocabulary)
     return model, inputs
 
 
-def _check_expressible(model: GPT2, to: str, length: int, int8: bool, notes: list[str]) -> None:
-    if to in ("openai", "disco"):
-        (openai if to == "openai" else disco).check(model)
-    elif to == "tflite":
-        tflite_writing.check(model, length, int8)
-    others = {tensor.dtype for tensor in model.weights.values()} - {ir.DataType.FLOAT}
-    if to != "hf" and ir.DataType.DOUBLE in others:
-        raise RefusedError(f"The weights are float64, and {to} is written as float32, which would round them.")
-    usual_stop = tokenizers.end_of_text(model.tokenizer) if model.tokenizer else None
-    own_stops = [each for each in model.stop_tokens if each != usual_stop and each < model.config.vocabulary]
-    if to != "hf" and model.tokenizer and own_stops:
-        notes.append(f"{to} has no place for eos_token_id {listing(own_stops)}, which is not the tokenizer's.")
-    if to != "hf" and others:
-        notes.append(f"The {listing(sorted(each.name.lower() for each in others))} weights became float32, exactly.")
-
-
-def _write_tokenizer(model: GPT2, to: str, folder: Path, notes: list[str]) -> None:
-    if to not in placing.FOLDERS:
-        if model.tokenizer:
-            notes.append("A single file has no place for the tokenizer. Keep it beside the file, or use --tokenizer.")
+def _losses(model: GPT2, format_: Format) -> Iterator[str]:
+    """Notes on what the format does not keep. A loss that would change the weights' values is refused."""
+    if format_.lossless:
         return
-    files = tokenizers.for_openai(model.tokenizer, model.config.vocabulary) if to == "openai" else model.tokenizer
-    if not model.tokenizer:
+    others = {tensor.dtype for tensor in model.weights.values()} - {ir.DataType.FLOAT}
+    if ir.DataType.DOUBLE in others:
+        raise RefusedError(
+            f"The weights are float64, and {format_.name} is written as float32, which would round them."
+        )
+    if model.tokenizer:
+        usual = tokenizers.end_of_text(model.tokenizer)
+        if own := [stop for stop in model.stop_tokens if stop != usual and stop < model.config.vocabulary]:
+            yield f"{format_.name} has no place for eos_token_id {listing(own)}, which is not the tokenizer's."
+    if others:
+        yield f"The {listing(sorted(dtype.name.lower() for dtype in others))} weights became float32, exactly."
+
+
+def _write_tokenizer(model: GPT2, format_: Format, folder: Path, notes: list[str]) -> None:
+    if format_.folder and model.tokenizer:
+        for name, content in format_.folder.tokenizer(model, notes).items():
+            atomic.write_durably(folder / name, content)
+    elif format_.folder:
         notes.append(
             f"The source has no tokenizer, so none was written. GPT-2's is --tokenizer {tokenizers.GPT2_ON_HUB}."
         )
-    elif not files:
-        notes.append(
-            "The tokenizer was not written: encoder.json and vocab.bpe hold only a byte-level BPE like GPT-2's."
-        )
-    elif to == "openai" and (unused := tokenizers.added_past(model.tokenizer, model.config.vocabulary)):
-        notes.append(f"encoder.json leaves out {listing(map(repr, unused))}, for which the model has no embedding.")
-    for name, content in files.items():
-        with atomic.durable(folder / name) as file:
-            file.write(content)
+    elif model.tokenizer:
+        notes.append("A single file has no place for the tokenizer. Keep it beside the file, or use --tokenizer.")
 
 
-def _check_result(model: GPT2, to: str, draft: Path, length: int, int8: bool, result: Conversion) -> None:
-    if int8:
+def _check_result(model: GPT2, format_: Format, draft: Path, options: Options, result: Conversion) -> None:
+    if options.int8:
         result.checks.append(checks.int8_weights(model, draft))
-        result.int8_agreement, finding = checks.int8_agreement(model, draft, length)
+        result.int8_agreement, finding = checks.int8_agreement(model, draft, options.length)
         result.checks.append(finding)
         return
-    run = [checks.onnx_logits(model, draft)] if to == "onnx" else []
-    run += [checks.tflite_logits(model, draft, length)] if to == "tflite" else []
+    run = [format_.check_logits(model, draft, options)] if format_.check_logits else []
     try:
-        written = sources.Source(to, draft).weights()
+        written = format_.read(draft)
     except (InputError, RefusedError) as error:
         raise MismatchError(f"The result cannot be read back, so nothing was written: {error}") from error
-    result.checks += [checks.same_model(model, written, widened=to != "hf"), *run]
+    result.checks += [checks.same_model(model, written, widened=not format_.lossless), *run]

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
 
 from ..errors import RefusedError
+from ..promise import Values
 from .convention import Cache, Convention
 from .model import GPT2
 from .reference import Reference
-from .runners import Run
 
 Tokens = Sequence[int]
+Run = Callable[[Values], Values]
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class Engine(ABC):
 
 def _padded(sequences: Sequence[Tokens]) -> np.ndarray:
     longest = max(1, *map(len, sequences))
-    return np.array([[*each, *[0] * (longest - len(each))] for each in sequences], np.int64)
+    return np.array([[*tokens, *[0] * (longest - len(tokens))] for tokens in sequences], np.int64)
 
 
 def _end_to_end(parts: Sequence[np.ndarray]) -> tuple[np.ndarray, list[np.ndarray]]:
@@ -50,7 +51,7 @@ def _end_to_end(parts: Sequence[np.ndarray]) -> tuple[np.ndarray, list[np.ndarra
     return np.concatenate(parts), [np.r_[0, start:end] for start, end in pairwise(ends)]
 
 
-class InNumPy(Engine):
+class NumPyEngine(Engine):
     def __init__(self, model: GPT2) -> None:
         self._reference = Reference(model, keep=True)
 
@@ -64,12 +65,12 @@ class InNumPy(Engine):
         inputs = [ending[:-1] for ending in endings]
         after = before[[0] * len(inputs)]
         if any(inputs):
-            after, _ = self._reference.hidden(_padded(inputs), [each.repeat(len(inputs), axis=1) for each in past])
-        hidden, rows = _end_to_end([before[0, -1:], *(row[: len(each)] for row, each in zip(after, inputs))])
+            after, _ = self._reference.hidden(_padded(inputs), [layer.repeat(len(inputs), axis=1) for layer in past])
+        hidden, rows = _end_to_end([before[0, -1:], *(row[: len(fed)] for row, fed in zip(after, inputs))])
         return self._reference.head(hidden), rows
 
 
-class AsItIs(Engine):
+class FileEngine(Engine):
     """An ONNX or TFLite file, called as its convention allows."""
 
     def __init__(self, run: Run, convention: Convention, output: str, limits: Limits, where: object) -> None:
@@ -112,6 +113,6 @@ class AsItIs(Engine):
                 continue
             logits, _ = self._forward(_padded(inputs), cache)
             first = logits[0, len(lead) - 1] if lead else first
-            parts += [row[len(lead) : len(each)] for row, each in zip(logits, inputs)]
+            parts += [row[len(lead) : len(fed)] for row, fed in zip(logits, inputs)]
         assert first is not None
         return _end_to_end([first[None], *parts])

@@ -92,8 +92,8 @@ class GPT2:
     def stop_tokens(self) -> list[int]:
         return declared_stops(self.hf_generation, self.hf_config)
 
-    def departures(self) -> list[str]:
-        """How this model differs from OpenAI's design, which is all that some formats can express."""
+    def require_original_design(self, target: str) -> None:
+        """Refuse whatever differs from OpenAI's design, which is all that some formats can express."""
         config = self.config
         found = {
             "an untied head": self.head != TOKENS,
@@ -102,7 +102,8 @@ class GPT2:
             "another attention scale": not config.scale_by_width or config.scale_by_layer,
             f"an MLP of width {config.inner}, not {4 * config.width}": config.inner != 4 * config.width,
         }
-        return [what for what, differs in found.items() if differs]
+        if departures := [what for what, differs in found.items() if differs]:
+            raise RefusedError(f"{target} cannot express {listing(departures)}. Use hf, onnx or tfjs.")
 
 
 def declared_stops(*settings: Mapping[str, Any]) -> list[int]:

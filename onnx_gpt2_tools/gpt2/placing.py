@@ -10,45 +10,33 @@ from pathlib import Path
 from ..errors import InputError
 from ..storage import atomic, reading
 from ..text import listing
-from . import tokenizer
-from .formats import hf, openai, tfjs
-
-_TOKENIZER_FILES = "|".join(map(re.escape, tokenizer.NAMES))
-FOLDERS = {  # the files that mark each kind of folder, and all that it may hold
-    "hf": ({hf.CONFIG, hf.WEIGHTS}, rf"config\.json|generation_config\.json|model\.safetensors|{_TOKENIZER_FILES}"),
-    "openai": (
-        {openai.HPARAMS, f"{openai.PREFIX}.index"},
-        r"hparams\.json|checkpoint|model\.ckpt\.(index|data-00000-of-00001)|encoder\.json|vocab\.bpe",
-    ),
-    "tfjs": ({tfjs.MODEL}, rf"model\.json|group1-shard\d+of\d+\.bin|{_TOKENIZER_FILES}"),
-}
-_SHARD = re.compile(r"group1-shard\d+of\d+\.bin")
+from .formats.registry import TOKENIZER_FILES, Folder
+from .formats.tfjs_weights import SHARD_NAMES
 
 
-def source_files(kind: str, place: Path) -> set[Path]:
+def source_files(layout: Folder | None, place: Path) -> set[Path]:
     """A source, and the settings and tokenizer that go with it."""
     if not place.exists():  # it is on the hub
         return set()
-    pattern = FOLDERS[kind][1] if kind in FOLDERS else _TOKENIZER_FILES
+    pattern = layout.files if layout else TOKENIZER_FILES
     folder = place if place.is_dir() else place.parent
     return {place.resolve(), *(path for path in folder.iterdir() if re.fullmatch(pattern, path.name))}
 
 
-def check_target(target: Path, kind: str, inputs: Collection[Path]) -> None:
+def check_target(target: Path, layout: Folder | None, inputs: Collection[Path]) -> None:
     """Fail now, not after the work is done."""
-    homes = [path.parent for path in inputs if kind in FOLDERS and path.is_file()]
+    homes = [path.parent for path in inputs if layout and path.is_file()]
     if any(atomic.same_file(target, path) for path in (*inputs, *homes)):
         raise InputError(f"Cannot write {target}: it is part of the input, which is never changed.")
-    if kind not in FOLDERS or not target.exists():
+    if layout is None or not target.exists():
         return atomic.check_writable(target)
     if not target.is_dir():
         raise InputError(f"Cannot write the folder {target}: a file of that name exists.")
     if target.samefile(Path.cwd()):
         raise InputError(f"Cannot write {target}: the current folder cannot be replaced. Name a folder inside it.")
-    marks, allowed = FOLDERS[kind]
     held = {path.name: path for path in target.iterdir()}
-    ours = {name for name, path in held.items() if re.fullmatch(allowed, name) and path.is_file()}
-    _refuse_loss(target, held.keys() - (ours if marks <= ours else set()))
+    ours = {name for name, path in held.items() if re.fullmatch(layout.files, name) and path.is_file()}
+    _refuse_loss(target, held.keys() - (ours if layout.marks <= ours else set()))
 
 
 def _refuse_loss(target: Path, names: Collection[str]) -> None:
@@ -63,7 +51,7 @@ def place_folder(draft: Path, target: Path) -> None:
         draft.rename(target)
         return
     old, new = ({path.name for path in folder.iterdir()} for folder in (target, draft))
-    _refuse_loss(target, [name for name in old - new if not _SHARD.fullmatch(name)])
+    _refuse_loss(target, [name for name in old - new if not re.fullmatch(SHARD_NAMES, name)])
     shutil.copymode(target, draft)
     with atomic.staged(target) as aside:
         try:

@@ -4,23 +4,24 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 
 from .. import protos
 from ..errors import InputError, RefusedError
-from ..protos.roles import input_by_name
-from ..runtime.process import import_here
-from ..runtime.session import serialise, time_limit
-from ..storage.reading import open_file
+from ..promise import Values
+from ..protos.random_ops import Dropout, random_ops
+from ..protos.roles import flattened, input_by_name
+from ..runtime.process import RunFailure, import_here
+from ..runtime.session import Runtime, serialise, time_limit
+from ..storage import reading
 from ..storage.snapshot import Snapshot
+from ..text import listing
 from ..weights.files import optional
 from .convention import Convention
-
-Arrays = dict[str, np.ndarray]
-Run = Callable[[Arrays], Arrays]
+from .engines import FileEngine, Limits, Run
+from .formats.onnx_weights import find_weights
 
 
 def in_onnx_runtime(snapshot: Snapshot, where: object) -> Run:
@@ -40,7 +41,7 @@ def in_onnx_runtime(snapshot: Snapshot, where: object) -> Run:
     may_not_end = any(node.op_type == "Loop" for node in protos.nodes(snapshot.proto))
     limit = time_limit(snapshot.weight_bytes())
 
-    def run(feed: Arrays) -> Arrays:
+    def run(feed: Values) -> Values:
         snapshot.check_files_unchanged()  # which also keeps a temporary weights file alive
         control = onnxruntime.RunOptions()
         control.log_severity_level = 4
@@ -61,7 +62,7 @@ def in_onnx_runtime(snapshot: Snapshot, where: object) -> Run:
 
 def in_litert(path: Path) -> tuple[Run, Convention]:
     library = optional("ai_edge_litert.interpreter", "tflite")
-    open_file(path)
+    reading.open_file(path)
     try:
         interpreter = library.Interpreter(model_path=str(path), num_threads=os.cpu_count())
         interpreter.allocate_tensors()
@@ -70,7 +71,7 @@ def in_litert(path: Path) -> tuple[Run, Convention]:
     inputs = {details["name"]: details for details in interpreter.get_input_details()}
     outputs = {details["name"]: details["index"] for details in interpreter.get_output_details()}
 
-    def run(feed: Arrays) -> Arrays:
+    def run(feed: Values) -> Values:
         try:
             resized = [name for name, value in feed.items() if value.shape != shapes[name]]
             for name in resized:
@@ -91,3 +92,52 @@ def in_litert(path: Path) -> tuple[Run, Convention]:
         sizes = [None if size < 0 else int(size) for size in details["shape_signature"]]
         described.append(input_by_name(name, np.dtype(details["dtype"]), sizes))
     return run, Convention(described, [*outputs], path)
+
+
+def open_onnx(source: reading.PathLike) -> FileEngine:
+    snapshot = reading.load(source)
+    convention = Convention.of_onnx(snapshot.proto, source)
+    dropouts = [op for op in random_ops(snapshot.proto) if isinstance(op, Dropout) and op.ratio != 0]
+    if dropouts and not convention.has_training_switch:
+        raise RefusedError(
+            f"{source} is still in training mode: its dropout would make every run differ. Remove it with "
+            f"`onnx-gpt2 transform {source} --passes dropout,strip-dropout -o OUT.onnx`."
+        )
+    try:
+        with Runtime() as runtime:  # in another process, in case the model hangs or crashes
+            outputs = runtime.run(snapshot, convention.feed(np.zeros((1, 1), np.int64)))
+    except RunFailure as failure:
+        raise RefusedError(f"ONNX Runtime cannot run {source}: {failure}") from None
+    weights = find_weights(Snapshot(flattened(snapshot.proto), snapshot.files), convention.tokens.name)
+    output = _logits_output(convention, outputs, weights.tokens, source)
+    positions = None if weights.positions is None else len(weights.positions)
+    context = min(filter(None, (positions, convention.capacity)), default=None)
+    limits = Limits(outputs[output].shape[-1], context, fixed=context != positions)
+    return FileEngine(in_onnx_runtime(snapshot, source), convention, output, limits, source)
+
+
+def open_tflite(path: Path) -> FileEngine:
+    run, convention = in_litert(path)
+    outputs = run(convention.feed(np.zeros((1, 1), np.int64)))
+    output = _logits_output(convention, outputs, None, path)
+    return FileEngine(run, convention, output, Limits(outputs[output].shape[-1], convention.capacity, fixed=True), path)
+
+
+def _logits_output(convention: Convention, outputs: Values, embeddings: np.ndarray | None, source: object) -> str:
+    """The output that has a score for each token of the vocabulary."""
+    for name in convention.results:
+        value = outputs[name]
+        if not isinstance(value, np.ndarray) or value.dtype.kind != "f" or value.ndim < 2 or "hidden" in name:
+            continue
+        if embeddings is None or value.shape[-1] == len(embeddings):
+            if value.min() >= 0 and np.allclose(value.sum(axis=-1, dtype=np.float64), 1, atol=1e-2):
+                raise RefusedError(
+                    f"{source} gives probabilities in {name!r}, and logits are needed. "
+                    "Remove its last Softmax with `transform --passes cut:outputs=NAME`."
+                )
+            return name
+    found = listing(f"{name!r} {[*np.shape(outputs[name])]}" for name in convention.results) or "nothing but its cache"
+    raise RefusedError(
+        f"{source} has no language-model head: it gives {found}, and no logits. If it is a GPT-2, its head is its "
+        f"token embeddings, so `onnx-gpt2 convert {source} --to onnx -o OUT.onnx` adds it."
+    )

@@ -104,7 +104,7 @@ def added_past(files: Files, vocabulary: int) -> list[str]:
 
 def for_openai(files: Files, vocabulary: int) -> Files:
     """encoder.json and vocab.bpe; none, unless the tokenizer is a byte-level BPE as GPT-2's is."""
-    if not files or _settings(files).get("add_prefix_space"):
+    if _settings(files).get("add_prefix_space"):
         return {}
     if WHOLE in files:
         match parse_object(files[WHOLE], f"The tokenizer's {WHOLE}"):

@@ -49,6 +49,11 @@ def durable(path: Path) -> Iterator[BinaryIO]:
         os.fsync(file.fileno())
 
 
+def write_durably(path: Path, content: bytes | bytearray) -> None:
+    with durable(path) as file:
+        file.write(content)
+
+
 def commit(draft: Path, target: Path) -> None:
     if target.exists():
         shutil.copymode(target, draft)  # a private file stays private

@@ -87,8 +87,7 @@ def _save_with_data_file(snapshot: Snapshot, target: Path) -> None:
         data_path = _choose_data_path(target, data_draft, snapshot.origin)
         for tensor, place in zip(moved, places):
             point_at(tensor, data_path.name, *place)
-        with atomic.durable(model_draft) as file:
-            file.write(result.proto.SerializeToString())
+        atomic.write_durably(model_draft, result.proto.SerializeToString())
         if moved:
             # Two files cannot be swapped at once. With the old model gone first, no moment pairs it with new weights.
             target.unlink(missing_ok=True)

@@ -46,8 +46,7 @@ def write(prefix: Path, tensors: Iterable[tuple[str, np.ndarray]]) -> None:
                 + struct.pack("<BI", _CHECKSUM << 3 | wire.FIXED32, table.checksum(blocks(array)))
             )
             file.writelines(block.data for block in blocks(array))
-    with atomic.durable(Path(f"{prefix}.index")) as file:
-        file.write(table.write(entries))
+    atomic.write_durably(Path(f"{prefix}.index"), table.write(entries))
 
 
 def _number_field(number: int, value: int) -> bytes:

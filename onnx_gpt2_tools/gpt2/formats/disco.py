@@ -52,8 +52,7 @@ def _model_type(config: Config) -> str | None:
 
 
 def check(model: GPT2) -> None:
-    if departures := model.departures():
-        raise RefusedError(f"DISCO's file cannot express {listing(departures)}. Use hf, onnx or tfjs.")
+    model.require_original_design("DISCO's file")
     if _model_type(config := model.config) is None:
         known = ", ".join("/".join(map(str, sizes)) for sizes in _SIZES.values())
         raise RefusedError(

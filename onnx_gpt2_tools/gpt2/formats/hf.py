@@ -177,5 +177,4 @@ def write(model: GPT2, folder: Path) -> None:
     }
     for name, content in ((CONFIG, settings), (GENERATION, model.hf_generation)):
         if content:
-            with atomic.durable(folder / name) as file:
-                file.write(json.dumps(content, indent=2, sort_keys=True).encode() + b"\n")
+            atomic.write_durably(folder / name, json.dumps(content, indent=2, sort_keys=True).encode() + b"\n")

@@ -7,10 +7,9 @@ whole graph must agree with the NumPy forward pass on the weights that were foun
 
 from __future__ import annotations
 
-import itertools
-from collections import Counter
-from collections.abc import Callable
+import re
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import onnx
@@ -29,17 +28,22 @@ from ...text import listing
 from ...verification.randomness import repeatable
 from ..agreement import TOLERANCE, relative_error, sample_tokens
 from ..convention import Convention
+from ..engines import Run
 from ..model import ACTIVATIONS, GPT2, HEAD, POSITIONS, TOKENS, Config, Weights, assemble
 from ..reference import ACTIVATE, Reference, attend
-from .onnx_roles import Roles, Step, attribute, trace
+from .onnx_weights import FoundWeights, Sublayer, find_weights
 
+Sublayers = dict[str, Sublayer]  # by Hugging Face's names
 _BLOCK = ("ln_1", "attn.c_attn", "attn.c_proj", "ln_2", "mlp.c_fc", "mlp.c_proj")
 _NOISE = "/noise"
 _PROBE_TOKENS = 12
 _PROBE_TOLERANCE = 2e-5  # the two forms of GELU differ by ten times this
 _HALF_PROBE_TOLERANCE = 2e-3  # above float16's rounding, and below the gap between GELU and its look-alikes
 _HALF_PRECISION_TOLERANCE = 2e-2
-_HALF = (onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16)
+_HALF = {onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16}
+_SCALES: list[dict[str, Any]] = [  # GPT-2's own comes first
+    {"scale_by_width": by_width, "scale_by_layer": by_layer} for by_width in (True, False) for by_layer in (False, True)
+]
 
 
 def read(source: reading.PathLike) -> GPT2:
@@ -48,57 +52,61 @@ def read(source: reading.PathLike) -> GPT2:
         convention = Convention.of_onnx(snapshot.proto, source)
     except RefusedError as error:
         raise RefusedError(f"{error} So it is not GPT-2 as `convert` knows it.") from None
-    roles = trace(snapshot, convention.tokens.name)
-    steps = _named_steps(roles, snapshot, source)
-    epsilons = sorted({step.epsilon for step in steps.values() if step.kind == "norm"})
+    found = find_weights(snapshot, convention.tokens.name)
+    sublayers = _named_sublayers(found, snapshot, source)
+    epsilons = sorted({sublayer.epsilon for sublayer in sublayers.values() if sublayer.kind == "norm"})
     if len(epsilons) > 1:
         raise RefusedError(f"{source} is not GPT-2: its layer norms have the different epsilons {listing(epsilons)}.")
-    model = assemble(_weights(roles, steps), source, heads=1, epsilon=epsilons[0])
-    count = min(_PROBE_TOKENS, model.config.context, convention.length or _PROBE_TOKENS)
-    stepwise = count < 2
-    if stepwise and not convention.caches:
-        raise RefusedError(f"{source} takes one token and keeps no cache, which does not show its number of heads.")
-    tokens = sample_tokens(model.config, 1, count)
-    half = any(tensor.data_type in _HALF for tensor in protos.tensors(snapshot.proto))
-    half |= any(node.op_type == "Cast" and attribute(node, "to") in _HALF for node in snapshot.proto.graph.node)
-    runnable, feed = repeatable(snapshot, dropout_off=True), convention.feed(tokens)
-    probed, noise = _with_noise(runnable, steps, feed[convention.tokens.name].size)
-    try:
-        with Runtime() as runtime:
-            probes = runtime.run(probed, feed | noise) | {name.removesuffix(_NOISE): noise[name] for name in noise}
-            if stepwise:
-                tokens = sample_tokens(
-                    model.config, 1, min(_PROBE_TOKENS, model.config.context, convention.capacity or _PROBE_TOKENS)
-                )
-            results = _results(lambda feed: runtime.run(runnable, feed), convention, tokens, stepwise)
-    except RunFailure as failure:
-        raise RefusedError(f"{source} cannot be run, so what it computes is unknown: {failure}") from None
-    tolerance = _HALF_PROBE_TOLERANCE if half else _PROBE_TOLERANCE
-    model = replace(model, config=_measured(model.config, steps, probes, count, tolerance, source))
-    errors = {model: _whole_error(model, tokens, results, "lm_head" in steps)} if not stepwise else {}
-    # One token shows nothing of attention, but the cache declares the heads, and the logits tell the scale.
-    for by_width, by_layer in itertools.product((True, False), (False, True)) if stepwise else ():
-        config = replace(model.config, heads=convention.cache_heads, scale_by_width=by_width, scale_by_layer=by_layer)
-        candidate = replace(model, config=config)
-        errors[candidate] = (
-            _whole_error(candidate, tokens, results, "lm_head" in steps) if config.width % config.heads == 0 else np.inf
-        )
-    model = min(errors, key=errors.__getitem__)
-    if not errors[model] <= (_HALF_PRECISION_TOLERANCE if half else TOLERANCE):
-        raise RefusedError(
-            f"{source} has GPT-2's weights, but computes something else with them: "
-            f"its output differs from GPT-2's by {errors[model]:.2g} of its size."
-        )
-    if roles.positions_folded:
+    model = assemble(_weights(found, sublayers), source, heads=1, epsilon=epsilons[0])
+    model = _fit_to_graph(model, snapshot, convention, sublayers, source)
+    if found.positions_folded:
         note = f"The graph's length is fixed, and it holds only the {model.config.context} positions that it uses."
         model = replace(model, notes=(note,))
     paths = {snapshot.origin.path, *snapshot.origin.data_paths}
     return replace(model, paths=frozenset(path.resolve() for path in paths if path))
 
 
-def _results(
-    run: Callable[[Values], Values], convention: Convention, tokens: np.ndarray, stepwise: bool
-) -> list[np.ndarray]:
+def _fit_to_graph(
+    model: GPT2, snapshot: Snapshot, convention: Convention, sublayers: Sublayers, source: object
+) -> GPT2:
+    """The model with the heads, scale and activation that make it compute what the graph does."""
+    longest = min(_PROBE_TOKENS, model.config.context)
+    count = min(longest, convention.length or longest)
+    stepwise = count < 2
+    if stepwise and not convention.caches:
+        raise RefusedError(f"{source} takes one token and keeps no cache, which does not show its number of heads.")
+    runnable, feed = repeatable(snapshot, dropout_off=True), convention.feed(sample_tokens(model.config, 1, count))
+    probed, noise = _with_noise(runnable, sublayers, feed[convention.tokens.name].size)
+    tokens = sample_tokens(model.config, 1, min(longest, convention.capacity or longest) if stepwise else count)
+    try:
+        with Runtime() as runtime:
+            probes = runtime.run(probed, feed | noise) | {name.removesuffix(_NOISE): noise[name] for name in noise}
+            results = _results(lambda feed: runtime.run(runnable, feed), convention, tokens, stepwise)
+    except RunFailure as failure:
+        raise RefusedError(f"{source} cannot be run, so what it computes is unknown: {failure}") from None
+    probe_tolerance, tolerance = _tolerances(snapshot.proto)
+    configs = [_measured(model.config, sublayers, probes, count, probe_tolerance, source)]
+    if stepwise:  # one token shows nothing of attention, but the cache declares the heads, and the logits the scale
+        configs = [replace(configs[0], heads=convention.cache_heads, **scale) for scale in _SCALES]
+    candidates = (replace(model, config=config) for config in configs)
+    errors = {candidate: _whole_error(candidate, tokens, results, "lm_head" in sublayers) for candidate in candidates}
+    best = min(errors, key=errors.__getitem__)
+    if not errors[best] <= tolerance:
+        raise RefusedError(
+            f"{source} has GPT-2's weights, but computes something else with them: "
+            f"its output differs from GPT-2's by {errors[best]:.2g} of its size."
+        )
+    return best
+
+
+def _tolerances(model: onnx.ModelProto) -> tuple[float, float]:
+    """For one attention or activation, and for the whole graph."""
+    types = {tensor.data_type for tensor in protos.tensors(model)}
+    types.update(protos.attributes(node).get("to", 0) for node in model.graph.node if node.op_type == "Cast")
+    return (_HALF_PROBE_TOLERANCE, _HALF_PRECISION_TOLERANCE) if types & _HALF else (_PROBE_TOLERANCE, TOLERANCE)
+
+
+def _results(run: Run, convention: Convention, tokens: np.ndarray, stepwise: bool) -> list[np.ndarray]:
     """The outputs other than the cache."""
     if not stepwise:
         outputs = run(convention.feed(tokens))
@@ -121,7 +129,7 @@ def _flat(snapshot: Snapshot) -> Snapshot:
     result = result.copy()
     graph = result.proto.graph
     choice = graph.node.pop()
-    branch = attribute(choice, "else_branch", onnx.GraphProto())
+    branch = protos.attributes(choice).get("else_branch", onnx.GraphProto())
     graph.initializer.extend(branch.initializer)
     graph.node.extend(branch.node)
     ends = zip((info.name for info in branch.output), choice.output)
@@ -129,38 +137,40 @@ def _flat(snapshot: Snapshot) -> Snapshot:
     return result
 
 
-def _named_steps(roles: Roles, snapshot: Snapshot, source: object) -> dict[str, Step]:
-    ops = Counter(node.op_type for node in protos.nodes(snapshot.proto))
-    if quantised := [op for op in ops if "Quantize" in op or "Integer" in op or "NBits" in op]:
+def _named_sublayers(found: FoundWeights, snapshot: Snapshot, source: object) -> Sublayers:
+    ops = dict.fromkeys(node.op_type for node in protos.nodes(snapshot.proto))
+    if quantised := [op for op in ops if re.search("Quantize|Integer|NBits", op)]:
         raise RefusedError(f"{source} is quantised ({listing(quantised)}), so the original weights are not in it.")
-    kinds = [step.kind for step in roles.steps]
-    parts = [f"h.{layer}.{part}" for layer in range(len(kinds) // len(_BLOCK)) for part in _BLOCK]
-    names = [*parts, "ln_f", "lm_head"][: len(kinds)]
-    if roles.tokens is None or roles.positions is None:
-        found = f"it has no {'token' if roles.tokens is None else 'position'} embeddings"
-    elif not parts or "ln_f" not in names or kinds != ["norm" if "ln_" in name else "linear" for name in names]:
-        found = (
-            f"after its embeddings come {listing(kinds, 8) or 'no layers'}, where GPT-2 repeats "
-            "norm, linear, linear and ends with a norm"
-        )
-    else:
-        return dict(zip(names, roles.steps))
-    custom = sorted(
-        {node.op_type for node in protos.nodes(snapshot.proto) if node.domain not in protos.DEFAULT_DOMAINS}
+    parts = [f"h.{layer}.{part}" for layer in range(len(found.sublayers) // len(_BLOCK)) for part in _BLOCK]
+    names = [*parts, "ln_f", "lm_head"][: len(found.sublayers)]
+    if fault := _unlike_gpt2(found, names):
+        custom = {node.op_type for node in protos.nodes(snapshot.proto) if node.domain not in protos.DEFAULT_DOMAINS}
+        hint = f" Weights inside its custom ops ({listing(sorted(custom))}) cannot be found." if custom else ""
+        raise RefusedError(f"{source} is not GPT-2: {fault}.{hint}")
+    return dict(zip(names, found.sublayers))
+
+
+def _unlike_gpt2(found: FoundWeights, names: list[str]) -> str | None:
+    if found.tokens is None or found.positions is None:
+        return f"it has no {'token' if found.tokens is None else 'position'} embeddings"
+    kinds = [sublayer.kind for sublayer in found.sublayers]
+    if "ln_f" in names[1:] and kinds == ["norm" if "ln_" in name else "linear" for name in names]:
+        return None
+    return (
+        f"after its embeddings come {listing(kinds, 8) or 'no layers'}, where GPT-2 repeats "
+        "norm, linear, linear and ends with a norm"
     )
-    hint = f" Weights inside its custom ops ({listing(custom)}) cannot be found." if custom else ""
-    raise RefusedError(f"{source} is not GPT-2: {found}.{hint}")
 
 
-def _weights(roles: Roles, steps: dict[str, Step]) -> Weights:
+def _weights(found: FoundWeights, sublayers: Sublayers) -> Weights:
     """An optimiser may have removed a gain of ones or a bias of zeros."""
-    assert roles.tokens is not None and roles.positions is not None
-    arrays = {TOKENS: roles.tokens, POSITIONS: roles.positions}
-    for name, step in steps.items():
-        weight = np.ones(roles.tokens.shape[1], roles.tokens.dtype) if step.weight is None else step.weight
-        arrays[f"{name}.weight"] = weight.reshape(-1) if step.kind == "norm" else weight
+    assert found.tokens is not None and found.positions is not None
+    arrays = {TOKENS: found.tokens, POSITIONS: found.positions}
+    for name, sublayer in sublayers.items():
+        weight = np.ones(found.tokens.shape[1], found.tokens.dtype) if sublayer.weight is None else sublayer.weight
+        arrays[f"{name}.weight"] = weight.reshape(-1) if sublayer.kind == "norm" else weight
         arrays[f"{name}.bias"] = (
-            np.zeros(weight.shape[-1:], weight.dtype) if step.bias is None else step.bias.reshape(-1)
+            np.zeros(weight.shape[-1:], weight.dtype) if sublayer.bias is None else sublayer.bias.reshape(-1)
         )
     if HEAD in arrays:
         arrays[HEAD] = arrays[HEAD].T
@@ -169,10 +179,10 @@ def _weights(roles: Roles, steps: dict[str, Step]) -> Weights:
     return {name: ir.Tensor(array) for name, array in arrays.items()}
 
 
-def _with_noise(snapshot: Snapshot, steps: dict[str, Step], rows: int) -> tuple[Snapshot, Values]:
+def _with_noise(snapshot: Snapshot, sublayers: Sublayers, rows: int) -> tuple[Snapshot, Values]:
     """A graph that takes noise into each attention and activation and gives what comes out of them, and that noise."""
-    noisy = (step for name, step in steps.items() if name.endswith(("c_attn", "c_fc")))
-    widths = {step.output: step.weight.shape[1] for step in noisy if step.weight is not None}
+    noisy = (sublayer for name, sublayer in sublayers.items() if name.endswith(("c_attn", "c_fc")))
+    widths = {sublayer.output: sublayer.weight.shape[1] for sublayer in noisy if sublayer.weight is not None}
     types, random, noise = declared_types(infer(snapshot.proto).graph), np.random.default_rng(0), {}
     result = snapshot.copy()
     graph = result.proto.graph
@@ -190,12 +200,14 @@ def _with_noise(snapshot: Snapshot, steps: dict[str, Step], rows: int) -> tuple[
             graph.node.append(onnx.helper.make_node("Shape", [f"{name}/unused"], [f"{name}/shape"]))
             graph.node.append(onnx.helper.make_node("Reshape", [name + _NOISE, f"{name}/shape"], [name]))
     graph.ClearField("output")
-    graph.output.extend(onnx.ValueInfoProto(name=step.input) for name, step in steps.items() if "c_proj" in name)
+    graph.output.extend(
+        onnx.ValueInfoProto(name=sublayer.input) for name, sublayer in sublayers.items() if "c_proj" in name
+    )
     return result, noise
 
 
 def _measured(
-    config: Config, steps: dict[str, Step], probes: Values, count: int, tolerance: float, source: object
+    config: Config, sublayers: Sublayers, probes: Values, count: int, tolerance: float, source: object
 ) -> Config:
     def rows(name: str, width: int) -> np.ndarray:
         return probes[name].reshape(1, -1, width)[:, :count].astype(np.float32)
@@ -204,32 +216,32 @@ def _measured(
         return float(np.sqrt(np.mean(np.square(got - wanted)))) if got.shape == wanted.shape else np.inf
 
     def attention_gap(candidate: Config, layer: int) -> float:
-        qkv = rows(steps[f"h.{layer}.attn.c_attn"].output, 3 * config.width)
-        mixed = rows(steps[f"h.{layer}.attn.c_proj"].input, config.width)
+        qkv = rows(sublayers[f"h.{layer}.attn.c_attn"].output, 3 * config.width)
+        mixed = rows(sublayers[f"h.{layer}.attn.c_proj"].input, config.width)
         return gap(mixed, attend(qkv, candidate.heads, candidate.scale(layer))[0])
 
     def activation_gap(candidate: Config, layer: int) -> float:
-        before = rows(steps[f"h.{layer}.mlp.c_fc"].output, config.inner)
-        return gap(rows(steps[f"h.{layer}.mlp.c_proj"].input, config.inner), ACTIVATE[candidate.activation](before))
+        before = rows(sublayers[f"h.{layer}.mlp.c_fc"].output, config.inner)
+        return gap(rows(sublayers[f"h.{layer}.mlp.c_proj"].input, config.inner), ACTIVATE[candidate.activation](before))
 
     divisors = [heads for heads in range(1, config.width + 1) if config.width % heads == 0]
-    attentions = [
-        {"heads": heads, "scale_by_width": by_width, "scale_by_layer": by_layer}
-        for heads, by_width, by_layer in itertools.product(divisors, (True, False), (False, True))
-    ]
+    attentions = [{"heads": heads, **scale} for heads in divisors for scale in _SCALES]
     searches = (
         (attention_gap, attentions, "attention is not causal attention with a scale that GPT-2 can have"),
         (activation_gap, [{"activation": name} for name in ACTIVATIONS], f"activation is not {listing(ACTIVATIONS)}"),
     )
     for measure, choices, fault in searches:
         # The last layer tells every choice apart; the others then only have to agree. A tie goes to GPT-2's own.
-        config = min((replace(config, **choice) for choice in choices), key=lambda each: measure(each, each.layers - 1))
+        candidates = [replace(config, **choice) for choice in choices]
+        config = min(candidates, key=lambda candidate: measure(candidate, candidate.layers - 1))
         if bad := [layer for layer in range(config.layers) if not measure(config, layer) <= tolerance]:
             raise RefusedError(f"{source} is not GPT-2: in layer {listing(bad)}, the {fault}.")
     return config
 
 
 def _whole_error(model: GPT2, tokens: np.ndarray, results: list[np.ndarray], has_head: bool) -> float:
+    if model.config.width % model.config.heads:
+        return np.inf
     reference = Reference(model)
     wanted = (reference.logits(tokens) if has_head else reference.hidden(tokens)[0])[0]
     errors = [np.inf]

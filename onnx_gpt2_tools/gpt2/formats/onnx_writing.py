@@ -104,7 +104,7 @@ class Graph(Network[ir.Value]):
         return ir.Model(self.graph, ir_version=11, producer_name="onnx-gpt2-tools")
 
 
-class _Portable(Graph):
+class _OptimumGraph(Graph):
     def __init__(self, model: GPT2, cache: bool) -> None:
         super().__init__(model, cache)
         tokens = self.input("input_ids", INT, "batch_size", "sequence_length")
@@ -127,7 +127,7 @@ def check(opset: int) -> None:
 
 
 def write(model: GPT2, path: Path, cache: bool, opset: int) -> None:
-    graph = _Portable(model, cache).finish()
+    graph = _OptimumGraph(model, cache).finish()
     if opset != OPSET:
         from ...passes.opset import convert
         from ...rewriting.base import Log

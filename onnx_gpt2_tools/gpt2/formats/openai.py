@@ -14,6 +14,7 @@ from ...storage.reading import open_file
 from ...text import listing
 from ...weights.arrays import shape_of
 from ...weights.files import brief, read_object
+from .. import tokenizer
 from ..model import GPT2, Weights, assemble, check_declared, count_in
 from . import checkpoint
 from .names import OPENAI
@@ -24,9 +25,14 @@ _SIZES = {"n_vocab": "vocabulary", "n_ctx": "context", "n_embd": "width", "n_hea
 _FOREIGN_SETTING = re.compile(r"activation|epsilon|scale|attention_type|rotary", re.IGNORECASE)
 
 
-def check(model: GPT2) -> None:
-    if departures := model.departures():
-        raise RefusedError(f"OpenAI's checkpoint cannot express {listing(departures)}. Use hf, onnx or tfjs.")
+def tokenizer_files(model: GPT2, notes: list[str]) -> tokenizer.Files:
+    if not (files := tokenizer.for_openai(model.tokenizer, model.config.vocabulary)):
+        notes.append(
+            "The tokenizer was not written: encoder.json and vocab.bpe hold only a byte-level BPE like GPT-2's."
+        )
+    elif unused := tokenizer.added_past(model.tokenizer, model.config.vocabulary):
+        notes.append(f"encoder.json leaves out {listing(map(repr, unused))}, for which the model has no embedding.")
+    return files
 
 
 def write(model: GPT2, folder: Path) -> None:
@@ -38,8 +44,7 @@ def write(model: GPT2, folder: Path) -> None:
         POINTER: f'model_checkpoint_path: "{PREFIX}"\nall_model_checkpoint_paths: "{PREFIX}"',
     }
     for name, text in texts.items():
-        with atomic.durable(folder / name) as file:
-            file.write(f"{text}\n".encode())
+        atomic.write_durably(folder / name, f"{text}\n".encode())
 
 
 def read(path: Path) -> GPT2:

@@ -129,8 +129,7 @@ def write(model: GPT2, folder: Path) -> None:
         "modelTopology": {"node": graph.nodes, "library": {}, "versions": {"producer": 1}},
         "weightsManifest": tfjs_weights.write(folder, entries, arrays),
     }
-    with atomic.durable(folder / MODEL) as file:
-        file.write(json.dumps(content).encode())
+    atomic.write_durably(folder / MODEL, json.dumps(content).encode())
 
 
 def read(path: Path) -> GPT2:

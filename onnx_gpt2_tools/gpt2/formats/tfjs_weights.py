@@ -19,6 +19,7 @@ from ...storage.bits import blocks
 from ...weights.files import brief, checked_shape, sibling
 
 SHARD_BYTES = 4 << 20
+SHARD_NAMES = r"group1-shard\d+of\d+\.bin"
 MAX_SHARDS = 100_000
 _TYPES = {"float32": ir.DataType.FLOAT, "int32": ir.DataType.INT32, "bool": ir.DataType.BOOL}
 
@@ -32,8 +33,7 @@ def write(folder: Path, entries: list[dict[str, Any]], arrays: Iterable[np.ndarr
     for name in paths:
         while len(pending) < SHARD_BYTES and (piece := next(pieces, None)) is not None:
             pending += piece
-        with atomic.durable(folder / name) as file:
-            file.write(pending[:SHARD_BYTES])
+        atomic.write_durably(folder / name, pending[:SHARD_BYTES])
         del pending[:SHARD_BYTES]
     return [{"paths": paths, "weights": entries}]
 

@@ -102,7 +102,7 @@ class _Graph(SpelledOut[_Tensor]):
         **options: Any,
     ) -> list[_Tensor]:
         """`options` has at most one entry: the name of an options table, and its fields."""
-        numbers = [(each if isinstance(each, _Tensor) else self._constant(each)).number for each in inputs]
+        numbers = [(operand if isinstance(operand, _Tensor) else self._constant(operand)).number for operand in inputs]
         results = [self._tensor(f"{kind.lower()}_{len(self.tensors)}", shape, dtype) for _ in range(outputs)]
         if kind not in self.kinds:
             self.kinds.append(kind)
@@ -114,7 +114,7 @@ class _Graph(SpelledOut[_Tensor]):
         return results
 
     def op(self, kind: str, *inputs: _Tensor | float) -> _Tensor:
-        values = [each if isinstance(each, _Tensor) else self._constant([float(each)]) for each in inputs]
+        values = [operand if isinstance(operand, _Tensor) else self._constant([float(operand)]) for operand in inputs]
         shape = np.broadcast_shapes(*(value.shape for value in values))
         options: Any = {"Softmax": {"beta": 1.0}} if kind == "Softmax" else {kind: {}} if len(values) == 2 else {}
         return self._node("LOGISTIC" if kind == "Sigmoid" else kind.upper(), values, shape, **options)[0]
@@ -189,9 +189,8 @@ def write(model: GPT2, path: Path, length: int, int8: bool) -> None:
     with atomic.durable(path) as file:
         file.write(header)
         for number, content in enumerate(contents, 1):
-            array, table = content(), buffers.Buffers(number)._tab
+            array, field = content(), data_field(buffers.Buffers(number))
             file.write(bytes(-(file.tell() + 4) % ALIGNMENT))
-            field = table.Pos + table.Offset(4)  # Buffer.data: the distance from here to a length and the bytes
             struct.pack_into("<I", header, field, file.tell() - field)
             file.write(struct.pack("<I", array.nbytes))
             file.writelines(block.data for block in blocks(array))
@@ -200,10 +199,16 @@ def write(model: GPT2, path: Path, length: int, int8: bool) -> None:
         file.write(header)
 
 
+def data_field(buffer: Any) -> int:
+    """Where a Buffer holds the distance to its length and bytes. Generated code has no public way to ask."""
+    table = buffer._tab
+    return table.Pos + table.Offset(4)
+
+
 def _flatbuffer(graph: _Graph, buffers: int) -> bytearray:
     schema = graph.schema
-    ends = {"input_ids": graph.input.number}, {"logits": graph.output.number}
-    inputs, outputs = ([schema.TensorMapT(*end) for end in each.items()] for each in ends)
+    inputs = [schema.TensorMapT("input_ids", graph.input.number)]
+    outputs = [schema.TensorMapT("logits", graph.output.number)]
     codes = [(getattr(schema.BuiltinOperator, kind), _OP_VERSIONS.get(kind, 1)) for kind in graph.kinds]
     flat = schema.ModelT(
         version=3,

@@ -17,7 +17,7 @@ _SUMS = ("Add", "Sum")
 
 
 @dataclass
-class Step:
+class Sublayer:
     """A layer normalisation or a matrix product, with its bias if it has one."""
 
     kind: str  # "norm" or "linear"
@@ -29,25 +29,23 @@ class Step:
 
 
 @dataclass
-class Roles:
+class FoundWeights:
     tokens: np.ndarray | None = None
     positions: np.ndarray | None = None
     positions_folded: bool = False  # the lookup was done ahead of time, and the other rows are gone
-    steps: list[Step] = field(default_factory=list)
-
-
-def attribute(node: onnx.NodeProto, name: str, default: Any = None) -> Any:
-    return next((onnx.helper.get_attribute_value(each) for each in node.attribute if each.name == name), default)
+    sublayers: list[Sublayer] = field(default_factory=list)
 
 
 def _constants(snapshot: Snapshot) -> dict[str, np.ndarray]:
     """Stored values, and views of them as the graph passes them on or transposes them."""
     stored = protos.constants(snapshot.proto)
-    arrays = {name: snapshot.array(each) for name, each in stored.items() if each.data_type != onnx.TensorProto.STRING}
+    arrays = {
+        name: snapshot.array(tensor) for name, tensor in stored.items() if tensor.data_type != onnx.TensorProto.STRING
+    }
     for node in protos.nodes(snapshot.proto):
         if node.input and node.output and (array := arrays.get(node.input[0])) is not None:
             if node.op_type == "Transpose" and array.ndim == 2:
-                arrays[node.output[0]] = array if attribute(node, "perm") == [0, 1] else array.T
+                arrays[node.output[0]] = array if protos.attributes(node).get("perm") == [0, 1] else array.T
             elif node.op_type in (*_SAME_VALUES, "DequantizeLinear"):
                 arrays[node.output[0]] = array
     return arrays
@@ -64,34 +62,34 @@ def _shortest(value: Any) -> float:
     return float(str(value))
 
 
-class _Tracer:
+class _Finder:
     def __init__(self, snapshot: Snapshot, token_input: str) -> None:
-        self.roles = Roles()
+        self.found = FoundWeights()
         self._constants = _constants(snapshot)
         self._makers = protos.makers(snapshot.proto)
         self._ids = {token_input}
-        self._steps_before: dict[str, int] = {}  # for each value that is computed from the token embeddings
+        self._sublayers_before: dict[str, int] = {}  # for each value that is computed from the token embeddings
         for node in protos.nodes(snapshot.proto):
             if node.op_type not in _SHAPE_ONLY and node.output:
                 self._visit(node, node.input[:1] if node.op_type == "CastLike" else node.input[:])
 
     def _visit(self, node: onnx.NodeProto, inputs: list[str]) -> None:
-        if live := [name for name in inputs if name in self._steps_before]:
-            before = max(self._steps_before[name] for name in live)
-            if step := self._new_step(node, live[0]):
-                self.roles.steps.append(step)
-                before = len(self.roles.steps)
+        if live := [name for name in inputs if name in self._sublayers_before]:
+            before = max(self._sublayers_before[name] for name in live)
+            if sublayer := self._new_sublayer(node, live[0]):
+                self.found.sublayers.append(sublayer)
+                before = len(self.found.sublayers)
             elif before:
-                self._extend(self.roles.steps[before - 1], node)
-            elif node.op_type in _SUMS and self.roles.positions is None:
-                self.roles.positions = next((self._table(name) for name in inputs if name not in live), None)
-                self.roles.positions_folded = any(name in self._constants for name in inputs)
-            self._steps_before.update(dict.fromkeys(node.output, before))
+                self._extend(self.found.sublayers[before - 1], node)
+            elif node.op_type in _SUMS and self.found.positions is None:
+                self.found.positions = next((self._table(name) for name in inputs if name not in live), None)
+                self.found.positions_folded = any(name in self._constants for name in inputs)
+            self._sublayers_before.update(dict.fromkeys(node.output, before))
         elif self._ids.intersection(inputs):
             table = _matrix(self._constants.get(inputs[0])) if node.op_type == "Gather" else None
-            if table is not None and self.roles.tokens is None:
-                self.roles.tokens = table.T if attribute(node, "axis", 0) in (1, -1) else table
-                self._steps_before[node.output[0]] = 0
+            if table is not None and self.found.tokens is None:
+                self.found.tokens = table.T if protos.attributes(node).get("axis") in (1, -1) else table
+                self._sublayers_before[node.output[0]] = 0
             else:
                 self._ids.update(node.output)
 
@@ -102,35 +100,33 @@ class _Tracer:
         table = self._constants.get(name)
         return _matrix(table[0] if table is not None and table.ndim == 3 else table)  # folded, once for each row
 
-    def _operand(self, node: onnx.NodeProto, index: int) -> np.ndarray | None:
-        return self._constants.get(node.input[index]) if index < len(node.input) else None
-
-    def _new_step(self, node: onnx.NodeProto, source: str) -> Step | None:
-        weight, bias = self._operand(node, 1), self._operand(node, 2)
+    def _new_sublayer(self, node: onnx.NodeProto, source: str) -> Sublayer | None:
+        weight, bias = (self._constants.get(protos.input_at(node, index)) for index in (1, 2))
         if node.op_type in ("MatMul", "Gemm") and (matrix := _matrix(weight)) is not None:
-            return Step("linear", source, node.output[0], matrix.T if attribute(node, "transB") else matrix, bias)
+            kernel = matrix.T if protos.attributes(node).get("transB") else matrix
+            return Sublayer("linear", source, node.output[0], kernel, bias)
         if node.op_type == "LayerNormalization":
-            epsilon = _shortest(np.float32(attribute(node, "epsilon", 1e-5)))
-            return Step("norm", source, node.output[0], weight, bias, epsilon)
+            epsilon = _shortest(np.float32(protos.attributes(node).get("epsilon", 1e-5)))
+            return Sublayer("norm", source, node.output[0], weight, bias, epsilon)
         if node.op_type == "Sqrt" or (node.op_type == "Pow" and weight is not None and np.all(np.abs(weight) == 0.5)):
             variance = self._makers[source]
-            added = [each for name in variance.input if (each := self._constants.get(name)) is not None]
+            added = [array for name in variance.input if (array := self._constants.get(name)) is not None]
             has_epsilon = variance.op_type in _SUMS and added and added[0].size == 1
-            return Step("norm", source, node.output[0], epsilon=_shortest(added[0].flat[0]) if has_epsilon else 0.0)
+            return Sublayer("norm", source, node.output[0], epsilon=_shortest(added[0].flat[0]) if has_epsilon else 0.0)
         return None
 
-    def _extend(self, step: Step, node: onnx.NodeProto) -> None:
-        """A vector that scales or shifts a step's result is that step's gain or bias."""
-        assert self.roles.tokens is not None
-        width = (self.roles.tokens if step.weight is None else step.weight).shape[-1]
+    def _extend(self, sublayer: Sublayer, node: onnx.NodeProto) -> None:
+        """A vector that scales or shifts a sublayer's result is that sublayer's gain or bias."""
+        assert self.found.tokens is not None
+        width = (self.found.tokens if sublayer.weight is None else sublayer.weight).shape[-1]
         for vector in (self._constants[name] for name in node.input if name in self._constants):
-            if vector.shape[-1:] == (vector.size,) == (width,) and step.bias is None:
-                if node.op_type == "Mul" and step.weight is None:
-                    step.weight, step.output = vector, node.output[0]
+            if vector.shape[-1:] == (vector.size,) == (width,) and sublayer.bias is None:
+                if node.op_type == "Mul" and sublayer.weight is None:
+                    sublayer.weight, sublayer.output = vector, node.output[0]
                 elif node.op_type in _SUMS:
-                    step.bias, step.output = vector, node.output[0]
+                    sublayer.bias, sublayer.output = vector, node.output[0]
 
 
-def trace(snapshot: Snapshot, token_input: str) -> Roles:
-    """The embeddings, and the steps that the token embeddings pass through, in order."""
-    return _Tracer(snapshot, token_input).roles
+def find_weights(snapshot: Snapshot, token_input: str) -> FoundWeights:
+    """The embeddings, and the sublayers that the token embeddings pass through, in order."""
+    return _Finder(snapshot, token_input).found
