@@ -115,7 +115,7 @@ def hellaswag(
         scoring.questions_for(model, data_rows, options["rule"])  # fail now, and not after the first model's run
     scores = [_score(models.pop(0), **options) for _ in names]
     first, last = scores[0], scores[-1]
-    rows = [
+    rows: list[dict[str, Any]] = [
         {"row": row, "line": first.lines[row], "label": first.labels[row], "choices": [s.choices[row] for s in scores]}
         for row in first.disagreements(last)
     ]
@@ -135,10 +135,7 @@ def hellaswag(
     if other is not None:
         terminal.result(f"\nThey disagree on {len(rows)} of {len(first.labels)} rows.")
     if rows:
-        cells = [
-            [first.lines[row], first.labels[row], first.choices[row], last.choices[row]]
-            for row in first.disagreements(last)
-        ]
+        cells = [[row["line"], row["label"], *row["choices"]] for row in rows]
         terminal.table(["line", "label", "first", "second"], cells)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from typing import Any
 
 import click
 
@@ -20,29 +21,28 @@ def inspect_command(model: str, as_json: bool) -> None:
     found = inspect_model(model)
     if as_json:
         return click.echo(json.dumps(found, indent=2))
+    for heading, lines in _sections(found).items():
+        for index, line in enumerate(lines):
+            terminal.result(f"{'' if index else heading:<14}{' '.join(line.splitlines())}")
+    if found["command"]:
+        terminal.result(f"\nTo mend it:\n  {found['command']}")
+
+
+def _sections(found: dict[str, Any]) -> dict[str, list[str]]:
     architecture = dict(found["architecture"] or {"name": "not recognised"})
-    sections = {
+    name = architecture.pop("name")
+    opsets = [f"{domain} {version}" for domain, version in found["opsets"].items()]
+    return {
         "producer": [found["producer"] or "not stated"],
-        "opsets": [
-            ", ".join(
-                [*(f"{domain} {version}" for domain, version in found["opsets"].items()), f"IR {found['ir_version']}"]
-            )
-        ],
-        "architecture": [
-            ", ".join([architecture.pop("name"), *(f"{key} {value:,}" for key, value in architecture.items())])
-        ],
+        "opsets": [", ".join([*opsets, f"IR {found['ir_version']}"])],
+        "architecture": [", ".join([name, *(f"{key} {value:,}" for key, value in architecture.items())])],
         "inputs": [f"{name}: {kind}" for name, kind in found["inputs"].items()],
         "outputs": [f"{name}: {kind}" for name, kind in found["outputs"].items()],
         "nodes": [f"{found['nodes']:,}: " + listing((f"{op} {count:,}" for op, count in found["ops"].items()), 40)],
         "weights": [f"{found['parameters']:,} parameters, {byte_size(found['weight_bytes'])}", *found["external_data"]],
         "largest": [
-            f"{each['name']}: {each['dtype']}{each['shape']}, {byte_size(each['bytes'])}"
-            for each in found["largest_weights"]
+            f"{weight['name']}: {weight['dtype']}{weight['shape']}, {byte_size(weight['bytes'])}"
+            for weight in found["largest_weights"]
         ],
         "diagnosis": [finding["text"] for finding in found["findings"]] or ["Nothing to mend."],
     }
-    for heading, lines in sections.items():
-        for index, line in enumerate(lines):
-            terminal.result(f"{'' if index else heading:<14}{' '.join(line.splitlines())}")
-    if found["command"]:
-        terminal.result(f"\nTo mend it:\n  {found['command']}")

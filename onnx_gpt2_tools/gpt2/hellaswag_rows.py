@@ -79,7 +79,7 @@ def _lm_eval(row: Row, encode: Encode) -> Question:
     text = _clean(f"{row.text('activity_label')}: {row.text('ctx_a')} {row.text('ctx_b').capitalize()}")
     context = encode(text.rstrip())  # a space at the end goes with the ending
     endings = [_clean(ending) for ending in row.endings]
-    return Question(context, [encode(f"{text} {each}")[len(context) :] for each in endings], [*map(len, endings)])
+    return Question(context, [encode(f"{text} {ending}")[len(context) :] for ending in endings], [*map(len, endings)])
 
 
 def _llm_c(row: Row, encode: Encode) -> Question:

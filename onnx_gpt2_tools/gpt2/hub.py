@@ -17,14 +17,11 @@ _FILE_SUFFIXES = (".onnx", ".tflite", ".json", ".safetensors", ".bin", ".index",
 def repository(source: str) -> str:
     """The hub id that `source`, which is not on disk, stands for. What looks like a mistyped path is not looked up."""
     name = source.removeprefix("hf://")
-    local = name == source and (name.endswith(_FILE_SUFFIXES) or ("/" in name and Path(name).parent.is_dir()))
-    if local or not _ID.fullmatch(name):
-        hint = (
-            f" If it is a hub id, write hf://{name}."
-            if _ID.fullmatch(name) and not name.endswith(_FILE_SUFFIXES)
-            else ""
-        )
-        raise InputError(f"{source} does not exist.{hint}")
+    may_be_id = _ID.fullmatch(name) and (name != source or not name.endswith(_FILE_SUFFIXES))
+    if not may_be_id:
+        raise InputError(f"{source} does not exist.")
+    if name == source and "/" in name and Path(name).parent.is_dir():
+        raise InputError(f"{source} does not exist. If it is a hub id, write hf://{name}.")
     return name
 
 

@@ -19,11 +19,18 @@ from ..weights.arrays import shape_of
 from ..weights.files import brief, is_count
 
 Weights = dict[str, ir.TensorProtocol]
+Spell = Callable[[str], str]  # gives a format's own name for a weight
 TOKENS, POSITIONS, HEAD = "wte.weight", "wpe.weight", "lm_head.weight"
 ACTIVATIONS = ("gelu_new", "gelu", "relu", "silu")  # the first is GPT-2's own: GELU by way of tanh
 EPSILON = 1e-5
 MAX_LAYERS = 1024
 _FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16, ir.DataType.DOUBLE)
+_OPTIONS = {  # Hugging Face's keys for Config's optional fields
+    "activation_function": "activation",
+    "layer_norm_epsilon": "epsilon",
+    "scale_attn_weights": "scale_by_width",
+    "scale_attn_by_inverse_layer_idx": "scale_by_layer",
+}
 
 
 @dataclass(frozen=True)
@@ -108,27 +115,41 @@ class GPT2:
 
 def declared_stops(*settings: Mapping[str, Any]) -> list[int]:
     """The end-of-text ids in the first of Hugging Face's settings files that has any."""
-    declared = next((each["eos_token_id"] for each in settings if "eos_token_id" in each), None)
-    return [each for each in (declared if isinstance(declared, list) else [declared]) if type(each) is int]
+    declared = next((file["eos_token_id"] for file in settings if "eos_token_id" in file), None)
+    return [stop for stop in (declared if isinstance(declared, list) else [declared]) if type(stop) is int]
 
 
-def assemble(weights: Weights, where: object, heads: int, spell: Callable[[str], str] = str, **options: Any) -> GPT2:
-    """The model that these weights make, if they are exactly GPT-2's. `spell` gives a weight's name in `where`."""
-    for name in (TOKENS, POSITIONS, "h.0.mlp.c_fc.weight"):
+def assemble(weights: Weights, where: object, heads: int, spell: Spell = str, **options: Any) -> GPT2:
+    """The model that these weights make, if they are exactly GPT-2's."""
+    config = _config_of(weights, where, heads, spell, options)
+    _check_options(config, where)
+    shapes = config.shapes() | ({HEAD: (config.vocabulary, config.width)} if HEAD in weights else {})
+    _check_weights(weights, shapes, where, spell)
+    if HEAD in weights and same_bits(weights[HEAD].numpy(), weights[TOKENS].numpy()):
+        del shapes[HEAD]
+    paths = {stored.file.path for tensor in weights.values() if (stored := getattr(tensor, "stored", None))}
+    return GPT2(config, {name: weights[name] for name in shapes}, paths=frozenset(paths))
+
+
+def _config_of(weights: Weights, where: object, heads: int, spell: Spell, options: Mapping[str, Any]) -> Config:
+    """The sizes are read off three matrices, and the depth off the names."""
+    matrices = (TOKENS, POSITIONS, "h.0.mlp.c_fc.weight")
+    for name in matrices:
         if name not in weights:
             found = listing(brief(spell(name)) for name in weights) or "no weights"
             raise RefusedError(f"{where} is not a whole GPT-2: it lacks {spell(name)}, and holds {found}.")
         if len(shape := shape_of(weights[name])) != 2 or 0 in shape:
             raise InputError(f"{where}: {spell(name)} has the shape {[*shape]}, and should be a matrix.")
-    (vocabulary, width), (context, _) = shape_of(weights[TOKENS]), shape_of(weights[POSITIONS])
+    (vocabulary, width), (context, _), (_, inner) = (shape_of(weights[name]) for name in matrices)
     layers = 1 + max(int(match[1]) for name in weights if (match := re.match(r"h\.(\d{1,9})\.", name)))
     if layers > MAX_LAYERS:
         raise RefusedError(f"{where} has {layers:,} layers, past the limit of {MAX_LAYERS:,}.")
     if width % heads:
         raise InputError(f"{where} gives {heads} heads, which do not divide the width {width}.")
-    config = Config(vocabulary, context, width, heads, layers, shape_of(weights["h.0.mlp.c_fc.weight"])[1], **options)
-    _check_options(config, where)
-    shapes = config.shapes() | ({HEAD: (vocabulary, width)} if HEAD in weights else {})
+    return Config(vocabulary, context, width, heads, layers, inner, **options)
+
+
+def _check_weights(weights: Weights, shapes: Mapping[str, tuple[int, ...]], where: object, spell: Spell) -> None:
     if missing := [spell(name) for name in shapes if name not in weights]:
         raise InputError(f"{where} is incomplete: it lacks {listing(missing)}.")
     if unknown := [brief(spell(name)) for name in weights if name not in shapes]:
@@ -138,10 +159,6 @@ def assemble(weights: Weights, where: object, heads: int, spell: Callable[[str],
             raise InputError(f"{where}: {spell(name)} has the shape {[*shape_of(tensor)]}, and should be {[*shape]}.")
         if tensor.dtype not in _FLOATS:
             raise RefusedError(f"{where} is quantised: {spell(name)} is {tensor.dtype.name.lower()}.")
-    if HEAD in weights and same_bits(weights[HEAD].numpy(), weights[TOKENS].numpy()):
-        del shapes[HEAD]
-    paths = {stored.file.path for tensor in weights.values() if (stored := getattr(tensor, "stored", None))}
-    return GPT2(config, {name: weights[name] for name in shapes}, paths=frozenset(paths))
 
 
 def _check_options(config: Config, where: object) -> None:
@@ -172,28 +189,15 @@ def check_declared(config: Config, settings: Mapping[str, Any], fields: Mapping[
 
 def description(config: Config) -> dict[str, Any]:
     """What the weights alone do not tell, for formats with no config of their own. Keys are never renamed."""
-    return {
-        "version": 1,
-        "n_head": config.heads,
-        "activation_function": config.activation,
-        "layer_norm_epsilon": config.epsilon,
-        "scale_attn_weights": config.scale_by_width,
-        "scale_attn_by_inverse_layer_idx": config.scale_by_layer,
-    }
+    return {"version": 1, "n_head": config.heads, **{key: getattr(config, name) for key, name in _OPTIONS.items()}}
 
 
 def options_in(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Config's optional fields, from a `description` or from Hugging Face's config.json, whose keys it shares."""
-    fields = {
-        "activation_function": "activation",
-        "layer_norm_epsilon": "epsilon",
-        "scale_attn_weights": "scale_by_width",
-        "scale_attn_by_inverse_layer_idx": "scale_by_layer",
-    }
-    return {name: settings[key] for key, name in fields.items() if key in settings}
+    return {name: settings[key] for key, name in _OPTIONS.items() if key in settings}
 
 
-def assemble_described(weights: Weights, where: object, described: object, spell: Callable[[str], str] = str) -> GPT2:
+def assemble_described(weights: Weights, where: object, described: object, spell: Spell = str) -> GPT2:
     if not isinstance(described, dict):
         raise RefusedError(
             f"{where} was not written by `convert`, and no weight gives the number of heads. "

@@ -98,7 +98,7 @@ def checked_rows(data: PathLike, rule: str, limit: int | None) -> list[Row]:
 def questions_for(model: LanguageModel, rows: list[Row], rule: str) -> list[Question]:
     """The rows as tokens, if the longest fits the model."""
     questions, limits = [_question(row, rule, model) for row in rows], model.limits
-    needs = [len(each.context) + max(1, *map(len, each.endings)) - 1 for each in questions]
+    needs = [len(question.context) + max(1, *map(len, question.endings)) - 1 for question in questions]
     if limits.context is not None and (needed := max(needs)) > limits.context:
         fault = rows[needs.index(needed)].fault(
             f"the row needs {needed} tokens, and the model reads at most {limits.context}"
@@ -122,13 +122,13 @@ def _question(row: Row, rule: str, model: LanguageModel) -> Question:
 
 def losses(engine: Engine, question: Question) -> list[float]:
     """Each ending's summed negative log-likelihood. One that was cut away altogether can never win."""
-    logits, rows = engine.ending_logits(question.context, question.endings)
+    logits, predicting = engine.ending_logits(question.context, question.endings)
     totals = np.array([_log_sum_exp(row) for row in logits])  # row by row, which stays in the CPU's cache
     if not np.isfinite(totals).all():
         raise RefusedError("The model's logits are not finite. Its weights may hold NaN.")
     return [
-        float((totals[each] - logits[each, ending]).sum()) if ending else math.inf
-        for each, ending in zip(rows, question.endings)
+        float((totals[rows] - logits[rows, ending]).sum()) if ending else math.inf
+        for rows, ending in zip(predicting, question.endings)
     ]
 
 

@@ -16,8 +16,9 @@ from . import hub
 Files = Mapping[str, bytes]
 
 WHOLE, VOCABULARY, MERGES, ADDED = "tokenizer.json", "vocab.json", "merges.txt", "added_tokens.json"
+SETTINGS = "tokenizer_config.json"
 OPENAI_NAMES = {VOCABULARY: "encoder.json", MERGES: "vocab.bpe"}
-NAMES = (WHOLE, VOCABULARY, MERGES, ADDED, "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
+NAMES = (WHOLE, VOCABULARY, MERGES, ADDED, SETTINGS, "special_tokens_map.json", "chat_template.jinja")
 END_OF_TEXT = "<|endoftext|>"
 GPT2_ON_HUB = "openai-community/gpt2"
 GPT2_VOCABULARY = range(50257, 50305)  # trainers pad it to a multiple of 64
@@ -27,9 +28,7 @@ def in_folder(folder: Path) -> Files:
     """The tokenizer's files, under Hugging Face's names; none, unless they make a whole tokenizer."""
     files = {}
     for name in NAMES:
-        if path := next(
-            (path for path in (folder / name, folder / OPENAI_NAMES.get(name, name)) if path.exists()), None
-        ):
+        if path := next(filter(Path.exists, (folder / name, folder / OPENAI_NAMES.get(name, name))), None):
             files[name] = open_file(path).data[:].removeprefix(codecs.BOM_UTF8)
     return files if WHOLE in files or {VOCABULARY, MERGES} <= files.keys() else {}
 
@@ -52,13 +51,13 @@ def _parts(files: Files) -> tuple[dict[str, int], dict[str, int]]:
     """The tokens that the tokenizer was trained with, and those added later."""
     try:
         if WHOLE in files:
-            whole = parse_object(files[WHOLE], f"The tokenizer's {WHOLE}")
+            whole = _json(files, WHOLE)
             base = whole["model"]["vocab"]
             base = base if isinstance(base, dict) else {entry[0]: index for index, entry in enumerate(base)}
             added = {token["content"]: token["id"] for token in whole.get("added_tokens") or ()}
         else:
             base = parse_object(files[VOCABULARY], "The tokenizer's vocabulary")
-            added = parse_object(files.get(ADDED, b"{}"), f"The tokenizer's {ADDED}")
+            added = _json(files, ADDED)
     except (LookupError, TypeError) as error:
         raise InputError(f"The tokenizer's {WHOLE} is damaged: {error!r}.") from error
     for token, number in (base | added).items():
@@ -79,13 +78,13 @@ def check_fit(files: Files, vocabulary: int) -> None:
         )
 
 
-def _settings(files: Files) -> dict[str, Any]:
-    return parse_object(files.get("tokenizer_config.json", b"{}"), "The tokenizer's tokenizer_config.json")
+def _json(files: Files, name: str) -> dict[str, Any]:
+    return parse_object(files.get(name, b"{}"), f"The tokenizer's {name}")
 
 
 def end_of_text(files: Files) -> int | None:
     base, added = _parts(files)
-    token = _settings(files).get("eos_token") or END_OF_TEXT
+    token = _json(files, SETTINGS).get("eos_token") or END_OF_TEXT
     return (base | added).get(str(token.get("content") if isinstance(token, dict) else token))
 
 
@@ -104,10 +103,10 @@ def added_past(files: Files, vocabulary: int) -> list[str]:
 
 def for_openai(files: Files, vocabulary: int) -> Files:
     """encoder.json and vocab.bpe; none, unless the tokenizer is a byte-level BPE as GPT-2's is."""
-    if _settings(files).get("add_prefix_space"):
+    if _json(files, SETTINGS).get("add_prefix_space"):
         return {}
     if WHOLE in files:
-        match parse_object(files[WHOLE], f"The tokenizer's {WHOLE}"):
+        match _json(files, WHOLE):
             case {"model": {"merges": list(merges)}, "pre_tokenizer": {"type": "ByteLevel"} as split} as whole if not (
                 whole.get("normalizer") or split.get("add_prefix_space")
             ):
@@ -131,7 +130,7 @@ class Tokenizer:
         check_fit(files, vocabulary)
         self.end_of_text, self._vocabulary = end_of_text(files), vocabulary
         library = optional("tokenizers", "text")
-        whole = parse_object(files[WHOLE], f"The tokenizer's {WHOLE}") if WHOLE in files else _byte_level(files)
+        whole = _json(files, WHOLE) if WHOLE in files else _byte_level(files)
         try:
             loaded = library.Tokenizer.from_str(json.dumps(whole | {"truncation": None, "padding": None}))
             self._inner = loaded.compile() if hasattr(loaded, "compile") else loaded  # a step that came with 1.0
@@ -169,7 +168,7 @@ def _byte_level(files: Files) -> dict[str, Any]:
             for token, number in vocabulary.items()
             if len(token) > 1 and token not in merged
         ],
-        "pre_tokenizer": byte_level | {"add_prefix_space": bool(_settings(files).get("add_prefix_space"))},
+        "pre_tokenizer": byte_level | {"add_prefix_space": bool(_json(files, SETTINGS).get("add_prefix_space"))},
         "decoder": byte_level,
         "model": {"type": "BPE", "vocab": vocabulary, "merges": pairs},
     }

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from functools import cached_property
@@ -24,6 +24,7 @@ _APPENDED_TO = {"Concat": slice(0, 1), "Attention": slice(4, 6)}
 _CACHE_VIEWS = ("Gather", "Split", "Squeeze", "Transpose", "Cast", "Identity")
 _MASK_NAMES = ("attention_mask", "input_mask", "attn_mask", "mask", "padding_mask", "att_mask")
 Dims = list[int | str | None]
+Constants = dict[str, onnx.TensorProto]
 
 
 class Role(Enum):
@@ -87,43 +88,48 @@ def flattened(model: onnx.ModelProto) -> onnx.ModelProto:
 
 def lookups(model: onnx.ModelProto) -> list[Lookup]:
     """Pass a flattened model to see inside its functions."""
-    makers = protos.makers(model)
-    constants = protos.constants(model)
+    makers, constants = protos.makers(model), protos.constants(model)
     inputs = {info.name for info in protos.required_inputs(model)}
-    uses = []
+    reads = [read for read in _table_reads(model, constants) if read[0] and read[2] not in constants]
+    shapes: dict[str, Dims | None] = {name: [*tensor.dims] for name, tensor in constants.items()}
+    if any(table not in shapes for table, _, _ in reads):
+        for graph in protos.graphs(infer(model)):
+            shapes = {name: protos.dims(type_) for name, type_ in declared_types(graph).items()} | shapes
+    found = []
+    for table, axis, indices in reads:
+        shape = shapes.get(table) or []
+        if -len(shape) <= axis < len(shape) and isinstance(rows := shape[axis], int):
+            offsets = _offsets(indices, makers, constants)
+            found.append(Lookup(table, axis, rows, {name: offsets[name] for name in offsets if name in inputs}))
+    return found
+
+
+def _table_reads(model: onnx.ModelProto, constants: Constants) -> Iterator[tuple[str, int, str]]:
+    """The table, axis and indices of every lookup."""
     for node in protos.nodes(model):
         if node.op_type in ("Gather", "GatherBlockQuantized") and len(node.input) > 1:
             axis = next((attribute.i for attribute in node.attribute if attribute.name in ("axis", "gather_axis")), 0)
-            uses.append((node.input[0], axis, node.input[1]))
+            yield node.input[0], axis, node.input[1]
         elif node.op_type == "GatherND" and len(node.input) > 1 and node.input[0] in constants:
-            uses.append((node.input[0], 0, node.input[1]))
+            yield node.input[0], 0, node.input[1]
         elif node.op_type == "EmbedLayerNormalization" and len(node.input) > 4:
-            uses += [(node.input[2], 0, node.input[0]), (node.input[4], 0, node.input[1])]
-    uses = [use for use in uses if use[0] and use[2] not in constants]
-    shapes: dict[str, Dims | None] = {name: [*tensor.dims] for name, tensor in constants.items()}
-    if any(table not in shapes for table, _, _ in uses):
-        for graph in protos.graphs(infer(model)):
-            shapes = {name: protos.dims(type_) for name, type_ in declared_types(graph).items()} | shapes
+            yield from ((node.input[2], 0, node.input[0]), (node.input[4], 0, node.input[1]))
 
-    def sources(indices: str) -> dict[str, int]:
-        offsets, pending = {indices: 0}, [indices]
-        while pending:
-            node = makers.get(name := pending.pop())
-            if node is None or node.op_type not in _CARRIERS:
-                continue
-            scalars = [constants[operand] for operand in node.input if node.op_type == "Add" and operand in constants]
-            added = sum(int(numpy_helper.to_array(scalar).item()) for scalar in scalars if _is_one_integer(scalar))
-            for source in node.input[_CARRIERS[node.op_type]]:
-                if source not in offsets:
-                    offsets[source] = offsets[name] + added
-                    pending.append(source)
-        return {name: offset for name, offset in offsets.items() if name in inputs}
 
-    return [
-        Lookup(table, axis, rows, sources(indices))
-        for table, axis, indices in uses
-        if -len(shape := shapes.get(table) or []) <= axis < len(shape) and isinstance(rows := shape[axis], int)
-    ]
+def _offsets(indices: str, makers: dict[str, onnx.NodeProto], constants: Constants) -> dict[str, int]:
+    """The values that `indices` comes from, and what is added to each on the way."""
+    offsets, pending = {indices: 0}, [indices]
+    while pending:
+        node = makers.get(name := pending.pop())
+        if node is None or node.op_type not in _CARRIERS:
+            continue
+        scalars = [constants[operand] for operand in node.input if node.op_type == "Add" and operand in constants]
+        added = sum(int(numpy_helper.to_array(scalar).item()) for scalar in scalars if _is_one_integer(scalar))
+        for source in node.input[_CARRIERS[node.op_type]]:
+            if source not in offsets:
+                offsets[source] = offsets[name] + added
+                pending.append(source)
+    return offsets
 
 
 def _is_one_integer(tensor: onnx.TensorProto) -> bool:
@@ -173,9 +179,12 @@ def _role(info: onnx.ValueInfoProto, is_index: bool, is_extended: bool, token_di
     if (re.search("past|cache", name) or (is_extended and token_dims)) and "float" in dtype and rank >= 3:
         return Role.CACHE
     # Exporters' default names say nothing, but what is shaped like the token ids and indexes no table is likely a mask.
+    return Role.MASK if _shaped_like(token_dims, dims, dtype) else Role.OTHER
+
+
+def _shaped_like(token_dims: list[Dims], dims: Dims, dtype: str) -> bool:
     whole = "int" in dtype or dtype == "bool"
-    alike = any(len(other) == rank and (whole or other[0] == dims[0]) for other in token_dims)
-    return Role.MASK if rank >= 2 and alike else Role.OTHER
+    return any(len(other) == len(dims) and (whole or other[0] == dims[0]) for other in token_dims)
 
 
 def token_input(inputs: list[Input]) -> Input | None:

@@ -43,7 +43,7 @@ def _number(value: float | None) -> str:
 
 
 def _table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    head = "".join(f"<th>{_text(each)}</th>" for each in headings)
+    head = "".join(f"<th>{_text(heading)}</th>" for heading in headings)
     body = "".join(f"<tr>{''.join(f'<td>{_text(cell)}</td>' for cell in row)}</tr>" for row in rows)
     return f"<table><tr>{head}</tr>{body}</table>"
 
@@ -91,7 +91,7 @@ def _verdicts(report: Record) -> str:
 
 def _node_chart(report: Record) -> str:
     stages = [("input", report.before), *((step.name, step.after) for step in report.steps if step.after)]
-    peak = {op: max(each.ops.get(op, 0) for _, each in stages) for _, summary in stages for op in summary.ops}
+    peak = {op: max(stage.ops.get(op, 0) for _, stage in stages) for _, summary in stages for op in summary.ops}
     ops = sorted(peak, key=lambda op: -peak[op])
     shown = ops[: len(_COLOURS) - 1]
     unit = (_WIDTH - 220) / max(1, *(summary.nodes for _, summary in stages))
@@ -113,7 +113,7 @@ def _node_chart(report: Record) -> str:
         for op, colour in zip([*shown, "other"], _COLOURS)
     )
     counts_table = _table(
-        ["op", *(name for name, _ in stages)], ([op, *(each.ops.get(op, 0) for _, each in stages)] for op in ops)
+        ["op", *(name for name, _ in stages)], ([op, *(stage.ops.get(op, 0) for _, stage in stages)] for op in ops)
     )
     chart = _svg(len(stages) * 30, "Nodes after each pass", marks)
     return f"{chart}<div>{legend}</div>{_details('Every op', counts_table)}"
@@ -134,13 +134,13 @@ def _errors(report: Record) -> str:
     for step in (step for step in report.steps if step.comparisons):
         rows = [
             [
-                each.feed,
-                each.output,
-                _number(each.error),
-                _number(each.tolerance),
-                _badge("verified" if each.error <= each.tolerance else "different"),
+                comparison.feed,
+                comparison.output,
+                _number(comparison.error),
+                _number(comparison.tolerance),
+                _badge("verified" if comparison.error <= comparison.tolerance else "different"),
             ]
-            for each in step.comparisons
+            for comparison in step.comparisons
         ]
         title = f"{step.name}: {len(rows)} comparisons, largest error {_number(step.largest_error)}"
         parts.append(
@@ -175,13 +175,13 @@ def _error_chart(failure: Failure) -> str:
     for level, label in ((6, "1,000,000 x"), (3, "1,000 x"), (0, "tolerance"), (-3, "no error")):
         y, colour = height(level), "#8884" if level else "currentColor"
         marks += [f'<line x1="90" x2="{_WIDTH}" y1="{y}" y2="{y}" stroke="{colour}"/>', _label(84, y + 4, label)]
-    for index, each in enumerate(failure.along_graph):
-        decades = -3 if not each.error else math.log10(each.error / each.tolerance) if each.tolerance else 6
+    for index, point in enumerate(failure.along_graph):
+        decades = -3 if not point.error else math.log10(point.error / point.tolerance) if point.tolerance else 6
         x = 100 + (_WIDTH - 110) * index / max(1, len(failure.along_graph) - 1)
-        radius, colour = 7 if each == failure.first_node else 2.5, "--bad" if decades > 0 else "--good"
+        radius, colour = 7 if point == failure.first_node else 2.5, "--bad" if decades > 0 else "--good"
         marks.append(
             f'<circle cx="{x:.1f}" cy="{height(decades):.1f}" r="{radius}" fill="var({colour})">'
-            f"<title>{_text(each.node)}: {_number(each.error)} against {_number(each.tolerance)}</title></circle>"
+            f"<title>{_text(point.node)}: {_number(point.error)} against {_number(point.tolerance)}</title></circle>"
         )
     marks.append(_label(_WIDTH, 202, "tensors in graph order; the large dot is where the models part"))
     return _svg(210, "Error along the graph", marks)

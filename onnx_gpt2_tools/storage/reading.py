@@ -57,7 +57,7 @@ def load_damaged(source: PathLike) -> tuple[Snapshot, list[str]]:
         return _external_range(tensor, opened[data_path])
 
     problems = list(dict.fromkeys(_attach(proto, find, str(source))))
-    files = {each.location: each for each in (file, *opened.values())}
+    files = {data_file.location: data_file for data_file in (file, *opened.values())}
     return Snapshot(proto, files, Origin(path, frozenset(opened), frozenset(external_names))), problems
 
 

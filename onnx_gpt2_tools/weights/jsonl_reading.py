@@ -105,19 +105,19 @@ def _tensor(
 
 def _array(value: Any, dtype: np.dtype) -> np.ndarray:
     if dtype.kind == "O":
-        return _each(value, _string, object)
+        return _converted(value, _string, object)
     try:
         numbers = np.array(value)
     except ValueError:
         raise ValueError("its lists differ in length, or are nested more than 64 deep") from None
     if is_integer(dtype):
         if numbers.dtype.kind not in "bi":
-            numbers = _each(value, _whole_number, object)
+            numbers = _converted(value, _whole_number, object)
         low, high = (0, 1) if dtype.kind == "b" else (ml_dtypes.iinfo(dtype).min, ml_dtypes.iinfo(dtype).max)
         unfit = (numbers < low) | (numbers > high)
         result = cast(np.where(unfit, 0, numbers), np.uint64 if dtype.kind == "u" else np.int64).astype(dtype)
     else:
-        numbers = cast(numbers, np.float64) if numbers.dtype.kind in "iuf" else _each(value, _number, np.float64)
+        numbers = cast(numbers, np.float64) if numbers.dtype.kind in "iuf" else _converted(value, _number, np.float64)
         result = cast(numbers, dtype)
         unfit = ~np.isfinite(result) != ~np.isfinite(numbers)
     if np.any(unfit):
@@ -125,7 +125,7 @@ def _array(value: Any, dtype: np.dtype) -> np.ndarray:
     return result
 
 
-def _each(value: Any, convert: Any, dtype: type) -> np.ndarray:
+def _converted(value: Any, convert: Any, dtype: type) -> np.ndarray:
     items = np.array(value, object)
     return np.array([convert(item) for item in items.reshape(-1)], dtype).reshape(items.shape)
 

@@ -64,7 +64,7 @@ def _unusual_nans(array: np.ndarray) -> list[str]:
     bits = np.concatenate(parts) if parts else np.empty(0, unsigned)
     if np.all(bits == cast(np.array(np.nan), array.dtype).view(unsigned)):
         return []
-    return [f"{each:x}" for each in (bits[:1] if np.all(bits == bits[0]) else bits)]
+    return [f"{pattern:x}" for pattern in (bits[:1] if np.all(bits == bits[0]) else bits)]
 
 
 def _nested(array: np.ndarray) -> Iterator[tuple[bytes | memoryview, int]]:

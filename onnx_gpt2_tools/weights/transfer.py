@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import fnmatch
 import unicodedata
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -49,7 +49,7 @@ def extract(model: PathLike, output: PathLike, only: Sequence[str] = (), progres
     snapshot = reading.load(model)
     writing.check_target(target, snapshot.origin)
     tensors = _tensors(snapshot, _select(_initializers(snapshot.proto), [only] if isinstance(only, str) else only))
-    if unfit := [f"{name!r} ({why})" for name, each in tensors.items() if (why := writer.obstacle(name, each))]:
+    if unfit := [f"{name!r} ({why})" for name, tensor in tensors.items() if (why := writer.obstacle(name, tensor))]:
         able = [s for s, other in _WRITERS.items() if not any(other.obstacle(*item) for item in tensors.items())]
         remedy = f"Use {' or '.join(able)}." if able else "Leave tensors out with --only."
         raise RefusedError(f"A {target.suffix} file cannot hold {listing(unfit)}. {remedy}")
@@ -71,8 +71,27 @@ def inject(model: PathLike, weights: PathLike, output: PathLike) -> Injection:
     writing.check_target(target, result.origin, replace(result.origin, path=source))
     initializers = _initializers(result.proto)
     old = _tensors(result, initializers)
-    spill = Spill()
-    places: dict[str, tuple[int, int]] = {}
+    spill, places, given = Spill(), {}, set()
+    for name, array in _fitting(source, old):
+        given.add(name)
+        if isinstance(held := initializers[name], onnx.SparseTensorProto):
+            _store_sparse(held, array)
+        elif belongs_on_disk(held.data_type, [*held.dims]):
+            packed = old[name].dtype.bitwidth < 8
+            places[name] = spill.append(ir.Tensor(array).tobytes() if packed else array.ravel().view(np.uint8).data)
+        else:
+            _store(held, array)
+    if not given:
+        raise InputError(f"{source} holds no tensors.")
+    file = spill.finish()
+    for name, place in places.items():
+        point_at(initializers[name], file.location, *place)
+    writing.save(replace(result, files={**result.files, file.location: file}), target)
+    return Injection([name for name in old if name in given], [name for name in old if name not in given])
+
+
+def _fitting(source: Path, old: Mapping[str, ir.TensorProtocol]) -> Iterator[tuple[str, np.ndarray]]:
+    """The file's tensors, in the model's names and types. Those that do not fit are reported together at the end."""
     seen: set[str] = set()
     problems: list[str] = []
     # An accent is one character or two, depending on where the file was saved.
@@ -90,23 +109,11 @@ def inject(model: PathLike, weights: PathLike, output: PathLike) -> Injection:
         elif (array := cast_exactly(new.numpy(), old[name].dtype.numpy())) is None:
             given, needed = (protos.dtype_name(tensor.dtype) for tensor in (new, old[name]))
             problems.append(f"{name!r} has {given} values that the model's {needed} cannot hold. Cast them first.")
-        elif isinstance(held := initializers[name], onnx.SparseTensorProto):
-            _store_sparse(held, array)
-        elif belongs_on_disk(held.data_type, [*held.dims]):
-            packed = old[name].dtype.bitwidth < 8
-            places[name] = spill.append(ir.Tensor(array).tobytes() if packed else array.ravel().view(np.uint8).data)
         else:
-            _store(held, array)
+            yield name, array
         seen.add(name)
     if problems:
         raise InputError("\n  ".join([f"{source} does not fit the model, so nothing was written:", *problems]))
-    if not seen:
-        raise InputError(f"{source} holds no tensors.")
-    file = spill.finish()
-    for name, place in places.items():
-        point_at(initializers[name], file.location, *place)
-    writing.save(replace(result, files={**result.files, file.location: file}), target)
-    return Injection([name for name in old if name in seen], [name for name in old if name not in seen])
 
 
 def _suffix(path: Path) -> str:

@@ -14,4 +14,4 @@ def hf(tmp_path_factory):
 def graphs(hf):
     """Our ONNX files of the same model."""
     options = {"cached": {}, "plain": {"cache": False}, "old": {"cache": False, "opset": 11}}
-    return {name: convert(hf, "onnx", hf.with_name(f"{name}.onnx"), **each).path for name, each in options.items()}
+    return {name: convert(hf, "onnx", hf.with_name(f"{name}.onnx"), **chosen).path for name, chosen in options.items()}

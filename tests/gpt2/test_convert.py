@@ -55,7 +55,7 @@ def test_every_format_in_turn_returns_every_bit(tmp_path, monkeypatch):
     weights["h.0.ln_1.bias"][:2] = -0.0, 1e-45
     result = through(nano(tmp_path, weights=weights), tmp_path, ["onnx", "tfjs", "disco", "tflite", "openai", "hf"])
     stored = safetensors.numpy.load_file(result / "model.safetensors")
-    assert tiny.bits({name.removeprefix("transformer."): each for name, each in stored.items()}) == tiny.bits(weights)
+    assert tiny.bits({name.removeprefix("transformer."): array for name, array in stored.items()}) == tiny.bits(weights)
     assert json.loads((result / "config.json").read_text())["n_head"] == 3
 
 

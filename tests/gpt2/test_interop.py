@@ -44,7 +44,9 @@ def torch_logits(model):
 
 
 def torch_bits(model):
-    return tiny.bits({name.removeprefix("transformer."): each.numpy() for name, each in model.named_parameters()})
+    return tiny.bits(
+        {name.removeprefix("transformer."): parameter.numpy() for name, parameter in model.named_parameters()}
+    )
 
 
 @pytest.mark.parametrize("settings", SETTINGS)
@@ -112,7 +114,7 @@ def test_pytorchs_exports_are_read_and_run(tmp_path, hf, dynamo, settings):
     torch.onnx.export(module, (ids, torch.ones_like(ids)), path, input_names=[*axes], dynamo=dynamo, **options)
     module.model.save_pretrained(tmp_path / "hf")
     assert (read(path).config, tiny.bits(path)) == (read(tmp_path / "hf").config, torch_bits(module.model))
-    as_it_is, by_numpy = (generate(path, "in the", 8, tokenizer=hf, engine=each) for each in ("auto", "numpy"))
+    as_it_is, by_numpy = (generate(path, "in the", 8, tokenizer=hf, engine=engine) for engine in ("auto", "numpy"))
     assert as_it_is.token_ids == by_numpy.token_ids
 
 
@@ -127,7 +129,7 @@ tf.disable_eager_execution()
 for index, (name, array) in enumerate(arrays.items()):
     with tf.device(f"/cpu:{index % 2}"):
         tf.get_variable(name, initializer=array)
-loss = sum(tf.reduce_sum(each) for each in tf.trainable_variables())
+loss = sum(tf.reduce_sum(variable) for variable in tf.trainable_variables())
 tf.train.AdamOptimizer().minimize(loss, tf.train.get_or_create_global_step())
 for index in range(400):  # enough long names for an index of several blocks
     tf.Variable(0, name=f"counter{index}_{'x' * 900}")
@@ -142,7 +144,7 @@ def test_tensorflow_reads_our_checkpoint_and_we_read_its(tmp_path, hf):
     (theirs := tmp_path / "theirs").mkdir()
     subprocess.run([sys.executable, "-c", TENSORFLOW, ours, theirs], check=True)
     seen, weights = dict(np.load(theirs / "seen.npz")), tiny.arrays()
-    assert sorted(each.tobytes() for each in seen.values()) == sorted(each.tobytes() for each in weights.values())
+    assert sorted(array.tobytes() for array in seen.values()) == sorted(array.tobytes() for array in weights.values())
     np.testing.assert_array_equal(seen["model/h1/attn/c_attn/w"], weights["h.1.attn.c_attn.weight"][None], strict=True)
     np.testing.assert_array_equal(seen["model/ln_f/g"], weights["ln_f.weight"], strict=True)
     (ours / "hparams.json").rename(theirs / "hparams.json")

@@ -42,7 +42,7 @@ def test_an_untrained_model_whose_logits_barely_show_its_settings(tmp_path, conf
 
 
 def odd_scale(model):
-    next(each for each in v.find(model, "Attention")[0].attribute if each.name == "scale").f = 0.51
+    next(attribute for attribute in v.find(model, "Attention")[0].attribute if attribute.name == "scale").f = 0.51
 
 
 def not_causal(model):

@@ -88,8 +88,10 @@ def test_every_calling_convention_scores_the_same(model, logits):
     for longest in (1, 2, 3, 6, 6, 6):
         context = random.integers(3, size=random.integers(1, 8)).tolist()
         endings = [random.integers(3, size=random.integers(longest + 1)).tolist() for _ in range(4)]
-        chances = [softmax(logits(context + each))[len(context) - 1 :][range(len(each)), each] for each in endings]
-        wanted = [-np.log(each).sum() if len(each) else math.inf for each in chances]
+        chances = [
+            softmax(logits(context + ending))[len(context) - 1 :][range(len(ending)), ending] for ending in endings
+        ]
+        wanted = [-np.log(chance).sum() if len(chance) else math.inf for chance in chances]
         np.testing.assert_allclose(losses(model.engine(False), Question(context, endings, [])), wanted, atol=1e-3)
 
 
@@ -114,7 +116,7 @@ def test_the_int8_shortlist_never_loses_the_likeliest_token(tmp_path, seed):
 def test_the_reference_stays_in_float32(logits):
     x = np.linspace(-6, 6, 1001, dtype=np.float32)
     assert {logits([1, 2]).dtype, *(activate(x).dtype for activate in ACTIVATE.values())} == {np.dtype(np.float32)}
-    np.testing.assert_allclose(erf(x), [math.erf(each) for each in x], atol=1e-6)
+    np.testing.assert_allclose(erf(x), [math.erf(value) for value in x], atol=1e-6)
 
 
 def test_last_token_logits_generate_but_do_not_score(tmp_path, hf, graphs):
@@ -225,8 +227,8 @@ def test_scores_and_both_forms_of_the_data(tmp_path, hf):
     model, rows = load(hf), tiny.rows(12)
     score = hellaswag(model, tiny.write_rows(tmp_path / "a.jsonl", rows), "llm.c")
     questions = [RULES["llm.c"](Row(tmp_path, 1, row), model.tokenizer.encode) for row in rows]
-    summed = np.array([losses(model.engine(False), each) for each in questions])
-    right = (summed / [each.lengths for each in questions]).argmin(1) == score.labels
+    summed = np.array([losses(model.engine(False), question) for question in questions])
+    right = (summed / [question.lengths for question in questions]).argmin(1) == score.labels
     assert score.raw_choices == summed.argmin(1).tolist() != score.choices
     assert score.to_dict()["acc_norm"] == right.mean()
     assert score.to_dict()["acc_norm_stderr"] == pytest.approx(right.std(ddof=1) / math.sqrt(12))
@@ -261,7 +263,7 @@ def test_hellaswag_command_lists_disagreements(tmp_path, hf):
     pairs = list(zip(hellaswag(hf, data).choices, hellaswag(other, data).choices))
     assert list(zip(result["choices"], result["other"]["choices"])) == pairs
     differing = [row + 1 for row, (ours, theirs) in enumerate(pairs) if ours != theirs]
-    assert [each["line"] for each in result["disagreements"]] == differing != []
+    assert [row["line"] for row in result["disagreements"]] == differing != []
     plain = CliRunner().invoke(cli, command)
     assert f"disagree on {len(differing)} of 12" in plain.stdout
     assert "12/12  acc" in plain.stderr

@@ -10,7 +10,7 @@ from onnx_gpt2_tools import gpt2
 END = "<|endoftext|>"
 MERGES = ["Ġ t", "h e", "Ġt he", "i n"]
 BYTES = [chr(code) for code in (*range(33, 127), *range(161, 173), *range(174, 324))]  # GPT-2's 256 stand-ins
-VOCABULARY = [*BYTES, *(each.replace(" ", "") for each in MERGES), END]
+VOCABULARY = [*BYTES, *(merge.replace(" ", "") for merge in MERGES), END]
 
 
 def arrays(layers=2, width=16, context=48, vocabulary=261, inner=None, seed=0):

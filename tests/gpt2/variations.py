@@ -15,7 +15,7 @@ def varied(source, target, *edits):
 
 def node(model, op_type, inputs, output, **attributes):
     """Appended, as the graph is sorted when it is read."""
-    names = [each if isinstance(each, str) else constant(model, each) for each in inputs]
+    names = [operand if isinstance(operand, str) else constant(model, operand) for operand in inputs]
     model.graph.node.append(helper.make_node(op_type, names, [output], **attributes))
     return output
 
@@ -31,12 +31,12 @@ def take(entries, name):
 
 
 def find(model, op_type):
-    return [each for each in model.graph.node if each.op_type == op_type]
+    return [node for node in model.graph.node if node.op_type == op_type]
 
 
 def rename(model, old, new):
-    for each in model.graph.node:
-        for names in (each.input, each.output):
+    for node in model.graph.node:
+        for names in (node.input, node.output):
             names[:] = [new if name == old else name for name in names]
 
 
@@ -48,7 +48,7 @@ def anonymous(model):
 
 
 def transposed(model):
-    for tensor in [each for each in model.graph.initializer if ".c_" in each.name and len(each.dims) == 2]:
+    for tensor in [weight for weight in model.graph.initializer if ".c_" in weight.name and len(weight.dims) == 2]:
         name = tensor.name
         tensor.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(tensor).T, f"{name}.T"))
         node(model, "Transpose", [tensor.name], name)
@@ -63,7 +63,7 @@ def merged(model):
 
 def copied_head(model):
     [head] = find(model, "Gemm")
-    table = next(each for each in model.graph.initializer if each.name == head.input[1])
+    table = next(tensor for tensor in model.graph.initializer if tensor.name == head.input[1])
     head.op_type, head.input[1] = "MatMul", constant(model, numpy_helper.to_array(table).T)
     del head.attribute[:]
 

@@ -84,7 +84,7 @@ def test_a_model_in_the_hub_cache_opens(tmp_path):
         (tmp_path / "blobs" / name).rename(tmp_path / "blobs" / blob)
         (snapshot / name).symlink_to(f"../../blobs/{blob}")
     result = transform(snapshot / "model.onnx", "opset18")
-    np.testing.assert_array_equal(*(run(each, {"x": floats(2, 64)}) for each in (result.model, linear())))
+    np.testing.assert_array_equal(*(run(model, {"x": floats(2, 64)}) for model in (result.model, linear())))
 
 
 def test_a_proto_without_its_external_data_is_refused(tmp_path):

@@ -31,7 +31,7 @@ def save(path, arrays, **graph):
 
 
 def bits(path):
-    arrays = {each.name: numpy_helper.to_array(each) for each in onnx.load(path).graph.initializer}
+    arrays = {tensor.name: numpy_helper.to_array(tensor) for tensor in onnx.load(path).graph.initializer}
     return {name: (a.dtype, a.shape, a.tolist() if a.dtype == object else a.tobytes()) for name, a in arrays.items()}
 
 
@@ -63,7 +63,7 @@ def tiny_pieces(monkeypatch):
 def inject_text(model, text):
     (weights := model.with_name("w.jsonl")).write_bytes(text if isinstance(text, bytes) else text.encode())
     inject(model, weights, out := model.with_name("out.onnx"))
-    return {each.name: numpy_helper.to_array(each) for each in onnx.load(out).graph.initializer}
+    return {tensor.name: numpy_helper.to_array(tensor) for tensor in onnx.load(out).graph.initializer}
 
 
 @pytest.mark.parametrize("suffix", SUFFIXES)

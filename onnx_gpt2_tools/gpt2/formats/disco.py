@@ -73,7 +73,7 @@ def _list_head(model: GPT2) -> bytes:
 
 
 def _bin_size(model: GPT2) -> int:
-    return len(_list_head(model)) + sum(len(_entry_head(each)) + 4 * each.size for each in model.weights.values())
+    return len(_list_head(model)) + sum(len(_entry_head(tensor)) + 4 * tensor.size for tensor in model.weights.values())
 
 
 def write(model: GPT2, path: Path) -> None:

@@ -80,16 +80,10 @@ def read(path: Path) -> GPT2:
     settings = _settings(folder, folder)
     file = weights_file(folder) if path.is_dir() or path.name == CONFIG else path
     if file is None:
-        others = listing(sorted(each.name for each in folder.glob("*.safetensors")))
+        others = listing(sorted(other.name for other in folder.glob("*.safetensors")))
         hint = f" To use {others}, name it as the source." if others else ""
         raise InputError(f"{folder} has a {CONFIG}, but neither {WEIGHTS} nor {PICKLED}, whole or in shards.{hint}")
-    weights: Weights = {}
-    for stored_name, tensor in _stored(file).items():
-        name = _WRAPPERS.sub("", stored_name)
-        if name in weights:
-            raise InputError(f"{file} holds {brief(name)} under two names.")
-        if not _MASK_BUFFER.fullmatch(name):
-            weights[name] = tensor
+    weights = _parameters(file)
     if settings.get("tie_word_embeddings", True):
         if HEAD in weights and TOKENS not in weights:  # of two tied tensors, safetensors keeps either
             weights[TOKENS] = weights.pop(HEAD)
@@ -102,6 +96,18 @@ def read(path: Path) -> GPT2:
     check_declared(model.config, settings, _SIZES, folder / CONFIG)
     generation = read_object(folder / GENERATION) if (folder / GENERATION).exists() else {}
     return replace(model, hf_config=settings, hf_generation=generation, paths=model.paths | {file.resolve()})
+
+
+def _parameters(file: Path) -> Weights:
+    """Under their names in the bare model, and without the causal masks that old checkpoints store."""
+    weights: Weights = {}
+    for stored_name, tensor in _stored(file).items():
+        name = _WRAPPERS.sub("", stored_name)
+        if name in weights:
+            raise InputError(f"{file} holds {brief(name)} under two names.")
+        if not _MASK_BUFFER.fullmatch(name):
+            weights[name] = tensor
+    return weights
 
 
 def _stored(file: Path) -> Mapping[str, ir.TensorProtocol]:

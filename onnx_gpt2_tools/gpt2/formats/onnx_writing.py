@@ -37,7 +37,7 @@ class Graph(Network[ir.Value]):
         self.graph.outputs.insert(0 if first else len(self.graph.outputs), value)
 
     def nodes(self, kind: str, inputs: list[Any], outputs: int = 1, **attributes: Any) -> list[ir.Value]:
-        values = [each if isinstance(each, ir.Value) else self._constant(each) for each in inputs]
+        values = [operand if isinstance(operand, ir.Value) else self._constant(operand) for operand in inputs]
         name = f"{kind}_{len(self.graph)}"
         results = [ir.Value(name=f"{name}:{index}") for index in range(outputs)]
         self.graph.append(ir.node(kind, values, attributes, outputs=results, name=name))

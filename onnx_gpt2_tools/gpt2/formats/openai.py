@@ -38,7 +38,7 @@ def tokenizer_files(model: GPT2, notes: list[str]) -> tokenizer.Files:
 def write(model: GPT2, folder: Path) -> None:
     names = sorted((OPENAI.spell(name), name) for name in model.weights)
     arrays = ((spelled, model.array(name)) for spelled, name in names)
-    checkpoint.write(folder / PREFIX, ((name, each[None] if name.endswith("/w") else each) for name, each in arrays))
+    checkpoint.write(folder / PREFIX, ((name, array[None] if name.endswith("/w") else array) for name, array in arrays))
     texts = {
         HPARAMS: json.dumps({key: getattr(model.config, name) for key, name in _SIZES.items()}, indent=2),
         POINTER: f'model_checkpoint_path: "{PREFIX}"\nall_model_checkpoint_paths: "{PREFIX}"',

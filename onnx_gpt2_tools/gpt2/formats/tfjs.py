@@ -46,7 +46,7 @@ class _Graph(SpelledOut[str]):
         self.node("Identity", self.logits(tokens, positions, mask), name="logits", T=_FLOAT)
 
     def node(self, op: str, *inputs: Any, name: str = "", **attributes: Any) -> str:
-        names = [each if isinstance(each, str) else self._constant(each) for each in inputs]
+        names = [operand if isinstance(operand, str) else self._constant(operand) for operand in inputs]
         name = name or f"{op}_{len(self.nodes)}"
         self.nodes.append({"name": name, "op": op, "input": names, "attr": attributes})
         return name
@@ -65,7 +65,7 @@ class _Graph(SpelledOut[str]):
         return name
 
     def op(self, kind: str, *inputs: str | float) -> str:
-        values = (each if isinstance(each, str) else float(each) for each in inputs)
+        values = (operand if isinstance(operand, str) else float(operand) for operand in inputs)
         return self.node("AddV2" if kind == "Add" else kind, *values, T=_FLOAT)
 
     def weight(self, name: str) -> str:
@@ -111,7 +111,7 @@ def write(model: GPT2, folder: Path) -> None:
     graph = _Graph(model)
     entries = [
         *({"name": DISCO.spell(name), "shape": shape_of(t), "dtype": "float32"} for name, t in model.weights.items()),
-        *({"name": name, "shape": each.shape, "dtype": each.dtype.name} for name, each in graph.constants.items()),
+        *({"name": name, "shape": array.shape, "dtype": array.dtype.name} for name, array in graph.constants.items()),
     ]
     arrays = itertools.chain(map(model.array, model.weights), graph.constants.values())
 
@@ -138,6 +138,6 @@ def read(path: Path) -> GPT2:
     if "weightsManifest" not in content:
         raise InputError(f"{path} is not a model: it is JSON with the keys {listing(map(brief, content)) or '{}'}.")
     tensors = tfjs_weights.read(path, content["weightsManifest"])
-    weights = {DISCO.recognise(name): each for name, each in tensors.items() if not name.startswith(_CONSTANTS)}
+    weights = {DISCO.recognise(name): tensor for name, tensor in tensors.items() if not name.startswith(_CONSTANTS)}
     metadata = content.get("userDefinedMetadata")
     return assemble_described(weights, path, metadata.get("gpt2") if isinstance(metadata, dict) else None, DISCO.spell)
