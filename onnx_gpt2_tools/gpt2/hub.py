@@ -29,7 +29,7 @@ def download(repo: str, patterns: Iterable[str]) -> Path:
     """The cached folder of `repo`, holding whichever of these files it has."""
     client = optional("huggingface_hub", "hub")
 
-    class SlowOnly(optional("huggingface_hub.utils", "hub").tqdm):  # type: ignore[misc]
+    class DelayedBar(optional("huggingface_hub.utils", "hub").tqdm):  # type: ignore[misc]
         """A bar only on a terminal, and not for files that are already in the cache."""
 
         def __init__(self, *arguments: Any, **options: Any) -> None:
@@ -38,7 +38,7 @@ def download(repo: str, patterns: Iterable[str]) -> Path:
             )
 
     try:
-        return Path(client.snapshot_download(repo, allow_patterns=list(patterns), tqdm_class=SlowOnly))
+        return Path(client.snapshot_download(repo, allow_patterns=list(patterns), tqdm_class=DelayedBar))
     except Exception as error:  # the hub's client and its HTTP library share no base class
         cause = " ".join(str(error).split())
         raise InputError(f"{repo} is not a file or folder here, and cannot be had from the hub: {cause}") from error

@@ -57,7 +57,7 @@ class Network(ABC, Generic[T]):
     def head(self, x: T) -> T: ...
 
 
-class SpelledOut(Network[T]):
+class UnfusedNetwork(Network[T]):
     """For runtimes with no fused normalisation or attention."""
 
     def norm(self, x: T, name: str) -> T:

@@ -62,7 +62,7 @@ def _shortest(value: Any) -> float:
     return float(str(value))
 
 
-class _Finder:
+class _WeightFinder:
     def __init__(self, snapshot: Snapshot, token_input: str) -> None:
         self.found = FoundWeights()
         self._constants = _constants(snapshot)
@@ -129,4 +129,4 @@ class _Finder:
 
 def find_weights(snapshot: Snapshot, token_input: str) -> FoundWeights:
     """The embeddings, and the sublayers that the token embeddings pass through, in order."""
-    return _Finder(snapshot, token_input).found
+    return _WeightFinder(snapshot, token_input).found

@@ -16,7 +16,7 @@ from ...text import listing
 from ...weights.arrays import shape_of
 from ...weights.files import brief, read_object
 from ..model import GPT2, assemble_described, description
-from ..network import HIDDEN, SpelledOut
+from ..network import HIDDEN, UnfusedNetwork
 from . import tfjs_weights
 from .names import DISCO
 
@@ -29,7 +29,7 @@ def _dims(*sizes: int) -> dict[str, Any]:
     return {"dim": [{"size": str(size)} for size in sizes]}
 
 
-class _Graph(SpelledOut[str]):
+class _Graph(UnfusedNetwork[str]):
     def __init__(self, model: GPT2) -> None:
         super().__init__(model)
         self.nodes: list[dict[str, Any]] = []

@@ -19,7 +19,7 @@ from ...weights.arrays import shape_of
 from ...weights.files import optional
 from ..int8 import outliers, rounded, without
 from ..model import GPT2, description
-from ..network import HIDDEN, SpelledOut
+from ..network import HIDDEN, UnfusedNetwork
 
 IDENTIFIER, METADATA = b"TFL3", "gpt2"
 MAX_BYTES = 2**31 - 1
@@ -59,7 +59,7 @@ class _Tensor(NamedTuple):
 _NO_BIAS = _Tensor(-1, ())
 
 
-class _Graph(SpelledOut[_Tensor]):
+class _Graph(UnfusedNetwork[_Tensor]):
     def __init__(self, model: GPT2, length: int, int8: bool) -> None:
         super().__init__(model)
         self.schema = optional("ai_edge_litert.schema_py_generated", "tflite")
