@@ -17,14 +17,11 @@ _FILE_SUFFIXES = (".onnx", ".tflite", ".json", ".safetensors", ".bin", ".index",
 def repository(source: str) -> str:
     """The hub id that `source`, which is not on disk, stands for. What looks like a mistyped path is not looked up."""
     name = source.removeprefix("hf://")
-    local = name == source and (name.endswith(_FILE_SUFFIXES) or ("/" in name and Path(name).parent.is_dir()))
-    if local or not _ID.fullmatch(name):
-        hint = (
-            f" If it is a hub id, write hf://{name}."
-            if _ID.fullmatch(name) and not name.endswith(_FILE_SUFFIXES)
-            else ""
-        )
-        raise InputError(f"{source} does not exist.{hint}")
+    may_be_id = _ID.fullmatch(name) and (name != source or not name.endswith(_FILE_SUFFIXES))
+    if not may_be_id:
+        raise InputError(f"{source} does not exist.")
+    if name == source and "/" in name and Path(name).parent.is_dir():
+        raise InputError(f"{source} does not exist. If it is a hub id, write hf://{name}.")
     return name
 
 
@@ -32,7 +29,7 @@ def download(repo: str, patterns: Iterable[str]) -> Path:
     """The cached folder of `repo`, holding whichever of these files it has."""
     client = optional("huggingface_hub", "hub")
 
-    class SlowOnly(optional("huggingface_hub.utils", "hub").tqdm):  # type: ignore[misc]
+    class DelayedBar(optional("huggingface_hub.utils", "hub").tqdm):  # type: ignore[misc]
         """A bar only on a terminal, and not for files that are already in the cache."""
 
         def __init__(self, *arguments: Any, **options: Any) -> None:
@@ -41,7 +38,7 @@ def download(repo: str, patterns: Iterable[str]) -> Path:
             )
 
     try:
-        return Path(client.snapshot_download(repo, allow_patterns=list(patterns), tqdm_class=SlowOnly))
+        return Path(client.snapshot_download(repo, allow_patterns=list(patterns), tqdm_class=DelayedBar))
     except Exception as error:  # the hub's client and its HTTP library share no base class
         cause = " ".join(str(error).split())
         raise InputError(f"{repo} is not a file or folder here, and cannot be had from the hub: {cause}") from error

@@ -52,8 +52,7 @@ def _model_type(config: Config) -> str | None:
 
 
 def check(model: GPT2) -> None:
-    if departures := model.departures():
-        raise RefusedError(f"DISCO's file cannot express {listing(departures)}. Use hf, onnx or tfjs.")
+    model.require_original_design("DISCO's file")
     if _model_type(config := model.config) is None:
         known = ", ".join("/".join(map(str, sizes)) for sizes in _SIZES.values())
         raise RefusedError(
@@ -74,7 +73,7 @@ def _list_head(model: GPT2) -> bytes:
 
 
 def _bin_size(model: GPT2) -> int:
-    return len(_list_head(model)) + sum(len(_entry_head(each)) + 4 * each.size for each in model.weights.values())
+    return len(_list_head(model)) + sum(len(_entry_head(tensor)) + 4 * tensor.size for tensor in model.weights.values())
 
 
 def write(model: GPT2, path: Path) -> None:

@@ -16,7 +16,7 @@ from ...text import listing
 from ...weights.arrays import shape_of
 from ...weights.files import brief, read_object
 from ..model import GPT2, assemble_described, description
-from ..network import HIDDEN, SpelledOut
+from ..network import HIDDEN, UnfusedNetwork
 from . import tfjs_weights
 from .names import DISCO
 
@@ -29,7 +29,7 @@ def _dims(*sizes: int) -> dict[str, Any]:
     return {"dim": [{"size": str(size)} for size in sizes]}
 
 
-class _Graph(SpelledOut[str]):
+class _Graph(UnfusedNetwork[str]):
     def __init__(self, model: GPT2) -> None:
         super().__init__(model)
         self.nodes: list[dict[str, Any]] = []
@@ -46,7 +46,7 @@ class _Graph(SpelledOut[str]):
         self.node("Identity", self.logits(tokens, positions, mask), name="logits", T=_FLOAT)
 
     def node(self, op: str, *inputs: Any, name: str = "", **attributes: Any) -> str:
-        names = [each if isinstance(each, str) else self._constant(each) for each in inputs]
+        names = [operand if isinstance(operand, str) else self._constant(operand) for operand in inputs]
         name = name or f"{op}_{len(self.nodes)}"
         self.nodes.append({"name": name, "op": op, "input": names, "attr": attributes})
         return name
@@ -65,7 +65,7 @@ class _Graph(SpelledOut[str]):
         return name
 
     def op(self, kind: str, *inputs: str | float) -> str:
-        values = (each if isinstance(each, str) else float(each) for each in inputs)
+        values = (operand if isinstance(operand, str) else float(operand) for operand in inputs)
         return self.node("AddV2" if kind == "Add" else kind, *values, T=_FLOAT)
 
     def weight(self, name: str) -> str:
@@ -111,7 +111,7 @@ def write(model: GPT2, folder: Path) -> None:
     graph = _Graph(model)
     entries = [
         *({"name": DISCO.spell(name), "shape": shape_of(t), "dtype": "float32"} for name, t in model.weights.items()),
-        *({"name": name, "shape": each.shape, "dtype": each.dtype.name} for name, each in graph.constants.items()),
+        *({"name": name, "shape": array.shape, "dtype": array.dtype.name} for name, array in graph.constants.items()),
     ]
     arrays = itertools.chain(map(model.array, model.weights), graph.constants.values())
 
@@ -129,8 +129,7 @@ def write(model: GPT2, folder: Path) -> None:
         "modelTopology": {"node": graph.nodes, "library": {}, "versions": {"producer": 1}},
         "weightsManifest": tfjs_weights.write(folder, entries, arrays),
     }
-    with atomic.durable(folder / MODEL) as file:
-        file.write(json.dumps(content).encode())
+    atomic.write_durably(folder / MODEL, json.dumps(content).encode())
 
 
 def read(path: Path) -> GPT2:
@@ -139,6 +138,6 @@ def read(path: Path) -> GPT2:
     if "weightsManifest" not in content:
         raise InputError(f"{path} is not a model: it is JSON with the keys {listing(map(brief, content)) or '{}'}.")
     tensors = tfjs_weights.read(path, content["weightsManifest"])
-    weights = {DISCO.recognise(name): each for name, each in tensors.items() if not name.startswith(_CONSTANTS)}
+    weights = {DISCO.recognise(name): tensor for name, tensor in tensors.items() if not name.startswith(_CONSTANTS)}
     metadata = content.get("userDefinedMetadata")
     return assemble_described(weights, path, metadata.get("gpt2") if isinstance(metadata, dict) else None, DISCO.spell)
