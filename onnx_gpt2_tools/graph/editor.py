@@ -55,6 +55,10 @@ class Editor:
         """A constant that `near` can read, made once for equal values. Python ints become int64, floats float32."""
         array = np.asarray(value)
         if not isinstance(value, np.ndarray | np.generic) and array.dtype.kind != "b":
+            if array.dtype.kind not in "iuf":
+                raise TypeError(
+                    f"a node's input is a value, a number, a list or an array, not a {type(value).__name__}"
+                )
             array = array.astype(np.float32 if array.dtype.kind == "f" and array.size else np.int64)
         root = self._root(near)
         key = (root, array.dtype, array.shape, array.tobytes())

@@ -29,6 +29,12 @@ def defaults(op_type: str, opset: int, domain: str = "") -> dict[str, ir.Attr]:
 
 
 @cache
+def second_input(op_type: str, opset: int) -> str:
+    found = schema(op_type, opset)
+    return found.inputs[1].name if found and len(found.inputs) > 1 else ""
+
+
+@cache
 def _signature(op_type: str, opset: int, domain: str) -> tuple[range, dict[str, int], set[str]] | None:
     """How many inputs it takes, the type of each attribute, and which of those it needs."""
     if (found := schema(op_type, opset, domain)) is None:

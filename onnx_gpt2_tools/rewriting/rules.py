@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import traceback
 from collections.abc import Callable
 
-from ..errors import InputError
-from ..graph.values import all_nodes, full_op_type
-from .base import kebab_case
+import onnx
+import onnx_ir as ir
+
+from ..errors import InputError, RefusedError, ToolError
+from ..graph.values import all_nodes, describe, full_op_type
+from ..promise import Promise
+from .base import Log, kebab_case
 from .driver import Rewrite, RuleFunction, apply_and_log
 from .workspace import Workspace
 
@@ -17,10 +22,26 @@ class Rule(Rewrite):
         self.name = kebab_case(function.__name__)
         self.__doc__, self.__module__ = function.__doc__, function.__module__
 
+    def apply(self, model: ir.Model, log: Log) -> Promise | None:
+        for name in sorted(self.op_types.difference(map(full_op_type, all_nodes(model)))):
+            if "." not in name and not onnx.defs.has(name):
+                log.note(f"{name!r} is neither a standard op nor in the model; one of another domain is DOMAIN.{name}")
+        return super().apply(model, log)
+
     def rewrite(self, space: Workspace) -> None:
         for node in all_nodes(space.model) if self.in_functions else space.nodes():
             if not self.op_types or full_op_type(node) in self.op_types:
-                apply_and_log(self.function, space, node)
+                try:
+                    apply_and_log(self.function, space, node)
+                except ToolError:
+                    raise
+                except Exception as error:
+                    raise RefusedError(self._failure(error, node)) from error
+
+    def _failure(self, error: Exception, node: ir.Node) -> str:
+        frames = traceback.walk_tb(error.__traceback__)
+        own = [f", on line {line}" for frame, line in frames if frame.f_globals.get("__name__") == self.__module__]
+        return f"at {describe(node)}{''.join(own[-1:])}, it raised {type(error).__name__}: {error}"
 
 
 def rule(*op_types: str, in_functions: bool = True) -> Callable[[RuleFunction], Rule]:

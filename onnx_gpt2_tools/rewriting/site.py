@@ -16,6 +16,7 @@ from .folding import fold_small
 from .workspace import Workspace
 
 Replacement = ir.Value | Sequence[ir.Value | None] | None  # for the node's outputs; None to keep the node
+_FIRST: Any = object()  # the default of a question about a value; None stands for an input that is left out
 
 
 class Declined(Exception):
@@ -57,7 +58,7 @@ class Site:
     def first_inputs(self, count: int) -> list[Any]:
         return [*self.inputs, *[None] * count][:count]
 
-    def input(self, index: int) -> ir.Value | None:
+    def input(self, index: int) -> Any:
         return self.first_inputs(index + 1)[index]
 
     @property
@@ -112,9 +113,9 @@ class Site:
     def type(self, value: ir.Value | None) -> ir.TypeProtocol | None:
         return self.shapes.type(value)
 
-    def dtype(self, value: ir.Value | None = None) -> ir.DataType:
-        type_ = self.type(value or self.x)
-        return (type_ and type_.dtype) or decline(f"the element type of {(value or self.x).name!r} is unknown")
+    def dtype(self, value: ir.Value | None = _FIRST) -> ir.DataType:
+        type_ = self.type(value := self._given(value))
+        return (type_ and type_.dtype) or decline(f"the element type of {value.name!r} is unknown")
 
     def has_type(self, value: ir.Value | None, *dtypes: ir.DataType) -> bool:
         return self.type(value) is not None and self.dtype(value) in dtypes
@@ -122,23 +123,28 @@ class Site:
     def is_integer(self, value: ir.Value | None) -> bool:
         return self.type(value) is not None and self.dtype(value).is_integer()
 
-    def dims(self, value: ir.Value | None = None) -> Dims | None:
-        return self.shapes.dims(value or self.x)
+    def dims(self, value: ir.Value | None = _FIRST) -> Dims | None:
+        return self.shapes.dims(self.x if value is _FIRST else value)
 
     def dim(self, value: ir.Value, axis: int) -> Dim | None:
         dims = self.dims(value) or ()
         return dims[axis] if -len(dims) <= axis < len(dims) else None
 
-    def rank(self, value: ir.Value | None = None) -> int:
-        dims = self.dims(value)
-        return decline(f"the rank of {(value or self.x).name!r} is unknown") if dims is None else len(dims)
+    def rank(self, value: ir.Value | None = _FIRST) -> int:
+        dims = self.dims(value := self._given(value))
+        return decline(f"the rank of {value.name!r} is unknown") if dims is None else len(dims)
+
+    def _given(self, value: ir.Value | None) -> ir.Value:
+        return self.x if value is _FIRST else value or decline("an input is left out")
 
     # Building. Whatever ends up unused is removed.
 
     def add(self, op_type: str, inputs: Sequence[Any], outputs: int = 1, **keywords: Any) -> Sequence[ir.Value]:
-        """As `Editor.add`, in front of the node."""
+        """As `Editor.add`, in front of the node. A second input, such as `axes`, may be named as in older opsets."""
         if not keywords.get("domain"):
-            keywords.setdefault("opset", self.opset)
+            second = schemas.second_input(op_type, keywords.setdefault("opset", self.opset))
+            if len(inputs) == 1 and second in keywords:
+                inputs = [*inputs, keywords.pop(second)]
         results = self.space.editor.add(self.node, op_type, inputs, outputs, **keywords)
         self.added += filter(None, [results[0].producer()])
         return results
@@ -158,10 +164,10 @@ class Site:
         self.constants.append(self.space.editor.constant(value, self.node))
         return self.constants[-1]
 
-    def like(self, number: Any, value: ir.Value | None = None) -> ir.Value:
+    def like(self, number: Any, value: ir.Value | None = _FIRST) -> ir.Value:
         """A constant with the element type of `value`."""
-        if self.type(value or self.x) is None and self.space.opset >= 15:
-            return self.op.CastLike(np.float64(number), value or self.x, opset=15)
+        if self.type(value := self._given(value)) is None and self.space.opset >= 15:
+            return self.op.CastLike(np.float64(number), value, opset=15)
         with np.errstate(over="ignore"):
             return self.const(np.asarray(number).astype(self.dtype(value).numpy()))
 

@@ -149,7 +149,8 @@ def test_a_rule_asks_for_shapes_and_builds_several_outputs():
         (lambda site: site.op.Abs(site.x), MismatchError, "broke the model"),
         (lambda site: site.op.Abs(site.node.outputs[0]), RefusedError, "own output"),
         (lambda site: [None], RefusedError, "nothing in place of output 0"),
-        (lambda site: site.inputs[3], RefusedError, "IndexError"),
+        (lambda site: site.inputs[3], RefusedError, r"at Relu node 'y', on line \d+, it raised IndexError"),
+        (lambda site: site.op.Abs(site), RefusedError, "input is a value.* not a Site"),
         (lambda site: "Abs", RefusedError, "returned a str"),
         (lambda site: True, RefusedError, "returned a bool"),
     ],
@@ -157,6 +158,31 @@ def test_a_rule_asks_for_shapes_and_builds_several_outputs():
 def test_a_wrong_rule_is_caught(function, error, words):
     with pytest.raises(error, match=words):
         transform(relu(), rule("Relu")(function))
+
+
+def test_a_misspelt_op_is_noted():
+    [step] = transform(relu(), rule("Relux", "Abs", "local.F")(lambda site: site.x)).report.steps
+    assert [note.split()[0] for note in step.notes] == ["'Relux'"]
+
+
+def test_a_question_about_an_omitted_input_is_not_about_the_first():
+    @rule("Clip")
+    def asks(site):
+        assert (site.dims(), site.dims(site.input(1))) == ((3,), None)
+        site.rank(site.input(1))
+
+    [step] = transform(model("(float[3] x) => (float[3] y) { y = Clip(x) }"), asks).report.steps
+    assert step.declined == {"an input is left out": ["Clip node 'y'"]}
+
+
+@pytest.mark.parametrize("opset", [11, 13, 18])
+def test_axes_are_built_in_the_form_that_the_opset_has(opset):
+    @rule("Relu")
+    def through_a_new_axis(site):
+        return site.op.ReduceMax(site.op.Unsqueeze(site.op.Max(site.x, 0.0), axes=[1]), axes=[1], keepdims=0)
+
+    result = transform(model("(float[3] x) => (float[3] y) { y = Relu(x) }", opset), through_a_new_axis).model
+    assert run(result, {"x": np.float32([-1, 0, 2])})[0].tolist() == [0, 0, 2]
 
 
 def test_a_rule_without_its_ops_gets_a_clear_error():

@@ -32,8 +32,7 @@ def merge_reshapes(site: Site) -> Replacement:
         inner, outer = shapes.view(first).integers("axes", 1) or [], shapes.view(second).integers("axes", 1) or []
         outer = [axis % len(wanted) for axis in outer]
         kept = [axis for axis in range(len(wanted)) if axis not in outer]
-        axes = sorted(outer + [kept[axis] for axis in inner])
-        return op.Unsqueeze(data, axes) if site.opset >= 13 else op.Unsqueeze(data, axes=axes)
+        return op.Unsqueeze(data, axes=sorted(outer + [kept[axis] for axis in inner]))
     if wanted is not None and (target := reshape_target(source, wanted)) is not None:
         return op.Reshape(data, target)
     if second.op_type == "Reshape" and ignores_input_dims(second, shapes):

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 import onnx_ir as ir
 
 from ...graph.shapes import Shapes
@@ -58,14 +56,6 @@ def _sizes(node: ir.Node, shapes: Shapes) -> list[int] | None:
 
 
 def _part(site: Site, maker: ir.Node, sizes: list[int], position: int) -> ir.Value:
-    op, axis, as_inputs = site.op, attribute(maker, "axis", 0), site.opset >= 13
-
-    def split() -> Sequence[ir.Value]:
-        if as_inputs:
-            return op.Split(maker.inputs[0], sizes, axis=axis, outputs=len(sizes))
-        return op.Split(maker.inputs[0], split=sizes, axis=axis, outputs=len(sizes))
-
-    part = site.once(maker, split)[position]
-    if attribute(maker, "keepdims", 1):
-        return part
-    return op.Squeeze(part, [axis]) if as_inputs else op.Squeeze(part, axes=[axis])
+    op, axis = site.op, attribute(maker, "axis", 0)
+    parts = site.once(maker, lambda: op.Split(maker.inputs[0], split=sizes, axis=axis, outputs=len(sizes)))
+    return parts[position] if attribute(maker, "keepdims", 1) else op.Squeeze(parts[position], axes=[axis])
