@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import onnx
 import onnx_ir as ir
 
 from .inferred import Inferred, NodeView
@@ -25,39 +24,34 @@ def body_input(holder: NodeView, index: int) -> Inferred:
 
 def holder_outputs(holder: NodeView, bodies: list[list[Inferred]]) -> list[Inferred]:
     """`bodies` holds the outputs of each subgraph."""
-    count = len(holder.node.outputs)
+    outputs = range(len(holder.node.outputs))
     match holder.node.op_type:
         case "If":
-            return [_either(holder, index, *pair) for index, *pair in zip(range(count), *bodies)]
+            return [_of_both_branches(holder, index, *pair) for index, *pair in zip(outputs, *bodies)]
         case "Loop":
-            carried = len(holder.inputs) - 2
-            return [
-                Inferred.of_type(known.type) if index < carried else _stacked(holder, index, known)
-                for index, known in zip(range(count), bodies[0][1:])
-            ]
-        case "Scan" if holder.opset >= 9:
+            return [_of_loop(holder, index, known) for index, known in zip(outputs, bodies[0][1:])]
+        case "Scan" if holder.opset >= 9:  # unlike a Loop, it fails if a state changes shape
             states = [Inferred(known.dtype, known.dims) for known in holder.inputs[: _state_count(holder)]]
-            return (
-                states
-                + [_stacked(holder, index, known) for index, known in zip(range(count), bodies[0])][len(states) :]
-            )
+            stacks = [_stacked(holder, index, known) for index, known in zip(outputs, bodies[0])]
+            return states + stacks[len(states) :]
         case "SequenceMap":
-            elements = (known.as_proto({}) if known.dtype else None for known in map(_without_dims, bodies[0]))
-            return [Inferred(container=type_ and onnx.helper.make_sequence_type_proto(type_)) for type_ in elements]
+            return [Inferred.of_type(known.type and ir.SequenceType(known.type)) for known in bodies[0]]
     return []
 
 
-def _without_dims(known: Inferred) -> Inferred:
-    return Inferred.of_type(known.type)
+def _of_loop(loop: NodeView, index: int, known: Inferred) -> Inferred:
+    """After no turn at all, ONNX Runtime gives a stack of rank 1 unless it knows the rank of a row."""
+    is_carried, declared = index < len(loop.inputs) - 2, loop.attribute("body").outputs[index + 1].shape
+    return Inferred.of_type(known.type) if is_carried or declared is None else _stacked(loop, index, known)
 
 
 def _state_count(scan: NodeView) -> int:
     return max(0, len(scan.inputs) - scan.attribute("num_scan_inputs"))
 
 
-def _either(holder: NodeView, index: int, one: Inferred, other: Inferred) -> Inferred:
+def _of_both_branches(holder: NodeView, index: int, one: Inferred, other: Inferred) -> Inferred:
     if one.dims is None or other.dims is None or len(one.dims) != len(other.dims):
-        return _without_dims(one if one.is_typed else other)
+        return Inferred.of_type(one.type or other.type)
     # What one branch implies about a size need not hold when the other runs, so only agreement counts.
     dims = zip(one.dims, other.dims, holder.unknown_dims(len(one.dims), index))
     return Inferred(one.dtype or other.dtype, tuple(ours if ours == theirs else new for ours, theirs, new in dims))

@@ -131,12 +131,15 @@ class Editor:
 
         A value that `add` has just made takes over the output's name, and its node takes over the metadata.
         """
-        if values and values[0] is not None and values[0] in self._made:
+        if values and values[0] is not None and self._is_new_beside(values[0], node.outputs[0]):
             self.inherit(values[0], node)
         for old, new in zip(node.outputs, values):
             if new is not None and old.name:
                 self.redirect(old, new)
         self.remove(node)
+
+    def _is_new_beside(self, new: ir.Value, old: ir.Value) -> bool:
+        return new in self._made and new.graph is old.graph  # a subgraph's name may be taken in an outer graph
 
     def adopt(self, nodes: Sequence[ir.Node]) -> None:
         """Treat new nodes that were made elsewhere as ones that `add` has just made."""
@@ -153,7 +156,7 @@ class Editor:
         """Make every reader of `old` read `new`. A graph output keeps its name, through an Identity if need be."""
         if old.is_graph_output() and not can_become_output(new, old):
             [new] = self.add(old.producer(), "Identity", [new])  # type: ignore[arg-type]
-        if old.is_graph_output() or new in self._made:
+        if old.is_graph_output() or self._is_new_beside(new, old):
             self._made.discard(new)
             new.name, old.name = old.name, self.fresh_name(f"{old.name}_replaced")
             new.type, new.shape, new.doc_string = old.type, old.shape, old.doc_string

@@ -6,6 +6,7 @@ A rule that returns None leaves the node to ONNX's own inference. It is given on
 from __future__ import annotations
 
 import operator
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -85,7 +86,7 @@ def _divide(left: Dim, right: Dim, symbols: Symbols) -> Dim | None:
 _COMPARISONS = "Equal Less Greater LessOrEqual GreaterOrEqual"
 
 
-@_rule(f"Add Sub Mul Div Pow Mod Max Min Sum And Or Xor Where {_COMPARISONS}")
+@_rule(f"Add Sub Mul Div Pow PRelu Mod Max Min Sum And Or Xor Where {_COMPARISONS}")
 def _elementwise(view: NodeView, *operands: Inferred) -> Inferred:
     op_type = view.node.op_type
     typed = operands[:1] if op_type == "Pow" else operands[1:] if op_type == "Where" else operands
@@ -300,6 +301,25 @@ def _gemm(view: NodeView, left: Inferred, right: Inferred, *_: Inferred) -> Infe
     if left.dims is None or right.dims is None or not len(left.dims) == len(right.dims) == 2:
         return None
     return Inferred(left.dtype, (left.dims[bool(view.attribute("transA"))], right.dims[not view.attribute("transB")]))
+
+
+@_rule("Einsum")
+def _einsum(view: NodeView, *operands: Inferred) -> Inferred:
+    """ONNX's inference takes a label's size from the first operand that has it, although a 1 there is broadcast."""
+    sources, arrow, result = view.attribute("equation").replace(" ", "").partition("->")
+    sizes: dict[str | int, list[Dim]] = defaultdict(list)  # by letter, or by place from the end of the ellipsis
+    for term, operand in zip(sources.split(","), operands):
+        if operand.dims is None or (not arrow and term != term.lower()):  # runtimes sort capitals differently
+            return Inferred(operands[0].dtype)
+        head, _, tail = term.partition("...")
+        for label, dim in zip([*head, *range(len(head + tail) - len(operand.dims), 0), *tail], operand.dims):
+            sizes[label].append(dim)
+    unrepeated = "".join(sorted(label for label in sources if label.isalpha() and sources.count(label) == 1))
+    head, dots, tail = (result if arrow else f"...{unrepeated}").partition("...")
+    labels = [*head, *sorted(label for label in sizes if dots and isinstance(label, int)), *tail]
+    if not sizes.keys() >= set(labels):
+        raise CannotRun
+    return Inferred(operands[0].dtype, tuple(view.symbols.broadcast(*sizes[label]) for label in labels))
 
 
 @_rule("ReduceMean ReduceSum ReduceProd ReduceMax ReduceMin")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from ..graph.functions import bound_copy
+from ..graph.functions import bind
 from ..graph.values import attributes
 from .base import Log
 from .driver import apply_and_log
@@ -24,7 +24,10 @@ def inline_functions(model: ir.Model, log: Log) -> None:
 def _body_for_call(site: Site) -> Replacement:
     call, model = site.node, site.space.model
     function = model.functions[call.op_identifier()]
-    outputs = site.splice(bound_copy(function, attributes(call)).graph)
+    for node, _, bound in bind(body := function.clone(), attributes(call)):
+        if bound is not None and bound.type is ir.AttributeType.GRAPH:  # the call's own graph goes with the call
+            node.attributes.add(ir.AttrGraph(bound.name, bound.value.clone(allow_outer_scope_values=True)))
+    outputs = site.splice(body.graph)
     for node in site.added:
         node.doc_string = node.doc_string or call.doc_string or function.doc_string
         node.metadata_props.update(function.metadata_props | call.metadata_props | node.metadata_props)

@@ -3,10 +3,11 @@
 import math
 import random
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 import pytest
-from builders import copy, gpt2_feed, inference_gpt2, model, session
+from builders import copy, floats, gpt2_feed, inference_gpt2, model, session
 from random_graphs import RandomGraph, feeds
 
 from onnx_gpt2_tools.graph import shape_rules
@@ -84,6 +85,33 @@ def test_it_sees_through_calls_scans_and_sequences():
     assert known["turned"].dims == known["x"].dims[::-1]
     assert (known["new"].dims, known["total"].dims, len(known["rows"].dims)) == ((3,), (3,), 2)
     assert (known["y"].dtype, known["y"].dims[1]) == (ir.DataType.FLOAT, 1)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "PRelu",
+        *(f'Einsum<equation = "{text}">' for text in ["ij,ij->ji", "i...,i...->...i", "...j, ...j", "kj,bj", "ij,ij"]),
+    ],
+)
+@pytest.mark.parametrize("rows", [1, "M"])
+def test_a_first_operand_of_one_row_is_broadcast(call, rows):
+    proto = model(f"(float[{rows}, 3] a, float[N, 3] b) => (float[] y) {{ y = {call}(a, b) }}")
+    assert analysed(proto)["y"].dims is not None
+    assert check_against_runtime(proto, {"a": floats(1, 3), "b": floats(2, 3)})
+
+
+@pytest.mark.parametrize("declared, rank", [("", None), ("?, ?, ?", 4)])
+def test_the_rank_of_a_loops_stack_holds_after_no_turn(declared, rank):
+    proto = model(
+        f"""(float[N, 3] x, int64 n) => (float[] y) {{
+            y = Loop<body = turn (int64 i, bool c) => (bool d, float[{declared}] row) {{ d = Identity(c) axes = Div(one, one) row = Unsqueeze(x, axes) }}>(n, "")
+        }}""",
+        one=[1],
+    )
+    assert all(check_against_runtime(proto, {"x": floats(2, 3), "n": np.array(turns)}) for turns in (0, 2))
+    dims = analysed(proto)["y"].dims
+    assert (dims and len(dims)) == rank
 
 
 def test_a_long_chain_of_ifs_does_not_exhaust_the_stack():

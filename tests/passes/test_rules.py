@@ -243,6 +243,44 @@ def test_an_inlined_call_leaves_its_name_and_doc_string():
     assert (last.name, last.doc_string, last.output[0]) == ("last call", "squares it", "y")
 
 
+@pytest.mark.parametrize("passes", ["inline-functions", "opset13"])
+def test_a_graph_that_a_call_passes_is_inlined_at_each_use(passes):
+    source = model(
+        """(float[2] x, bool c) => (float[2] y) {
+            y = local.F<branch = t () => (float[2] r) { k = Constant<value_floats = [1.0, 2.0]>() r = Add(k, k) }>(x, c)
+        }
+        <domain: "local", opset_import: ["" : 17]> F <branch> (p, c) => (q) {
+            u = If<then_branch: graph = @branch, else_branch = e () => (float[2] n) { n = Neg(p) }>(c)
+            v = If<then_branch: graph = @branch, else_branch = e () => (float[2] a) { a = Abs(p) }>(c)
+            q = Mul(u, v)
+        }""",
+        domains=', "local" : 1',
+    )
+    result = transform(source, passes).model
+    assert [run(result, {"x": np.float32([3, -1]), "c": np.array(c)})[0].tolist() for c in (True, False)] == [
+        [4, 16],
+        [-9, 1],
+    ]
+
+
+def test_a_new_value_does_not_take_a_name_from_a_subgraph():
+    @rule("Relu", "Abs")
+    def spelt_out(site):
+        if site.node.op_type == "Relu":
+            return site.op.Identity(site.op.Max(site.x, 0.0))
+        return site.producer(site.x, "Identity").x
+
+    source = model(
+        """(float[2] x, bool c) => (float[2] y) {
+            r = Relu(x)
+            b = If<then_branch = t () => (float[2] p) { y = Abs(r) p = Neg(y) }, else_branch = e () => (float[2] q) { q = Neg(r) }>(c)
+            y = Neg(b)
+        }"""
+    )
+    result = transform(source, spelt_out).model
+    assert run(result, {"x": np.float32([3, -1]), "c": np.array(True)})[0].tolist() == [3, 0]
+
+
 def test_folding_honours_the_time_limit():
     source = model("(float[1] x) => (float[N, M] y) { a = MatMul(w, w) y = Add(x, a) }", w=floats(1500, 1500))
     [step] = transform(source, "fold-constants", verify=False, timeout=0.001).report.steps
