@@ -74,14 +74,16 @@ def to_surgeon(snapshot: Snapshot) -> gs.Graph:
         if source.type == AttributeProto.TENSOR:
             return constant(source.t)
         if source.type in (AttributeProto.STRING, AttributeProto.STRINGS):
-            texts = [each.decode(errors="surrogateescape") for each in (source.s, *source.strings)]
+            texts = [text.decode(errors="surrogateescape") for text in (source.s, *source.strings)]
             return texts[0] if source.type == AttributeProto.STRING else texts[1:]
         return helper.get_attribute_value(source) if source.type in _PLAIN_ATTRIBUTES else source
 
     def graph(source: onnx.GraphProto, scope: ChainMap[str, gs.Tensor]) -> gs.Graph:
         weights = [constant(tensor) for tensor in source.initializer]
-        weights += [gs.Constant(each.values.name, SparseValues(_copy(each))) for each in source.sparse_initializer]
-        scope.update((each.name, each) for each in weights)
+        weights += [
+            gs.Constant(sparse.values.name, SparseValues(_copy(sparse))) for sparse in source.sparse_initializer
+        ]
+        scope.update((weight.name, weight) for weight in weights)
         defined = [info.name for info in source.input] + [name for node in source.node for name in node.output if name]
         scope.update((name, gs.Variable(name)) for name in defined if name not in scope.maps[0])
         for info in (*source.value_info, *source.output, *source.input):
@@ -95,17 +97,18 @@ def to_surgeon(snapshot: Snapshot) -> gs.Graph:
                 [scope[name] if name in scope else gs.Variable(name) for name in names]
                 for names in (node.input, node.output)
             ]
-            attributes = {each.name: attribute(each, scope) for each in node.attribute}
+            attributes = {given.name: attribute(given, scope) for given in node.attribute}
             nodes.append(gs.Node(node.op_type, node.name, attributes, *ends, domain=node.domain or None))
             nodes[-1].onnx_node = node
         inputs, outputs = ([scope[info.name] for info in infos] for infos in (source.input, source.output))
-        variables = [each for each in inputs if isinstance(each, gs.Variable)]
+        variables = [tensor for tensor in inputs if isinstance(tensor, gs.Variable)]
         made = gs.Graph(
             nodes, variables, outputs, source.name, source.doc_string, version, [*map(_copy, model.opset_import)]
         )
         made.ir_version, made.onnx_graph, made.onnx_weights = model.ir_version, source, weights
-        made.onnx_defaults = [(index, each) for index, each in enumerate(inputs) if isinstance(each, gs.Constant)]
-        made.onnx_unused = [each for each in weights if not each.outputs and not any(each is out for out in outputs)]
+        made.onnx_defaults = [(index, tensor) for index, tensor in enumerate(inputs) if isinstance(tensor, gs.Constant)]
+        unused = [weight for weight in weights if not weight.outputs and id(weight) not in map(id, outputs)]
+        made.onnx_always_kept = unused + [default for _, default in made.onnx_defaults]
         return made
 
     main = graph(model.graph, ChainMap())
@@ -121,9 +124,9 @@ def from_surgeon(graph: gs.Graph, origin: Snapshot) -> Snapshot:
     model.producer_name, model.producer_version = graph.producer_name, graph.producer_version
     model.graph.CopyFrom(_Exporter(graph, model.ir_version).graph(graph, set()))
     model.functions.extend(OnnxExporter.export_function(function.copy()) for function in graph.functions)
-    versions = {node.domain: 1 for node in protos.nodes(model) if node.domain not in protos.DEFAULT_DOMAINS}
-    imported = {entry.domain: entry.version for entry in graph.import_domains or () if entry.domain != "ai.onnx"}
-    versions = imported | {domain: 1 for domain in versions if domain not in imported} | {"": graph.opset}
+    versions = {entry.domain: entry.version for entry in graph.import_domains or () if entry.domain != "ai.onnx"}
+    used = dict.fromkeys(node.domain for node in protos.nodes(model) if node.domain not in protos.DEFAULT_DOMAINS)
+    versions |= {domain: versions.get(domain, 1) for domain in used} | {"": graph.opset}
     model.ClearField("opset_import")
     model.opset_import.extend(helper.make_opsetid(*entry) for entry in versions.items())
     return result
@@ -151,52 +154,51 @@ class _Exporter:
         self._ir_version = ir_version
 
     def graph(self, graph: gs.Graph, outer: set[int]) -> onnx.GraphProto:
-        defaults = _remembered(graph, "onnx_defaults", [])
-        always = {id(each) for each in (*_remembered(graph, "onnx_unused", []), *(each for _, each in defaults))}
-        old = [each for each in _remembered(graph, "onnx_weights", []) if id(each) in self._used or id(each) in always]
-        own = {id(each): each for each in (*old, *_tensors(graph)) if each.name and id(each) not in outer}
-        weights = [each for each in own.values() if isinstance(each, gs.Constant)]
-        if twice := [name for name, count in Counter(each.name for each in weights).items() if count > 1]:
-            raise ValueError(f"two different constants are named {twice[0]!r}")
-        inputs = list(graph.inputs)
-        for index, each in defaults:
-            if not any(each is given for given in inputs):
-                inputs.insert(index, each)
-        listed = {id(each) for each in inputs}
-        if self._ir_version < 4:
-            inputs += [each for each in weights if id(each) not in listed]
-
+        own = self._own_tensors(graph, outer)
+        weights = [tensor for tensor in own.values() if isinstance(tensor, gs.Constant)]
+        inputs = self._inputs(graph, weights)
         proto = _copy(_remembered(graph, "onnx_graph", onnx.GraphProto()))
         for field in ("node", "input", "output", "value_info", "initializer", "sparse_initializer"):
             proto.ClearField(field)
         proto.name, proto.doc_string = graph.name, graph.doc_string
-        visible = outer | own.keys() | listed
+        _store_weights(proto, weights)
+        visible = outer.union(own, map(id, inputs))
         proto.node.extend(self._node(node, visible) for node in graph.nodes)
         proto.input.extend(map(_info, inputs))
         proto.output.extend(map(_info, graph.outputs))
-        ends = {id(each) for each in (*inputs, *graph.outputs)}
-        described = (each for key, each in own.items() if key not in ends)
-        proto.value_info.extend(
-            _info(each)
-            for each in described
-            if "onnx_info" in vars(each) or (isinstance(each, gs.Variable) and each.dtype is not None)
-        )
-        for each in weights:
-            if isinstance(values := _unloaded(each), SparseValues):
-                proto.sparse_initializer.append(values.tensor)
-                proto.sparse_initializer[-1].values.name = each.name
-            else:
-                proto.initializer.append(_tensor(each))
+        ends = set(map(id, (*inputs, *graph.outputs)))
+        for tensor in (tensor for key, tensor in own.items() if key not in ends):
+            if "onnx_info" in vars(tensor) or (isinstance(tensor, gs.Variable) and tensor.dtype is not None):
+                proto.value_info.append(_info(tensor))
         return proto
+
+    def _own_tensors(self, graph: gs.Graph, outer: set[int]) -> dict[int, gs.Tensor]:
+        """By id. An old weight stays unless the edit took its last reader."""
+        kept = set(map(id, _remembered(graph, "onnx_always_kept", [])))
+        old = [
+            weight
+            for weight in _remembered(graph, "onnx_weights", [])
+            if id(weight) in self._used or id(weight) in kept
+        ]
+        return {id(tensor): tensor for tensor in (*old, *_tensors(graph)) if tensor.name and id(tensor) not in outer}
+
+    def _inputs(self, graph: gs.Graph, weights: list[gs.Constant]) -> list[gs.Tensor]:
+        """With the overridable initializers back in their places, and in IR 3 every weight."""
+        inputs = list(graph.inputs)
+        for index, default in _remembered(graph, "onnx_defaults", []):
+            if id(default) not in map(id, inputs):
+                inputs.insert(index, default)
+        listed = set(map(id, inputs))
+        return inputs + [weight for weight in weights if self._ir_version < 4 and id(weight) not in listed]
 
     def _node(self, node: gs.Node, visible: set[int]) -> onnx.NodeProto:
         source = _remembered(node, "onnx_node", onnx.NodeProto())
         proto = _copy(source)
         del proto.input[:], proto.output[:], proto.attribute[:]
         proto.op_type, proto.name, proto.domain = node.op, node.name, node.domain or ""
-        proto.input.extend(each.name for each in node.inputs)
-        proto.output.extend(each.name for each in node.outputs)
-        old = {each.name: each for each in source.attribute}
+        proto.input.extend(tensor.name for tensor in node.inputs)
+        proto.output.extend(tensor.name for tensor in node.outputs)
+        old = {attribute.name: attribute for attribute in source.attribute}
         for name, value in node.attrs.items():
             was = old.get(name, AttributeProto())
             if isinstance(value, AttributeProto):
@@ -214,10 +216,21 @@ class _Exporter:
         if isinstance(value, gs.Constant):
             return _tensor(value)
         if isinstance(value, list | tuple):
-            return [self._value(each, visible) for each in value]
+            return [self._value(item, visible) for item in value]
         if isinstance(value, type | np.dtype):
             return _element_type(value)
         return value.encode(errors="surrogateescape") if isinstance(value, str) else value
+
+
+def _store_weights(proto: onnx.GraphProto, weights: list[gs.Constant]) -> None:
+    if twice := [name for name, count in Counter(weight.name for weight in weights).items() if count > 1]:
+        raise ValueError(f"two different constants are named {twice[0]!r}")
+    for weight in weights:
+        if isinstance(values := _unloaded(weight), SparseValues):
+            proto.sparse_initializer.append(values.tensor)
+            proto.sparse_initializer[-1].values.name = weight.name
+        else:
+            proto.initializer.append(_tensor(weight))
 
 
 def _unloaded(constant: gs.Constant) -> Any:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
+from itertools import zip_longest
+from typing import TypeGuard
 
 from .polynomial import Polynomial, divide_exactly, is_small, symbol, terms
 
@@ -13,8 +15,19 @@ _END = 2**31 - 1  # exporters write "to the end" as the largest int32 or int64
 _MAX_BROADCAST_PARTS = 16
 
 
+def all_fixed(dims: Iterable[object]) -> TypeGuard[Sequence[int]]:
+    return all(isinstance(dim, int) for dim in dims)
+
+
 def never_negative(dim: Dim) -> bool:
     return all(factor >= 0 for factor in terms(dim).values())
+
+
+def surely_equal(left: Dim, right: Dim) -> bool | None:
+    """None if it depends on the sizes."""
+    if left == right:
+        return True
+    return False if never_negative(left - right - 1) or never_negative(right - left - 1) else None
 
 
 class Symbols:
@@ -24,7 +37,7 @@ class Symbols:
         self._by_key: dict[Hashable, Polynomial] = {}
         self._vanishing: set[int] = set()
         self._parts: dict[Dim, frozenset[Dim]] = {}  # a broadcast -> the dims that met in it
-        self._asked: dict[Dim, Dim] = {}  # a slice's length -> what it would be if the data did not run out
+        self._uncut_lengths: dict[Dim, Dim] = {}  # a slice's length -> what it would be if the data did not run out
 
     def may_vanish(self, dim: Hashable) -> bool:
         """Whether a slice can make `dim` 0 although no input is empty."""
@@ -55,6 +68,18 @@ class Symbols:
         exact = divide_exactly(dividend, divisor)
         return self.of("quotient", dividend, divisor) if exact is None else exact
 
+    def divide(self, left: Dim, right: Dim) -> Dim | None:
+        """What an integer Div gives, unless it may round up or fail."""
+        if not (never_negative(left) and never_negative(right)) or right == 0:
+            return None
+        return left // right if isinstance(left, int) and isinstance(right, int) else self.quotient([left], [right])
+
+    def broadcast_shapes(self, *shapes: Dims | None) -> Dims | None:
+        known = [dims[::-1] for dims in shapes if dims is not None]
+        if len(known) < len(shapes):
+            return None
+        return tuple(self.broadcast(*column) for column in zip_longest(*known, fillvalue=1))[::-1]
+
     def broadcast(self, *dims: Dim) -> Dim:
         if all(dim == dims[0] for dim in dims):
             return dims[0]
@@ -72,7 +97,7 @@ class Symbols:
         return result
 
     def _is_asked_for(self, dim: Dim, among: set[Dim]) -> bool:
-        asked = self._asked.get(dim)
+        asked = self._uncut_lengths.get(dim)
         return asked is not None and all(part in among for part in self._parts.get(asked, [asked]))
 
     def covers(self, wide: Sequence[Dim], narrow: Sequence[Dim]) -> bool:
@@ -91,14 +116,8 @@ class Symbols:
         )
 
     def sliced(self, size: Dim, start: Dim, end: Dim, step: Dim) -> Dim:
-        if (
-            isinstance(size, int)
-            and isinstance(start, int)
-            and isinstance(end, int)
-            and isinstance(step, int)
-            and step > 0
-        ):
-            return len(range(size)[start:end:step])
+        if all_fixed(numbers := (size, start, end, step)) and never_negative(step - 1):
+            return len(range(numbers[0])[slice(*numbers[1:])])
         if step == 1 and start == 0 and isinstance(end, int) and end >= _END:
             return size
         if step == 1 and never_negative(start) and never_negative(end - start):
@@ -106,7 +125,7 @@ class Symbols:
                 return end - start
             if isinstance(size, int) and size:  # a table of positions or a causal mask
                 length = self.of("rows", size, start, end)
-                self._asked[length] = end - start
+                self._uncut_lengths[length] = end - start
                 return length
         return self.of("slice", size, start, end, step)
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from .values import all_graphs, is_used, nested_graphs, roots, subgraphs, walk
+from .values import all_graphs, defined_values, is_used, nested_graphs, roots, walk
 
 
 def require_ir_version(model: ir.Model, version: int) -> None:
@@ -35,13 +35,7 @@ class Editor:
 
     @cached_property
     def _taken(self) -> set[str | None]:
-        names: set[str | None] = set()
-        for graph in all_graphs(self.model):
-            names.update(graph.initializers, (value.name for value in graph.inputs))
-            for node in graph:
-                names.add(node.name)
-                names.update(value.name for value in node.outputs)
-        return names
+        return {named.name for graph in all_graphs(self.model) for named in (*graph, *defined_values(graph))}
 
     def fresh_name(self, hint: str) -> str:
         name = hint
@@ -98,9 +92,8 @@ class Editor:
         results = [ir.Value(name=self.fresh_name(f"{stem}_{index}")) for index in range(outputs)]
         given = {name: value for name, value in attributes.items() if value is not None}
         operands = self.operands(inputs, before)
-        before.prepend(
-            ir.node(op_type, operands, given, domain=domain, version=opset or None, outputs=results, name=stem)
-        )
+        node = ir.node(op_type, operands, given, domain=domain, version=opset or None, outputs=results, name=stem)
+        before.prepend(node)
         self._made.update(results)
         version = self.model.opset_imports.setdefault(domain, opset or 1)
         self._root(before).opset_imports.setdefault(domain, version)
@@ -172,7 +165,7 @@ class Editor:
         return value
 
     def remove(self, node: ir.Node) -> None:
-        for inner in (node, *(inner for body in subgraphs(node) for inner in walk(body))):
+        for inner in walk([node]):
             inner.resize_inputs(0)
         assert node.graph is not None
         node.graph.remove(node)

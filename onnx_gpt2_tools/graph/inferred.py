@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from .dims import Dim, Dims, Symbols
+from .dims import Dim, Dims, Symbols, all_fixed, never_negative
 from .polynomial import is_small, terms
 from .values import attribute, input_at
 
@@ -55,7 +55,13 @@ class Inferred:
     @property
     def size(self) -> int | None:
         """The number of elements, if it is fixed."""
-        return math.prod(self.dims) if self.dims is not None and all_fixed(self.dims) else None  # type: ignore[return-value]
+        return math.prod(self.dims) if self.dims is not None and all_fixed(self.dims) else None
+
+    def reshaped(self, dims: list[Dim]) -> Inferred:
+        """The same values under other dims."""
+        if self.content is None or len(dims) > 1 or math.prod(dims) != self.content.size:
+            return Inferred(self.dtype, tuple(dims))
+        return Inferred(self.dtype, tuple(dims), self.content.reshape([-1] * len(dims)))
 
     def as_array(self) -> np.ndarray | None:
         """The content, if it holds no symbol."""
@@ -69,10 +75,6 @@ class Inferred:
             return self.container or onnx.TypeProto()
         dims = [dim if isinstance(dim, int) else names.setdefault(dim, f"d{len(names)}") for dim in self.dims or ()]
         return onnx.helper.make_tensor_type_proto(int(self.dtype), None if self.dims is None else dims)
-
-
-def all_fixed(dims: Any) -> bool:
-    return all(isinstance(dim, int) for dim in dims)
 
 
 def as_content(values: Any, dtype: ir.DataType | None) -> np.ndarray | None:
@@ -115,7 +117,7 @@ class NodeView:
 
     def integers(self, name: str, index: int) -> list[int] | None:
         found = self.numbers(name, index)
-        return found if found is not None and all_fixed(found) else None
+        return list(found) if found is not None and all_fixed(found) else None
 
     def slice_bounds(self) -> dict[int, tuple[Dim, Dim, Dim]] | None:
         """The start, end and step of a Slice on each axis that it names."""
@@ -125,6 +127,15 @@ class NodeView:
             return None
         bounds = zip(starts, ends, steps or [1] * len(starts))
         return {axis % rank: bound for axis, bound in zip(axes or range(len(starts)), bounds)}
+
+    def sizes_in(self, shape: Inferred) -> list[Dim] | None:
+        """The entries of a shape tensor, with a new symbol for each that is unknown or might be negative."""
+        if shape.content is not None:
+            entries = zip(shape.content.flat, self.unknown_dims(shape.content.size))
+            return [dim if isinstance(dim, int) or never_negative(dim) else new for dim, new in entries]
+        if shape.dims and isinstance(length := shape.dims[0], int) and length <= MAX_CONTENT:
+            return list(self.unknown_dims(length))
+        return None
 
     def unknown_dims(self, rank: int, output: int = 0) -> Dims:
         """A symbol of its own for each dim of an output."""

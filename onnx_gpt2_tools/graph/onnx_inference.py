@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from ..protos.types import innermost
 from . import schemas
 from .dims import Dim
 from .inferred import Inferred, NodeView
@@ -57,13 +58,10 @@ def _trusted_axes(view: NodeView, constants: list[np.ndarray | None]) -> int | N
 def _read_type(
     view: NodeView, output: int, type_: onnx.TypeProto, by_name: dict[str, Dim], trusted: int | None
 ) -> Inferred:
-    element = type_
-    while (kind := element.WhichOneof("value")) in ("sequence_type", "optional_type"):
-        element = getattr(element, kind).elem_type
-    tensor = element.tensor_type
+    tensor = innermost(type_).tensor_type
     if not tensor.elem_type:
         return Inferred()
-    if element is not type_:
+    if not type_.HasField("tensor_type"):
         for dim in tensor.shape.dim:
             dim.ClearField("dim_param")  # a name stands for a symbol at this node only
         if trusted is not None:
@@ -75,7 +73,5 @@ def _read_type(
     if trusted is not None:
         kept = (view.inputs[0].dims or ())[:trusted]
         dims = [dim if kept[axis : axis + 1] == (dim,) else None for axis, dim in enumerate(dims)]
-    unknown = view.unknown_dims(len(dims), output)
-    return Inferred(
-        ir.DataType(tensor.elem_type), tuple(new if dim is None else dim for dim, new in zip(dims, unknown))
-    )
+    sizes = (new if dim is None else dim for dim, new in zip(dims, view.unknown_dims(len(dims), output)))
+    return Inferred(ir.DataType(tensor.elem_type), tuple(sizes))

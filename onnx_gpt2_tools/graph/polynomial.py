@@ -22,7 +22,8 @@ class Polynomial:
         return isinstance(other, Polynomial) and self.terms == other.terms
 
     def __repr__(self) -> str:
-        return " + ".join("*".join([str(factor), *(f"s{each}" for each in key)]) for key, factor in self.terms.items())
+        products = ([str(factor), *(f"s{number}" for number in key)] for key, factor in self.terms.items())
+        return " + ".join(map("*".join, products))
 
     def __add__(self, other: Any) -> Any:
         total = dict(self.terms)

@@ -13,7 +13,7 @@ from .values import attributes
 
 _ARITHMETIC = "Add BitShift BitwiseAnd BitwiseOr BitwiseXor Div Max Mean Min Mod Mul Pow Sub Sum"
 BROADCASTING = f"{_ARITHMETIC} And Equal Greater GreaterOrEqual Less LessOrEqual Or Where Xor".split()
-EARLY = ("LayerNormalization", "MeanVarianceNormalization", "ThresholdedRelu")  # ONNX Runtime had these first
+OLDER_IN_RUNTIME = ("LayerNormalization", "MeanVarianceNormalization", "ThresholdedRelu")  # than in ONNX
 
 
 @cache
@@ -40,11 +40,8 @@ def _signature(op_type: str, opset: int, domain: str) -> tuple[range, dict[str, 
     if (found := schema(op_type, opset, domain)) is None:
         return None
     kinds = {name: int(attribute.type) for name, attribute in found.attributes.items()}  # type: ignore[call-overload]
-    return (
-        range(found.min_input, found.max_input + 1),
-        kinds,
-        {name for name in kinds if found.attributes[name].required},
-    )
+    needed = {name for name in kinds if found.attributes[name].required}
+    return range(found.min_input, found.max_input + 1), kinds, needed
 
 
 def fits(node: ir.Node, opset: int) -> bool:
@@ -53,7 +50,8 @@ def fits(node: ir.Node, opset: int) -> bool:
     if any(attribute.is_ref() for attribute in given):
         return False
     if (signature := _signature(node.op_type, opset, node.domain)) is None:
-        return bool(node.inputs) and (bool(node.domain) or not onnx.defs.has(node.op_type) or node.op_type in EARLY)
+        is_too_new = not node.domain and onnx.defs.has(node.op_type) and node.op_type not in OLDER_IN_RUNTIME
+        return bool(node.inputs) and not is_too_new
     counts, kinds, needed = signature
     well_typed = all(kinds.get(attribute.name) == attribute.type for attribute in given)
     return len(node.inputs) in counts and well_typed and all(name in node.attributes for name in needed)

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from .dims import Dim, Dims, Symbols, never_negative
-from .inferred import CONTENT_LIMITS, MAX_CONTENT, CannotRun, Inferred, NodeView, all_fixed, as_content, axis_of
+from .dims import Dim, all_fixed, never_negative, surely_equal
+from .inferred import CONTENT_LIMITS, MAX_CONTENT, CannotRun, Inferred, NodeView, as_content, axis_of
 from .polynomial import is_small
 
 INT64, BOOL = ir.DataType.INT64, ir.DataType.BOOL
@@ -29,22 +29,6 @@ def _rule(op_types: str) -> Callable[[Rule], Rule]:
         return rule
 
     return register
-
-
-def _viewed(data: Inferred, dims: list[Dim] | Dims) -> Inferred:
-    """The same values under other dims."""
-    if data.content is None or len(dims) > 1 or (dims[0] if dims else 1) != data.content.size:
-        return Inferred(data.dtype, tuple(dims))
-    return Inferred(data.dtype, tuple(dims), data.content.reshape([-1] * len(dims)))
-
-
-def _broadcast(symbols: Symbols, *operands: Dims | None) -> Dims | None:
-    known = [dims for dims in operands if dims is not None]
-    if len(known) < len(operands):
-        return None
-    rank = max(map(len, known))
-    padded = [(1,) * (rank - len(dims)) + dims for dims in known]
-    return tuple(symbols.broadcast(*column) for column in zip(*padded))
 
 
 @_rule("Identity")
@@ -69,20 +53,6 @@ def _cast(view: NodeView, data: Inferred, like: Inferred | None = None) -> Infer
     return Inferred(dtype, data.dims, as_content(data.content, dtype) if keeps_values else None)
 
 
-def _equal(left: Dim, right: Dim) -> bool | None:
-    if left == right:
-        return True
-    gap = left - right
-    apart = any(never_negative(distance - 1) for distance in (gap, -gap))
-    return False if apart else None
-
-
-def _divide(left: Dim, right: Dim, symbols: Symbols) -> Dim | None:
-    if not (never_negative(left) and never_negative(right)) or right == 0:
-        return None
-    return left // right if isinstance(left, int) and isinstance(right, int) else symbols.quotient([left], [right])
-
-
 _COMPARISONS = "Equal Less Greater LessOrEqual GreaterOrEqual"
 
 
@@ -90,10 +60,8 @@ _COMPARISONS = "Equal Less Greater LessOrEqual GreaterOrEqual"
 def _elementwise(view: NodeView, *operands: Inferred) -> Inferred:
     op_type = view.node.op_type
     typed = operands[:1] if op_type == "Pow" else operands[1:] if op_type == "Where" else operands
-    dtype = (
-        BOOL if op_type in _COMPARISONS.split() else next((operand.dtype for operand in typed if operand.dtype), None)
-    )
-    dims = _broadcast(view.symbols, *(operand.dims for operand in operands))
+    dtype = BOOL if op_type in _COMPARISONS.split() else next((known.dtype for known in typed if known.dtype), None)
+    dims = view.symbols.broadcast_shapes(*(operand.dims for operand in operands))
     contents = [operand.content for operand in operands if operand.content is not None]
     if len(contents) < len(operands) or len({content.size for content in contents} - {1}) > 1:
         return Inferred(dtype, dims)
@@ -101,8 +69,8 @@ def _elementwise(view: NodeView, *operands: Inferred) -> Inferred:
         "Add": operator.add,
         "Sub": operator.sub,
         "Mul": operator.mul,
-        "Div": lambda left, right: _divide(left, right, view.symbols),
-        "Equal": _equal,
+        "Div": view.symbols.divide,
+        "Equal": surely_equal,
         "Where": lambda condition, yes, no: yes if condition else no,
     }
     if op_type not in functions:
@@ -124,22 +92,9 @@ def _size(view: NodeView, data: Inferred) -> Inferred:
     return Inferred(INT64, (), None if data.dims is None else as_content(view.symbols.product(data.dims), INT64))
 
 
-def _sizes(view: NodeView, shape: Inferred) -> list[Dim] | None:
-    """The entries of a shape tensor, with a new symbol for each that is unknown or might be negative."""
-    if shape.content is not None:
-        unknown = view.unknown_dims(shape.content.size)
-        return [
-            dim if isinstance(dim, int) or never_negative(dim) else other
-            for dim, other in zip(shape.content.flat, unknown)
-        ]
-    if shape.dims and isinstance(length := shape.dims[0], int) and length <= MAX_CONTENT:
-        return list(view.unknown_dims(length))
-    return None
-
-
 @_rule("Reshape")
 def _reshape(view: NodeView, data: Inferred, shape: Inferred) -> Inferred:
-    dims = _sizes(view, shape)
+    dims = view.sizes_in(shape)
     if dims is None:
         return Inferred(data.dtype)
     source = data.dims or view.unknown_dims(len(dims))
@@ -154,7 +109,7 @@ def _reshape(view: NodeView, data: Inferred, shape: Inferred) -> Inferred:
         others = [dim for dim in dims if dim != -1]
         rest = source[dims.index(-1)] if data.dims is None else view.symbols.quotient(data.dims, others)
         dims[dims.index(-1)] = rest
-    return _viewed(data, dims)
+    return data.reshaped(dims)
 
 
 @_rule("Flatten")
@@ -171,7 +126,7 @@ def _unsqueeze(view: NodeView, data: Inferred, *_: Inferred) -> Inferred:
     dims = list(data.dims)
     for axis in sorted(axis_of(axis, len(data.dims) + len(axes)) for axis in axes):
         dims.insert(axis, 1)
-    return _viewed(data, dims)
+    return data.reshaped(dims)
 
 
 @_rule("Squeeze")
@@ -184,7 +139,7 @@ def _squeeze(view: NodeView, data: Inferred, *axes_input: Inferred) -> Inferred:
             return Inferred(data.dtype)
         axes = [axis for axis, dim in enumerate(data.dims) if dim == 1]
     gone = {axis_of(axis, len(data.dims)) for axis in axes}
-    return _viewed(data, [dim for axis, dim in enumerate(data.dims) if axis not in gone])
+    return data.reshaped([dim for axis, dim in enumerate(data.dims) if axis not in gone])
 
 
 @_rule("Transpose")
@@ -200,21 +155,17 @@ def _transpose(view: NodeView, data: Inferred) -> Inferred:
 
 @_rule("Expand")
 def _expand(view: NodeView, data: Inferred, shape: Inferred) -> Inferred:
-    sizes = _sizes(view, shape)
-    return Inferred(data.dtype, None if sizes is None else _broadcast(view.symbols, data.dims, tuple(sizes)))
+    sizes = view.sizes_in(shape)
+    return Inferred(data.dtype, None if sizes is None else view.symbols.broadcast_shapes(data.dims, tuple(sizes)))
 
 
 @_rule("ConstantOfShape")
 def _constant_of_shape(view: NodeView, shape: Inferred) -> Inferred:
-    fill, sizes = view.attribute("value"), _sizes(view, shape)
+    fill, sizes = view.attribute("value"), view.sizes_in(shape)
     dtype = ir.DataType.FLOAT if fill is None else fill.dtype
     if sizes is None or (fill is not None and fill.size != 1):
         return Inferred(dtype)
-    short = (
-        dtype in CONTENT_LIMITS
-        and len(sizes) <= 1
-        and all(isinstance(size, int) and 0 <= size <= MAX_CONTENT for size in sizes)
-    )
+    short = dtype in CONTENT_LIMITS and len(sizes) <= 1 and all(size in range(MAX_CONTENT + 1) for size in sizes)
     return Inferred(dtype, tuple(sizes), as_content(np.full(sizes, fill.numpy().item()), dtype) if short else None)
 
 
@@ -292,7 +243,7 @@ def _split(view: NodeView, data: Inferred, *_: Inferred) -> list[Inferred] | Non
 def _matmul(view: NodeView, left: Inferred, right: Inferred) -> Inferred | None:
     if left.dims is None or right.dims is None or min(len(left.dims), len(right.dims)) < 2:
         return None
-    batch = _broadcast(view.symbols, left.dims[:-2], right.dims[:-2]) or ()
+    batch = view.symbols.broadcast_shapes(left.dims[:-2], right.dims[:-2]) or ()
     return Inferred(left.dtype, (*batch, left.dims[-2], right.dims[-1]))
 
 

@@ -11,12 +11,7 @@ import onnx_ir as ir
 from ..storage.bits import digest
 
 DISGUISE = "onnx_gpt2_tools.disguised"  # the doc string of a sparse tensor, for which onnx-ir has no form
-_SCALAR_CONSTANTS = {
-    "value_float": np.float32,
-    "value_floats": np.float32,
-    "value_int": np.int64,
-    "value_ints": np.int64,
-}
+_LITERAL_TYPES = {"value_float": np.float32, "value_int": np.int64}  # of a Constant, and likewise in the plural
 
 
 def opset(model: ir.Model) -> int:
@@ -32,7 +27,7 @@ def attributes(node: ir.Node) -> Iterable[ir.Attr]:
     return node.attributes.data.values()  # the dict itself is several times faster than its wrapper
 
 
-def held(node: ir.Node, one: ir.AttributeType, several: ir.AttributeType) -> list[Any]:
+def attribute_values(node: ir.Node, one: ir.AttributeType, several: ir.AttributeType) -> list[Any]:
     """What the node's attributes of these two types hold."""
     found: list[Any] = []
     for attribute in attributes(node):
@@ -43,14 +38,14 @@ def held(node: ir.Node, one: ir.AttributeType, several: ir.AttributeType) -> lis
 
 
 def subgraphs(node: ir.Node) -> list[ir.Graph]:
-    return held(node, ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS)
+    return attribute_values(node, ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS)
 
 
 def defined_values(graph: ir.Graph) -> list[ir.Value]:
     return [*graph.inputs, *graph.initializers.values(), *(value for node in graph for value in node.outputs)]
 
 
-def walk(graph: ir.Graph) -> Iterator[ir.Node]:
+def walk(graph: Iterable[ir.Node]) -> Iterator[ir.Node]:
     """Each node, then those of its subgraphs. Nodes may be edited on the way; ones added meanwhile are not met."""
     for node in list(graph):
         if node.graph is not None:
@@ -166,18 +161,23 @@ def is_sparse(tensor: ir.TensorProtocol) -> bool:
 
 def constant_tensor(value: ir.Value | None) -> ir.TensorProtocol | None:
     """The dense tensor that `value` always holds. An initializer that is also an input is only a default."""
-    if value is None:
-        return None
     tensor = None
-    if value.is_initializer() and not value.is_graph_input():
+    if value is not None and value.is_initializer() and not value.is_graph_input():
         tensor = value.const_value
-    elif (node := producer(value, "Constant")) is not None:
-        for given in attributes(node):
-            if given.name == "value" and not given.is_ref():
-                tensor = given.value
-            elif given.name in _SCALAR_CONSTANTS and not given.is_ref():
-                tensor = ir.Tensor(np.array(given.value, _SCALAR_CONSTANTS[given.name]))
+    elif node := producer(value, "Constant"):
+        tensor = next((_as_tensor(given) for given in attributes(node) if not given.is_ref()), None)
     return None if tensor is None or is_sparse(tensor) else tensor
+
+
+def _as_tensor(given: ir.Attr) -> ir.TensorProtocol | None:
+    """A Constant's attribute, in whichever of its forms."""
+    form = given.name.removesuffix("s")
+    if form == "value_string":
+        words = [word.encode() if isinstance(word, str) else word for word in np.array(given.value, object).flat]
+        return ir.StringTensor(words, shape=ir.Shape(np.shape(given.value)))
+    if form in _LITERAL_TYPES:
+        return ir.Tensor(np.array(given.value, _LITERAL_TYPES[form]))
+    return given.value if form == "value" else None
 
 
 def constant(value: ir.Value | None) -> np.ndarray | None:

@@ -26,6 +26,7 @@ def inspect_model(source: ModelSource) -> dict[str, Any]:
     model, summary = snapshot.proto, summarise(snapshot)
     findings = diagnose(snapshot, damage)
     passes = remedy(findings, summary.opset)
+    command = ["onnx-gpt2", "transform", str(source) if is_file else "MODEL", "--passes", ",".join(passes)]
     weights = protos.constants(model)
     largest = sorted(weights.items(), key=lambda item: -protos.byte_count(item[1]))[:_LARGEST]
     return {
@@ -52,9 +53,5 @@ def inspect_model(source: ModelSource) -> dict[str, Any]:
         ],
         "architecture": recognise(model),
         "findings": [asdict(finding) for finding in findings],
-        "command": shlex.join(
-            ["onnx-gpt2", "transform", str(source) if is_file else "MODEL", "--passes", ",".join(passes)]
-        )
-        if passes
-        else None,
+        "command": shlex.join(command) if passes else None,
     }

@@ -16,7 +16,7 @@ from ..protos.random_ops import Dropout, random_ops
 from ..protos.roles import describe_inputs
 from ..storage.snapshot import Snapshot
 from ..text import byte_size, listing
-from .architecture import unfused_attention
+from .architecture import embedding_tables, unfused_attention
 
 # The order in which the remedies are applied.
 _ORDER = [
@@ -106,17 +106,12 @@ def _mask(snapshot: Snapshot) -> Iterator[Finding]:
 def _duplicated_head(snapshot: Snapshot) -> Iterator[Finding]:
     model = snapshot.proto
     defaults = {info.name for info in protos.feedable_inputs(model)}
-    matrices = {
-        name: each for name, each in protos.constants(model).items() if len(each.dims) == 2 and name not in defaults
-    }
-    for name in {
-        node.input[0] for node in protos.nodes(model) if node.op_type == "Gather" and node.input
-    } & matrices.keys():
-        table = matrices[name]
-        if "float" not in protos.dtype_name(table.data_type) or np.prod(table.dims) < 256:
+    fixed = {name: tensor for name, tensor in protos.constants(model).items() if name not in defaults}
+    for name, table in embedding_tables(protos.nodes(model), fixed).items():
+        if np.prod(table.dims) < 256:
             continue
         rows = slice(None, None, max(1, table.dims[0] // _SAMPLED_ROWS))
-        for other, copy in matrices.items():
+        for other, copy in fixed.items():
             if other == name or copy.data_type != table.data_type or sorted(copy.dims) != sorted(table.dims):
                 continue
             views = (view for view in (snapshot.array(copy), snapshot.array(copy).T) if list(view.shape) == table.dims)

@@ -110,11 +110,8 @@ def _passes_in_file(path: Path) -> list[Entry]:
 
 def parse(pipeline: Pipeline, known: Catalogue | None = None) -> list[Pass]:
     passes: list[Pass] = []
-    for item in (
-        pipeline
-        if isinstance(pipeline, Iterable) and not (isinstance(pipeline, str) or is_foreign(pipeline))
-        else [pipeline]
-    ):
+    is_list = isinstance(pipeline, Iterable) and not (isinstance(pipeline, str) or is_foreign(pipeline))
+    for item in pipeline if is_list else [pipeline]:
         if isinstance(item, str):
             passes += [_parse_one(text.strip(), known) for text in item.split(",") if text.strip()]
         elif isinstance(item, Pass):
@@ -138,11 +135,8 @@ def _parse_one(text: str, known: Catalogue | None) -> Pass:
     known = known or catalogue(plugins=False)
     known = known if name in known else catalogue() | known
     if name not in known or name == OPSET_NAME:
-        names = [
-            *(other for other in known if other != OPSET_NAME),
-            "opset-latest",
-            "opset" + (re.sub(r"\D", "", name) or "12"),
-        ]
+        numbered = "opset" + (re.sub(r"\D", "", name) or "12")
+        names = [*(other for other in known if other != OPSET_NAME), "opset-latest", numbered]
         raise InputError(f"There is no pass {name!r}.{suggestion(name, names)} `onnx-gpt2 passes` lists them.")
     pairs = [setting.split("=", 1) for setting in settings]
     if len(dict(pairs)) < len(pairs):

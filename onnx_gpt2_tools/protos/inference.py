@@ -40,7 +40,8 @@ def infer(model: onnx.ModelProto) -> onnx.ModelProto:
             graph.ClearField("value_info")
             graph.value_info.extend(others)
         for info in (*graph.value_info, *graph.output, *(graph.input if index else ())):
-            _forget_shape(info.type)
+            if (element := protos.innermost(info.type)).HasField("tensor_type"):
+                element.tensor_type.ClearField("shape")
     if copy.ir_version >= 4:  # a default value says nothing about what will be fed
         inputs = {info.name for info in copy.graph.input}
         fixed = [tensor for tensor in copy.graph.initializer if tensor.name not in inputs]
@@ -60,25 +61,15 @@ def declared_types(graph: onnx.GraphProto) -> dict[str, onnx.TypeProto]:
     return types | {info.name: info.type for info in infos if info.type.WhichOneof("value")}
 
 
-def _forget_shape(type_: onnx.TypeProto) -> None:
-    kind = type_.WhichOneof("value")
-    if kind == "tensor_type":
-        type_.tensor_type.ClearField("shape")
-    elif kind in ("sequence_type", "optional_type"):
-        _forget_shape(getattr(type_, kind).elem_type)
-
-
-def _clash(declared: onnx.TypeProto, inferred: onnx.TypeProto) -> bool:
+def _correction(declared: onnx.TypeProto, inferred: onnx.TypeProto) -> onnx.TypeProto | None:
+    """The inferred sizes, and elsewhere the declared names. None if the two shapes can both be true."""
     ours, theirs = protos.dims(declared), protos.dims(inferred)
     if ours is None or theirs is None:
-        return False
-    return len(ours) != len(theirs) or any(type(a) is type(b) is int and a != b for a, b in zip(ours, theirs))
-
-
-def _corrected(declared: onnx.TypeProto, inferred: onnx.TypeProto) -> onnx.TypeProto:
-    """The inferred sizes, and elsewhere the declared names."""
-    ours, theirs = protos.dims(declared) or [], protos.dims(inferred) or []
-    ours = ours if len(ours) == len(theirs) else [None] * len(theirs)
+        return None
+    if len(ours) != len(theirs):
+        ours = [None] * len(theirs)
+    elif not any(type(old) is type(new) is int and old != new for old, new in zip(ours, theirs)):
+        return None
     dims = [new if isinstance(new, int) else old for old, new in zip(ours, theirs)]
     return onnx.helper.make_tensor_type_proto(declared.tensor_type.elem_type, dims)
 
@@ -88,8 +79,7 @@ def contradictions(model: onnx.ModelProto) -> list[tuple[onnx.ValueInfoProto, on
     found = []
     for graph, inferred in zip(protos.graphs(model), protos.graphs(infer(model))):
         types = declared_types(inferred)
-        infos = [info for info in (*graph.value_info, *graph.output) if info.name in types]
-        found += [
-            (info, _corrected(info.type, types[info.name])) for info in infos if _clash(info.type, types[info.name])
-        ]
+        for info in (*graph.value_info, *graph.output):
+            if info.name in types and (corrected := _correction(info.type, types[info.name])) is not None:
+                found.append((info, corrected))
     return found

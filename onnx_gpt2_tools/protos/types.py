@@ -18,6 +18,13 @@ def dims(type_: onnx.TypeProto) -> list[int | str | None] | None:
     ]
 
 
+def innermost(type_: onnx.TypeProto) -> onnx.TypeProto:
+    """What sequences and optionals hold in the end; any other type itself."""
+    while (kind := type_.WhichOneof("value")) in ("sequence_type", "optional_type"):
+        type_ = getattr(type_, kind).elem_type
+    return type_
+
+
 def dtype_name(data_type: int) -> str:
     known = data_type in onnx.TensorProto.DataType.values()
     name = onnx.TensorProto.DataType.Name(data_type).lower() if known else f"type {data_type}"

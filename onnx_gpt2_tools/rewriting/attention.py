@@ -20,7 +20,7 @@ Node = TypeVar("Node", bound=_HasOpType)
 
 
 @dataclass(frozen=True)
-class Outline(Generic[Node]):
+class AttentionNodes(Generic[Node]):
     product: Node  # the MatMul of queries and keys
     before: list[Node]  # from there to the Softmax: scales and masks
     softmax: Node
@@ -29,7 +29,7 @@ class Outline(Generic[Node]):
 
 
 @dataclass(frozen=True)
-class Wiring(Generic[Node]):
+class GraphAccess(Generic[Node]):
     """How to get about in one kind of graph."""
 
     inputs: Callable[[Node], Sequence[Any]]
@@ -48,12 +48,12 @@ class Wiring(Generic[Node]):
         return None
 
 
-def find_attention(nodes: Iterable[Node], wiring: Wiring[Node]) -> Iterator[Outline[Node]]:
+def find_attention(nodes: Iterable[Node], access: GraphAccess[Node]) -> Iterator[AttentionNodes[Node]]:
     for mix in nodes:
-        if mix.op_type != "MatMul" or len(operands := wiring.inputs(mix)) != 2:
+        if mix.op_type != "MatMul" or len(operands := access.inputs(mix)) != 2:
             continue
-        after = wiring.path_from("Softmax", _AFTER_SOFTMAX, operands[0])
-        scores = wiring.inputs(after[0]) if after else ()
-        before = wiring.path_from("MatMul", _BEFORE_SOFTMAX, scores[0]) if scores else None
-        if after and before and not any(map(wiring.is_weight, wiring.inputs(before[0]))):  # else it is a classifier
-            yield Outline(before[0], before[1:], after[0], after[1:], mix)
+        after = access.path_from("Softmax", _AFTER_SOFTMAX, operands[0])
+        scores = access.inputs(after[0]) if after else ()
+        before = access.path_from("MatMul", _BEFORE_SOFTMAX, scores[0]) if scores else None
+        if after and before and not any(map(access.is_weight, access.inputs(before[0]))):  # else it is a classifier
+            yield AttentionNodes(before[0], before[1:], after[0], after[1:], mix)

@@ -32,9 +32,9 @@ class Rewrite(Pass):
         """Go over the graph once."""
 
     def apply(self, model: ir.Model, log: Log) -> Promise | None:
-        return last_promise(self._until_at_rest(model, log))
+        return last_promise(self._until_unchanged(model, log))
 
-    def _until_at_rest(self, model: ir.Model, log: Log) -> Iterator[tuple[Pass, Promise | None]]:
+    def _until_unchanged(self, model: ir.Model, log: Log) -> Iterator[tuple[Pass, Promise | None]]:
         if not (yield from rounds([self], model, log)):
             raise RefusedError("it never comes to rest. Make sure that it does not match the nodes that it makes.")
 
@@ -60,11 +60,11 @@ def rounds(
 def _structure(model: ir.Model) -> list[object]:
     found: list[object] = list(model.functions)
     for graph in all_graphs(model):
-        found += [*graph.initializers.values(), *map(_form, graph)]
+        found += [*graph.initializers.values(), *map(_fingerprint, graph)]
     return found
 
 
-def _form(node: ir.Node) -> tuple[object, ...]:
+def _fingerprint(node: ir.Node) -> tuple[object, ...]:
     return node, node.op_type, node.domain, node.inputs, *attributes(node)
 
 
@@ -96,11 +96,11 @@ def apply_and_log(function: RuleFunction, space: Workspace, node: ir.Node) -> No
 def apply_at(site: Site, function: RuleFunction) -> bool:
     """Run a rule, put its result in place, and remove what is then unused. True if the graph changed."""
     node, released = site.node, list(site.node.inputs)
-    before = _form(node)
+    before = _fingerprint(node)
     try:
         replacement = function(site)
         if replacement is None:
-            return _form(node) != before
+            return _fingerprint(node) != before
         released += site.node.inputs
         _replace(site, list(replacement) if isinstance(replacement, list | tuple) else [replacement])
         return True

@@ -58,11 +58,7 @@ def fold_small(value: ir.Value, space: Workspace) -> np.ndarray | None:
             return False
         if node in nodes or _known_tensor(wanted, space) is not None:
             return True
-        if (
-            node is None
-            or not is_foldable(node)
-            or not all(gather(source, depth + 1) for source in node.inputs if source)
-        ):
+        if not (node and is_foldable(node) and all(gather(source, depth + 1) for source in node.inputs if source)):
             return False
         nodes[node] = None
         return True

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from ..graph.polynomial import Polynomial, is_small, symbol, terms
 from ..graph.shapes import Shapes
-from ..graph.values import attribute, constant_tensor, is_op, scalar
+from ..graph.values import attribute, constant_tensor, is_op, number_in
 
 ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Pow", "Neg", "Reciprocal", "Cast")
 _MAX_VALUES = 48
@@ -42,11 +42,8 @@ class Formulas:
         pending = [value]
         while pending and len(self.of) < _MAX_VALUES:
             for node in pending.pop(0).consumers():
-                if (
-                    is_op(node, *ARITHMETIC)
-                    and node.outputs[0] not in self.of
-                    and (found := self._evaluate(node)) is not None
-                ):
+                is_new = is_op(node, *ARITHMETIC) and node.outputs[0] not in self.of
+                if is_new and (found := self._evaluate(node)) is not None:
                     self.of[node.outputs[0]] = found
                     pending.append(node.outputs[0])
         return self.of[value]
@@ -73,7 +70,7 @@ class Formulas:
         if value is None or value in self.of:
             return self.of.get(value)  # type: ignore[arg-type]
         tensor = constant_tensor(value)
-        if tensor is not None and (number := scalar(value)) is not None:
+        if tensor is not None and (number := number_in(tensor)) is not None:
             return number if len(tensor.shape) <= self._rank and math.isfinite(number) else None
         if tensor is None and not value.is_initializer():
             return None

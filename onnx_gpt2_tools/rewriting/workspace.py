@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator
+from typing import Any
 
 import onnx_ir as ir
 
@@ -21,7 +22,7 @@ class Workspace:
         self.editor = Editor(model)
         self.shapes = shapes or Shapes(model)
         self.omitted: set[ir.Value] = set()  # a function's inputs that the call in hand leaves out
-        self.shared: dict[Hashable, list[ir.Value | None]] = {}  # see `Site.once`
+        self.shared: dict[Hashable, list[Any]] = {}  # what one site leaves for later ones, as in `Site.once`
 
     def nodes(self, *op_types: str) -> Iterator[ir.Node]:
         """Those of the main graph and its subgraphs."""

@@ -61,8 +61,8 @@ def feed_for(source, seed=0, **given):
 def assert_agree(got, wanted):
     if isinstance(wanted, list):
         assert len(got) == len(wanted)
-        for each in zip(got, wanted):
-            assert_agree(*each)
+        for pair in zip(got, wanted):
+            assert_agree(*pair)
     elif wanted.dtype.kind == "f":
         tolerance = 2e-3 if wanted.dtype == np.float16 else 1e-5
         np.testing.assert_allclose(got, wanted, tolerance, tolerance, strict=True)

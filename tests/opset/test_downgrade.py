@@ -187,7 +187,7 @@ def test_ceil_mode_pools_give_the_shape_that_older_opsets_infer(seed):
 
 def test_sequence_map_becomes_a_loop():
     text = """(float[N,2] x, float[2] b) => (float[N,2] y) { s = SplitToSequence(x) t = Identity(s)
-        u = SequenceMap<body=each (float[1,2] a, float[2] c) => (float[1,2] d) { e = Add(a, c) d = Gelu(e) }>(t, b)
+        u = SequenceMap<body=mapped (float[1,2] a, float[2] c) => (float[1,2] d) { e = Add(a, c) d = Gelu(e) }>(t, b)
         y = ConcatFromSequence<axis=0>(u) }"""
     assert "Loop" in ops(same(model(20, text), 13))
 

@@ -36,7 +36,7 @@ def test_a_reference_that_no_rule_reads_stays_one():
     text = """(float[2,3] x) => (float[?,?] y, float[?] z) { y = local.F<keep=1>(x) z = local.F<keep=0>(x) }
         FUNCTION F<keep>(a) => (b) { b = ReduceMean<axes=[0], keepdims: int = @keep>(a) }"""
     [function] = same(model(17, text), 18).functions
-    assert [each.ref_attr_name for each in function.node[-1].attribute] == ["keep"]
+    assert [attribute.ref_attr_name for attribute in function.node[-1].attribute] == ["keep"]
 
 
 def test_a_function_called_with_two_types():
@@ -94,7 +94,7 @@ def test_a_rewritten_node_keeps_its_name_and_metadata(opset, node, target):
     source = model(opset, f"(float[A,B,C] x) => (float[A,B,C] y) {{ [mine] t = {node}(x) y = Neg(t) }}", ir_version=10)
     source.graph.node[0].doc_string = "why"
     source.graph.node[0].metadata_props.add(key="scope", value="layer.0")
-    [heir] = [each for each in same(source, target).graph.node if each.output == ["t"]]
+    [heir] = [node for node in same(source, target).graph.node if node.output == ["t"]]
     assert (heir.name, heir.doc_string, heir.metadata_props[0].value) == ("mine", "why", "layer.0")
 
 
@@ -108,7 +108,7 @@ def test_new_constants_are_shared_and_spent_ones_removed():
 def test_ir_3_weights_do_not_become_inputs():
     text = "(float[2] x, float[2] w) => (float[2] y) <float[2] w={1,2}> { a = Add(x, w) y = Clip<min=0.0>(a) }"
     result = same(model(8, text, ir_version=3), 13)
-    assert ([each.name for each in result.graph.input], result.ir_version) == (["x"], 7)
+    assert ([info.name for info in result.graph.input], result.ir_version) == (["x"], 7)
 
 
 @pytest.mark.parametrize(("target", "version"), [(11, 6), (13, 7), (17, 8), (19, 9), (22, 10), (23, 11)])

@@ -25,7 +25,7 @@ def test_every_operator_version_is_in_exactly_one_place():
 
 
 def test_new_operators_have_no_earlier_version():
-    assert [each for each in entries(table.NEW) if schemas.schema(each[0], each[1] - 1)] == []
+    assert [entry for entry in entries(table.NEW) if schemas.schema(entry[0], entry[1] - 1)] == []
 
 
 def test_a_version_with_no_rule_upwards_accepts_every_older_node_as_it_is():
@@ -35,10 +35,10 @@ def test_a_version_with_no_rule_upwards_accepts_every_older_node_as_it_is():
         if old is None or table.history(name)[opset].up:
             continue
         kept = all(
-            key in new.attributes and new.attributes[key].default_value == each.default_value
-            for key, each in old.attributes.items()
+            key in new.attributes and new.attributes[key].default_value == attribute.default_value
+            for key, attribute in old.attributes.items()
         )
-        required = all(key in old.attributes for key, each in new.attributes.items() if each.required)
+        required = all(key in old.attributes for key, attribute in new.attributes.items() if attribute.required)
         typed = all(a.types <= b.types for a, b in (*zip(old.inputs, new.inputs), *zip(old.outputs, new.outputs)))
         counted = new.min_input <= old.min_input and new.max_input >= old.max_input and new.max_output >= old.max_output
         if new.deprecated or not (kept and required and typed and counted):

@@ -145,7 +145,7 @@ def test_dropout_masks_keep_their_type_and_the_change_is_noted():
     result, feed = converted(source, 13, log), feed_for(source)
     onnx.checker.check_model(result, full_check=True)
     assert_agree(run(result, feed), [feed["x"], np.ones(3, np.float32)])
-    assert [onnx.numpy_helper.to_array(each) for each in result.graph.initializer] == [np.float32(0.3)]
+    assert [onnx.numpy_helper.to_array(tensor) for tensor in result.graph.initializer] == [np.float32(0.3)]
     assert "all true" in log.notes[0]
 
 
@@ -164,7 +164,7 @@ def test_integers_that_an_operator_no_longer_takes_are_cast():
 
 def test_types_are_found_behind_a_custom_operator():
     text = "(float[3] x) => (float[3] y) { a = com.microsoft.FastGelu(x) b = Clip<min=0.1>(a) y = Relu(b) }"
-    assert "com.microsoft" in [each.domain for each in same(model(10, text), 12).opset_import]
+    assert "com.microsoft" in [entry.domain for entry in same(model(10, text), 12).opset_import]
 
 
 def test_a_type_that_cannot_be_found_is_matched_at_run_time_or_refused():

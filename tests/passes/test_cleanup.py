@@ -17,7 +17,7 @@ def cleaned(proto, passes="cleanup"):
 
 
 def ints(**arrays):
-    return {name: np.array(each, np.int64) for name, each in arrays.items()}
+    return {name: np.array(numbers, np.int64) for name, numbers in arrays.items()}
 
 
 WEIGHTS = {"w": floats(8, 8), "bias": floats(8), "one": np.float32(1), "zero": np.float32(0), "yes": True}
@@ -105,7 +105,7 @@ def test_stale_declared_shapes_are_not_believed():
 def test_folding_follows_the_runtime():
     text = "() => (int64[2] q, int64[2] r, float[2] h) { q = Div(n, d) r = Mod(n, d) h = Round(halves) }"
     result = cleaned(model(text, halves=np.float32([0.5, 2.5]), **ints(n=[-7, 2**53 + 3], d=[2, 1])))
-    assert [each.tolist() for each in run(result, {})] == [[-3, 2**53 + 3], [1, 0], [0, 2]]
+    assert [output.tolist() for output in run(result, {})] == [[-3, 2**53 + 3], [1, 0], [0, 2]]
     assert ops(result) == {"Constant": 3}
 
 

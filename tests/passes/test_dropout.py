@@ -45,7 +45,7 @@ def test_seeds_and_masks_are_kept_and_no_seed_is_added():
     body = "a, mask = TrainableDropout<seed=7>(x, r) b = TrainableDropout(x, r) c = TrainableDropout(x, r)"
     text = f"(float[N, M] x) => (float[N, M] a, bool[N, M] mask, float[N, M] b, float[N, M] c, float[1] s) {{ {body} s = Neg(r) }}"
     result = transform(model(text, 10, r=np.float32([0.5])), "dropout").model
-    assert [[each.i for each in node.attribute] for node in nodes(result, "Dropout")] == [[7], [], []]
+    assert [[attribute.i for attribute in node.attribute] for node in nodes(result, "Dropout")] == [[7], [], []]
     a, mask, b, c, shared = run(result, {"x": ONES})
     assert np.array_equal(a != 0, mask) and not np.array_equal(b, c) and shared.shape == (1,)
 
@@ -116,4 +116,4 @@ def test_a_function_whose_ratio_one_call_leaves_out():
     text = """(float[N, M] x) => (float[N, M] y, float[N, M] z) { y = local.Drop(x, r) z = local.Drop(x) }
         <domain: "local", opset_import: ["" : 12]> Drop (a, p) => (b) { b = TrainableDropout(a, p) }"""
     result = transform(model(text, 12, 8, ', "local" : 1', r=np.float32([0.2])), "dropout").model
-    assert [each.max() for each in run(result, {"x": ONES})] == [1.25, 2]
+    assert [output.max() for output in run(result, {"x": ONES})] == [1.25, 2]

@@ -17,7 +17,7 @@ LISTS = {
     "merge": [0, 0, 8],
     "middle": [1, 2],
 }
-WEIGHTS |= {name: np.array(each) for name, each in LISTS.items()} | {"table": np.tri(64, dtype="f")[None, None]}
+WEIGHTS |= {name: np.array(numbers) for name, numbers in LISTS.items()} | {"table": np.tri(64, dtype="f")[None, None]}
 X = "(float[B, S, 8] x) => (float[B, S, 8] y)"
 MEAN = "m = ReduceMean(x, last) d = Sub(x, m)"
 
@@ -96,13 +96,15 @@ def test_attention(name, cache):
     [node] = nodes(result, "Attention")
     assert not {"Softmax", "MatMul", "Transpose", "Reshape"} & ops(result).keys()
     assert len(node.output) == (3 if cache else 1)
-    assert any(each.name == "is_causal" for each in node.attribute) == (name in ("causal", "causal by arithmetic"))
+    assert any(attribute.name == "is_causal" for attribute in node.attribute) == (
+        name in ("causal", "causal by arithmetic")
+    )
 
 
 def test_a_triangle_that_is_not_causal_is_kept_as_a_mask(monkeypatch):
     monkeypatch.setitem(WEIGHTS, "table", WEIGHTS["table"] - np.tri(64, k=-3, dtype="f"))
     [node] = nodes(fused(*attention(SCORES["causal"])).model, "Attention")
-    assert node.input[3] and not any(each.name == "is_causal" for each in node.attribute)
+    assert node.input[3] and not any(attribute.name == "is_causal" for attribute in node.attribute)
 
 
 def test_differences_at_left_padding_are_reported():

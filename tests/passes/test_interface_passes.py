@@ -131,7 +131,7 @@ def test_extract_initializers_takes_every_kind_of_value():
     result = transform(
         model(f"() => (int64 y0, float[1] y1, string y2, string[2] y3) {{ {body} }}"), "extract-initializers"
     ).model
-    assert [each.tolist() for each in run(result, {})] == [3, [1.5], "a", ["b", "c"]]
+    assert [output.tolist() for output in run(result, {})] == [3, [1.5], "a", ["b", "c"]]
     assert ops(result) == {"Identity": 4}
 
 

@@ -39,7 +39,7 @@ def test_the_passes_to_copy_compose(tmp_path, command):
         tmp_path / "out.onnx",
     )
     assert result.exit_code == 0, result.stderr
-    feed = {name.replace("input_ids", "tokens"): each.astype(np.int32) for name, each in gpt2_feed().items()}
+    feed = {name.replace("input_ids", "tokens"): array.astype(np.int32) for name, array in gpt2_feed().items()}
     np.testing.assert_allclose(
         run(tmp_path / "out.onnx", feed)[0], run(inference_gpt2(), gpt2_feed())[0][:, -1:], atol=1e-5
     )

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
@@ -22,7 +21,6 @@ _BATCH_NODES, _BATCH_BYTES = 500, 32 << 20
 _UNFOLDABLE = "onnx_gpt2_tools.unfoldable"
 
 
-@dataclass(frozen=True)
 class FoldConstants(Rewrite):
     """Replace nodes whose inputs are constant by their results, as ONNX Runtime computes them.
 
@@ -47,28 +45,23 @@ class _Folder:
         weights = sum(_bytes(space, value) or 0 for value in space.model.graph.initializers.values())
         self._allowance = max(_MIN_GROWTH_BYTES, weights // 1000)
         self._batch: list[ir.Node] = []
-        self._promised: set[ir.Value] = set()
+        self._batch_outputs: set[ir.Value] = set()
         self._batch_bytes = 0
 
     def consider(self, node: ir.Node) -> None:
         inputs = [value for value in node.inputs if value is not None]
-        if not inputs or not all(value in self._promised or constant_tensor(value) is not None for value in inputs):
+        if not inputs or any(value not in self._batch_outputs and constant_tensor(value) is None for value in inputs):
             return
         if not is_foldable(node) or is_op(node, "Dropout", *QUANTISATION_OPS):
             return
         if node.meta.get(_UNFOLDABLE) or (size := self._affordable_bytes(node, inputs)) is None:
             return
-        if (
-            is_op(node, "Transpose")
-            and (tensor := constant_tensor(inputs[0])) is not None
-            and tensor.dtype.bitwidth >= 8
-        ):
-            # A view: the weight is copied only when it is written.
-            return self._install(
-                node, {node.outputs[0]: tensor.numpy().transpose(self._space.shapes.permutation(node))}
-            )
+        tensor = constant_tensor(inputs[0]) if is_op(node, "Transpose") else None
+        if tensor is not None and tensor.dtype.bitwidth >= 8:
+            view = tensor.numpy().transpose(self._space.shapes.permutation(node))  # copied only when it is written
+            return self._install(node, {node.outputs[0]: view})
         self._batch.append(node)
-        self._promised.update(node.outputs)
+        self._batch_outputs.update(node.outputs)
         self._batch_bytes += size
         if len(self._batch) >= _BATCH_NODES or self._batch_bytes >= _BATCH_BYTES:
             self.flush()
@@ -84,16 +77,16 @@ class _Folder:
             small = sum(held.values()) * 8 <= self._allowance and is_op(node, "NonZero", "Unique", "Compress", "Slice")
             return self._allowance if small else None
         size = sum(filter(None, sizes))
-        return size if size <= self._room(node, held, size) else None
+        return size if size <= self._size_limit(node, held, size) else None
 
-    def _room(self, node: ir.Node, held: dict[ir.Value, int], size: int) -> int:
+    def _size_limit(self, node: ir.Node, held: dict[ir.Value, int], size: int) -> int:
         """The bytes that a result may take: what its inputs free, and the allowance unless it unties a weight."""
         shared = [value for value in held if only_reader(value) is not node]
         unties = any(size >= held[value] >= 256 and (self._space.shapes.rank(value) or 0) >= 2 for value in shared)
         return sum(count for value, count in held.items() if value not in shared) + (0 if unties else self._allowance)
 
     def flush(self) -> None:
-        batch, self._batch, self._promised, self._batch_bytes = self._batch, [], set(), 0
+        batch, self._batch, self._batch_outputs, self._batch_bytes = self._batch, [], set(), 0
         if batch and self._fold(batch) is not None:  # one node at a time, to leave only the one at fault
             for node in batch:
                 ready = all(value is None or constant_tensor(value) is not None for value in node.inputs)

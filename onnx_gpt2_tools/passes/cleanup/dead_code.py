@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import onnx_ir as ir
 
-from ...graph.values import is_used, subgraphs, walk
+from ...graph.values import defined_values, is_used, subgraphs, walk
 from ...rewriting.driver import Rewrite
 from ...rewriting.workspace import Workspace
 
 
-@dataclass(frozen=True)
 class RemoveDeadCode(Rewrite):
     """Remove the nodes, initializers and local functions that no output depends on. Inputs stay.
 
@@ -48,5 +45,5 @@ class RemoveDeadCode(Rewrite):
 
 def _quantisation_parameters(graph: ir.Graph) -> set[str]:
     """Tensors that only a quantization_annotation refers to."""
-    values = (*graph.inputs, *graph.initializers.values(), *(value for node in graph for value in node.outputs))
-    return {name for value in values for name in value.meta.get("quant_parameter_tensor_names", {}).values()}
+    annotations = (value.meta.get("quant_parameter_tensor_names", {}) for value in defined_values(graph))
+    return {name for annotation in annotations for name in annotation.values()}

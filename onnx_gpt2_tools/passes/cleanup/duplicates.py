@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import ChainMap, defaultdict
 from collections.abc import Hashable
-from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
@@ -20,7 +19,6 @@ _COMMUTATIVE = ("Add", "Mul", "And", "Or", "Equal")
 _SAMPLED_VALUES = 256
 
 
-@dataclass(frozen=True)
 class MergeNodes(Rewrite):
     """Compute once what several nodes compute alike. Random, quantisation and custom ops are never merged.
 
@@ -46,7 +44,6 @@ class MergeNodes(Rewrite):
                     space.log.changed("duplicate node merged")
 
 
-@dataclass(frozen=True)
 class MergeInitializers(Rewrite):
     """Store equal initializers once, and tie a head that is a transposed copy of an embedding table.
 

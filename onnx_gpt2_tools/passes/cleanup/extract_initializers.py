@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
-import numpy as np
 import onnx_ir as ir
 
 from ...graph.values import constant_tensor
@@ -12,7 +9,6 @@ from ...rewriting.driver import Rewrite
 from ...rewriting.workspace import Workspace
 
 
-@dataclass(frozen=True)
 class ExtractInitializers(Rewrite):
     """Turn Constant nodes into initializers of the same name. Those in local functions stay: a function has none.
 
@@ -22,7 +18,7 @@ class ExtractInitializers(Rewrite):
     def rewrite(self, space: Workspace) -> None:
         editor, log = space.editor, space.log
         for node in space.nodes("Constant"):
-            [old], graph, tensor = node.outputs, node.graph, _value(node)
+            [old], graph, tensor = node.outputs, node.graph, constant_tensor(node.outputs[0])
             if tensor is None:
                 log.declined(node, "a sparse Constant gives a dense tensor, which a sparse initializer does not")
             elif graph is not None and not old.is_graph_output():  # runtimes want a node behind each output
@@ -34,10 +30,3 @@ class ExtractInitializers(Rewrite):
                 old.replace_all_uses_with(new)
                 editor.remove(node)
                 log.changed("Constant to initializer")
-
-
-def _value(node: ir.Node) -> ir.TensorProtocol | None:
-    for name in ("value_string", "value_strings"):
-        if name in node.attributes:
-            return ir.StringTensor(np.char.encode(np.array(node.attributes[name].value, str)))
-    return constant_tensor(node.outputs[0])

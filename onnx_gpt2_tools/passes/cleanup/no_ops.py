@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from ...graph.editor import can_become_output
 from ...graph.shapes import Shapes
-from ...graph.values import attribute, constant, constant_tensor, input_at, is_op, is_random, is_used
+from ...graph.values import attribute, constant_tensor, input_at, is_op, is_random, is_used
 from ...rewriting.rules import rule
 from ...rewriting.site import Replacement, Site
 
@@ -84,8 +84,7 @@ def _is_neutral(node: ir.Node, position: int, shapes: Shapes) -> bool:
     tensor = constant_tensor(input_at(node, position))
     if tensor is None or tensor.size > _MAX_NEUTRAL_SIZE:
         return False
-    values = constant(node.inputs[position])
-    assert values is not None
+    values = tensor.numpy()
     if not (values == _NEUTRAL[node.op_type][0]).all():
         return False
     if tensor.dtype.is_floating_point() and node.op_type in ("Add", "Sub"):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -18,7 +17,6 @@ from .ranges import make_range_bounds_scalar
 _PICKERS = ("Gather", "Slice", "Squeeze", "Unsqueeze", "Reshape")
 
 
-@dataclass(frozen=True)
 class FoldShapes(Rewrite):
     """Work out shape arithmetic with symbolic dims: fold what is fixed, and compute the rest once.
 
@@ -27,11 +25,11 @@ class FoldShapes(Rewrite):
 
     def rewrite(self, space: Workspace) -> None:
         space.shapes.analyse_all()  # before any edit, while the graph still shows why dims are equal
-        _Sweep(space).visit(space.model.graph, ChainMap())
+        _ShapeFolder(space).visit(space.model.graph, ChainMap())
         make_range_bounds_scalar.rewrite(space)
 
 
-class _Sweep:
+class _ShapeFolder:
     """`seen` holds what is in scope: the first value with each content, and the first tensor and axis with each dim."""
 
     def __init__(self, space: Workspace) -> None:
@@ -97,11 +95,8 @@ class _Sweep:
 
     def _fix_target(self, node: ir.Node) -> None:
         data, shape = node.inputs
-        source, wanted, entries = (
-            self._shapes.dims(data),
-            self._shapes.dims(node.outputs[0]),
-            self._shapes[shape].content,
-        )
+        source, wanted = self._shapes.dims(data), self._shapes.dims(node.outputs[0])
+        entries = self._shapes[shape].content
         if wanted is None or entries is None or constant_tensor(shape) is not None:
             return
         source = source and self._shapes.symbols.as_reshaped(source, wanted)

@@ -11,23 +11,21 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from ...graph.dims import Dim
+from ...graph.dims import Dim, all_fixed
 from ...graph.editor import Builder
-from ...graph.inferred import all_fixed
 from ...graph.shapes import Shapes
-from ...graph.values import is_op, only_reader, producer, scalar, subgraphs, walk
+from ...graph.values import is_op, only_reader, producer, scalar, walk
 from ...promise import SameOutputs
-from ...rewriting.attention import Outline, Wiring, find_attention
+from ...rewriting.attention import AttentionNodes, GraphAccess, find_attention
 from ...rewriting.driver import Rewrite, apply_and_log
 from ...rewriting.site import Declined, Replacement, Site
 from ...rewriting.workspace import Workspace
 from .heads import STRAIGHT, SWAPPED, TOKENS_FIRST, Heads, heads_behind
-from .masks import Masks
+from .masks import shared_mask
 from .scores import ScoreStep, near_miss, read_steps
 from .target import require_op
 
 
-@dataclass(frozen=True)
 class FuseAttention(Rewrite):
     """Replace attention by the op (opset 23), with its scale, masks, split into heads and key/value cache.
 
@@ -37,14 +35,13 @@ class FuseAttention(Rewrite):
     def rewrite(self, space: Workspace) -> SameOutputs | None:
         blocks = []
         order = {node: index for index, node in enumerate(space.nodes())}
-        for outline in find_attention(order, _WIRING):
+        for found in find_attention(order, _ACCESS):
             try:
-                blocks.append(_match(outline, Site(space, outline.softmax), order))
+                blocks.append(_match(found, Site(space, found.softmax), order))
             except Declined as reason:
-                space.log.declined(outline.softmax, str(reason))
-        masks = Masks()
+                space.log.declined(found.softmax, str(reason))
         for block in blocks:
-            apply_and_log(partial(_build, block, masks), space, block.mix)
+            apply_and_log(partial(_build, block), space, block.mix)
         if any(block.caches for block in blocks):
             space.model.graph.sort()  # whatever read a cache now comes after the Attention that extends it
         return SameOutputs(except_at_padding=True) if blocks else None
@@ -55,7 +52,7 @@ def _standard_producer(value: ir.Value | None) -> ir.Node | None:
     return None if node is None or node.domain else node
 
 
-_WIRING = Wiring[ir.Node](
+_ACCESS = GraphAccess[ir.Node](
     lambda node: node.inputs, _standard_producer, lambda value: not value or value.is_initializer()
 )
 
@@ -74,14 +71,14 @@ def _operands(product: ir.Node, mix: ir.Node, shapes: Shapes) -> tuple[Heads, He
     return query, key, heads_behind(mix.inputs[1], STRAIGHT, shapes, scales=False)
 
 
-def _match(outline: Outline[ir.Node], softmax: Site, order: dict[ir.Node, int]) -> _Block:
-    shapes, product, mix = softmax.shapes, outline.product, outline.mix
-    _check_probabilities(outline)
+def _match(found: AttentionNodes[ir.Node], softmax: Site, order: dict[ir.Node, int]) -> _Block:
+    shapes, product, mix = softmax.shapes, found.product, found.mix
+    _check_probabilities(found)
     if any(shapes.rank(value) != 4 for value in (*product.inputs, mix.inputs[1], softmax.x)):
         near_miss("its tensors are not known to be [batch, heads, tokens, size]")
     if softmax.attribute("axis") % 4 != 3:
         near_miss("its Softmax is not over the keys")
-    steps = read_steps([product, *outline.before], shapes)
+    steps = read_steps([product, *found.before], shapes)
     query, key, value = _operands(product, mix, shapes)
     scale = query.scale * key.scale * math.prod(step.number for step in steps if step.kind == "scale")
     if not 0 < scale < math.inf:
@@ -96,16 +93,13 @@ def _match(outline: Outline[ir.Node], softmax: Site, order: dict[ir.Node, int]) 
     return block
 
 
-def _check_probabilities(outline: Outline[ir.Node]) -> None:
+def _check_probabilities(found: AttentionNodes[ir.Node]) -> None:
     """They must go straight to the values, or through Where(IsNaN(p), 0, p), which Attention does too."""
-    [weights], between = outline.softmax.outputs, outline.after
+    [weights], between = found.softmax.outputs, found.after
     if len(between) == 1 and is_op(guard := between[0], "Where") and guard.inputs[2] is weights:
         check = producer(guard.inputs[0], "IsNaN")
-        if (
-            scalar(guard.inputs[1]) == 0
-            and set(weights.consumers()) == {guard, check}
-            and not weights.is_graph_output()
-        ):
+        is_only_guarded = set(weights.consumers()) == {guard, check} and not weights.is_graph_output()
+        if is_only_guarded and scalar(guard.inputs[1]) == 0:
             [weights], between = guard.outputs, []
     if between:
         advice = "; put strip-dropout first" if "Dropout" in between[0].op_type else ""
@@ -135,9 +129,7 @@ def _depends_on(values: list[ir.Value | None], nodes: list[ir.Node], order: dict
         node = None if value is None else value.producer()
         if node is not None and node not in seen and order[node] >= earliest:
             seen.add(node)
-            pending += [
-                read for inner in (node, *(n for body in subgraphs(node) for n in walk(body))) for read in inner.inputs
-            ]
+            pending += [read for inner in walk([node]) for read in inner.inputs]
     return not seen.isdisjoint(nodes)
 
 
@@ -175,7 +167,7 @@ def _broadcast(
     return widened
 
 
-def _build(block: _Block, masks: Masks, site: Site) -> Replacement:
+def _build(block: _Block, site: Site) -> Replacement:
     shapes, op = site.shapes, site.op
     query, *whole = _operands(block.product, block.mix, shapes)
     pairs = [pair for heads in whole if block.caches and (pair := heads.cached(shapes))]
@@ -187,7 +179,7 @@ def _build(block: _Block, masks: Masks, site: Site) -> Replacement:
         k = op.Expand(k, op.Concat(op.Shape(v, start=-2, end=-1), [1], axis=0))
 
     causal = [step.kind for step in block.steps] == ["causal"] and queries == keys
-    mask = None if causal or not block.steps else masks.get(site, block.steps, q, k, next(iter(past), None))
+    mask = None if causal or not block.steps else shared_mask(site, block.steps, q, k, next(iter(past), None))
     usual_scale = isinstance(size, int) and math.isclose(block.scale, size**-0.5, rel_tol=2e-7)
     result, *presents = op.Attention(
         *_broadcast([q, k, v], mask, block, op, shapes),

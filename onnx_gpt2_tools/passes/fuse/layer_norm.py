@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from ...graph.dims import Dims
-from ...graph.inferred import all_fixed
+from ...graph.dims import Dims, all_fixed
 from ...graph.shapes import Shapes
 from ...graph.values import attribute, is_op, scalar
 from ...rewriting.formulas import Formulas

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Hashable
 from dataclasses import replace
 from itertools import dropwhile
 from typing import Any
@@ -16,22 +14,16 @@ from ...rewriting.site import Site
 from .scores import ScoreStep
 
 
-class Masks:
-    def __init__(self) -> None:
-        self._built: dict[Hashable, list[tuple[Dim, ir.Value]]] = defaultdict(list)
-
-    def get(
-        self, site: Site, steps: list[ScoreStep], query: ir.Value, key: ir.Value, past: ir.Value | None
-    ) -> ir.Value:
-        """`query`, `key` and `past` are the Attention's inputs, each with its tokens on the last axis but one."""
-        queries, keys = _tokens(site, query), _tokens(site, key)
-        # Layers that share a padding mask have caches of one length, though no op of the graph says so.
-        built = self._built[site.node.graph, tuple(steps), past is None, None if keys == queries else keys]
-        for length, mask in built:
-            if site.shapes.symbols.covers([queries], [length]):
-                return mask
-        built.append((queries, _build(site, steps, query, key, past)))
-        return built[-1][1]
+def shared_mask(site: Site, steps: list[ScoreStep], query: ir.Value, key: ir.Value, past: ir.Value | None) -> ir.Value:
+    """`query`, `key` and `past` are the Attention's inputs, each with its tokens on the last axis but one."""
+    queries, keys = _tokens(site, query), _tokens(site, key)
+    # Layers that share a padding mask have caches of one length, though no op of the graph says so.
+    kind = site.node.graph, tuple(steps), past is None, None if keys == queries else keys
+    for length, mask in (built := site.space.shared.setdefault(kind, [])):
+        if site.shapes.symbols.covers([queries], [length]):
+            return mask
+    built.append((queries, _build(site, steps, query, key, past)))
+    return built[-1][1]
 
 
 def _tokens(site: Site, value: ir.Value | None) -> Dim:

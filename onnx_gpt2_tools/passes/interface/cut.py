@@ -37,31 +37,15 @@ class Cut(Pass):
     def apply(self, model: ir.Model, log: Log) -> SameTensors:
         graph = model.graph
         require_ir_version(model, 4)
-        named = {
-            value.name or "": value for value in (*graph.inputs, *(value for node in graph for value in node.outputs))
-        }
-        for name in (*self.inputs, *self.outputs):
-            if not name or name not in named:
-                raise InputError(
-                    f"cut: no input or node of the main graph gives a tensor {name!r}.{suggestion(name, named)}"
-                )
-        starts, ends = ([named[name] for name in dict.fromkeys(names)] for names in (self.inputs, self.outputs))
-        _declare(
-            [value for value in (*starts, *ends) if not (value.is_graph_input() or value.is_graph_output())], model
-        )
-
+        starts, ends = _look_up(self.inputs, graph), _look_up(self.outputs, graph)
+        inner = [value for value in (*starts, *ends) if not (value.is_graph_input() or value.is_graph_output())]
+        _declare(inner, model)
         outputs = ends or [value for value in graph.outputs if value not in starts]
         if not outputs:
             raise InputError("cut: no output would be left.")
         graph.outputs.clear()
         graph.outputs.extend(outputs)
-        for index, old in enumerate(starts):
-            if not old.is_graph_input():
-                starts[index] = new = ir.Value(name=old.name, type=old.type, shape=old.shape, doc_string=old.doc_string)
-                new.metadata_props.update(old.metadata_props)
-                old.replace_all_uses_with(new)
-                old.name = f"{old.name}_before_cut"  # its node may stay, for the sake of another output
-                graph.inputs.append(new)
+        starts = [value if value.is_graph_input() else _as_input(value, graph) for value in starts]
         RemoveDeadCode().apply(model, log)
         if idle := [value.name for value in starts if not is_used(value)]:
             raise InputError(f"cut: none of the outputs depends on {idle[0]!r}.")
@@ -70,6 +54,26 @@ class Cut(Pass):
             graph.initializers.pop(value.name or "", None)
         log.changed(f"{len(graph.inputs)} inputs and {len(graph.outputs)} outputs kept")
         return SameTensors()
+
+
+def _look_up(names: tuple[str, ...], graph: ir.Graph) -> list[ir.Value]:
+    values = (*graph.inputs, *(value for node in graph for value in node.outputs))
+    named = {value.name: value for value in values if value.name}
+    for name in names:
+        if name not in named:
+            raise InputError(
+                f"cut: no input or node of the main graph gives a tensor {name!r}.{suggestion(name, named)}"
+            )
+    return [named[name] for name in dict.fromkeys(names)]
+
+
+def _as_input(old: ir.Value, graph: ir.Graph) -> ir.Value:
+    new = ir.Value(name=old.name, type=old.type, shape=old.shape, doc_string=old.doc_string)
+    new.metadata_props.update(old.metadata_props)
+    old.replace_all_uses_with(new)
+    old.name = f"{old.name}_before_cut"  # its node may stay, for the sake of another output
+    graph.inputs.append(new)
+    return new
 
 
 def _declare(values: list[ir.Value], model: ir.Model) -> None:

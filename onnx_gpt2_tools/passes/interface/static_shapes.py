@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
@@ -30,14 +31,7 @@ class StaticShapes(Pass):
             raise InputError("static-shapes needs sizes from 0 to 2^31, as in static-shapes:batch=1:sequence=64.")
 
     def apply(self, model: ir.Model, log: Log) -> NewInputDims:
-        dynamic = [
-            (value, axis, [term.strip() for term in (dim.value or f"{value.name}.{axis}").split("+")])
-            for value in model.graph.inputs
-            for axis, dim in enumerate(
-                ir.SymbolicDim(None) if isinstance(dim, int) and dim < 0 else dim for dim in value.shape or ()
-            )
-            if isinstance(dim, ir.SymbolicDim)
-        ]
+        dynamic = list(_dynamic_dims(model.graph))
         names = list(dict.fromkeys(term for _, _, terms in dynamic for term in terms if not term.isdecimal()))
         for name in self.sizes:
             if name not in names:
@@ -49,15 +43,27 @@ class StaticShapes(Pass):
                 log.changed("input dim pinned")
         if left := [name for name in names if name not in self.sizes]:
             log.note(f"still dynamic: {listing(left)}")
+        _pin_derived_dims(model)
+        return NewInputDims()
 
-        # Other tensors get the sizes that follow from the inputs. The names of their dims may be wrong.
-        shapes = Shapes(model)
-        for value in (value for node in walk(model.graph) for value in node.outputs if value.shape is not None):
-            dims = shapes.dims(value)
-            for axis, dim in enumerate(dims if dims is not None and len(dims) == len(value.shape or ()) else ()):
+
+def _dynamic_dims(graph: ir.Graph) -> Iterator[tuple[ir.Value, int, list[str]]]:
+    """The input, the axis, and the terms of the sum that names it."""
+    for value in graph.inputs:
+        for axis, dim in enumerate(value.shape or ()):
+            if not isinstance(dim, int) or dim < 0:
+                name = getattr(dim, "value", None) or f"{value.name}.{axis}"
+                yield value, axis, [term.strip() for term in name.split("+")]
+
+
+def _pin_derived_dims(model: ir.Model) -> None:
+    """Other tensors get the sizes that follow from the inputs. The names of their dims may be wrong."""
+    shapes = Shapes(model)
+    for value in (value for node in walk(model.graph) for value in node.outputs):
+        if value.shape is not None and shapes.rank(value) == len(value.shape):
+            for axis, dim in enumerate(shapes.dims(value) or ()):
                 if isinstance(dim, int):
                     _pin(value, axis, dim)
-        return NewInputDims()
 
 
 def _pin(value: ir.Value, axis: int, size: int) -> None:

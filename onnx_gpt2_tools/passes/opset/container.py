@@ -7,9 +7,8 @@ from collections.abc import Iterator
 import onnx
 import onnx_ir as ir
 
-from ...graph.editor import require_ir_version
 from ...graph.functions import defaults as defaults_of
-from ...graph.values import all_graphs, all_nodes, describe, roots
+from ...graph.values import all_graphs, all_nodes, attribute_values, attributes, describe, roots
 from ...rewriting.base import Log
 from ...rewriting.inlining import inline_functions
 from ...text import listing
@@ -24,10 +23,6 @@ def ir_version_for(opset: int, domain: str = "ai.onnx") -> int:
     """The IR version of the first ONNX release that has this opset."""
     known = onnx.helper.OP_SET_ID_VERSION_MAP
     return min((needed for (name, version), needed in known.items() if name == domain and version >= opset), default=0)
-
-
-def raise_version(model: ir.Model, target: int) -> None:
-    require_ir_version(model, ir_version_for(target))
 
 
 def adapt_functions(model: ir.Model, target: int, log: Log) -> None:
@@ -55,13 +50,8 @@ def adapt_functions(model: ir.Model, target: int, log: Log) -> None:
 def _spell_out_defaults(model: ir.Model, log: Log) -> None:
     # A reference that its caller leaves unset falls back on the callee's default, which no single body can spell out.
     defaults = {identifier: defaults_of(function) for identifier, function in model.functions.items()}
-    forwarded = {
-        node.op_identifier()
-        for node in all_nodes(model)
-        for each in node.attributes.values()
-        if each.is_ref() and each.name in defaults.get(node.op_identifier(), ())
-    }
-    if forwarded:
+    references = ((node, given.name) for node in all_nodes(model) for given in attributes(node) if given.is_ref())
+    if any(name in defaults.get(node.op_identifier(), ()) for node, name in references):
         _inline_functions(model, log)
     for node in all_nodes(model):
         for name, default in defaults.get(node.op_identifier(), {}).items():
@@ -113,9 +103,8 @@ def _features(model: ir.Model) -> Iterator[tuple[int, str, str]]:
             if isinstance(type_, ir.TensorType):
                 yield _version_of(type_.dtype), f"type {type_.dtype.name.lower()}", f"value {value.name!r}"
         for node in graph:
-            for each in node.attributes.values():
-                if each.type == ir.AttributeType.TENSOR and not each.is_ref():
-                    yield _version_of(each.value.dtype), f"type {each.value.dtype.name.lower()}", describe(node)
+            for tensor in attribute_values(node, ir.AttributeType.TENSOR, ir.AttributeType.TENSORS):
+                yield _version_of(tensor.dtype), f"type {tensor.dtype.name.lower()}", describe(node)
 
 
 def _version_of(dtype: ir.DataType) -> int:

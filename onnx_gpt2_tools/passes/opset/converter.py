@@ -7,6 +7,7 @@ from collections import defaultdict
 import onnx_ir as ir
 
 from ...errors import RefusedError
+from ...graph.editor import require_ir_version
 from ...graph.shapes import Shapes
 from ...graph.values import all_nodes, describe, is_op, opset, roots, subgraphs
 from ...rewriting.base import Log
@@ -35,7 +36,7 @@ class Converter:
         if target != self.source:
             self._check_operators()
         if target > self.source:
-            container.raise_version(model, target)
+            require_ir_version(model, container.ir_version_for(target))
         elif target < self.source:
             container.adapt_functions(model, target, self.log)
         if target != self.source or any(graph.opset_imports.get("", target) != target for graph in roots(model)):

@@ -56,7 +56,7 @@ def _wider_types(s: Site) -> dict[str, ir.DataType]:
         require(not variable or seen.setdefault(variable, name) == name, f"older opsets cannot mix {name} in here")
         if name not in allowed:
             choices = _WIDER.get(s.dtype(value), ()) if node.op_type in _WIDENS and name.startswith("tensor") else ()
-            choices = tuple(each for each in choices if schemas.type_name(ir.TensorType(each)) in allowed)
+            choices = tuple(dtype for dtype in choices if schemas.type_name(ir.TensorType(dtype)) in allowed)
             require(choices, f"older opsets do not allow {name} here")
             wider[variable] = choices[0]
     return wider

@@ -25,10 +25,8 @@ _RUNS_AS = {"Bernoulli": "RandomUniformLike"}
 @cache
 def newest_opset() -> int:
     """The newest opset that both the table of rules and the installed ONNX Runtime know."""
-    return min(
-        NEWEST_IN_TABLE,
-        max(each.since_version for each in import_here(_BINDINGS).get_all_operator_schema() if not each.domain),
-    )
+    known = import_here(_BINDINGS).get_all_operator_schema()
+    return min(NEWEST_IN_TABLE, max(schema.since_version for schema in known if not schema.domain))
 
 
 def gap(op_type: str, source: int, target: int) -> int | None:

@@ -31,7 +31,7 @@ from .rules import (
 )
 from .rules import normalization as norm
 from .rules.bodies import function_body
-from .rules.forms import lacks, renamed, to_inputs
+from .rules.forms import lacks, renamed, sets, to_inputs
 
 
 class Change(NamedTuple):
@@ -137,10 +137,9 @@ RULES: dict[int, dict[str, Change]] = {
         "DequantizeLinear QuantizeLinear": Change(down=quantization.per_axis_before_13),
         "Erf": Change(reductions.without_integers),
         "Hardmax LogSoftmax Softmax": Change(reductions.softmax_13, reductions.softmax_before_13),
-        "ReduceSum": Change(to_inputs("axes"), reductions.axes_to_attribute),
+        "ReduceSum Squeeze Unsqueeze": Change(to_inputs("axes"), reductions.axes_to_attribute),
         "Resize": Change(resizing.resize_13, resizing.resize_before_13),
         "Split": Change(to_inputs("split"), shapes.split_before_13),
-        "Squeeze Unsqueeze": Change(to_inputs("axes"), shapes.squeeze_before_13),
     },
     14: {
         "BatchNormalization": Change(norm.batch_norm_14, norm.batch_norm_before_14),
@@ -157,7 +156,7 @@ RULES: dict[int, dict[str, Change]] = {
         "Shape": Change(down=shapes.shape_before_15),
     },
     16: {
-        "RoiAlign": Change(resizing.roi_align_16, resizing.roi_align_before_16),
+        "RoiAlign": Change(sets(coordinate_transformation_mode="output_half_pixel"), resizing.roi_align_before_16),
     },
     17: {
         "BlackmanWindow HammingWindow HannWindow": Change(down=function_body),
@@ -225,7 +224,7 @@ RULES: dict[int, dict[str, Change]] = {
         "CausalConvWithState GeGLU GroupedMatMul LinearAttention LogCumSumExp Pack Unpack": Change(down=function_body),
         "GatherND ScatterElements ScatterND": Change(down=shapes.indices_before_29),
         "Gemm": Change(down=layers.gemm_before_29),
-        "HammingWindow": Change(layers.hamming_29, function_body),
+        "HammingWindow": Change(sets(alpha=25 / 46, beta=21 / 46), function_body),
         "MeanVarianceNormalization": Change(down=function_body),
     },
 }
@@ -250,7 +249,7 @@ def history(op_type: str) -> dict[int, Change]:
 
 @cache
 def is_known(op_type: str, opset: int) -> bool:
-    if schemas.schema(op_type, opset) or op_type in (*UNVERSIONED.split(), *schemas.EARLY):
+    if schemas.schema(op_type, opset) or op_type in (*UNVERSIONED.split(), *schemas.OLDER_IN_RUNTIME):
         return True
     withdrawn = not schemas.schema(op_type, 10) and 10 in history(op_type)
     return withdrawn and opset < 10

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import onnx_ir as ir
 from onnx_ir import DataType as T
 
+from ....graph.dims import Dim
 from ....rewriting.site import Replacement, Site
 
 
@@ -21,7 +22,7 @@ def attention_24(s: Site) -> None:
 def attention_before_24(s: Site) -> Replacement:
     if s.space.opset < 23 or s.input(6) is not None:
         return expand(s)
-    elif (mask := s.input(3)) is not None:
+    if (mask := s.input(3)) is not None:
         s.set_inputs(*s.first_inputs(3), _padded(s, mask), s.input(4), s.input(5))
     return None
 
@@ -48,18 +49,19 @@ def _windows(s: Site) -> tuple[int, int]:
     return s.attribute("left_window_size", -1), s.attribute("right_window_size", -1)
 
 
+def _key_lengths(s: Site) -> tuple[Dim | None, Dim | None]:
+    """Of the new keys, and of the cache."""
+    return s.dim(s.input(1), -2), s.dim(s.input(4), -2) if s.input(4) else 0
+
+
 def _key_count(s: Site) -> ir.Value:
-    new, past = s.size(s.first_inputs(2)[1], -2), s.input(4)
+    new, past = s.size(s.input(1), -2), s.input(4)
     return new if past is None else s.op.Add(new, s.size(past, -2))
 
 
 def _padded(s: Site, mask: ir.Value) -> ir.Value:
     """Since 24, keys beyond the end of the mask are hidden."""
-    columns, new, past = (
-        s.dim(mask, -1),
-        s.dim(s.first_inputs(2)[1], -2),
-        s.dim(s.first_inputs(5)[4], -2) if s.input(4) else 0,
-    )
+    columns, (new, past) = s.dim(mask, -1), _key_lengths(s)
     total = new + past if isinstance(new, int) and isinstance(past, int) else new if past == 0 else None
     if s.source < 24 or (columns is not None and columns == total):
         return mask
@@ -72,7 +74,7 @@ def _padded(s: Site, mask: ir.Value) -> ir.Value:
 def expand(s: Site) -> Replacement:
     s.opset = 22
     q, k, v, _, past_k, past_v = s.first_inputs(6)
-    flat = s.attribute("q_num_heads") and s.rank(next((each for each in (q, k, v) if s.dims(each)), q)) == 3
+    flat = s.attribute("q_num_heads") and s.rank(next((operand for operand in (q, k, v) if s.dims(operand)), q)) == 3
     if flat:
         q, k, v = (_split_heads(s, x, s.attribute(f"{kind}_num_heads")) for x, kind in ((q, "q"), (k, "kv"), (v, "kv")))
     if past_k is not None:
@@ -89,7 +91,7 @@ def expand(s: Site) -> Replacement:
     y = s.op.MatMul(s.cast(weights, s.dtype(v)) if s.type(v) else weights, values)
     y = s.cast(y, s.dtype())
     if sees_a_key is not None:  # a query that sees none gives zeros
-        y, weights = (s.op.Where(sees_a_key, each, s.like(0)) for each in (y, weights))
+        y, weights = (s.op.Where(sees_a_key, result, s.like(0)) for result in (y, weights))
     if flat:
         size = s.dim(v, 3)
         width = s.attribute("q_num_heads") * size if isinstance(size, int) else -1
@@ -126,8 +128,7 @@ def _scale(s: Site, q: ir.Value) -> ir.Value:
 
 
 def _shared_bias(s: Site, q: ir.Value, k: ir.Value) -> Sequence[ir.Value | None]:
-    mask, past, _, valid = s.first_inputs(7)[3:]
-    lengths = (s.dim(s.x, -2), s.dim(s.first_inputs(2)[1], -2), 0 if past is None else s.dim(past, 2))
+    mask, valid, lengths = s.input(3), s.input(6), (s.dim(s.x, -2), *_key_lengths(s))
     if s.source < 24 and not s.attribute("is_causal"):
         lengths = (0, 0, 0)  # they play no part
     if None in lengths or s.uses(3):
@@ -138,34 +139,36 @@ def _shared_bias(s: Site, q: ir.Value, k: ir.Value) -> Sequence[ir.Value | None]
 
 def _bias(s: Site, q: ir.Value, k: ir.Value) -> tuple[ir.Value | None, ir.Value | None]:
     """What is added to the scores, and which queries see a key. None where there is nothing to add, or all do."""
-    mask, past, _, valid = s.first_inputs(7)[3:]
-    (left, right), causal = _windows(s), s.attribute("is_causal")
+    mask, bias = s.input(3), None
     lowest = s.like(s.dtype().min if s.source < 25 else -math.inf)  # see attention_25
     hidden = lowest if s.uses(3) else s.like(-math.inf)
-    bias = None
     if mask is not None:
         mask = _padded(s, mask)
         bias = s.op.Where(mask, s.like(0), hidden) if s.dtype(mask) == T.BOOL else s.cast(mask, s.dtype())
-
-    right = 0 if causal else right
-    if right >= 0 or left >= 0 or valid is not None:
-        queries, keys = s.op.Gather(s.op.Shape(q), 2), s.op.Range(0, s.op.Gather(s.op.Shape(k), 2), 1)
-        at = s.op.Unsqueeze(s.op.Range(0, queries, 1), [1])  # each query's position among the keys
-        outside = []
-        if valid is not None:
-            valid = s.op.Reshape(valid, [-1, 1, 1, 1])
-            outside.append(s.op.GreaterOrEqual(keys, valid))
-        if past is not None or valid is not None:
-            at = s.op.Add(at, s.op.Sub(valid, queries) if past is None else s.size(past, 2))
-        if right >= 0:
-            outside.append(s.op.Greater(keys, s.op.Add(at, right) if right else at))
-        if left >= 0:
-            outside.append(s.op.Less(keys, s.op.Sub(at, left)))
-        for condition in outside:
-            bias = s.op.Where(condition, hidden, bias or s.like(0))
-    if mask is None and valid is None and left < 0:  # the first key is never hidden
+    for condition in _out_of_sight(s, q, k):
+        bias = s.op.Where(condition, hidden, bias or s.like(0))
+    if mask is None and s.input(6) is None and _windows(s)[0] < 0:  # the first key is never hidden
         return bias, None
     return bias, s.op.Greater(s.op.ReduceMax(bias, [-1]), lowest)
+
+
+def _out_of_sight(s: Site, q: ir.Value, k: ir.Value) -> Iterator[ir.Value]:
+    """Conditions under which a key lies past the valid ones, or outside a query's window."""
+    past, valid, (left, right) = s.input(4), s.input(6), _windows(s)
+    right = 0 if s.attribute("is_causal") else right
+    if right < 0 and left < 0 and valid is None:
+        return
+    queries, keys = s.op.Gather(s.op.Shape(q), 2), s.op.Range(0, s.op.Gather(s.op.Shape(k), 2), 1)
+    at = s.op.Unsqueeze(s.op.Range(0, queries, 1), [1])  # each query's position among the keys
+    if valid is not None:
+        valid = s.op.Reshape(valid, [-1, 1, 1, 1])
+        yield s.op.GreaterOrEqual(keys, valid)
+    if past is not None or valid is not None:
+        at = s.op.Add(at, s.op.Sub(valid, queries) if past is None else s.size(past, 2))
+    if right >= 0:
+        yield s.op.Greater(keys, s.op.Add(at, right) if right else at)
+    if left >= 0:
+        yield s.op.Less(keys, s.op.Sub(at, left))
 
 
 def tensor_scatter(s: Site) -> Replacement:

@@ -18,7 +18,7 @@ def scan_9(s: Site) -> Replacement:
     batched = given if lengths is None else [*given, lengths]
     rows = [ir.Value(name=editor.fresh_name(f"{value.name}_row")) for value in batched]
     body = ir.Graph(rows, [], nodes=[], name=editor.fresh_name("each_row"))
-    outer = s.add("Scan", batched, len(node.outputs), body=body, num_scan_inputs=len(batched))
+    outer = s.op.Scan(*batched, outputs=len(node.outputs), body=body, num_scan_inputs=len(batched))
 
     # New nodes need one to stand before, so the body gets a stand-in, which the inner Scan replaces.
     results = [ir.Value(name=editor.fresh_name(f"{value.name}_row")) for value in outer]
@@ -33,9 +33,9 @@ def scan_9(s: Site) -> Replacement:
         require(s.space.opset >= 11, "its sequence_lens needs the Slice and Pad of opset 11")
         row.opset = 11
         length = row.op.Unsqueeze(rows[-1], axes=[0])
-        made = row.copy([*rows[:states], *(row.op.Slice(each, [0], length) for each in rows[states:-1])])
+        made = row.copy([*rows[:states], *(row.op.Slice(steps, [0], length) for steps in rows[states:-1])])
         missing = row.op.Sub(row.size(rows[states], 0), length)
-        made = [*made[:states], *(_pad_first_axis(row, each, missing) for each in made[states:])]
+        made = [*made[:states], *(_pad_first_axis(row, stack, missing) for stack in made[states:])]
     stand_in.attributes.clear()  # or the body would be removed with it
     editor.replace(stand_in, *made)
     return outer
@@ -62,33 +62,22 @@ def sequence_map(s: Site) -> Replacement:
     def variable(name: str, type_: ir.TypeProtocol, shape: ir.Shape | None = None) -> ir.Value:
         return ir.Value(name=editor.fresh_name(name), type=type_, shape=shape)
 
-    def node(op_type: str, operands: list[ir.Value], result: ir.Value) -> ir.Node:
-        return ir.Node(
-            "", op_type, operands, outputs=[result], version=s.opset, name=editor.fresh_name(f"{result.name}/{op_type}")
-        )
-
     index = variable("index", ir.TensorType(ir.DataType.INT64), ir.Shape([]))
     going, still_going = (variable("going", ir.TensorType(ir.DataType.BOOL), ir.Shape([])) for _ in range(2))
-    before, after = ([variable("items", ir.SequenceType(ir.TensorType(each))) for each in dtypes] for _ in range(2))
-    elements, results = list(body.inputs), list(body.outputs)
-    body.inputs.clear()
-    body.outputs.clear()
-    first = [node("Identity", [going], still_going)]
-    for value, element in zip(inputs, elements):
-        picked = variable(f"{element.name}_at", ir.TensorType(s.dtype(value)))
-        is_sequence = isinstance(s.type(value), ir.SequenceType)
-        first.append(node("SequenceAt", [value, index], picked) if is_sequence else node("Identity", [value], picked))
-        element.replace_all_uses_with(picked)
-        results = [picked if each is element else each for each in results]
-    last = [node("SequenceInsert", [old, result], new) for old, result, new in zip(before, results, after)]
-    body.inputs.extend([index, going, *before])
-    middle = list(body)
-    body.remove(middle)
-    body.extend([*first, *middle, *last])
-    body.outputs.extend([still_going, *after])
+    before = [variable("items", ir.SequenceType(ir.TensorType(dtype))) for dtype in dtypes]
+    body.append(ir.node("Identity", [going], outputs=[still_going], version=s.opset, name=editor.fresh_name("go_on")))
+    head, tail = (Site(s.space, anchor, s.opset).op for anchor in (body[0], body[-1]))
+    for value, element in zip(inputs, body.inputs):
+        picked = head.SequenceAt(value, index) if isinstance(s.type(value), ir.SequenceType) else head.Identity(value)
+        picked.type = ir.TensorType(s.dtype(value))
+        element.replace_all_uses_with(picked, replace_graph_outputs=True)
+    after = [tail.SequenceInsert(items, result) for items, result in zip(before, body.outputs)]
+    for old, new in zip(before, after):
+        new.type = old.type
+    body.inputs[:], body.outputs[:] = [index, going, *before], [still_going, *after]
     s.node.attributes.clear()
-    empty = [s.op.SequenceEmpty(dtype=int(each)) for each in dtypes]
-    return s.add("Loop", [s.op.SequenceLength(s.x), True, *empty], len(empty), body=body)
+    empty = [s.op.SequenceEmpty(dtype=int(dtype)) for dtype in dtypes]
+    return s.op.Loop(s.op.SequenceLength(s.x), True, *empty, outputs=len(empty), body=body)
 
 
 def optional_before_18(s: Site) -> Replacement:

@@ -12,7 +12,7 @@ def dropout_10(s: Site) -> Replacement:
     if s.uses(1):
         output, mask = s.copy([s.x])
         return (output, s.cast(mask, s.dtype()))
-    elif len(s.node.outputs) > 1:
+    if len(s.node.outputs) > 1:
         s.node.resize_outputs(1)
     return None
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 
 import numpy as np
-import onnx_ir as ir
 from onnx_ir import DataType as T
 
+from ....graph.values import constant_tensor
 from ....rewriting.site import Replacement, Site, require
 
 _PLAIN = (T.FLOAT, T.DOUBLE, T.FLOAT16, T.BOOL, T.INT32, T.INT64)
@@ -79,8 +79,7 @@ def or_equal(s: Site) -> Replacement:
     strict, opposite = ("Greater", "Less") if s.node.op_type == "GreaterOrEqual" else ("Less", "Greater")
     if s.is_integer(a):
         return s.op.Not(*s.add(opposite, [a, b]))
-    else:
-        return s.op.Or(*s.add(strict, [a, b]), s.op.Equal(a, b))
+    return s.op.Or(*s.add(strict, [a, b]), s.op.Equal(a, b))
 
 
 def cast_like(s: Site) -> Replacement:
@@ -88,8 +87,7 @@ def cast_like(s: Site) -> Replacement:
     fixed = s.constant(s.x) if s.has_type(s.x, *_PLAIN) else None
     if fixed is not None and fixed.size == 1 and dtype in _PLAIN and (dtype.is_floating_point() or abs(fixed) < 2**31):
         return s.like(fixed, s.input(1))
-    else:
-        return s.op.Cast(s.x, to=int(dtype))
+    return s.op.Cast(s.x, to=int(dtype))
 
 
 def float8_options(s: Site) -> None:
@@ -112,14 +110,10 @@ def bit_shift_before_28(s: Site) -> Replacement:
 
 
 def constant_before_12(s: Site) -> None:
-    kinds = {"float": np.float32, "int": np.int64}
     for name in [name for name in s.node.attributes if name.startswith("value_")]:
-        value = s.pop(name)
-        if kind := kinds.get(name.removeprefix("value_").removesuffix("s")):
-            s.set(value=ir.Tensor(np.array(value, kind)))
-        else:
-            words = [each.encode() if isinstance(each, str) else each for each in np.array(value, object).flat]
-            s.set(value=ir.StringTensor(words, shape=ir.Shape(np.shape(value))))
+        tensor = constant_tensor(s.node.outputs[0])
+        s.pop(name)
+        s.set(value=tensor)
 
 
 def gelu(s: Site) -> Replacement:

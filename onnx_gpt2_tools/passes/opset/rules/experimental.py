@@ -36,8 +36,7 @@ def crop(s: Site) -> Replacement:
 
 def mean_variance_9(s: Site) -> Replacement:
     axes = [0, 1, 2, 3] if s.pop("across_channels", 0) else [0, 2, 3]
-    if s.pop("normalize_variance", 1):
-        s.set(axes=axes)
-    else:
+    if not s.pop("normalize_variance", 1):
         return s.op.Sub(s.x, s.op.ReduceMean(s.x, axes=axes))
+    s.set(axes=axes)
     return None

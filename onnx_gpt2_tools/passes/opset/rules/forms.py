@@ -15,6 +15,11 @@ def to_inputs(*names: str) -> RuleFunction:
     return rule
 
 
+def sets(**attributes: object) -> RuleFunction:
+    """What the older version always did has to be asked for."""
+    return lambda s: s.set(**attributes)
+
+
 def renamed(op_type: str) -> RuleFunction:
     def rule(s: Site) -> None:
         s.node.op_type = op_type

@@ -47,7 +47,7 @@ def recurrent_before_14(s: Site) -> Replacement:
             if s.input(index) is not None:
                 inputs[index] = s.op.Transpose(inputs[index], perm=[1, 0, 2])
         y, *states = s.copy(inputs)
-        return (s.op.Transpose(y, perm=[2, 0, 1, 3]), *(s.op.Transpose(each, perm=[1, 0, 2]) for each in states))
+        return (s.op.Transpose(y, perm=[2, 0, 1, 3]), *(s.op.Transpose(state, perm=[1, 0, 2]) for state in states))
     return None
 
 
@@ -78,7 +78,3 @@ def dft_before_20(s: Site) -> None:
     [axis] = s.fixed(2, "axis") or [-2]
     s.set(axis=axis if axis >= 0 or s.dims() is None else axis + s.rank())
     s.set_inputs(*s.first_inputs(2))
-
-
-def hamming_29(s: Site) -> None:
-    s.set(alpha=25 / 46, beta=21 / 46)

@@ -14,15 +14,15 @@ def _reshaped_like(s: Site, value: ir.Value, model: ir.Value) -> ir.Value:
     shape = s.op.Shape(model)
     if s.space.opset < 11:  # the form that is right for empty dims needs operators of 11
         return s.op.Reshape(value, shape)
-    return s.add("Reshape", [value, shape], opset=14, allowzero=1)[0]
+    return s.op.Reshape(value, shape, opset=14, allowzero=1)
 
 
 def batch_norm_9(s: Site) -> Replacement:
     """With spatial=0 each element has its own statistics, as each channel of the flattened input has."""
     if not s.pop("spatial"):
         x, *parameters = s.first_inputs(5)
-        y, *statistics = s.copy([s.op.Flatten(x), *(s.op.Reshape(each, [-1]) for each in parameters)])
-        return (_reshaped_like(s, y, x), *(_reshaped_like(s, each, parameters[0]) for each in statistics))
+        y, *statistics = s.copy([s.op.Flatten(x), *(s.op.Reshape(parameter, [-1]) for parameter in parameters)])
+        return (_reshaped_like(s, y, x), *(_reshaped_like(s, statistic, parameters[0]) for statistic in statistics))
     return None
 
 
@@ -31,8 +31,7 @@ def batch_norm_14(s: Site) -> Replacement:
     require(not (s.uses(3) or s.uses(4)), "saved_mean and saved_var are gone")
     if any(value.name for value in s.node.outputs[1:]):
         return s.copy(s.first_inputs(5), 3, training_mode=1)
-    else:
-        s.node.resize_outputs(1)
+    s.node.resize_outputs(1)
     return None
 
 
@@ -108,13 +107,13 @@ def layer_norm(s: Site) -> Replacement:
 
 def rms_norm(s: Site) -> Replacement:
     s.opset = 17
-    x, scale = _stashed(s, s.x, s.attribute("stash_type")), s.first_inputs(2)[1]
+    x, scale = _stashed(s, s.x, s.attribute("stash_type")), s.input(1)
     square = s.op.ReduceMean(s.op.Pow(x, s.like(2, x)), axes=_trailing_axes(s))
     y = s.op.Div(x, s.op.Sqrt(s.op.Add(square, s.like(s.attribute("epsilon"), x))))
     return s.cast(s.op.Mul(y, s.cast(scale, s.dtype(x))), s.dtype(scale))
 
 
-def group_norm_21(s: Site) -> Replacement:
+def group_norm_21(s: Site) -> None:
     """The scale and bias had an entry for each group, and now have one for each channel."""
     groups, channels = s.attribute("num_groups"), s.dim(s.x, 1)
 
@@ -127,7 +126,6 @@ def group_norm_21(s: Site) -> Replacement:
     s.set_inputs(s.x, *map(per_channel, s.first_inputs(3)[1:]))
     if s.has_type(s.x, T.DOUBLE):
         s.set(stash_type=int(T.DOUBLE))
-    return None
 
 
 def group_norm(s: Site) -> Replacement:

@@ -11,10 +11,9 @@ from ....rewriting.site import Replacement, Site, require
 
 def per_axis_before_13(s: Site) -> Replacement:
     """Older versions take one scale for the whole tensor."""
-    if s.dims(s.first_inputs(2)[1]) in ((), (1,)):
-        s.set(axis=None)
-    else:
+    if s.dims(s.input(1)) not in ((), (1,)):
         return as_arithmetic(s)
+    s.set(axis=None)
     return None
 
 
@@ -41,9 +40,8 @@ def as_arithmetic(s: Site) -> Replacement:
         steps = s.op.Round(s.op.Div(x, along_axis(scale, T.FLOAT)))
         steps = steps if zero is None else s.op.Add(steps, along_axis(zero, T.FLOAT))
         return s.cast(s.op.Clip(steps, float(steps_type.min), float(steps_type.max)), steps_type)
-    else:
-        centred = x if zero is None else s.op.Sub(s.cast(x, T.INT32), along_axis(zero, T.INT32))
-        return s.op.Mul(s.cast(centred, T.FLOAT), along_axis(scale, T.FLOAT))
+    centred = x if zero is None else s.op.Sub(s.cast(x, T.INT32), along_axis(zero, T.INT32))
+    return s.op.Mul(s.cast(centred, T.FLOAT), along_axis(scale, T.FLOAT))
 
 
 def quantize_before_21(s: Site) -> None:

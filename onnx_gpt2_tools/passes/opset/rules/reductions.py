@@ -18,11 +18,10 @@ def _only_axis(s: Site, axis: int) -> bool:
 def softmax_13(s: Site) -> Replacement:
     """Before 13 it works on all axes from `axis` on, taken as one. Since, on `axis` alone."""
     axis = s.attribute("axis")
-    if _only_axis(s, axis):
-        s.set(axis=axis)
-    else:
+    if not _only_axis(s, axis):
         [flat] = s.copy([s.op.Flatten(s.x, axis=axis)], axis=-1)
-        return s.add("Reshape", [flat, s.op.Shape(s.x)], opset=14, allowzero=1)
+        return s.op.Reshape(flat, s.op.Shape(s.x), opset=14, allowzero=1)
+    s.set(axis=axis)
     return None
 
 
@@ -30,20 +29,20 @@ def softmax_before_13(s: Site) -> Replacement:
     axis = s.attribute("axis")
     if _only_axis(s, axis):
         s.set(axis=axis)
-    elif s.dims() is not None or s.node.op_type == "Hardmax":
+        return None
+    if s.dims() is not None or s.node.op_type == "Hardmax":
         swap = list(range(s.rank()))
         swap[axis], swap[-1] = swap[-1], swap[axis]
         return s.op.Transpose(*s.copy([s.op.Transpose(s.x, perm=swap)], axis=-1), perm=swap)
-    else:
-        shifted = s.op.Sub(s.x, s.op.ReduceMax(s.x, axes=[axis]))
-        powers = s.op.Exp(shifted)
-        total = s.op.ReduceSum(powers, axes=[axis])
-        return s.op.Div(powers, total) if s.node.op_type == "Softmax" else s.op.Sub(shifted, s.op.Log(total))
-    return None
+    shifted = s.op.Sub(s.x, s.op.ReduceMax(s.x, axes=[axis]))
+    powers = s.op.Exp(shifted)
+    total = s.op.ReduceSum(powers, axes=[axis])
+    return s.op.Div(powers, total) if s.node.op_type == "Softmax" else s.op.Sub(shifted, s.op.Log(total))
 
 
 def axes_to_attribute(s: Site) -> Replacement:
-    axes, noop = s.fixed(1, "axes"), s.pop("noop_with_empty_axes")
+    """Also for Squeeze and Unsqueeze."""
+    axes, noop = s.fixed(1, "axes"), s.pop("noop_with_empty_axes", s.node.op_type == "Unsqueeze")
     if axes or not noop:
         s.set(axes=axes or None)
         s.set_inputs(s.x)

@@ -69,7 +69,7 @@ def _gathered_past_half_pixel(s: Site) -> ir.Value:
     counts = s.op.Floor(s.op.Mul(lengths, scales)) if sizes is None else s.cast(sizes, T.FLOAT)
     scales = scales or s.op.Div(counts, lengths)
     for axis in range(s.rank()) if fixed is None else np.flatnonzero(fixed != 1).tolist():
-        length, count, scale = (s.op.Gather(each, axis) for each in (lengths, counts, scales))
+        length, count, scale = (s.op.Gather(vector, axis) for vector in (lengths, counts, scales))
         places = s.op.Range(0.0, count, 1.0)
         points = s.op.Div(s.op.Add(places, 0.5), scale)
         picks = s.op.Ceil(points) if s.attribute("nearest_mode") == "ceil" else s.op.Floor(s.op.Add(points, 0.5))
@@ -111,10 +111,6 @@ def affine_grid(s: Site) -> Replacement:
     if s.attribute("align_corners"):  # its definition divides by each length less one
         require(1 not in s.fixed(1, "size")[2:], "aligning the corners of an axis of one has no defined result")
     return function_body(s)
-
-
-def roi_align_16(s: Site) -> None:
-    s.set(coordinate_transformation_mode="output_half_pixel")
 
 
 def roi_align_before_16(s: Site) -> None:

@@ -34,7 +34,7 @@ def split_18(s: Site) -> None:
 
 def reshape_before_14(s: Site) -> Replacement:
     """Without allowzero, a 0 in the shape copies the input's dim. So a 0 must be spelt another way."""
-    shape = s.first_inputs(2)[1]
+    shape = s.input(1)
     if not s.pop("allowzero"):
         return None
     given, wanted = s.dims() or (), _entries(s, shape)
@@ -46,10 +46,9 @@ def reshape_before_14(s: Site) -> Replacement:
         return None
     single = len(doubtful) == 1 and sum(not _is_size(dim) for dim in entries) == 1
     spelt, emptying = s.once(("without zeros", shape, single), lambda: _without_zeros(s, shape, single))
-    if single:
-        s.set_inputs(s.x, spelt)
-    else:
+    if not single:
         return s.op.Expand(s.op.Reshape(s.x, spelt), emptying)
+    s.set_inputs(s.x, spelt)
     return None
 
 
@@ -116,17 +115,6 @@ def split_before_13(s: Site) -> Replacement:
     return [s.op.Slice(s.x, start, end, [s.attribute("axis")]) for start, end in pairwise(edges)]
 
 
-def squeeze_before_13(s: Site) -> Replacement:
-    """Also for Unsqueeze."""
-    axes = s.fixed(1, "axes")
-    if axes == [] and s.node.op_type == "Unsqueeze":
-        return s.x
-    else:
-        s.set(axes=axes or None)
-        s.set_inputs(s.x)
-    return None
-
-
 def spread(s: Site, values: ir.Value, axes: list[int], fill: ir.Value) -> ir.Value:
     """`fill`, one or two entries for each axis, with `values` written at those of `axes`."""
     rank, base, given = s.rank(), s.constant(fill), s.constant(values)
@@ -146,7 +134,7 @@ def pad_before_18(s: Site) -> None:
         full = spread(s, pads, s.fixed(3, "axes"), s.const([0, 0] * s.rank()))
     else:
         zeros = s.op.Mul(s.op.Shape(x), 0)
-        halves = s.add("Split", [pads], 2)
+        halves = s.op.Split(pads, outputs=2)
         full = s.op.Concat(*(s.op.ScatterElements(zeros, axes, half) for half in halves), axis=0)
     s.set_inputs(x, full, value)
 
@@ -173,8 +161,7 @@ def trilu(s: Site) -> Replacement:
     outside = s.op.Less(columns, diagonal) if s.attribute("upper") else s.op.Greater(columns, diagonal)
     if s.has_type(x, ir.DataType.BOOL):  # runtimes have no Where for bool
         return s.op.And(x, s.op.Not(outside))
-    else:
-        return s.op.Where(outside, s.like(0), x)
+    return s.op.Where(outside, s.like(0), x)
 
 
 def space_to_depth_before_28(s: Site) -> Replacement:
@@ -196,8 +183,8 @@ def gather_nd_before_12(s: Site) -> None:
     column = s.op.Concat(s.op.Slice(shape, [0], [-1]), [1], axis=0)
     positions = (s.op.Range(0, s.op.Gather(shape, axis), 1) for axis in range(batch_dims))
     leading = [
-        s.op.Expand(s.op.Unsqueeze(each, axes=[other for other in range(rank) if other != axis]), column)
-        for axis, each in enumerate(positions)
+        s.op.Expand(s.op.Unsqueeze(position, axes=[other for other in range(rank) if other != axis]), column)
+        for axis, position in enumerate(positions)
     ]
     s.set_inputs(x, s.op.Concat(*leading, indices, axis=-1))
 
