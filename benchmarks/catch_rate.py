@@ -1,52 +1,71 @@
-"""How many single faults planted in a small GPT-2 the verifier catches, and how many false alarms it raises.
+"""How many single faults planted in eight families of model the verifier catches, and how many false alarms it raises.
 
-    python benchmarks/catch_rate.py [FAULTS]
+    python benchmarks/catch_rate.py [FAULTS_PER_FAMILY [FIRST_SEED]]
 
-A fault counts if ONNX Runtime, on feeds that read every table row and position, shows an error above the verifier's
-tolerance of 1e-5 of the logits' scale. The honest changes are planted edits with no such effect, and our own passes'
-results on random graphs, whose rightness the property tests judge independently.
+A fault counts if the faulty model loads, and ONNX Runtime shows an error above the verifier's tolerance of 1e-5 of an
+output's scale on feeds that were written for that family. The verifier never sees those feeds. The honest changes are
+our own passes' results on the same models, and on random graphs, which the property tests judge independently.
 """
 
 import sys
-from collections import Counter
+import tempfile
+from collections import Counter, defaultdict
 from pathlib import Path
 
 import measure  # noqa: F401 (switches ONNX Runtime's telemetry off)
 
 sys.path += [str(Path(__file__).parents[1] / name) for name in ("tests", "examples")]
-from builders import inference_gpt2
-from planted_faults import KINDS, largest_effect, plant
+from families import FAMILIES
+from planted_faults import largest_effect, plant
 from random_graphs import RandomGraph
 
 from onnx_gpt2_tools import MismatchError, RefusedError, assert_equivalent, transform
 
+PIPELINES = ["cleanup", "opset11", "opset13", "opset21", "opset23,fuse", "opset-latest,cleanup"]
+VERDICTS = ["different", "unchecked", "verified"]
 
-def is_flagged(first, second):
+
+def verdict(first, second):
+    """None if the first model runs on no feed."""
     try:
-        assert_equivalent(first, second)
+        return assert_equivalent(first, second).verdict
     except MismatchError:
-        return True
-    return False
+        return "different"
+    except RefusedError as error:
+        return None if str(error).startswith("The input model") else "unchecked"
+
+
+def faults(seeds):
+    for make in FAMILIES:
+        family = make()
+        for seed in seeds:
+            kind, faulty = plant(family.model, seed)
+            if (largest_effect(family, faulty) or 0) > 1e-5:
+                yield [make.__name__.replace("_", " "), f"{kind} faults", "all faults"], seed, family.model, faulty
+
+
+def honest_changes(seeds):
+    jobs = [("our passes on the families", passes, make().model, passes) for make in FAMILIES for passes in PIPELINES]
+    jobs += [("our passes on random graphs", seed, RandomGraph(seed).model(), "opset23,cleanup") for seed in seeds]
+    for row, case, model, passes in jobs:
+        try:
+            yield [row], case, model, transform(model, passes, verify=False).model
+        except RefusedError:  # it has no form in that opset
+            continue
 
 
 if __name__ == "__main__":
-    count = int(sys.argv[1]) if sys.argv[1:] else 700
-    original, total, flagged = inference_gpt2(), Counter(), Counter()
-    for seed in range(count):
-        kind, faulty = plant(original, seed)
-        effect = largest_effect(original, faulty)
-        kind = kind if effect > 1e-5 else "honest: edits without effect"
-        total[kind] += 1
-        flagged[kind] += (found := is_flagged(original, faulty))
-        if found != (effect > 1e-5):
-            print(f"seed {seed}, {kind}: effect {effect:.2g}, {'flagged' if found else 'missed'}", file=sys.stderr)
-    for seed in range(count // 2):
-        graph, kind = RandomGraph(seed).model(), "honest: random graphs after opset23,cleanup"
-        try:
-            flagged[kind] += is_flagged(graph, transform(graph, "opset23,cleanup", verify=False).model)
-        except RefusedError:  # it runs on no feed
-            continue
-        total[kind] += 1
-    print("| change | models | flagged |\n| --- | ---: | ---: |")
-    for kind in [*KINDS, *sorted(total.keys() - KINDS)]:
-        print(f"| {kind} | {total[kind]} | {flagged[kind]} |")
+    count, first = [*map(int, sys.argv[1:]), *[150, 0][len(sys.argv) - 1 :]]
+    counts, seeds = defaultdict(Counter), range(first, first + count)
+    with tempfile.TemporaryDirectory() as tempfile.tempdir:  # for the reproducers
+        for pairs, right in ((faults(seeds), "different"), (honest_changes(seeds), "verified")):
+            for rows, case, before, after in pairs:
+                found = verdict(before, after)
+                for row in rows:
+                    counts[row][found] += 1
+                if found not in (right, None):
+                    print(f"{', '.join(rows[:2])}, {case}: {found}", file=sys.stderr)
+    print(f"| change | models | {' | '.join(VERDICTS)} |\n| --- |{' ---: |' * 4}")
+    for row in sorted(counts, key=lambda row: ("our" in row, row == "all faults", "faults" in row)):
+        cells = [counts[row][name] for name in VERDICTS]
+        print(f"| {row} | {sum(cells)} | {' | '.join(map(str, cells))} |")

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import gc
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cached_property
+from pathlib import Path
 from typing import NoReturn, Unpack
 
 import onnx
@@ -21,15 +22,25 @@ from .promise import Promise, SameOutputs
 from .report import Report
 from .report.record import Failure, Step
 from .report.summary import summarise
-from .rewriting.base import TIME_LIMIT, Log, Pass, Preset
+from .rewriting.base import TIME_LIMIT, Log, Pass, Preset, joint_promise
 from .runtime.session import Runtime
 from .storage import writing
 from .storage.reading import PathLike
 from .storage.snapshot import Snapshot
-from .verification.explain import explain, save_reproducer
+from .verification.cases import Baseline
+from .verification.check import Check, Difference, Unchecked
+from .verification.explain import explain
+from .verification.explain.reproducer import save_reproducer
 from .verification.settings import Options, Settings
+from .verification.stages.runs import compare_optimised
 from .verification.validity import without_stale_shapes
-from .verification.verifier import Findings, Verifier
+from .verification.verifier import Verifier
+
+Edit = tuple[Snapshot, Promise]
+_WAY_ON = (
+    "Give feeds that reach it with --inputs FEED.npz. If your own feeds stand for all real use, add --only-inputs to "
+    "judge on them alone."
+)
 
 
 class Result:
@@ -53,12 +64,15 @@ def transform(
     model: ModelSource,
     passes: Pipeline,
     *,
+    output: PathLike | None = None,
+    external_data: bool | None = None,
     verify: bool = True,
     progress: Callable[[str], None] = lambda message: None,
     **options: Unpack[Options],
 ) -> Result:
     """Apply `passes` to a copy of `model`, and check after each one that the model still behaves as it did.
 
+    With `output`, the result is saved as by `Result.save`, but sooner: it is written while the last pass is checked.
     Raises MismatchError if a pass broke the model, InputError for bad usage or a bad file, and RefusedError if the
     model cannot be converted or verified.
     """
@@ -67,46 +81,85 @@ def transform(
         runtime = stack.enter_context(Runtime(settings.custom_ops, settings.timeout)) if verify else None
         original = open_model(model)
         bridge.check_editable(original)
+        file = None
+        if output is not None:
+            writing.check_target(Path(output), original.origin)
+            file = stack.enter_context(writing.Output(Path(output), external_data))
         report = Report(label(original.origin.path or model), summarise(original))
-        manager = _Manager(
-            original, report, Verifier(original, runtime, settings, report.feeds) if runtime else None, settings.timeout
-        )
-        try:
-            for number, each in enumerate(pipeline, 1):
-                progress(f"[{number}/{len(pipeline)}] {each}")
-                manager.run(each)
-        except ToolError as error:
-            report.failure = report.failure or Failure(str(error))
-            error.report = report
-            raise
+        verifier = Verifier(original, runtime, settings, report.feeds) if runtime else None
+        manager = _Manager(original, report, verifier, settings.timeout)
+        with _reported(report):
+            for number, pass_ in enumerate(pipeline, 1):
+                progress(f"[{number}/{len(pipeline)}] {pass_}")
+                manager.run(pass_, file if number == len(pipeline) else None)
+            manager.finish()
+        if file:
+            file.commit(manager.current)
     report.verdict = "verified" if verify else "unverified"
     return Result(manager.current, report)
 
 
-def assert_equivalent(a: ModelSource, b: ModelSource, *, strict: bool = False, **options: Unpack[Options]) -> Report:
-    """Raise MismatchError, which is an AssertionError, unless `b` behaves as `a` does on every feed tried.
+def assert_equivalent(
+    a: ModelSource,
+    b: ModelSource,
+    *,
+    strict: bool = False,
+    weights_in: Sequence[PathLike] = (),
+    **options: Unpack[Options],
+) -> Report:
+    """Raise MismatchError, an AssertionError, if `b` behaves otherwise than `a`, and RefusedError if it may.
 
     With `strict`, `b` must also keep `a`'s declared dims, and add no error to onnx's checker or shape inference.
     """
     __tracebackhide__ = True  # pytest then points at the caller's line
     settings, start = Settings(**options), time.perf_counter()
     with Runtime(settings.custom_ops, settings.timeout) as runtime:
-        first, second = open_model(a), open_model(b)
+        first, second = open_model(a, weights_in), open_model(b, weights_in)
         step = Step(label(b), after=summarise(second))
         report = Report(label(a), summarise(first), steps=[step])
-        try:
-            verifier = Verifier(first, runtime, settings, report.feeds)
-            findings = verifier.check(first, second, SameOutputs(), strict)
-            findings.record(step)
-            step.seconds, report.verdict = time.perf_counter() - start, step.verdict
-            if findings.problem:
-                report.failure = explain("The second model is different", findings, verifier, second, SameOutputs())
-                raise MismatchError(report.failure.message)
-        except ToolError as error:
-            report.failure = report.failure or Failure(str(error))
-            error.report = report
-            raise
+        verifier = Verifier(first, runtime, settings, report.feeds)
+        with _reported(report):
+            check = verifier.prepare(verifier.original, second, SameOutputs(), step, strict)
+            try:
+                verifier.run(check)
+                compare_optimised(check, verifier.original)
+            except Difference as difference:
+                # A feed that was searched for is of no use unless it is kept.
+                _fail(
+                    report,
+                    "The second model is different",
+                    difference,
+                    check,
+                    bool(step.comparisons) and not settings.only_inputs,
+                )
+            except Unchecked as unchecked:
+                raise RefusedError(f"The models cannot be verified: {unchecked}\n{_WAY_ON}") from None
+            finally:
+                step.seconds = time.perf_counter() - start
+    report.verdict = step.verdict = "verified"
     return report
+
+
+@contextmanager
+def _reported(report: Report) -> Iterator[None]:
+    try:
+        yield
+    except ToolError as error:
+        report.failure = report.failure or Failure(str(error))
+        error.report = report
+        raise
+
+
+def _fail(report: Report, headline: str, difference: Difference, check: Check, with_replay: bool = True) -> NoReturn:
+    report.verdict = report.steps[-1].verdict = "different"
+    failure = report.failure = explain(headline, difference, check)
+    try:
+        if with_replay:
+            failure.replay = save_reproducer(difference.case, check)
+            failure.message += f"\nNo model was written. To see it again:\n  {failure.replay}"
+    except (ToolError, OSError) as error:
+        failure.message += f"\nNo model was written. No reproducer could be saved: {error}"
+    raise MismatchError(failure.message) from None
 
 
 @contextmanager
@@ -122,53 +175,53 @@ def _without_cycle_collection() -> Iterator[None]:
 
 
 @contextmanager
-def _named_in_refusals(each: Pass) -> Iterator[None]:
+def _named_in_refusals(pass_: Pass) -> Iterator[None]:
     try:
         yield
     except RefusedError as error:
-        raise RefusedError(f"{each} refused the model: {error}") from error.__cause__
+        raise RefusedError(f"{pass_} refused the model: {error}") from error.__cause__
 
 
 class _Manager:
     def __init__(self, original: Snapshot, report: Report, verifier: Verifier | None, timeout: float | None) -> None:
-        self._timeout = timeout
-        self.current, self._report, self._verifier = original, report, verifier
+        self.current, self._report, self._verifier, self._timeout = original, report, verifier, timeout
+        self._baseline: Baseline | None = None
+        self._last: Check | None = None
 
-    def run(self, each: Pass) -> None:
-        step, start = Step(str(each)), time.perf_counter()
+    def run(self, pass_: Pass, file: writing.Output | None) -> None:
+        step, start = Step(str(pass_)), time.perf_counter()
         self._report.steps.append(step)
         try:
-            with self._verifier.preparing() if self._verifier else nullcontext(), _named_in_refusals(each):
-                edit = self._apply(each, step)
-            with _named_in_refusals(each):
-                self._accept(each, step, edit)
+            with self._verifier.preparing() if self._verifier else nullcontext(), _named_in_refusals(pass_):
+                edits = self._apply(pass_, step)
+            for number, (edited, promise) in enumerate(edits, 1):
+                mended, notes = without_stale_shapes(self.current, edited)
+                step.after, step.notes = summarise(mended), step.notes + notes
+                if file and number == len(edits):
+                    file.begin(mended)
+                self._verify(pass_, step, edited, mended, promise, is_first=number == 1)
+                self.current = mended
+            step.verdict = "unchanged" if not edits else "verified" if self._verifier else "unverified"
+            if not edits:
+                step.changes, step.after = {}, self._report.after
         finally:
             step.seconds = time.perf_counter() - start
 
-    def _accept(self, each: Pass, step: Step, edit: tuple[Snapshot, Promise] | None) -> None:
-        if edit is None:
-            step.verdict, step.changes, step.after = "unchanged", {}, self._report.after
-            return
-        edited, promise = edit
-        mended, notes = without_stale_shapes(self.current, edited)
-        step.verdict, step.after = "unverified", summarise(mended)
-        step.notes += notes
-        if self._verifier:
-            step.verdict = "refused"
-            findings = self._verifier.check(self.current, mended, promise, declared=edited)
-            findings.record(step)
-            if findings.problem:
-                self._fail(each, findings, mended, promise, self._verifier)
-        self.current = mended
+    def finish(self) -> None:
+        try:
+            if self._verifier and self._last:
+                compare_optimised(self._last, self._verifier.original)
+        except Difference as difference:
+            assert self._last is not None
+            _fail(self._report, "The passes broke the model", difference, self._last)
 
-    def _apply(self, each: Pass, step: Step) -> tuple[Snapshot, Promise] | None:
-        """The edited model and the pass's promise, or None if the model is as it was."""
+    def _apply(self, pass_: Pass, step: Step) -> list[Edit]:
+        """The model after each promise that the pass makes. Empty if it is as it was."""
         log = Log()
         with _without_cycle_collection():
             model = self._editable()
             try:
-                promise = each.apply(model, log) or SameOutputs()
-                edited = bridge.from_ir(model)
+                edits = [(bridge.from_ir(model), promise or SameOutputs()) for promise in _promises(pass_, model, log)]
             except ToolError:
                 raise
             except (Exception, SystemExit) as error:
@@ -176,52 +229,72 @@ class _Manager:
             finally:
                 step.changes, step.notes = dict(log.changes), log.notes
                 step.declined = {reason: list(nodes) for reason, nodes in log.refusals.items()}
-            if not isinstance(promise, Promise):
+            if not isinstance(edits[0][1], Promise):
                 raise InputError(
-                    f"{each} returned a {type(promise).__name__}. "
+                    f"{pass_} returned a {type(edits[0][1]).__name__}. "
                     "A pass edits the model it is given, and returns None or a promise."
                 )
-            return None if self._is_unchanged(edited) else (edited, promise)
+            befores = [self.current, *(edited for edited, _ in edits)]
+            return [edit for before, edit in zip(befores, edits) if not _is_unchanged(before, edit[0])]
 
     def _editable(self) -> ir.Model:
         model = bridge.to_ir(self.current)
         model.meta[TIME_LIMIT] = self._timeout
         return model
 
-    def _is_unchanged(self, edited: Snapshot) -> bool:
-        if edited.proto == self.current.proto:
-            return True
-        # A round trip through onnx-ir tidies some fields, which is no change either.
-        same_size = len(edited.proto.graph.node) == len(self.current.proto.graph.node)
-        if not same_size or protos.opset(edited.proto) != protos.opset(self.current.proto):
-            return False
-        return edited.proto == bridge.from_ir(bridge.to_ir(self.current)).proto
-
-    def _fail(self, each: Pass, findings: Findings, broken: Snapshot, promise: Promise, verifier: Verifier) -> NoReturn:
-        culprit = str(each)
-        if isinstance(each, Preset) and (member := self._member_at_fault(each, verifier)):
-            name, findings, broken, promise = member
-            culprit = f"{name} (in {each})"
-        self._report.verdict = "different"
-        failure = self._report.failure = explain(f"{culprit} broke the model", findings, verifier, broken, promise)
-        assert findings.case is not None
+    def _verify(
+        self, pass_: Pass, step: Step, edited: Snapshot, mended: Snapshot, promise: Promise, is_first: bool
+    ) -> None:
+        if (verifier := self._verifier) is None:
+            return
+        baseline = self._baseline or verifier.original
         try:
-            failure.replay = save_reproducer(findings.case, verifier, broken, promise)
-            failure.message += f"\nNothing was written. To see it again:\n  {failure.replay}"
-        except (ToolError, OSError) as error:
-            failure.message += f"\nNothing was written. No reproducer could be saved: {error}"
-        raise MismatchError(failure.message)
+            with _named_in_refusals(pass_):
+                self._last = check = verifier.prepare(baseline, mended, promise, step, declared=edited)
+                self._baseline = verifier.run(check)
+        except Difference as difference:
+            member = (
+                self._member_at_fault(pass_, verifier, baseline) if isinstance(pass_, Preset) and is_first else None
+            )
+            _fail(self._report, *member or (f"{pass_} broke the model", difference, check))
+        except Unchecked as unchecked:
+            raise RefusedError(f"{pass_} cannot be verified: {unchecked}\n{_WAY_ON}") from None
 
-    def _member_at_fault(self, preset: Preset, verifier: Verifier) -> tuple[str, Findings, Snapshot, Promise] | None:
-        model = self._editable()
-        previous = self.current
-        for member, promised in preset.steps(model, Log()):
-            promise, edited = promised or SameOutputs(), bridge.from_ir(model)
-            if edited.proto == previous.proto:
+    def _member_at_fault(
+        self, preset: Preset, verifier: Verifier, baseline: Baseline
+    ) -> tuple[str, Difference, Check] | None:
+        model, previous = self._editable(), self.current
+        for member, promise in preset.steps(model, Log()):
+            if (edited := bridge.from_ir(model)).proto == previous.proto:
                 continue
-            mended, _ = without_stale_shapes(self.current, edited)
-            findings = verifier.check(previous, mended, promise, declared=edited)
-            if findings.problem:
-                return str(member), findings, mended, promise
-            previous = edited
+            mended, previous = without_stale_shapes(self.current, edited)[0], edited
+            check = verifier.prepare(baseline, mended, promise or SameOutputs(), Step(str(member)), declared=edited)
+            try:
+                baseline = verifier.run(check)
+            except Difference as difference:
+                return f"{member} (in {preset}) broke the model", difference, check
+            except Unchecked:
+                break
         return None
+
+
+def _promises(pass_: Pass, model: ir.Model, log: Log) -> Iterator[Promise | None]:
+    """Apply a pass, pausing after each promise. A preset's members that keep the outputs make one together."""
+    if not isinstance(pass_, Preset):
+        yield pass_.apply(model, log)
+        return
+    steps = pass_.steps(model, log)
+    while not isinstance(promise := joint_promise(steps), SameOutputs | None):
+        yield promise
+    yield promise
+
+
+def _is_unchanged(before: Snapshot, after: Snapshot) -> bool:
+    if after.proto == before.proto:
+        return True
+    # A round trip through onnx-ir tidies some fields, which is no change either.
+    if len(after.proto.graph.node) != len(before.proto.graph.node) or protos.opset(after.proto) != protos.opset(
+        before.proto
+    ):
+        return False
+    return after.proto == bridge.from_ir(bridge.to_ir(before)).proto

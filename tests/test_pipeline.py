@@ -168,7 +168,18 @@ def test_the_json_report_has_the_fields_of_format_1(tmp_path):
     assert report.keys() == {"format_version", "model", "before", "verdict", "steps", "feeds", "failure"}
     [step] = report["steps"]
     assert (report["format_version"], report["verdict"], step["largest_error"]) == (1, "different", "inf")
-    assert " ".join(step) == "name verdict changes declined notes largest_error seconds comparisons after"
+    assert " ".join(step) == "name verdict changes declined notes largest_error seconds comparisons after coverage"
     assert " ".join(step["comparisons"][0]) == "feed output error tolerance largest_error"
     assert " ".join(report["before"]) == "opset ops inputs outputs weight_bytes"
     assert " ".join(report["failure"]) == "message first_node along_graph replay"
+
+
+@pytest.mark.parametrize("external_data", [False, True])
+def test_an_output_that_is_written_during_the_checks_appears_only_if_they_pass(tmp_path, external_data):
+    proto = model("(float[N, 64] x) => (float[N, 64] y) { a = MatMul(x, w) y = Tanh(a) }", w=floats(64, 64))
+    with pytest.raises(MismatchError):
+        transform(proto, swap_op("Tanh", "Erf"), output=tmp_path / "out.onnx", external_data=external_data)
+    assert not list(tmp_path.iterdir())
+    transform(proto, "opset18", output=tmp_path / "out.onnx", external_data=external_data)
+    assert len(list(tmp_path.iterdir())) == 1 + external_data
+    assert onnx.load(tmp_path / "out.onnx").opset_import[0].version == 18

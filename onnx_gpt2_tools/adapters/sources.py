@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import onnx
@@ -20,12 +21,12 @@ def is_instance(value: object, module: str, name: str) -> bool:
     return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
 
 
-def open_model(source: ModelSource) -> Snapshot:
+def open_model(source: ModelSource, weights_in: Sequence[reading.PathLike] = ()) -> Snapshot:
     """A private snapshot. The source is never changed."""
     if isinstance(source, Snapshot):
         return source
     if isinstance(source, str | os.PathLike):
-        return reading.load(source)
+        return reading.load(source, weights_in)
     if isinstance(source, onnx.ModelProto):
         return reading.adopt(source)
     if is_instance(source, "onnx_ir", "Model"):

@@ -81,10 +81,20 @@ def show_steps(report: Report) -> None:
         changes = "\n".join(f"{count:,} x {what}" if count > 1 else what for what, count in step.changes.items())
         nodes = f"{step.after.nodes:,}" if step.after else "-"
         rows.append(
-            [step.name, changes or "-", nodes, step.verdict, error_text(step.largest_error), f"{step.seconds:.2f} s"]
+            [
+                step.name,
+                changes or "-",
+                nodes,
+                step.verdict,
+                step.coverage or "-",
+                error_text(step.largest_error),
+                f"{step.seconds:.2f} s",
+            ]
         )
     terminal.table(
-        ["pass", "changed", "nodes", "verdict", "largest error", "time"], rows, right=["nodes", "largest error", "time"]
+        ["pass", "changed", "nodes", "verdict", "checked", "largest error", "time"],
+        rows,
+        right=["nodes", "largest error", "time"],
     )
     for step in report.steps:
         for reason, left in step.declined.items():

@@ -47,19 +47,24 @@ def transform_command(
     from ..passes.opset import Opset, newest_opset
     from ..passes.registry import catalogue, parse
     from ..pipeline import transform
-    from ..storage import hub, reading, writing
+    from ..storage import hub, reading
 
     passes = parse(pipeline, catalogue(files, plugins=False))
     if output is None:
-        versions = [each.version or newest_opset() for each in passes if isinstance(each, Opset)]
+        versions = [pass_.version or newest_opset() for pass_ in passes if isinstance(pass_, Opset)]
         beside = Path(Path(model).name if hub.is_hub_path(model) else model)
         output = beside.parent / f"{beside.stem}_{f'opset{versions[-1]}' if versions else 'transformed'}.onnx"
     with reporting_failure(report_path, model, output):
         terminal.progress(f"Reading {model}")
-        original = reading.load(model)
-        writing.check_target(output, original.origin)
-        result = transform(original, passes, verify=not no_verify, progress=terminal.progress, **options)
-    result.save(output, external_data)
+        result = transform(
+            reading.load(model),
+            passes,
+            output=output,
+            external_data=external_data,
+            verify=not no_verify,
+            progress=terminal.progress,
+            **options,
+        )
     if report_path:
         result.report.save(report_path)
     show_steps(result.report)
@@ -70,6 +75,13 @@ def transform_command(
 @click.argument("a")
 @click.argument("b")
 @click.option("--strict", is_flag=True, help="B must also keep A's declared dims, and add no error to onnx's checks.")
+@click.option(
+    "--weights-in",
+    type=FILE,
+    multiple=True,
+    metavar="FOLDER",
+    help="Where else A's and B's data files may lie. Repeatable.",
+)
 @verification_options
 def verify(a: str, b: str, strict: bool, report_path: Path | None, **options: Any) -> None:
     """Check that model B behaves as model A does, and name the first node at which they part."""
@@ -84,6 +96,7 @@ def verify(a: str, b: str, strict: bool, report_path: Path | None, **options: An
     for note in step.notes:
         terminal.result(note)
     terminal.result(f"The models agree on {feeds_used(report)}. Largest error: {error_text(step.largest_error)}.")
+    terminal.result(f"Nodes: {step.coverage}.")
 
 
 @click.command()

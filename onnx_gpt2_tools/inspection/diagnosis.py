@@ -11,9 +11,9 @@ import onnx
 
 from .. import protos
 from ..protos.inference import contradictions
-from ..protos.mask_dims import find_mask, mended_dims
+from ..protos.mask_dims import mended_dims
 from ..protos.random_ops import Dropout, random_ops
-from ..protos.roles import describe_inputs
+from ..protos.roles import describe_inputs, find_mask
 from ..storage.snapshot import Snapshot
 from ..text import byte_size, listing
 from .architecture import embedding_tables, unfused_attention

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from .roles import Dims, Input, Role, find_mask, token_input, with_role
-
-__all__ = ["find_mask", "mended_dims"]
+from .roles import Dims, Input, Role, token_input, with_role
 
 
 def mended_dims(mask: Input, inputs: list[Input]) -> dict[str, Dims] | None:

@@ -6,18 +6,24 @@ import heapq
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import onnx
 
 Body = onnx.GraphProto | onnx.FunctionProto
 DEFAULT_DOMAINS = ("", "ai.onnx")
+_GRAPHS, _TENSORS = onnx.AttributeProto.GRAPHS, onnx.AttributeProto.TENSORS
+_NUMBER_ATTRIBUTES = dict.fromkeys([onnx.AttributeProto.INT, onnx.AttributeProto.INTS], "int64")
+_NUMBER_ATTRIBUTES |= dict.fromkeys([onnx.AttributeProto.FLOAT, onnx.AttributeProto.FLOATS], "float32")
 
 
-def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
-    for attribute in node.attribute:
+def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
+    found = []
+    for attribute in node.attribute[:]:  # protobuf slices a short field twice as fast as it iterates over it
         if attribute.HasField("g"):
-            yield attribute.g
-        elif attribute.type == onnx.AttributeProto.GRAPHS:
-            yield from attribute.graphs
+            found.append(attribute.g)
+        elif attribute.type == _GRAPHS:
+            found += attribute.graphs
+    return found
 
 
 def nested(body: Body) -> Iterator[Body]:
@@ -44,7 +50,7 @@ def nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
 
 def makers(model: onnx.ModelProto) -> dict[str, onnx.NodeProto]:
     """The node that makes each value, by the value's name."""
-    return {name: node for node in nodes(model) for name in node.output}
+    return {name: node for node in nodes(model) for name in node.output[:]}
 
 
 def tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
@@ -53,28 +59,27 @@ def tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
         if isinstance(body, onnx.GraphProto):
             yield from body.initializer
         for node in body.node:
-            for attribute in node.attribute:
+            for attribute in node.attribute[:]:
                 if attribute.HasField("t"):
                     yield attribute.t
-                elif attribute.type == onnx.AttributeProto.TENSORS:
+                elif attribute.type == _TENSORS:
                     yield from attribute.tensors
 
 
 def constants(model: onnx.ModelProto) -> dict[str, onnx.TensorProto]:
     """Initializers and the values of Constant nodes, by the name that nodes read them under."""
     found = {tensor.name: tensor for graph in graphs(model) for tensor in graph.initializer}
-    for node in nodes(model):
-        if node.op_type == "Constant" and node.output and node.attribute:
-            value = node.attribute[0]
-            if value.HasField("t"):
-                found[node.output[0]] = value.t
-            elif value.name == "value_ints":
-                found[node.output[0]] = onnx.TensorProto(
-                    data_type=onnx.TensorProto.INT64, dims=[len(value.ints)], int64_data=value.ints
-                )
-            elif value.name == "value_float":
-                found[node.output[0]] = onnx.TensorProto(data_type=onnx.TensorProto.FLOAT, float_data=[value.f])
-    return found
+    return found | {node.output[0]: tensor for node in nodes(model) if (tensor := constant_of(node)) is not None}
+
+
+def constant_of(node: onnx.NodeProto) -> onnx.TensorProto | None:
+    """The dense tensor or the numbers that a Constant node gives."""
+    if node.op_type != "Constant" or not node.output or not node.attribute or node.attribute[0].ref_attr_name:
+        return None
+    value = node.attribute[0]
+    if dtype := _NUMBER_ATTRIBUTES.get(value.type):
+        return onnx.numpy_helper.from_array(np.array(onnx.helper.get_attribute_value(value), dtype))
+    return value.t if value.HasField("t") else None
 
 
 def opset(model: onnx.ModelProto) -> int:
@@ -95,7 +100,7 @@ def feedable_inputs(model: onnx.ModelProto) -> list[onnx.ValueInfoProto]:
 
 def reads(node: onnx.NodeProto) -> list[str]:
     """The names a node depends on, those that its subgraphs capture included."""
-    names = [name for name in node.input if name]
+    names = [name for name in node.input[:] if name]
     for graph in subgraphs(node):
         local = {info.name for info in graph.input} | {tensor.name for tensor in graph.initializer}
         local.update(name for inner in graph.node for name in inner.output)
@@ -110,7 +115,7 @@ def sort(model: onnx.ModelProto) -> bool:
 
 
 def _sort_body(body: Body) -> bool:
-    producer = {name: index for index, node in enumerate(body.node) for name in node.output}
+    producer = {name: index for index, node in enumerate(body.node) for name in node.output[:]}
     needs = [{producer[name] for name in reads(node) if name in producer} for node in body.node]
     if all(max(needed, default=-1) < index for index, needed in enumerate(needs)):
         return False

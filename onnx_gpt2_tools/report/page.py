@@ -83,10 +83,18 @@ def _verdicts(report: Record) -> str:
     for step in report.steps:
         lines = [f"{count:,} x {what}" if count > 1 else what for what, count in step.changes.items()]
         lines += [f"left {listing(nodes, 1)}: {reason}" for reason, nodes in step.declined.items()] + step.notes
+        lines += [f"unchecked: {listing(step.coverage.unchecked)}"] if step.coverage and step.coverage.unchecked else []
         rows.append(
-            [step.name, _badge(step.verdict), "\n".join(lines), _number(step.largest_error), f"{step.seconds:.2f} s"]
+            [
+                step.name,
+                _badge(step.verdict),
+                "\n".join(lines),
+                step.coverage or "-",
+                _number(step.largest_error),
+                f"{step.seconds:.2f} s",
+            ]
         )
-    return _table(["pass", "verdict", "changed", "largest error", "time"], rows)
+    return _table(["pass", "verdict", "changed", "nodes checked", "largest error", "time"], rows)
 
 
 def _node_chart(report: Record) -> str:

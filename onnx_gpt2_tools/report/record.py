@@ -35,6 +35,23 @@ class Comparison:
 
 
 @dataclass
+class Coverage:
+    """How the nodes of a result are accounted for."""
+
+    identical: int = 0
+    exercised: int = 0  # they differ, and agreed on values that would show a fault
+    unchecked: list[str] = field(default_factory=list)
+    only_inputs: bool = False  # judged on the user's feeds alone, so nothing is counted
+    whole_model: bool = True  # False if unknown ops kept it from being run whole
+
+    def __str__(self) -> str:
+        counts = f"{self.identical:,} identical, {self.exercised:,} exercised"
+        words = ["judged on your feeds alone" if self.only_inputs else counts]
+        words += [f"{len(self.unchecked):,} unchecked"] * bool(self.unchecked)
+        return ", ".join(words + ["no whole-model run, for its unknown ops"] * (not self.whole_model))
+
+
+@dataclass
 class Step:
     name: str
     verdict: Verdict = "refused"
@@ -45,6 +62,7 @@ class Step:
     seconds: float = 0.0
     comparisons: list[Comparison] = field(default_factory=list)
     after: Summary | None = None
+    coverage: Coverage | None = None
 
 
 @dataclass

@@ -14,7 +14,7 @@ import onnx_ir as ir
 
 from ..errors import InputError
 from ..graph.values import describe
-from ..promise import Promise
+from ..promise import Promise, SameOutputs
 from ..text import listing, suggestion
 
 TIME_LIMIT = "onnx_gpt2_tools.timeout"  # in a model's `meta`: the user's limit for one run, in seconds
@@ -78,7 +78,11 @@ class Preset(Pass):
         """Apply the members, yielding after each, with its promise."""
 
     def apply(self, model: ir.Model, log: Log) -> Promise | None:
-        return last_promise(self.steps(model, log))
+        steps = self.steps(model, log)
+        promise = joint_promise(steps)
+        for _ in steps:
+            pass
+        return promise
 
     def check_skipped(self, skipped: Iterable[str], members: Iterable[Pass]) -> None:
         names = [member.name for member in members]
@@ -88,8 +92,17 @@ class Preset(Pass):
             )
 
 
-def last_promise(steps: Iterable[tuple[Pass, Promise | None]]) -> Promise | None:
-    return [None, *(promise for _, promise in steps if promise is not None)][-1]
+def joint_promise(steps: Iterable[tuple[Pass, Promise | None]]) -> Promise | None:
+    """What members promise together, up to and including the first that changes the interface or the outputs.
+
+    The steps after that one are left to be taken, so that each such promise can be checked by itself.
+    """
+    joint = None
+    for _, promise in steps:
+        if not isinstance(promise, SameOutputs | None):
+            return promise
+        joint = promise if joint in (None, SameOutputs()) else joint
+    return joint
 
 
 def options(kind: type[Pass] | Pass) -> tuple[dataclasses.Field[Any], ...]:

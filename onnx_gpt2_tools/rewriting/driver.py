@@ -13,7 +13,7 @@ from ..errors import RefusedError
 from ..graph.editor import require_ir_version
 from ..graph.values import all_graphs, attributes, describe, is_used
 from ..promise import Promise
-from .base import Log, Pass, last_promise
+from .base import Log, Pass, joint_promise
 from .site import Declined, Replacement, Site
 from .workspace import Workspace
 
@@ -32,7 +32,7 @@ class Rewrite(Pass):
         """Go over the graph once."""
 
     def apply(self, model: ir.Model, log: Log) -> Promise | None:
-        return last_promise(self._until_unchanged(model, log))
+        return joint_promise(self._until_unchanged(model, log))
 
     def _until_unchanged(self, model: ir.Model, log: Log) -> Iterator[tuple[Pass, Promise | None]]:
         if not (yield from rounds([self], model, log)):

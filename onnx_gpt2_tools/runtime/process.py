@@ -9,7 +9,7 @@ import pickle
 import re
 import subprocess
 import sys
-import threading
+import time
 from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
@@ -40,6 +40,7 @@ class Worker:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
+            pipesize=1 << 20,
             start_new_session=True,  # Ctrl-C is for the parent to handle
             env=os.environ | {"OPENBLAS_NUM_THREADS": "1", **NO_TELEMETRY},
         )
@@ -50,22 +51,14 @@ class Worker:
 
     def call(self, method: str, *arguments: Any, timeout: float) -> Any:
         assert self._process.stdin and self._process.stdout
-        late = threading.Event()
-
-        def give_up() -> None:
-            late.set()
-            self._process.kill()
-
-        timer = threading.Timer(timeout, give_up)
-        timer.daemon = True
-        timer.start()
+        start = time.monotonic()
         try:
-            pickle.dump((method, arguments), self._process.stdin, protocol=5)
+            pickle.dump((method, arguments, timeout), self._process.stdin, protocol=5)
             self._process.stdin.flush()
             succeeded, result = pickle.load(self._process.stdout)
         except (EOFError, OSError, pickle.UnpicklingError):
             self.stop()
-            if late.is_set():
+            if time.monotonic() - start >= timeout:
                 raise Aborted(
                     f"it did not end within the limit of {timeout:.4g} s (--timeout)", timed_out=True
                 ) from None
@@ -73,8 +66,6 @@ class Worker:
         except BaseException:
             self.stop()
             raise
-        finally:
-            timer.cancel()
         if not succeeded:
             raise RunFailure(_without_source_lines(result))
         return result

@@ -2,25 +2,34 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Sequence
 from concurrent.futures import CancelledError
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
 from onnx import numpy_helper
 
 from .. import protos
+from ..errors import InputError
 from ..promise import Values
-from ..storage.snapshot import Snapshot, point_at
+from ..storage.snapshot import Snapshot, once_per_snapshot, point_at
 from . import process
 from .process import RunFailure
 
 BASE_TIMEOUT = 30.0
 TIMEOUT_PER_GB = 60.0
+_MAX_SESSIONS = 4
+_SMALL_BYTES = 1 << 20  # below it, starting threads takes longer than the runs do
+
+
+class Session(NamedTuple):
+    key: int
+    timeout: float
 
 
 class LoadFailure(RunFailure):
@@ -32,6 +41,7 @@ def time_limit(weight_bytes: int) -> float:
     return BASE_TIMEOUT + TIMEOUT_PER_GB * weight_bytes / 1e9
 
 
+@once_per_snapshot
 def serialise(snapshot: Snapshot) -> tuple[bytes, str]:
     """The model's bytes, and the folder to which its weights' locations are relative."""
     if not snapshot.files:
@@ -45,23 +55,27 @@ def serialise(snapshot: Snapshot) -> tuple[bytes, str]:
 
 
 class Runtime:
-    """Holds one model at a time, and loads another whenever it is asked to run one."""
+    """Loads a model when it is asked to run it, and keeps the few that ran last."""
 
     def __init__(self, libraries: Sequence[str | os.PathLike[str]] = (), timeout: float | None = None) -> None:
         self._libraries = [str(Path(library).resolve()) for library in libraries]
         self._fixed_timeout = timeout
-        self._timeout = BASE_TIMEOUT
         self._worker = process.borrow()
-        self._loaded: Snapshot | None = None
+        self._loaded: dict[tuple[Snapshot, bool], Session] = {}  # the one that ran last is last
+        self._used = 0  # sessions so far
         self._cancelled = False
 
     def __enter__(self) -> Runtime:
+        try:
+            if self._libraries:
+                self._worker.call("check_libraries", self._libraries, timeout=BASE_TIMEOUT)
+        except RunFailure as failure:
+            raise InputError(f"A --custom-ops file is not a custom-op library: {failure}") from None
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._loaded is not None and self._worker.usable:
-            with suppress(RunFailure):
-                self._worker.call("release", timeout=BASE_TIMEOUT)
+        with suppress(RunFailure):
+            self.release()
         process.give_back(self._worker)
 
     def cancel(self) -> None:
@@ -69,28 +83,64 @@ class Runtime:
         self._cancelled = True
         self._worker.kill()
 
-    def run(self, model: Snapshot, feed: Values, afresh: bool = False) -> Values:
-        """`afresh` restarts the model's random generators."""
-        if afresh or model is not self._loaded or not self._worker.usable:
-            self._load(model)
-        outputs = self._worker.call("run", {name: _pack(each) for name, each in feed.items()}, timeout=self._timeout)
-        return {name: _unpack(each) for name, each in outputs.items()}
+    def known_ops(self) -> set[tuple[str, str]]:
+        """The domain and name of each op that ONNX Runtime has of its own."""
+        self._revive()
+        return self._worker.call("known_ops", timeout=BASE_TIMEOUT)
 
-    def _load(self, model: Snapshot) -> None:
-        self._loaded = None
+    def run(
+        self, model: Snapshot, feed: Values, afresh: bool = False, optimise: bool = False, limit: float = math.inf
+    ) -> Values:
+        """`afresh` restarts the model's random generators. `limit` shortens the time that a run may take."""
+        session = self.session(model, feed, afresh, optimise)
+        outputs = self._worker.call("run", session.key, _packed(feed), timeout=min(session.timeout, limit))
+        return {name: _unpack(value) for name, value in outputs.items()}
+
+    def give_same_bits(self, runs: Sequence[tuple[Snapshot, Values]], limit: float = math.inf) -> bool:
+        """Whether the first outputs of two runs are equal arrays. They never leave the worker, which is quicker."""
+        sessions = [self.session(model, feed) for model, feed in runs]
+        jobs = [(session.key, _packed(feed)) for session, (_, feed) in zip(sessions, runs)]
+        return self._worker.call("give_same_bits", jobs, timeout=min(2 * sessions[0].timeout, limit))
+
+    def session(self, model: Snapshot, feed: Values, afresh: bool = False, optimise: bool = False) -> Session:
+        """The loaded model, ready for feeds of about this size. Raises LoadFailure."""
+        self._revive()
+        session = self._loaded.pop((model, optimise), None)
+        if session is None or afresh:
+            is_small = model.weight_bytes() + sum(getattr(value, "nbytes", 0) for value in feed.values()) < _SMALL_BYTES
+            session = self._load(model, optimise, threads=1 if is_small else 0)
+        self._loaded[model, optimise] = session
+        return session
+
+    def release(self) -> None:
+        if self._used and self._worker.usable:
+            self._loaded = {}
+            self._worker.call("keep_only", [], timeout=BASE_TIMEOUT)
+
+    def _revive(self) -> None:
         if self._cancelled:
             raise CancelledError
         if not self._worker.usable:
-            self._worker = process.borrow()
+            self._worker, self._loaded = process.borrow(), {}
+
+    def _load(self, model: Snapshot, optimise: bool, threads: int) -> Session:
         model.check_files_unchanged()
-        size = model.weight_bytes()
-        self._timeout = self._fixed_timeout or time_limit(size)
-        limit = max(self._timeout, BASE_TIMEOUT + len(model.proto.graph.node) / 500)
+        self._loaded = dict(list(self._loaded.items())[1 - _MAX_SESSIONS :])
+        kept = [session.key for session in self._loaded.values()]
+        size, self._used = model.weight_bytes(), self._used + 1
+        session = Session(self._used, self._fixed_timeout or time_limit(size))
+        limit = max(session.timeout, time_limit(size) + len(model.proto.graph.node) / 500)
         try:
-            self._worker.call("load", *serialise(model), size, self._libraries, timeout=limit)
+            self._worker.call(
+                "load", kept, session.key, *serialise(model), size, self._libraries, optimise, threads, timeout=limit
+            )
         except RunFailure as failure:
             raise LoadFailure(str(failure)) from None
-        self._loaded = model
+        return session
+
+
+def _packed(feed: Values) -> Values:
+    return {name: _pack(value) for name, value in feed.items()}
 
 
 def _pack(value: Any) -> Any:

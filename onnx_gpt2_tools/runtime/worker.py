@@ -5,6 +5,7 @@ themselves; a model crosses them as plain bytes.
 """
 
 import ctypes
+import faulthandler
 import os
 import pickle
 import queue
@@ -38,37 +39,75 @@ class Server:
         self.ort = onnxruntime
         self.ort.set_default_logger_severity(4)
         self.ort.disable_telemetry_events()
-        self.session: Any = None
+        # One arena for all sessions, so that each does not keep its own largest run's memory.
+        memory = self.ort.OrtMemoryInfo(
+            "Cpu", self.ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, self.ort.OrtMemType.DEFAULT
+        )
+        self.ort.create_and_register_allocator(memory, self.ort.OrtArenaCfg({"arena_extend_strategy": 1}))
+        self.sessions: dict[int, Any] = {}
 
-    def release(self) -> None:
-        self.session = None
+    def keep_only(self, keys: list[int]) -> None:
+        self.sessions = {key: session for key, session in self.sessions.items() if key in keys}
 
-    def load(self, model: bytes, folder: str, weight_bytes: int, libraries: list[str]) -> None:
-        self.release()
-        cap_memory(weight_bytes)
+    def options(self, libraries: list[str]) -> Any:
         options = self.ort.SessionOptions()
-        # Optimising or prepacking would copy the weights, and would test the optimiser instead of the graph.
-        options.graph_optimization_level = self.ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-        options.add_session_config_entry("session.disable_prepacking", "1")
-        options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
+        options.add_session_config_entry("session.disable_prepacking", "1")  # it would copy the weights
         options.add_session_config_entry("session.force_spinning_stop", "1")
+        options.add_session_config_entry("session.use_env_allocators", "1")
         options.enable_mem_pattern = False
         options.log_severity_level = 4
         for library in libraries:
             options.register_custom_ops_library(library)
-        self.session = self.ort.InferenceSession(model, options, ["CPUExecutionProvider"], enable_fallback=False)
+        return options
 
-    def run(self, feed: dict[str, Any]) -> dict[str, Any]:
+    def check_libraries(self, libraries: list[str]) -> None:
+        self.options(libraries)
+
+    def known_ops(self) -> set[tuple[str, str]]:
+        schemas = self.ort.capi.onnxruntime_pybind11_state.get_all_operator_schema()
+        return {(schema.domain, schema.name) for schema in schemas}
+
+    def load(
+        self,
+        kept: list[int],
+        key: int,
+        model: bytes,
+        folder: str,
+        weight_bytes: int,
+        libraries: list[str],
+        optimise: bool,
+        threads: int,
+    ) -> None:
+        self.keep_only(kept)
+        cap_memory(weight_bytes)
+        options = self.options(libraries)
+        options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
+        options.intra_op_num_threads = threads
+        if not optimise:
+            options.graph_optimization_level = self.ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        self.sessions[key] = self.ort.InferenceSession(model, options, ["CPUExecutionProvider"], enable_fallback=False)
+
+    def run(self, key: int, feed: dict[str, Any]) -> dict[str, Any]:
         """A tensor of a type that NumPy lacks crosses the pipe as (ONNX type, shape, bytes)."""
-        outputs = self.session.get_outputs()
+        session = self.sessions[key]
+        outputs = session.get_outputs()
         names = [output.name for output in outputs]
-        values = {name: self.raw_to_value(*each) if isinstance(each, tuple) else each for name, each in feed.items()}
+        values = {
+            name: self.raw_to_value(*value) if isinstance(value, tuple) else value for name, value in feed.items()
+        }
         if not any(map(is_exotic, outputs)):
-            return dict(zip(names, self.session.run(names, values)))
+            return dict(zip(names, session.run(names, values)))
         wrap = self.ort.OrtValue.ortvalue_from_numpy
-        wrapped = {name: each if isinstance(each, self.ort.OrtValue) else wrap(each) for name, each in values.items()}
-        results = self.session.run_with_ort_values(names, wrapped)
+        wrapped = {
+            name: value if isinstance(value, self.ort.OrtValue) else wrap(value) for name, value in values.items()
+        }
+        results = session.run_with_ort_values(names, wrapped)
         return {out.name: value_to_raw(got) if is_exotic(out) else got.numpy() for out, got in zip(outputs, results)}
+
+    def give_same_bits(self, jobs: list[tuple[int, dict[str, Any]]]) -> bool:
+        first, second = (next(iter(self.run(*job).values())) for job in jobs)
+        forms = [(getattr(value, "dtype", None), getattr(value, "shape", None)) for value in (first, second)]
+        return forms[0][1] is not None and forms[0] == forms[1] and bool((first == second).all())
 
     def raw_to_value(self, data_type: int, shape: list[int], data: bytes) -> Any:
         value = self.ort.OrtValue.ortvalue_from_shape_and_type(shape, data_type)
@@ -92,11 +131,13 @@ def serve() -> None:
     requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
     threading.Thread(target=listen, args=[requests], daemon=True).start()
     while True:
-        method, arguments = requests.get()
+        method, arguments, timeout = requests.get()
+        faulthandler.dump_traceback_later(min(timeout, 1e9), exit=True)  # its watchdog needs no interpreter lock
         try:
             reply = (True, getattr(server, method)(*arguments))
         except Exception as error:
             reply = (False, str(error) or type(error).__name__)
+        faulthandler.cancel_dump_traceback_later()
         pickle.dump(reply, replies, protocol=5)
         replies.flush()
         del reply, arguments

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path, PureWindowsPath
 
@@ -27,16 +27,19 @@ _LFS_ADVICE = "is a Git LFS pointer, not the file it stands for. Run `git lfs pu
 PathLike = str | os.PathLike[str]
 
 
-def load(source: PathLike) -> Snapshot:
+def load(source: PathLike, weights_in: Sequence[PathLike] = ()) -> Snapshot:
     """The model in a file or at `hf://OWNER/REPO/PATH.onnx`, in topological order."""
-    snapshot, problems = load_damaged(source)
+    snapshot, problems = load_damaged(source, weights_in)
     if problems:
         raise InputError(problems[0])
     return _settle(snapshot, str(source))
 
 
-def load_damaged(source: PathLike) -> tuple[Snapshot, list[str]]:
-    """The model as stored, and what is wrong with its tensors. Those at fault cannot be read."""
+def load_damaged(source: PathLike, weights_in: Sequence[PathLike] = ()) -> tuple[Snapshot, list[str]]:
+    """The model as stored, and what is wrong with its tensors. Those at fault cannot be read.
+
+    A data file that is not beside the model is looked for in the folders `weights_in`.
+    """
     path = fetch(str(source)) if is_hub_path(source) else Path(source)
     file = open_file(path)
     proto, embedded = _parse(file, path)
@@ -50,7 +53,10 @@ def load_damaged(source: PathLike) -> tuple[Snapshot, list[str]]:
             return Range(file, int(entries["offset"]), int(entries["length"]))
         if is_hub_path(source):
             fetch(str(source), sibling=location)
-        data_path = _data_path(path, location)
+        places = [
+            _data_path(beside, location) for beside in (path, *(Path(folder, path.name) for folder in weights_in))
+        ]
+        data_path = next(filter(Path.exists, places), places[0])
         if data_path not in opened:
             opened[data_path] = open_file(data_path, f"{path} keeps its weights in {location!r}, but ")
         external_names.add(tensor.name)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import wraps
+from functools import cached_property, wraps
 from pathlib import Path
 from typing import TypeVar
 from weakref import WeakKeyDictionary
@@ -59,6 +59,10 @@ class Snapshot:
         return numpy_helper.to_array(tensor) if stored is None else as_array(stored, tensor.data_type, [*tensor.dims])
 
     def weight_bytes(self) -> int:
+        return self._weight_bytes
+
+    @cached_property
+    def _weight_bytes(self) -> int:
         return sum(protos.byte_count(tensor) for tensor in protos.tensors(self.proto))
 
     def check_files_unchanged(self) -> None:

@@ -3,117 +3,167 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 
-from ..errors import InputError, RefusedError
+from ..errors import RefusedError
 from ..promise import Values
 from ..report.record import TriedFeed
 from ..runtime.process import Aborted, RunFailure
 from ..runtime.session import LoadFailure
 from ..storage.snapshot import Snapshot
-from .compare import is_all_nan
-from .feed_files import FeedSource, read_feed
-from .feeds import CannotGenerate, FeedMaker, describe_feed
+from .feeds.files import FeedSource, read_feed
+from .feeds.maker import CannotGenerate, Feed, FeedMaker, Group, describe_feed
+from .judges.compare import arrays_in, is_all_nan
+from .program import Program
 
-Oracle = Callable[[Values], Values]
-_MAX_CRASHES = 3
+_MAX_CRASHES = 3  # in one group of alternatives, since each costs a new process
 _MIN_FEEDS, _MAX_HELD_BYTES = 3, 512 << 20  # every feed is kept with its outputs, so very large ones come in threes
-_SKIP = "skip verification with --no-verify"
-_GIVE_FEED = f"Give a feed that it runs on with --inputs FEED.npz, or {_SKIP}."
+SKIP = "skip verification with --no-verify"
+_GIVE_FEED = f"Give a feed that it runs on with --inputs FEED.npz, or {SKIP}."
 
 
 @dataclass(frozen=True)
-class Case:
-    name: str
+class Run:
     feed: Values
     expected: Values
+    carried: Mapping[str, str] = field(default_factory=dict)  # input -> the output of the run before that it is fed
+
+
+@dataclass(frozen=True, eq=False)
+class Case:
+    """Runs of the candidate, one after another, and what each should give."""
+
+    name: str
+    runs: tuple[Run, ...]
+    asked: Values  # the feed from which the reference worked out the answers
+    about: str = ""  # what sets it apart
+    source: Snapshot | None = None  # a model that gives these very answers
+
+    @property
+    def feed(self) -> Values:
+        return self.runs[0].feed
+
+    @property
+    def expected(self) -> Values:
+        return self.runs[0].expected
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """The model that was last accepted, and the answers that the original gave, so that small errors cannot add up."""
+
+    model: Snapshot
+    program: Program
+    cases: tuple[Case, ...]
+    maker: FeedMaker
+
+
+Oracle = Callable[[Values], tuple[Run, ...]]
 
 
 class CaseFinder:
-    def __init__(self, tried: list[TriedFeed]) -> None:
-        self._tried = tried
-        self._crashes = 0
+    """Asks an oracle, and lists each feed that it keeps or drops in `tried`."""
 
-    def _attempt(self, oracle: Oracle, name: str, feed: Values) -> Case:
-        try:
-            return Case(name, feed, oracle(feed))
-        except LoadFailure as failure:
-            if "Failed to load library" in str(failure) or "RegisterCustomOps" in str(failure):
-                raise InputError(f"A --custom-ops file is not a custom-op library: {failure}") from None
-            raise RefusedError(
-                f"The input model cannot be verified, because ONNX Runtime does not load it: {failure}\n"
-                f"If it uses custom ops, name their library with --custom-ops LIBRARY. Otherwise mend it, or {_SKIP}."
-            ) from None
-        except Aborted as failure:
-            self._crashes += 1
-            if failure.timed_out or self._crashes >= _MAX_CRASHES:
-                raise RefusedError(
-                    f"The input model cannot be verified: on {name}, {failure}.\n"
-                    f"Give a feed that it runs on with --inputs FEED.npz --only-inputs, or {_SKIP}."
-                ) from None
-            raise
+    def __init__(self, oracle: Oracle, tried: list[TriedFeed], source: Snapshot | None = None) -> None:
+        self._oracle, self._tried, self._source = oracle, tried, source
 
-    def given(self, oracle: Oracle, model: Snapshot, sources: Iterable[FeedSource]) -> Iterator[Case]:
+    def case(self, name: str, feed: Feed) -> Case:
+        return Case(name, self._oracle(feed.values), feed.values, feed.about, self._source)
+
+    def record(self, case: Case) -> None:
+        self._tried.append(TriedFeed(case.name, describe_feed(case.asked)))
+
+    def next_name(self, label: str) -> str:
+        return f"{label} {len(self._tried) + 1}"
+
+    def given(self, model: Snapshot, sources: Iterable[FeedSource]) -> Iterator[Case]:
         for number, source in enumerate(sources, 1):
             name = str(source) if isinstance(source, str | os.PathLike) else f"given feed {number}"
-            feed = read_feed(source, model.proto, name)
             try:
-                yield self._attempt(oracle, name, feed)
+                case = self.case(name, Feed(read_feed(source, model.proto, name)))
+            except LoadFailure:
+                raise
             except RunFailure as failure:
                 raise RefusedError(f"The input model does not run on {name}: {failure}\n{_GIVE_FEED}") from None
-            self._tried.append(TriedFeed(name, describe_feed(feed)))
+            self.record(case)
+            yield case
 
-    def first_of_each(self, oracle: Oracle, groups: Iterable[Iterable[Values]], label: str = "feed") -> Iterator[Case]:
+    def first_of_each(self, groups: Iterable[Group], label: str = "feed") -> Iterator[Case]:
         held: list[int] = []
         for group in groups:
             if len(held) >= _MIN_FEEDS and sum(held) > _MAX_HELD_BYTES:
                 return
-            name = f"{label} {len(self._tried) + 1}"
-            if case := self._best_of(oracle, name, group):
-                held.append(sum(getattr(each, "nbytes", 0) for each in (*case.feed.values(), *case.expected.values())))
+            if case := self._best_of(self.next_name(label), group, must_end=label == "feed"):
+                held.append(sum(array.nbytes for array in arrays_in([*case.feed.values(), *case.expected.values()])))
                 yield case
 
-    def _best_of(self, oracle: Oracle, name: str, feeds: Iterable[Values]) -> Case | None:
+    def _best_of(self, name: str, feeds: Group, must_end: bool) -> Case | None:
         """The first feed that runs, and gives more than NaN if any does."""
-        found, rejection = None, None
+        found, rejection, crashes = None, None, 0
         for feed in feeds:
             try:
-                case = self._attempt(oracle, name, feed)
+                case = self.case(name, feed)
+            except LoadFailure:
+                raise
             except RunFailure as failure:
-                rejection = rejection or TriedFeed(name, describe_feed(feed), str(failure))
+                rejection = rejection or TriedFeed(name, describe_feed(feed.values), str(failure))
+                if isinstance(failure, Aborted):
+                    _refuse_if_endless(failure, name if must_end else None)
+                    if (crashes := crashes + 1) >= _MAX_CRASHES or failure.timed_out:
+                        break
                 continue
             found = found or case
             # A much smaller fallback may avoid the NaN, but would not exercise what this group is for.
             if not any(map(is_all_nan, case.expected.values())) and _size(case) * 2 >= _size(found):
                 found = case
                 break
-        if record := TriedFeed(name, describe_feed(found.feed)) if found else rejection:
-            self._tried.append(record)
+        if found:
+            self.record(found)
+        elif rejection:
+            self._tried.append(rejection)
         return found
 
-    def generated(self, oracle: Oracle, model: Snapshot, required: bool, where: str = "") -> list[Case]:
+    def generated(self, maker: FeedMaker, required: bool, where: str = "") -> list[Case]:
         """With `required`, finding nothing is a refusal."""
         start = len(self._tried)
         try:
-            maker = FeedMaker(model)
-            cases = list(self.first_of_each(oracle, maker.groups()))
+            cases = list(self.first_of_each(maker.groups()))
         except CannotGenerate:
             if required:
                 raise
             return []
         if required and not cases:
-            cases = list(self.first_of_each(oracle, maker.rescue_groups()))
+            cases = list(self.first_of_each(maker.rescue_groups()))
         if required and not cases:
             raise RefusedError(
                 f"The input model cannot be verified{where}, because it runs on none of the generated feeds. "
                 f"On the first: {self._tried[start].rejected}\n{_GIVE_FEED}"
             )
-        return cases
+        return cases + list(self._with_empty_inputs(maker))
+
+    def _with_empty_inputs(self, maker: FeedMaker) -> Iterator[Case]:
+        """Only those on which the model has something to say, as it has of the mean of no items."""
+        for feed in maker.empty_feeds():
+            try:
+                case = self.case(self.next_name("feed"), feed)
+            except RunFailure:
+                continue
+            if all(array.size and not is_all_nan(array) for array in arrays_in(list(case.expected.values()))):
+                self.record(case)
+                yield case
+
+
+def _refuse_if_endless(failure: Aborted, name: str | None) -> None:
+    if failure.timed_out and name:
+        raise RefusedError(
+            f"The input model cannot be verified: on {name}, {failure}.\n"
+            f"Give a feed that it runs on with --inputs FEED.npz --only-inputs, or {SKIP}."
+        ) from None
 
 
 def _size(case: Case) -> int:
-    return sum(getattr(each, "size", 1) for each in case.feed.values())
+    return sum(array.size for array in arrays_in(list(case.feed.values())))
 
 
 def check_informative(cases: list[Case]) -> None:

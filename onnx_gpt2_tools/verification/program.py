@@ -2,23 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import math
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 
 import onnx
 
 from .. import protos
 from ..promise import Values
-from ..protos.inference import declared_types, infer
-from ..runtime.process import RunFailure
-from ..runtime.session import Runtime
+from ..runtime.process import Aborted, RunFailure
+from ..runtime.session import LoadFailure, Runtime
 from ..storage.snapshot import Snapshot
-from .compare import coarsest
+from .circuit import Circuit
 from .interface import honours_dim_names
 from .randomness import choose_seeds, has_generators, repeatable
-
-# Ops that round nothing beyond what their output type must.
-_EXACT = {"Cast", "CastLike", "Constant", "Identity", "Gather", "Reshape", "Transpose", "Slice", "Concat", "Unsqueeze"}
 
 _ORT_DOMAIN = "com.microsoft"
 _COSTLY_BYTES = 16 << 20
@@ -26,24 +23,45 @@ _COSTLY_BYTES = 16 << 20
 
 class Program:
     def __init__(
-        self, source: Snapshot, runtime: Runtime, like: Program | None = None, dropout_off: bool = False
+        self,
+        source: Snapshot,
+        runtime: Runtime,
+        like: Program | None = None,
+        dropout_off: bool = False,
+        made_repeatable: bool = False,
     ) -> None:
-        """Generators draw what their counterparts in `like` draw."""
-        self.source = source
-        self._runtime = runtime
-        self._seeds: dict[str, int] = choose_seeds(source, like._seeds if like else {})
-        self._repeatable = repeatable(source, self._seeds, dropout_off)
-        self._model = _with_transposes_in_matmul(self._repeatable)
+        """Generators draw what their counterparts in `like` draw. A program's part is `made_repeatable` already."""
+        self.source, self.runtime = source, runtime
+        self._seeds: dict[str, int] = {} if made_repeatable else choose_seeds(source, like._seeds if like else {})
+        self.repeatable = source if made_repeatable else repeatable(source, self._seeds, dropout_off)
         self._stateful = has_generators(source.proto)
 
-    def run(self, feed: Values) -> Values:
+    def run(self, feed: Values, optimise: bool = False, limit: float = math.inf) -> Values:
         try:
-            return self._runtime.run(self._model, feed, afresh=self._stateful)
-        except RunFailure as failure:
+            return self.runtime.run(self._model, feed, self._stateful, optimise, limit)
+        except (Aborted, LoadFailure):
+            raise
+        except RunFailure:
             # ONNX Runtime plans its buffers by dim names, which a feed that tests for mislabelled dims contradicts.
-            if "re-use buffer" not in str(failure) or honours_dim_names(self.source.proto, feed):
+            if honours_dim_names(self.source.proto, feed):
                 raise
-        return self._runtime.run(self._without_dim_names, feed, afresh=self._stateful)
+        return self.runtime.run(self._without_dim_names, feed, self._stateful, optimise, limit)
+
+    def loads(self, feed: Values) -> bool:
+        try:
+            self.runtime.session(self._model, feed)
+        except LoadFailure:
+            return False
+        return True
+
+    def gives_same_bits(self, feed: Values, other: Program, other_feed: Values, limit: float) -> bool:
+        """In their first outputs. Raises RunFailure."""
+        runs = [(self._model, feed), (other._model, other_feed)]
+        return not (self._stateful or other._stateful) and self.runtime.give_same_bits(runs, limit)
+
+    @cached_property
+    def _model(self) -> Snapshot:
+        return _with_transposes_in_matmul(self.repeatable)
 
     @cached_property
     def _without_dim_names(self) -> Snapshot:
@@ -54,53 +72,51 @@ class Program:
                 dim.ClearField("dim_param")
         return result
 
-    def tap(self, names: Iterable[str], feeds: Iterable[Values]) -> list[Values]:
-        """The outputs together with the named inner tensors, for each feed."""
-        tapped = self._repeatable.copy()
-        graph = tapped.proto.graph
-        outputs = {info.name for info in graph.output}
-        graph.output.extend(onnx.ValueInfoProto(name=name) for name in dict.fromkeys(names) if name not in outputs)
-        return [self._runtime.run(tapped, feed, afresh=self._stateful) for feed in feeds]
-
     @cached_property
-    def precisions(self) -> dict[str, str]:
-        """For each tensor of the main graph, the coarsest float type in which arithmetic on the way to it is done."""
-        model = infer(self.source.proto)
-        types = {
-            name: protos.dtype_name(type_.tensor_type.elem_type)
-            for graph in protos.graphs(model)
-            for name, type_ in declared_types(graph).items()
-        }
-        found: dict[str, str] = {}
-        for node in model.graph.node:
-            inner = [each for graph in protos.subgraphs(node) for body in protos.nested(graph) for each in body.node]
-            own = [types.get(name, "") for each in (node, *inner) if each.op_type not in _EXACT for name in each.output]
-            inherited = (
-                [] if node.op_type in ("Shape", "Size") else [found.get(name, "") for name in protos.reads(node)]
-            )
-            found.update(dict.fromkeys(node.output, coarsest("", *own, *inherited)))
-        return found
+    def circuit(self) -> Circuit:
+        return Circuit(self.repeatable)
+
+    def tap(self, names: Iterable[str]) -> Callable[[Values], Values]:
+        """A function from a feed to these inner values."""
+        return tap(self.circuit, names, self.runtime)
+
+
+def tap(
+    circuit: Circuit, names: Iterable[str], runtime: Runtime, more: Sequence[onnx.NodeProto] = ()
+) -> Callable[[Values], Values]:
+    """A function from a feed to these values, which runs only the nodes that they need."""
+    model = circuit.extract(list(dict.fromkeys(names)), more=more)
+    inputs, stateful = {info.name for info in model.proto.graph.input}, has_generators(model.proto)
+    model = _with_transposes_in_matmul(model)
+
+    def run(feed: Values) -> Values:
+        given = {name: value for name, value in (circuit.defaults | feed).items() if name in inputs}
+        return runtime.run(model, given, stateful) if model.proto.graph.output else {}
+
+    return run
+
+
+def _transposed_tables(model: onnx.ModelProto) -> dict[str, str]:
+    """The large float32 matrices that are transposed, by the name of the result."""
+    matrices = (
+        tensor
+        for tensor in model.graph.initializer
+        if len(tensor.dims) == 2 and tensor.data_type == onnx.TensorProto.FLOAT
+    )
+    large = {tensor.name for tensor in matrices if protos.byte_count(tensor) > _COSTLY_BYTES}
+    large -= {info.name for info in protos.feedable_inputs(model)}
+    return {
+        node.output[0]: node.input[0]
+        for node in (model.graph.node if large else ())
+        if (node.op_type, node.domain, len(node.input), len(node.output)) == ("Transpose", "", 1, 1)
+        and node.input[0] in large
+        and all(attribute.ints == [1, 0] for attribute in node.attribute)
+    }
 
 
 def _with_transposes_in_matmul(model: Snapshot) -> Snapshot:
     """A tied head is MatMul(x, Transpose(table)). Run as written, it would copy the whole table on every feed."""
-    graph = model.proto.graph
-    inputs = {info.name for info in protos.feedable_inputs(model.proto)}
-    large = {
-        tensor.name
-        for tensor in graph.initializer
-        if len(tensor.dims) == 2
-        and tensor.data_type == onnx.TensorProto.FLOAT
-        and protos.byte_count(tensor) > _COSTLY_BYTES
-    }
-    tables = {
-        node.output[0]: node.input[0]
-        for node in (graph.node if large else ())
-        if (node.op_type, node.domain, len(node.input), len(node.output)) == ("Transpose", "", 1, 1)
-        and node.input[0] in large - inputs
-        and all(attribute.ints == [1, 0] for attribute in node.attribute)
-    }
-    if not tables:
+    if not (tables := _transposed_tables(model.proto)):
         return model
     result = model.copy()
     graph = result.proto.graph

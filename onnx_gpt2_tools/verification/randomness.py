@@ -2,8 +2,10 @@
 
 A training-mode dropout is run with its ratio times zero, so that it drops nothing, followed by a stand-in:
 `y = x + ratio * mode * f(seed) * (x + relu(x))`. Outputs then depend on where each dropout sits, and on its ratio, mode
-and seed even when computed. TrainableDropout, which no runtime loads any more, is read here from its old
-kernel's behaviour, independently of the `dropout` pass: always training, with a ratio of 0.5 if none is given.
+and seed even when computed. Its mask is false where x is negative.
+
+TrainableDropout, which no runtime loads any more, is read here from its old kernel's behaviour, independently of the
+`dropout` pass: always training, with a ratio of 0.5 if none is given.
 """
 
 from __future__ import annotations
@@ -24,6 +26,8 @@ from ..protos.random_ops import DROPOUTS, GENERATORS, Dropout, RandomOp, live_no
 from ..protos.roles import flattened
 from ..storage.snapshot import Snapshot, once_per_snapshot
 from ..text import listing
+
+STAND_IN = "onnx_gpt2_tools.stand_in."  # how the names of the values that stand-ins add begin
 
 
 def has_generators(model: onnx.ModelProto) -> bool:
@@ -72,7 +76,7 @@ def repeatable(snapshot: Snapshot, seeds: dict[str, int] | None = None, dropout_
     if standard_nodes(model, DROPOUTS):
         writer = _StandIns(model, dropout_off)
         for graph in reversed(list(protos.nested(model.graph))):
-            rewritten = [each for node in graph.node for each in writer.rewrite(node)]
+            rewritten = [made for node in graph.node for made in writer.rewrite(node)]
             graph.ClearField("node")
             graph.node.extend(rewritten)
     return replace(snapshot, proto=model)
@@ -87,7 +91,7 @@ class _StandIns:
             for graph in protos.graphs(infer(model))
             for name, type_ in declared_types(graph).items()
         }
-        self._names = (f"onnx_gpt2_tools.stand_in.{number}" for number in itertools.count())
+        self._names = (f"{STAND_IN}{number}" for number in itertools.count())
         self._made: list[onnx.NodeProto] = []
 
     def _op(self, op_type: str, *inputs: str, output: str = "", **attributes: Any) -> str:
@@ -101,44 +105,35 @@ class _StandIns:
         return self._op("Cast", name, to=onnx.TensorProto.FLOAT)
 
     def rewrite(self, node: onnx.NodeProto) -> list[onnx.NodeProto]:
-        if (
-            node.op_type not in DROPOUTS
-            or node.domain not in protos.DEFAULT_DOMAINS
-            or not (node.input and node.output)
-        ):
+        is_dropout = node.op_type in DROPOUTS and node.domain in protos.DEFAULT_DOMAINS and node.input and node.output
+        can_train = node.op_type == "TrainableDropout" or protos.input_at(node, 2)
+        if not is_dropout or (self._opset >= 12 and not can_train):
             return [node]
         self._made = []
-        data, ratio, mode = (protos.input_at(node, index) for index in range(3))
-        result, mask = [*node.output, ""][:2]
-        legacy = node.op_type == "TrainableDropout"
+        data, result, mask = node.input[0], node.output[0], "".join(node.output[1:2])
         data_type = self._types.get(data) or onnx.TensorProto.FLOAT
-        if legacy or self._opset < 12:
-            # Nothing is dropped, so the mask is all true. ONNX Runtime leaves it all false before opset 12.
-            if mask:
-                everywhere = self._op("Not", self._op("Less", self._float(data), self._float(data)))
-                self._op(
-                    "Cast",
-                    everywhere,
-                    output=mask,
-                    to=onnx.TensorProto.BOOL if legacy or self._opset >= 10 else data_type,
-                )
-            if not legacy:
-                self._op("Identity", data, output=result)
-                return self._made
-        elif not mode:
-            return [node]
-        ratio = self._float(ratio) if ratio else self._number(0.5)
-        if not legacy:  # the real node still runs, so that the runtime still judges its form
-            inputs = [data, self._op("Mul", ratio, self._number(0)), mode]
-            data = next(self._names)
-            self._made.append(helper.make_node("Dropout", inputs, [data, mask], node.name))
-            ratio = self._op("Mul", ratio, self._float(mode))
-        if self._off:
+        data, strength = self._strength(node) if can_train else (data, "")
+        if self._off or not strength:
             self._op("Identity", data, output=result)
-            return self._made
-        by_seed = 0.25 + zlib.crc32(repr(protos.attributes(node).get("seed")).encode()) / 2**34
-        strength = self._op("Mul", self._op("ReduceMax", ratio, keepdims=0), self._number(by_seed))
-        bent = self._op("Add", data, self._op("Relu", data))
-        mark = self._op("Mul", bent, self._op("Cast", strength, to=data_type))
-        self._op("Add", data, mark, output=result)
+        else:
+            bent = self._op("Add", data, self._op("Relu", data))
+            self._op("Add", data, self._op("Mul", bent, self._op("Cast", strength, to=data_type)), output=result)
+        if mask:  # all true where nothing is dropped, though ONNX Runtime leaves it all false before opset 12
+            signed = self._op("Mul", self._float(data), strength if strength and not self._off else self._number(0))
+            kept = self._op("Not", self._op("Less", signed, self._number(0)))
+            self._op(
+                "Cast", kept, output=mask, to=onnx.TensorProto.BOOL if can_train or self._opset >= 10 else data_type
+            )
         return self._made
+
+    def _strength(self, node: onnx.NodeProto) -> tuple[str, str]:
+        """The data, and ratio * mode * f(seed)."""
+        data, ratio, mode = (protos.input_at(node, index) for index in range(3))
+        ratio = self._float(ratio) if ratio else self._number(0.5)
+        if node.op_type == "Dropout":  # the real node still runs, so that the runtime still judges its form
+            data = self._op("Dropout", data, self._op("Mul", ratio, self._number(0)), mode)
+            self._made[-1].output.append(mask := next(self._names))
+            self._op("Not", mask)  # with its mask unread, the optimiser would put the ratio in the data's place
+            ratio = self._op("Mul", ratio, self._float(mode))
+        by_seed = 0.25 + zlib.crc32(repr(protos.attributes(node).get("seed")).encode()) / 2**34
+        return data, self._op("Mul", self._op("ReduceMax", ratio, keepdims=0), self._number(by_seed))

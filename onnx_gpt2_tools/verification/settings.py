@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import TypedDict
 
 from ..errors import InputError
-from .compare import Tolerance
-from .feed_files import FeedSource
+from .feeds.files import FeedSource
+from .judges.compare import Tolerance
 
 
 class Options(TypedDict, total=False):

@@ -195,3 +195,8 @@ def test_running_statistics_are_not_merged_with_equal_weights():
     text = "(float[N, 2] x) => (float[N, 2] y, float[2] m, float[2] v) { y, m, v = BatchNormalization<training_mode=1>(x, scale, bias, mean, variance) }"
     ones, zeros = np.ones(2, "f"), np.zeros(2, "f")
     assert len(cleaned(model(text, scale=ones, bias=zeros, mean=zeros, variance=ones)).graph.initializer) == 4
+
+
+def test_a_constant_output_that_an_old_constant_node_cannot_hold_is_left():
+    proto = model("() => (bool[2] y) { y = Not(flags) }", opset=7, ir_version=4, flags=[True, False])
+    assert run(transform(proto, "cleanup").model, {})[0].tolist() == [False, True]

@@ -68,7 +68,7 @@ def test_a_round_trip_through_graphsurgeon_loses_nothing_and_reads_no_weight(tmp
     path = saved(decorated(), tmp_path / "in.onnx")
     with monkeypatch.context() as patch:
         patch.setattr(datafile.Range, "view", lambda self: pytest.fail("a weight was read"))
-        result = transform(path, Surgery(rename))
+        result = transform(path, Surgery(rename), verify=False)
     wanted = decorated()
     wanted.graph.node[0].name = "renamed"
     assert as_text(result.model) == as_text(wanted)

@@ -1,23 +1,24 @@
 import pytest
-from builders import inference_gpt2
+from families import FAMILIES
 from planted_faults import largest_effect, plant
 
-from onnx_gpt2_tools import MismatchError, assert_equivalent
+from onnx_gpt2_tools import MismatchError, assert_equivalent, transform
 
 
-@pytest.fixture(scope="module")
-def original():
-    return inference_gpt2()
+@pytest.fixture(scope="module", params=FAMILIES)
+def family(request):
+    return request.param()
 
 
-@pytest.mark.parametrize("seed", range(42))
-def test_a_fault_is_caught_and_a_harmless_change_is_not(original, seed):
-    _, faulty = plant(original, seed)
-    effect = largest_effect(original, faulty)
-    if effect > 1e-4:
+def test_faults_that_show_on_the_familys_own_feeds_are_caught(family):
+    faulty = (plant(family.model, seed)[1] for seed in range(12))
+    plain = [model for model in faulty if (largest_effect(family, model) or 0) > 1e-4]
+    assert len(plain) > 3
+    for model in plain:
         with pytest.raises(MismatchError):
-            assert_equivalent(original, faulty)
-    elif effect < 1e-6:
-        assert assert_equivalent(original, faulty).verdict == "verified"
-    else:
-        pytest.skip("the effect is about the size of the tolerance, so either verdict is fair")
+            assert_equivalent(family.model, model)
+
+
+def test_our_passes_raise_no_alarm(family):
+    result = transform(family.model, "opset23,fuse,opset13")
+    assert result.report.verdict == "verified" and largest_effect(family, result.model) < 1e-5

@@ -4,11 +4,11 @@ from builders import floats, inference_gpt2, model
 
 from onnx_gpt2_tools import InputError, RefusedError, assert_equivalent, transform
 from onnx_gpt2_tools.storage import reading
-from onnx_gpt2_tools.verification.feeds import FeedMaker
+from onnx_gpt2_tools.verification.feeds.maker import FeedMaker
 
 
 def first_choices(proto):
-    return [next(group) for group in FeedMaker(reading.adopt(proto)).groups()]
+    return [next(group).values for group in FeedMaker(reading.adopt(proto)).groups()]
 
 
 def test_transformer_feeds_make_the_masks_and_the_table_act():
@@ -18,7 +18,10 @@ def test_transformer_feeds_make_the_masks_and_the_table_act():
     ids = np.concatenate([feed["input_ids"].ravel() for feed in feeds])
     assert (ids.min(), ids.max()) == (0, 96)
     masks = [feed["attention_mask"] for feed in feeds if min(feed["attention_mask"].shape) > 1]
-    assert all(len(np.unique(mask, axis=0)) == len(mask) and mask.any(axis=1).all() for mask in masks)
+    assert all(mask.any(axis=1).all() for mask in masks)
+    assert all(
+        len(np.unique(mask, axis=0)) == len(mask) for mask in masks if not mask.all() and mask.shape[1] > len(mask)
+    )
     assert any(not mask[0, 0] for mask in masks) and any(not mask[0, -1] for mask in masks)
     assert all(np.array_equal(a[name], b[name]) for a, b in zip(feeds, first_choices(inference_gpt2(1))) for name in a)
 

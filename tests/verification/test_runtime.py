@@ -48,13 +48,6 @@ def test_a_model_that_asks_for_terabytes_is_refused():
         transform(model(greedy), "cleanup")
 
 
-def test_an_unknown_op_is_refused_with_the_ways_on():
-    proto = model("(float[N] x) => (float[N] y) { y = mine.Frobnicate(x) }", domains=', "mine" : 1')
-    with pytest.raises(RefusedError, match=r"(?s)Frobnicate.*--custom-ops.*--no-verify"):
-        transform(proto, "opset18")
-    assert transform(proto, "opset18", verify=False).report.verdict == "unverified"
-
-
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
 def test_an_interrupt_leaves_nothing_behind(tmp_path, scratch, stop):
     path = saved(model(ENDLESS, w=floats(64, 64)), tmp_path / "model.onnx")

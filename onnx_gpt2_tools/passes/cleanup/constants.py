@@ -71,6 +71,9 @@ class _Folder:
         dtypes = [space.shapes[value].dtype for value in node.outputs if value.name]
         if any(dtype is None or dtype == ir.DataType.STRING for dtype in dtypes):
             return None
+        is_output = any(value.is_graph_output() for value in node.outputs)
+        if space.opset < 9 and is_output and not all(dtype and dtype.is_floating_point() for dtype in dtypes):
+            return None  # a Constant of that opset holds only floats
         held = {value: _bytes(space, value) or 0 for value in inputs}
         sizes = [_bytes(space, value) for value in node.outputs if value.name]
         if None in sizes:  # known only by running it, which is safe for ops that cannot outgrow their input by much

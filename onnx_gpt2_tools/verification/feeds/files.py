@@ -13,11 +13,11 @@ from typing import Any
 import numpy as np
 import onnx
 
-from .. import protos
-from ..errors import InputError
-from ..promise import Values
-from ..text import listing, suggestion
-from .compare import is_float
+from ... import protos
+from ...errors import InputError
+from ...promise import Values
+from ...text import listing, suggestion
+from ..judges.compare import is_float
 
 FeedSource = Mapping[str, Any] | str | os.PathLike[str]
 

@@ -1,0 +1,1 @@
+"""Finds what differs between two graphs, and tries each such region alone."""

@@ -1,0 +1,263 @@
+"""Accounts for every node that differs between two graphs."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from ...promise import Values
+from ...runtime.process import RunFailure
+from ..circuit import Circuit, Node
+from ..judges.compare import arrays_in
+from ..program import tap
+from ..randomness import STAND_IN
+from .bodies import Opened, open_bodies, paired_holders
+from .bounds import ANY, Bounds, Range
+from .fingerprints import fingerprints, paired
+from .limits import Limit
+from .matching import Matcher, Sides
+from .regions import Region, Side, isolate
+from .trial import Conditions, Inputs, Parting, Sample, Trial
+
+_MAX_GROWTH = 3  # times that a region which differs takes in the nodes after it, which may undo the difference
+SamplesAt = Callable[[int], Iterable[Sample] | None]  # with some dim at this size; None if that would cost too much
+
+
+@dataclass
+class Doubt:
+    """A region that is not shown to agree: its sides part, or else there is a `reason`."""
+
+    region: Region
+    partings: list[Parting] = field(default_factory=list)
+    reason: str = ""
+    loudest: float = math.inf
+    is_real: bool = False  # they part on values that a feed gave them
+
+    def lies_in(self, other: Doubt) -> bool:
+        return not set(self.region.new.nodes).isdisjoint(other.region.new.nodes)
+
+
+class Examination:
+    def __init__(
+        self, sides: Sides, samples: list[Sample], conditions: Conditions, samples_at: SamplesAt = lambda size: ()
+    ) -> None:
+        self._sides, self._samples, self._conditions, self._samples_at = sides, samples, conditions, samples_at
+        self._matcher = Matcher(sides)
+        self._guesses = self._matcher.guess_pairs()
+        self._dropped: set[str] = set()
+        self._agreed: set[Hashable] = set()
+        self.leads: list[Doubt] = []  # all places where the sides parted, if only until later nodes undid it
+
+    def doubts(self) -> list[Doubt]:
+        """Empty if every region agrees."""
+        is_repaired = False
+        for turn in range(_MAX_GROWTH + 2):
+            self._match = self._matcher.match(self._guesses)
+            regions = list(isolate(self._match))
+            doubts = self._examine(regions)
+            self.leads += doubts
+            wrong = {doubt.region.new.output for doubt in doubts} - self._sides.outputs.keys()
+            real = [parting.sample for doubt in doubts for parting in doubt.partings if parting.is_real]
+            if real and not is_repaired and (better := self._guesses_by_value(real[0])) != self._guesses:
+                self._dropped |= {name for name in wrong if name not in better}
+                self._guesses, is_repaired = better, True
+                continue
+            if not wrong or turn > _MAX_GROWTH:
+                break
+            self._dropped |= wrong
+            self._guesses = {name: old for name, old in self._guesses.items() if name not in wrong}
+        return doubts + [doubt for region in regions for doubt in self._doubts_inside(region)]
+
+    def counts(self) -> tuple[int, int]:
+        """How many of the new graph's nodes are identical to old ones, and how many are not."""
+        new = self._match.new
+        own = [node for node in new.circuit.nodes if node.outputs and not node.outputs[0].startswith(STAND_IN)]
+        changed = len(new.unlike(self._match.old).intersection(own))
+        constants = len(new.circuit.snapshot.proto.graph.node) - len(new.circuit.nodes)
+        return len(own) + constants - changed, changed
+
+    def _examine(self, regions: list[Region]) -> list[Doubt]:
+        """One region stands for all of its template, unless its agreement rests on what comes before or after it."""
+        alike: dict[Hashable, list[Region]] = defaultdict(list)
+        for region in regions:
+            alike[region.template if self._conditions.stress else region].append(region)
+        groups = [group for template, group in alike.items() if template not in self._agreed]
+        inputs = self._real_inputs([group[0] for group in groups], self._samples)
+        doubts = []
+        for group in groups:
+            doubt = self._doubt(group[0], inputs, bounded=False)
+            if doubt is None:
+                self._agreed.add(group[0].template)
+            elif doubt.is_real:
+                doubts += [
+                    doubt,
+                    *(Doubt(region, reason="it is like another that differs", is_real=True) for region in group[1:]),
+                ]
+            else:
+                own = inputs if len(group) == 1 else self._real_inputs(group, self._samples)
+                doubts += filter(None, (self._doubt(region, own, bounded=True) for region in group))
+        return doubts
+
+    def _real_inputs(self, regions: list[Region], samples: list[Sample]) -> list[tuple[Sample, Inputs]]:
+        match = self._match
+        names = {
+            number: match.cuts[number]
+            for region in regions
+            for number in region.inputs
+            if match.cuts.get(number) in match.new.circuit.maker
+        }
+        run, found = tap(match.new.circuit, names.values(), self._conditions.runtime), []
+        for sample in samples if regions else ():
+            with suppress(RunFailure):  # a branch need not run on a feed that does not take it
+                inner = run(sample.new)
+                fed = {
+                    side.values[name]: value
+                    for side, feed in ((match.old, sample.old), (match.new, sample.new))
+                    for name, value in (side.circuit.defaults | feed).items()
+                    if name in side.circuit.inputs
+                }
+                found.append((sample, fed | {number: inner[name] for number, name in names.items()}))
+        return found
+
+    def _doubt(self, region: Region, samples: list[tuple[Sample, Inputs]], bounded: bool) -> Doubt | None:
+        if not samples:
+            return Doubt(region, reason="its inputs could not be read")
+        conditions = self._conditions if self._is_fed_alike(region) else self._conditions.without_stress()
+        is_grown = any(not self._dropped.isdisjoint(node.outputs) for node in region.new.nodes)
+        trial = Trial(
+            region, conditions, self._holders(region), is_grown, self._input_bounds(region) if bounded else {}
+        )
+        trial.run([(sample, _only(inputs, region)) for sample, inputs in samples])
+        reasons = (
+            self._go_past(limit, trial)
+            for limit in trial.limits
+            if limit.is_untried and not trial.partings and conditions.stress
+        )
+        reason = next(filter(None, reasons), None) or trial.shortfall()
+        is_empty = 0 in region.old.circuit.outline(region.old.output)[1]
+        if reason and bounded and (is_empty or all(map(_is_fixed, region.sides, self._bounds))):
+            reason = None
+        is_real = any(parting.is_real for parting in trial.partings)
+        return Doubt(region, trial.partings, reason or "", trial.loudest, is_real) if trial.partings or reason else None
+
+    def _input_bounds(self, region: Region) -> dict[int, Range]:
+        sides = zip(region.sides, self._bounds)
+        found = {number: bounds.of(name) for side, bounds in sides for name, number in side.inputs.items()}
+        return {number: range_ for number, range_ in found.items() if range_ != ANY}
+
+    @cached_property
+    def _bounds(self) -> tuple[Bounds, Bounds]:
+        return Bounds(self._sides.old), Bounds(self._sides.new)
+
+    def _is_fed_alike(self, region: Region) -> bool:
+        """Not so at a new interface, whose inputs only the pass's own mapping relates."""
+        for side, shared in zip(region.sides, (set(self._sides.inputs.values()), set(self._sides.inputs))):
+            if any(
+                name in side.circuit.inputs and name not in shared and name not in side.circuit.defaults
+                for name in side.inputs
+            ):
+                return False
+        return True
+
+    def _go_past(self, limit: Limit, trial: Trial) -> str | None:
+        """Try sizes at and past a limit, also times the stride by which sizes reach it. Returns what fell short."""
+        longest = max(
+            size
+            for sample in self._samples
+            for value in sample.old.values()
+            for array in arrays_in(value)
+            for size in (1, *array.shape)
+        )
+        stride = max(1, round(longest / max(1, *limit.seen)))
+        edge = [limit.size, limit.size + 1]
+        for size in dict.fromkeys([*edge, (limit.size + 1) * stride, 2 * (limit.size + 2) * stride]):
+            if not limit.is_open and size not in edge:
+                break
+            if (samples := self._samples_at(size)) is None:
+                reason = f"it would take a feed with a dim of {size:,} to get past the limit in {limit.node}"
+                return reason if limit.is_open else None
+            for sample in samples:
+                if real := self._real_inputs([trial.region], [sample]):
+                    trial.run([(sample, _only(real[0][1], trial.region))])
+                if trial.partings:
+                    return None
+                if size in limit.seen or (size not in edge and not limit.is_open):
+                    break
+        return None  # the model runs at no such size, or the limited value does not grow that far
+
+    def _guesses_by_value(self, sample: Sample) -> dict[str, str]:
+        (old, new), runtime = (self._sides.old, self._sides.new), self._conditions.runtime
+        try:
+            theirs = fingerprints(old, [name for name in old.maker if name in old.varying], sample.old, runtime)
+            ours = fingerprints(
+                new, [name for name in new.maker if name in self._matcher.pairable], sample.new, runtime
+            )
+        except RunFailure:
+            return self._guesses
+        unseen = {name: guess for name, guess in self._guesses.items() if name not in ours}
+        return unseen | paired(theirs, ours, self._guesses) | dict(self._sides.outputs)
+
+    def _holders(self, region: Region) -> list[tuple[Node, Node]]:
+        """Two Ifs are each other's counterparts only if they take the same branch."""
+        old, new = self._sides.old, self._sides.new
+        return [
+            (ours, theirs)
+            for ours, theirs in paired_holders(region)
+            if ours.op != "If"
+            or self._match.old.values.get(ours.inputs[0]) == self._match.new.values.get(theirs.inputs[0])
+            or self._branches(old, ours, [sample.old for sample in self._samples])
+            == self._branches(new, theirs, [sample.new for sample in self._samples])
+        ]
+
+    def _branches(self, circuit: Circuit, holder: Node, feeds: list[Values]) -> list[bool | None]:
+        """Which one an If takes on each feed."""
+        decide, taken = tap(circuit, holder.inputs[:1], self._conditions.runtime), dict[int, bool]()
+        for index, feed in enumerate(feeds):
+            with suppress(RunFailure):
+                taken[index] = bool(decide(feed)[holder.inputs[0]].any())
+        return [taken.get(index) for index in range(len(feeds))]
+
+    def _doubts_inside(self, region: Region) -> Iterator[Doubt]:
+        for old, new in self._holders(region) if self._conditions.stress else ():
+            if (old, new) not in self._agreed:
+                self._agreed.add((old, new))
+                for opened in open_bodies(old, new, self._sides):
+                    yield from self._doubts_in_body(opened, region)
+
+    def _doubts_in_body(self, opened: Opened, region: Region) -> list[Doubt]:
+        inner = Examination(opened.sides, [], self._conditions)
+        if not inner._matcher.match({}).pairs:
+            return []
+        inner._samples = self._samples_for(opened)
+        if not inner._samples:  # a branch that only other dims could pick is one for which the limits have been passed
+            is_open = opened.taken_if is not None and opened.holder.inputs[0] in self._sides.new.varying
+            return [Doubt(region, reason=f"a branch of {opened.holder} differs, and runs on no feed")] * is_open
+        doubts = inner.doubts()
+        self.leads += inner.leads
+        return doubts
+
+    def _samples_for(self, opened: Opened) -> list[Sample]:
+        """Those that take the branch; or else those on which it can be made to run."""
+        old, new = self._sides.old, self._sides.new
+        run, running = tap(opened.sides.old, opened.sides.old.outputs, self._conditions.runtime), []
+        for sample in self._samples:
+            with suppress(RunFailure):
+                run(old.defaults | sample.old)
+                running.append(Sample(old.defaults | sample.old, new.defaults | sample.new))
+        if opened.taken_if is None:
+            return running
+        taken = self._branches(new, opened.holder, [sample.new for sample in running])
+        return [sample for sample, branch in zip(running, taken) if branch == opened.taken_if] or running
+
+
+def _only(inputs: Inputs, region: Region) -> Inputs:
+    return {number: inputs[number] for number in region.inputs if number in inputs}
+
+
+def _is_fixed(side: Side, bounds: Bounds) -> bool:
+    """Whether no contents of any input can change what the output holds."""
+    return side.output not in side.circuit.varying or len(set(bounds.of(side.output))) == 1

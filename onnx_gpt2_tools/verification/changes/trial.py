@@ -1,0 +1,304 @@
+"""Runs the two sides of one region on its real inputs and on hard ones."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx
+
+from ...promise import Values
+from ...runtime.process import Aborted, RunFailure
+from ...runtime.session import LoadFailure, Runtime
+from ..circuit import Node
+from ..feeds.attributes import is_tree
+from ..feeds.hard import FLOATS, Slot, hard_feeds
+from ..feeds.pullback import GATES
+from ..judges import Observation, judge, within_rounding, without_overflow
+from ..judges.compare import MASKING_FLOORS, Deviation, Tolerance, Yardstick, arrays_in, is_float
+from ..judges.rounding import MOVES, Nudged, precision
+from ..program import Program
+from .bounds import Range
+from .limits import Limit, limits
+from .regions import Region, Side
+from .slots import region_slots
+
+_SUMS = "Add BatchNormalization Conv ConvTranspose Dropout Gemm MatMul Neg Sub Sum"
+_MOVING = MOVES | {"SplitToSequence", "SequenceAt", "SequenceConstruct"}
+_LINEAR = _MOVING | set(_SUMS.split())
+_HIDING = GATES | {"Relu", "Sigmoid", "Tanh", "Where"}
+_HIDING |= {"ArgMax", "Compress", "If", "Loop", "NonMaxSuppression", "NonZero"}
+_ERR_NEAR_ZERO = ("Cos", "Erf", "Exp", "Log", "Sigmoid", "Softplus", "Tanh")  # by an amount that does not shrink
+_FEW_KINDS, _LARGE_VALUES, _LARGE_WEIGHTS = 4, 1 << 18, 1 << 22
+_TRIAL_SECONDS = 5.0  # a made-up value can keep a loop from ending
+Inputs = dict[int, Any]  # a region's, by their numbers
+
+
+class Sample(NamedTuple):
+    """One feed, as each model takes it."""
+
+    old: Values
+    new: Values
+
+
+class Parting(NamedTuple):
+    """Inputs on which the two sides part."""
+
+    about: str
+    sample: Sample
+    real: Inputs
+    inputs: Inputs
+    deviation: Deviation
+
+    @property
+    def is_real(self) -> bool:
+        return self.inputs is self.real
+
+
+@dataclass(frozen=True)
+class Conditions:
+    runtime: Runtime
+    tolerance: Tolerance
+    fed: Mapping[str, Slot]  # the model's own inputs
+    left_padding: bool
+    stress: bool = True
+
+    def without_stress(self) -> Conditions:
+        return replace(self, stress=False)
+
+
+@dataclass
+class Trial:
+    region: Region
+    conditions: Conditions
+    holders: list[tuple[Node, Node]]  # those whose bodies are compared apart
+    is_grown: bool = False  # it reaches past a place where the sides are known to differ
+    bounds: Mapping[int, Range] = field(default_factory=dict)
+    partings: list[Parting] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self._programs: list[Program] = []
+        self._random = np.random.default_rng(0)
+        self._runs, self._had_values, self._spread = 0, False, (math.inf, -math.inf)
+        self._is_exact = True  # so far, the sides have given the same bits
+        self._outcomes: dict[str, set[bool]] = {}
+        holders = [node for pair in self.holders for node in pair]
+        self.limits: list[Limit] = limits(self.region, shared_too=self.is_grown or any(self._changed("If")))
+        self._lone_ifs = [
+            (side, node)
+            for side, node in self._changed("If")
+            if node not in holders and node.inputs[0] in side.circuit.varying
+        ]
+
+    def _changed(self, *ops: str) -> Iterator[tuple[Side, Node]]:
+        return ((side, node) for side in self.region.sides for node in side.changed if node.op in ops)
+
+    def run(self, samples: list[tuple[Sample, Inputs]]) -> None:
+        """Each sample as it is; then hard values in the dims of the first, and of the largest."""
+        self._programs = self._programs or [self._program(side, samples) for side in self.region.sides]
+        for sample, real in samples:
+            self._try("its real values", sample, real, real)
+        if self.partings or not self.conditions.stress or not self._runs:
+            return
+        largest = max(samples, key=lambda pair: _size(pair[1]))
+        first = next((pair for pair in samples if _size(pair[1])), largest)
+        for (sample, real), kinds in [
+            (first, self._kinds(first[1])),
+            (largest, 0 if largest is first or _size(largest[1]) > _LARGE_VALUES else _FEW_KINDS),
+        ]:
+            for about, inputs in self._hard(real, min(kinds, self._kinds(real))) if kinds else ():
+                if not self._try(about, sample, real, inputs) or len(self.partings) >= _FEW_KINDS:
+                    return
+
+    def _program(self, side: Side, samples: list[tuple[Sample, Inputs]]) -> Program:
+        inner = {
+            name: _type_of([real[number] for _, real in samples])
+            for name, number in side.inputs.items()
+            if name not in side.circuit.inputs
+        }
+        gauges = {limit.gauge.output[0]: limit.gauge for limit in self.limits if limit.side is side}
+        conditions = [node.inputs[0] for own, node in self._lone_ifs if own is side]
+        # ONNX Runtime can drop a Cast that only a subgraph reads, unless it is an output.
+        captured = [
+            name
+            for node in side.nodes
+            for name in node.reads
+            if name not in (*node.inputs, *side.inputs, *side.constants)
+        ]
+        outputs = list(dict.fromkeys([side.output, *gauges, *conditions, *captured]))
+        # Aimed values come in dims of their own, so fixed ones are declared only where the part needs them to load.
+        for any_size in (True, False):
+            model = side.circuit.extract(outputs, inner, list(gauges.values()), any_size)
+            if (program := Program(model, self.conditions.runtime, made_repeatable=True)).loads(
+                _feed(side, samples[0][1])
+            ):
+                break
+        return program
+
+    def _kinds(self, real: Inputs) -> int:
+        """Where data is only moved, or summed, one or two kinds of values show all that any could."""
+        on_values = [
+            (side, node)
+            for side in self.region.sides
+            for node in side.changed
+            if node.outputs[0] in side.circuit.varying
+        ]
+        is_dense = all(
+            is_float(value.dtype) for number in self.region.old.read for value in arrays_in(real.get(number))
+        )
+        weights = sum(math.prod(self.region.old.circuit.constants[name].dims) for name in self.region.old.constants)
+        if is_dense and not self.is_grown and all(_is_linear(*pair) for pair in on_values):
+            return 1 if all(node.op in _MOVING for _, node in on_values) else 2
+        return _FEW_KINDS if _size(real) > _LARGE_VALUES or weights > _LARGE_WEIGHTS else len(FLOATS)
+
+    def _hard(self, real: Inputs, kinds: int) -> Iterator[tuple[str, Inputs]]:
+        slots = region_slots(self.region, real, self.conditions.fed, self._random)
+        for number, (low, high) in self.bounds.items():
+            if number in slots:
+                slots[number] = replace(
+                    slots[number], low=max(low, slots[number].low), high=min(high, slots[number].high)
+                )
+        return hard_feeds(slots, real, self._random, kinds, self.loudest, self.conditions.left_padding)
+
+    @cached_property
+    def loudest(self) -> float:
+        """A masking constant is meant to dwarf the scores, and half precision soon overflows."""
+        scalars = (side.circuit.constant(name, 1) for side in self.region.sides for name in side.constants)
+        masks = any(
+            value is not None and is_float(value.dtype) and (abs(value) >= MASKING_FLOORS[-1]).any()
+            for value in scalars
+        )
+        attends = any(
+            node.op in ("Softmax", "LogSoftmax", "Attention") for side in self.region.sides for node in side.nodes
+        )
+        return 3.0 if masks and attends else 10.0 if "16" in self._yardstick.precision else math.inf
+
+    @cached_property
+    def _yardstick(self) -> Yardstick:
+        old = self.region.old
+        return Yardstick(
+            precision=precision(old.circuit, old.nodes), floor=2.0**-22 * any(self._changed(*_ERR_NEAR_ZERO))
+        )
+
+    @cached_property
+    def _nudged(self) -> Nudged:
+        return Nudged(self._programs[0])
+
+    def _try(self, about: str, sample: Sample, real: Inputs, inputs: Inputs) -> bool:
+        """False if no further values should be tried."""
+        old_feed, new_feed = (_feed(side, inputs) for side in self.region.sides)
+        limit = math.inf if inputs is real else _TRIAL_SECONDS
+        if self._is_exact and not self._needs_outputs():
+            with suppress(RunFailure):
+                self._is_exact = self._programs[0].gives_same_bits(old_feed, self._programs[1], new_feed, limit)
+                if self._is_exact:
+                    self._runs += 1
+                    return True
+        try:
+            expected = self._programs[0].run(old_feed, limit=limit)
+        except RunFailure as failure:  # such values are none of the region's business, unless they are real
+            if inputs is real:
+                self.partings.append(
+                    Parting(
+                        about, sample, real, inputs, Deviation(math.inf, detail=f"the old nodes fail alone: {failure}")
+                    )
+                )
+            return not isinstance(failure, Aborted | LoadFailure)
+        try:
+            actual = self._programs[1].run(new_feed, limit=2 * limit)
+            self._note(expected, actual, inputs)
+            found = self._judge(
+                old_feed, expected[self.region.old.output], actual[self.region.new.output], inputs is real
+            )
+        except RunFailure as failure:
+            found = Deviation(math.inf, detail=f"the new nodes fail: {failure}")
+        if not found.passes:
+            self.partings.append(Parting(about, sample, real, inputs, found))
+        return True
+
+    def _needs_outputs(self) -> bool:
+        return bool(self.limits or self._lone_ifs) or (self._may_hide and not self._has_varied())
+
+    def _has_varied(self) -> bool:
+        low, high = self._spread
+        return high - low > (1e-3 * max(1, abs(low)) if self.is_grown and math.isfinite(low) else 0)
+
+    def _judge(self, feed: Values, expected: Any, actual: Any, is_real: bool) -> Deviation:
+        name = self.region.old.output
+        seen = Observation(
+            feed,
+            name,
+            expected,
+            actual,
+            self._yardstick,
+            lambda: [run[name] for run in self._nudged.answers(lambda run: run(feed))],
+        )
+        seen = seen if is_real else without_overflow(seen)
+        found = judge(seen, [within_rounding])
+        if not found.passes and self.conditions.tolerance != Tolerance():
+            return judge(replace(seen, yardstick=replace(self._yardstick, tolerance=self.conditions.tolerance)), [])
+        return found
+
+    def _note(self, expected: Values, actual: Values, inputs: Inputs) -> None:
+        self._runs += 1
+        outputs = {id(self.region.old): expected, id(self.region.new): actual}
+        for limit in self.limits:
+            limit.record(outputs[id(limit.side)])
+        for side, node in self._lone_ifs:
+            self._outcomes.setdefault(str(node), set()).add(bool(outputs[id(side)][node.inputs[0]].any()))
+        self._had_values |= any(_size({number: inputs.get(number)}) for number in self.region.old.read)
+        for array in arrays_in(expected[self.region.old.output]) if self._may_hide else ():
+            numbers = (
+                np.array([hash(word) for word in array.flat])
+                if array.dtype.kind in "OU"
+                else np.abs(array)
+                if array.dtype.kind == "c"
+                else array.astype(float)
+            )
+            numbers = numbers[np.isfinite(numbers)]
+            self._spread = (
+                min(self._spread[0], numbers.min(initial=math.inf)),
+                max(self._spread[1], numbers.max(initial=-math.inf)),
+            )
+
+    @cached_property
+    def _may_hide(self) -> bool:
+        """Whether a difference could go unseen behind a gate that never opens."""
+        gates = (node for side in self.region.sides for node in side.changed if node.outputs[0] in side.circuit.varying)
+        opened = [node for pair in self.holders for node in pair]
+        return any((node.op in _HIDING or is_tree(node)) and node not in opened for node in gates)
+
+    def shortfall(self) -> str | None:
+        """Why the runs so far are no evidence, though they showed no difference."""
+        if name := next((name for name, outcomes in self._outcomes.items() if len(outcomes) < 2), None):
+            return f"no values were found that take both branches of {name}"
+        if self._may_hide and self._had_values and self.conditions.stress and not self._has_varied():
+            state = "empty" if self._spread[0] > self._spread[1] else "constant"
+            return f"{self.region.old.output!r} was {state} on all the values tried"
+        return None
+
+
+def _feed(side: Side, inputs: Inputs) -> Values:
+    return {name: inputs[number] for name, number in side.inputs.items() if number in inputs}
+
+
+def _is_linear(side: Side, node: Node) -> bool:
+    scales = node.op == "Mul" and not side.circuit.varying.issuperset(node.inputs)
+    return node.op in _LINEAR or scales
+
+
+def _size(inputs: Inputs) -> int:
+    return sum(array.size for value in inputs.values() for array in arrays_in(value))
+
+
+def _type_of(values: list[Any]) -> onnx.TypeProto:
+    arrays = [array for value in values for array in arrays_in(value)] or [np.zeros(0, np.float32)]
+    ranks = {array.ndim for array in arrays}
+    element = onnx.helper.np_dtype_to_tensor_dtype(arrays[0].dtype)
+    tensor = onnx.helper.make_tensor_type_proto(element, [None] * min(ranks) if len(ranks) == 1 else None)
+    return onnx.helper.make_sequence_type_proto(tensor) if isinstance(values[0], list) else tensor

@@ -1,0 +1,181 @@
+"""One candidate on its way through the stages, and what they find."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property, partial
+from typing import Any
+
+import numpy as np
+
+from ..promise import Values
+from ..report.record import Comparison, Coverage, Step
+from ..runtime.process import RunFailure
+from ..runtime.session import LoadFailure
+from ..storage.snapshot import Snapshot
+from ..text import listing
+from .cases import Case, Run
+from .changes.matching import Sides
+from .changes.slots import input_slots
+from .changes.trial import Conditions
+from .contracts.base import Contract
+from .feeds.maker import describe_feed
+from .judges import Judge, Observation, judge, within_rounding
+from .judges.compare import Deviation, Yardstick, coarsest, is_float
+from .judges.padding import AtRealTokens
+from .judges.rounding import Nudged, precision
+from .judges.steps import AmplifiedBySteps
+
+
+class Difference(Exception):
+    """The candidate breaks its promise."""
+
+    def __init__(self, problem: str, case: Case, output: str | None = None) -> None:
+        super().__init__(problem)
+        self.case, self.output = case, output
+        self.nodes: list[str] = []  # those that differ, if a region led to it
+
+
+class Unchecked(Exception):
+    """Something differs, and is neither shown to matter nor shown not to."""
+
+
+@dataclass
+class Check:
+    contract: Contract
+    model: Snapshot
+    declared: Snapshot  # as the pass left it, if wrong declarations have been mended since
+    strict: bool
+    step: Step
+    accepted: list[Case] = field(default_factory=list)
+    coverage: Coverage = field(default_factory=Coverage)
+
+    @cached_property
+    def cases(self) -> list[Case]:
+        return self.contract.cases()
+
+    @cached_property
+    def sides(self) -> Sides:
+        return Sides(self.contract.reference.circuit, self.contract.candidate.circuit, *self.contract.shared_ends())
+
+    @cached_property
+    def conditions(self) -> Conditions:
+        contract = self.contract
+        slots = input_slots(contract.maker.inputs)
+        return Conditions(contract.candidate.runtime, contract.settings.tolerance, slots, not contract.ignores_padding)
+
+    def judges(self, case: Case) -> list[Judge]:
+        steps = AmplifiedBySteps(self.sides, case, self.conditions)
+        return [within_rounding, AtRealTokens(self.contract.maker.inputs, self.contract.ignores_padding), steps]
+
+    def compare(
+        self, case: Case, optimise: bool = False, view: Callable[[Observation], Observation] | None = None
+    ) -> Case:
+        """Run a case, and raise Difference if it fails. With a `view` of the outputs, it is reported only then.
+
+        In the case that is returned, what was allowed to differ is what is expected from now on.
+        """
+        judges, nudged = cache(lambda: self.judges(case)), cache(lambda: self._nudged_answers(case))
+        runs: list[Run] = []
+        outputs: Values = {}
+        for run in case.runs:
+            feed = run.feed | {name: outputs[source] for name, source in run.carried.items()}
+            outputs, found = self._run(case, feed, optimise), dict.fromkeys(run.expected, Deviation())
+            if lost := run.expected.keys() - outputs.keys():
+                raise Difference(f"the outputs changed: lost {listing(sorted(map(repr, lost)))}", case)
+            for name in (name for name, expected in run.expected.items() if not _same(expected, outputs[name])):
+                others = list if runs else partial(_column, nudged, name)
+                seen = Observation(feed, name, run.expected[name], outputs[name], self._yardstick(name), others)
+                found[name] = judge(view(seen) if view else seen, judges())
+                if not found[name].passes:
+                    self._record(case, found)
+                    raise Difference(_describe(name, found[name], case), case, name)
+            if not (view or optimise):
+                self._record(case, found)
+            runs.append(
+                replace(
+                    run,
+                    expected={
+                        name: outputs[name] if found[name].note else value for name, value in run.expected.items()
+                    },
+                )
+            )
+        is_excused = any(deviation.note for deviation in found.values())
+        return replace(case, runs=tuple(runs), source=self.contract.candidate.source if is_excused else case.source)
+
+    def _record(self, case: Case, found: dict[str, Deviation]) -> None:
+        for name, deviation in found.items():
+            self.step.comparisons.append(
+                Comparison(case.name, str(name), deviation.error, deviation.tolerance, deviation.largest)
+            )
+            if deviation.note and deviation.note not in self.step.notes:
+                self.step.notes.append(deviation.note)
+        self.step.largest_error = max((done.largest_error for done in self.step.comparisons), default=None)
+
+    def _run(self, case: Case, feed: Values, optimise: bool) -> Values:
+        try:
+            return self.contract.candidate.run(feed, optimise)
+        except LoadFailure as failure:
+            raise Difference(f"ONNX Runtime does not load it: {failure}", case) from None
+        except RunFailure as failure:
+            raise Difference(f"it fails on {_where(case)}, where the original ran: {failure}", case) from None
+
+    def _yardstick(self, output: str) -> Yardstick:
+        # A renamed output could be any of them.
+        coarse = self._precisions.get(output, coarsest("", *self._precisions.values()))
+        return Yardstick(self.contract.settings.tolerance, coarse, [case.expected.get(output) for case in self.cases])
+
+    @cached_property
+    def _precisions(self) -> dict[str, str]:
+        circuit = self.contract.reference.circuit
+        return (
+            {name: precision(circuit, circuit.cone([name])) for name in circuit.outputs}
+            if circuit.has_other_floats
+            else dict.fromkeys(circuit.outputs, "float32")
+        )
+
+    @cached_property
+    def _nudged(self) -> Nudged:
+        return Nudged(self.contract.reference)
+
+    def _nudged_answers(self, case: Case) -> list[Values]:
+        """The expected outputs, moved as far as other rounding moves the reference's."""
+
+        def ask(run: Callable[[Values], Values]) -> Values:
+            return self.contract.answer(case.asked, run)[0].expected
+
+        with suppress(RunFailure):
+            exact = ask(self.contract.reference.run)
+            return [
+                {name: _moved(value, exact.get(name), other.get(name)) for name, value in case.expected.items()}
+                for other in self._nudged.answers(ask)
+            ]
+        return []
+
+
+def _same(expected: object, actual: object) -> bool:
+    are_arrays = isinstance(expected, np.ndarray) and isinstance(actual, np.ndarray)
+    return are_arrays and expected.dtype == actual.dtype and np.array_equal(expected, actual)  # type: ignore[attr-defined, arg-type]
+
+
+def _column(answers: Callable[[], list[Values]], name: str) -> list[Any]:
+    return [answer[name] for answer in answers()]
+
+
+def _moved(expected: Any, exact: Any, nudged: Any) -> Any:
+    arrays = [value for value in (expected, exact, nudged) if isinstance(value, np.ndarray) and is_float(value.dtype)]
+    if len(arrays) < 3 or len({array.shape for array in arrays}) > 1:
+        return expected if nudged is None else nudged
+    with np.errstate(all="ignore"):
+        return np.where(np.isfinite(exact), expected + (nudged - exact), nudged).astype(expected.dtype)
+
+
+def _where(case: Case) -> str:
+    return f"{case.name} ({listing((f'{name}: {kind}' for name, kind in describe_feed(case.feed).items()), 4)})"
+
+
+def _describe(output: str, found: Deviation, case: Case) -> str:
+    size = f" by {found.error:.3g} (tolerance {found.tolerance:.3g})" if np.isfinite(found.error) else ""
+    return f"output {output!r} differs{size} on {_where(case)}: {found.detail}"

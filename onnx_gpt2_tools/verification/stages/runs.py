@@ -1,0 +1,66 @@
+"""Whole-model runs: the last word on rounding that adds up."""
+
+from __future__ import annotations
+
+from enum import IntEnum
+
+from ...runtime.process import RunFailure
+from ..cases import Baseline, Case
+from ..check import Check, Difference
+from ..feeds.tables import aimed_groups
+from ..judges.compare import Yardstick, compare
+from ..program import Program
+
+
+class _Outcome(IntEnum):
+    FAILS = 0
+    DIFFERS = 1
+    AGREES = 2
+
+
+def compare_runs(check: Check) -> None:
+    contract = check.contract
+    check.accepted += map(check.compare, check.cases)
+    if not contract.settings.only_inputs:
+        aimed = aimed_groups(contract.reference.source, contract.candidate.source, contract.maker)
+        check.accepted += map(check.compare, contract.finder.first_of_each(aimed, "aimed feed"))
+
+
+def compare_optimised(check: Check, original: Baseline) -> None:
+    """The final model must load and agree under ONNX Runtime's default optimiser, wherever the original does."""
+    candidate = check.contract.candidate
+    candidate.runtime.release()  # an optimised session may copy weights
+    for case in _telling(check):
+        counterparts = [first for first in original.cases if first.name == case.name] or original.cases
+        if (outcome := _when_optimised(candidate, case, check)) is _Outcome.AGREES:
+            continue
+        before = min(_when_optimised(original.program, first, check) for first in counterparts)
+        if before <= outcome:
+            state = "fails" if before is _Outcome.FAILS else "differs from itself"
+            return check.step.notes.append(f"under ONNX Runtime's default optimiser, the original too {state}")
+        try:
+            check.compare(case, optimise=True)
+        except Difference as difference:
+            raise Difference(f"under ONNX Runtime's default optimiser, {difference}", case) from None
+
+
+def _telling(check: Check) -> list[Case]:
+    """Where each run is dear, the user's own feeds and one other: the second has padding and a cache, if any has."""
+    maker, given = check.contract.maker, len(check.contract.settings.inputs)
+    if maker.is_light:
+        return check.accepted
+    return check.accepted[:given] + check.accepted[given : given + 2][-1 if maker.tokens else 0 :][:1]
+
+
+def _when_optimised(program: Program, case: Case, check: Check) -> _Outcome:
+    try:
+        outputs = program.run(case.feed, optimise=True)
+    except RunFailure:
+        return _Outcome.FAILS
+    # Fused kernels round otherwise, by far more than our own passes do. A graph that they misread is off by much more.
+    peers = {name: [other.expected.get(name) for other in check.accepted] for name in case.expected}
+    agree = (
+        compare(value, outputs.get(name), Yardstick(precision="float16", peers=peers[name])).passes
+        for name, value in case.expected.items()
+    )
+    return _Outcome.AGREES if all(agree) else _Outcome.DIFFERS
