@@ -6,7 +6,7 @@ import gc
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import NoReturn, Unpack
 
@@ -17,6 +17,7 @@ from . import protos
 from .adapters import bridge
 from .adapters.sources import ModelSource, label, open_model
 from .errors import InputError, MismatchError, RefusedError, ToolError
+from .passes.interface.static_shapes import StaticShapes
 from .passes.registry import Pipeline, parse
 from .promise import Promise, SameOutputs
 from .report import Report
@@ -86,7 +87,11 @@ def transform(
             writing.check_target(Path(output), original.origin)
             file = stack.enter_context(writing.Output(Path(output), external_data))
         report = Report(label(original.origin.path or model), summarise(original))
-        verifier = Verifier(original, runtime, settings, report.feeds) if runtime else None
+        verifier = (
+            Verifier(original, runtime, settings, report.feeds, partial(_pinned, original, pipeline))
+            if runtime
+            else None
+        )
         manager = _Manager(original, report, verifier, settings.timeout)
         with _reported(report):
             for number, pass_ in enumerate(pipeline, 1):
@@ -276,6 +281,15 @@ class _Manager:
             except Unchecked:
                 break
         return None
+
+
+def _pinned(original: Snapshot, pipeline: Sequence[Pass]) -> Snapshot | None:
+    if not (pins := [pass_ for pass_ in pipeline if isinstance(pass_, StaticShapes)]):
+        return None
+    model = bridge.to_ir(original)
+    for pass_ in pins:
+        pass_.apply(model, Log())
+    return bridge.from_ir(model)
 
 
 def _promises(pass_: Pass, model: ir.Model, log: Log) -> Iterator[Promise | None]:

@@ -34,6 +34,7 @@ def to_ir(snapshot: Snapshot) -> ir.Model:
         versions = {"" if entry.domain == "ai.onnx" else entry.domain: entry.version for entry in holder.opset_import}
         holder.ClearField("opset_import")
         holder.opset_import.extend(onnx.helper.make_opsetid(*entry) for entry in versions.items())
+    protos.clear_negative_dims(protos.declarations(proto))
     try:
         disguise(proto)
         model = ir.serde.deserialize_model(proto)

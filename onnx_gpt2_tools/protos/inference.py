@@ -18,6 +18,7 @@ def inferable(model: onnx.ModelProto) -> onnx.ModelProto:
         if node.op_type in legacy and node.domain in protos.DEFAULT_DOMAINS:
             node.op_type = "Identity"
             del node.input[1:], node.output[1:], node.attribute[:]
+    protos.clear_negative_dims(protos.declarations(copy))
     graph = copy.graph
     inputs = {info.name for info in graph.input}
     for sparse in graph.sparse_initializer:

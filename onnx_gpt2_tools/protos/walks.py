@@ -152,3 +152,7 @@ def attributes(node: onnx.NodeProto) -> dict[str, Any]:
     """The values by name, but for those that refer to a function's attribute."""
     given = (attribute for attribute in node.attribute if attribute.type and not attribute.ref_attr_name)
     return {attribute.name: onnx.helper.get_attribute_value(attribute) for attribute in given}
+
+
+def declarations(model: onnx.ModelProto) -> Iterator[onnx.ValueInfoProto]:
+    return (info for graph in graphs(model) for info in (*graph.input, *graph.output, *graph.value_info))

@@ -17,7 +17,7 @@ from .feeds.maker import CannotGenerate, Feed, FeedMaker, Group, describe_feed
 from .judges.compare import arrays_in, is_all_nan
 from .program import Program
 
-_MAX_CRASHES = 3  # in one group of alternatives, since each costs a new process
+_FEW_CRASHES, _MAX_CRASHES = 2, 8  # in one group of alternatives, since each costs a new process
 _MIN_FEEDS, _MAX_HELD_BYTES = 3, 512 << 20  # every feed is kept with its outputs, so very large ones come in threes
 SKIP = "skip verification with --no-verify"
 _GIVE_FEED = f"Give a feed that it runs on with --inputs FEED.npz, or {SKIP}."
@@ -100,8 +100,10 @@ class CaseFinder:
 
     def _best_of(self, name: str, feeds: Group, must_end: bool) -> Case | None:
         """The first feed that runs, and gives more than NaN if any does."""
-        found, rejection, crashes = None, None, 0
+        found, rejection, crashed_at = None, None, list[int]()
         for feed in feeds:
+            if len(crashed_at) >= _FEW_CRASHES and _size(feed.values) <= 4 * max(crashed_at):
+                continue  # it is mostly an input too short for a single frame that crashes it
             try:
                 case = self.case(name, feed)
             except LoadFailure:
@@ -110,12 +112,13 @@ class CaseFinder:
                 rejection = rejection or TriedFeed(name, describe_feed(feed.values), str(failure))
                 if isinstance(failure, Aborted):
                     _refuse_if_endless(failure, name if must_end else None)
-                    if (crashes := crashes + 1) >= _MAX_CRASHES or failure.timed_out:
+                    crashed_at.append(_size(feed.values))
+                    if len(crashed_at) >= _MAX_CRASHES or failure.timed_out:
                         break
                 continue
             found = found or case
             # A much smaller fallback may avoid the NaN, but would not exercise what this group is for.
-            if not any(map(is_all_nan, case.expected.values())) and _size(case) * 2 >= _size(found):
+            if not any(map(is_all_nan, case.expected.values())) and _size(case.feed) * 2 >= _size(found.feed):
                 found = case
                 break
         if found:
@@ -136,7 +139,7 @@ class CaseFinder:
         if required and not cases:
             cases = list(self.first_of_each(maker.rescue_groups()))
         if required and not cases:
-            raise RefusedError(
+            raise CannotGenerate(
                 f"The input model cannot be verified{where}, because it runs on none of the generated feeds. "
                 f"On the first: {self._tried[start].rejected}\n{_GIVE_FEED}"
             )
@@ -162,8 +165,8 @@ def _refuse_if_endless(failure: Aborted, name: str | None) -> None:
         ) from None
 
 
-def _size(case: Case) -> int:
-    return sum(array.size for array in arrays_in(list(case.feed.values())))
+def _size(feed: Values) -> int:
+    return sum(array.size for array in arrays_in(list(feed.values())))
 
 
 def check_informative(cases: list[Case]) -> None:

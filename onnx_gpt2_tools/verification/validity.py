@@ -61,9 +61,14 @@ def checker_errors(snapshot: Snapshot) -> Errors:
 
 @once_per_snapshot
 def inference_errors(snapshot: Snapshot) -> Errors:
-    message = _complaint(
-        onnx.shape_inference.infer_shapes, inferable(snapshot.proto), True, strict_mode=True, data_prop=True
-    )
+    """A wrong type ends inference at once, so it is asked again for the wrong shapes behind that."""
+    model = inferable(snapshot.proto)
+    errors = _inference_errors(model, check_type=True)
+    return errors and _inference_errors(model, check_type=False) | errors
+
+
+def _inference_errors(model: onnx.ModelProto, check_type: bool) -> Errors:
+    message = _complaint(onnx.shape_inference.infer_shapes, model, check_type, strict_mode=True, data_prop=True)
     lines = (message or "").replace("[ShapeInferenceError] Inference error(s): ", "").splitlines()
     # One failure leaves the nodes behind it without types, and each of those complains too.
     causes = [line for index, line in enumerate(lines) if line and (not index or "[ShapeInferenceError]" in line)]

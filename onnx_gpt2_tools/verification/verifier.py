@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from functools import cached_property
@@ -16,10 +16,10 @@ from ..storage.snapshot import Snapshot
 from .cases import Baseline, CaseFinder, Run, check_informative
 from .check import Check, Difference
 from .contracts import contract_for
-from .feeds.maker import FeedMaker
+from .feeds.maker import CannotGenerate, FeedMaker
 from .program import Program
 from .settings import Settings
-from .stages import STAGES, Stage
+from .stages import STAGES
 from .unknown_ops import WAY_ON, UnknownOps
 
 
@@ -32,15 +32,11 @@ class Verifier:
         runtime: Runtime,
         settings: Settings,
         tried: list[TriedFeed],
-        stages: Sequence[Stage] = STAGES,
+        pinned: Callable[[], Snapshot | None] = lambda: None,
     ) -> None:
-        self._model, self._runtime, self._settings, self._tried, self._stages = (
-            original,
-            runtime,
-            settings,
-            tried,
-            stages,
-        )
+        """`pinned` gives the original with the input sizes that the user asks for, in case it runs at no others."""
+        self._model, self._runtime, self._settings, self._tried = original, runtime, settings, tried
+        self._pinned = pinned
         self._unknown: UnknownOps | None = None
 
     @cached_property
@@ -63,7 +59,13 @@ class Verifier:
         finder = CaseFinder(lambda feed: (Run(feed, program.run(feed)),), self._tried, program.source)
         maker, cases = FeedMaker(program.source), list(finder.given(program.source, self._settings.inputs))
         if not self._settings.only_inputs:
-            cases += finder.generated(maker, required=not cases)
+            try:
+                cases += finder.generated(maker, required=not cases)
+            except CannotGenerate:
+                if (pinned := self._pinned()) is None:
+                    raise
+                maker = FeedMaker(self._runnable(pinned))
+                cases += finder.generated(maker, required=True, where=" at the sizes given")
         check_informative(cases)
         return Baseline(self._model, program, tuple(cases), maker)
 
@@ -119,7 +121,7 @@ class Verifier:
         """The baseline for the next pass. Raises Difference or Unchecked."""
         check.step.coverage = check.coverage
         try:
-            for stage in self._stages:
+            for stage in STAGES:
                 stage(check)
         except Difference as difference:
             check.step.coverage = None

@@ -19,7 +19,7 @@ from ...text import listing, suggestion
 class StaticShapes(Pass):
     """Pin input dims by name, so that `cleanup` can fold all shape arithmetic.
 
-    A dim named as a sum of pinned dims is pinned too. A dim without a name goes by INPUT.AXIS, as in input_ids.0=1.
+    A dim named as a sum of pinned dims is pinned too. Any dim also goes by INPUT.AXIS, as in input_ids.0=1.
 
         static-shapes:batch=1:sequence=64    input_ids[batch, sequence]  ->  input_ids[1, 64]
     """
@@ -33,15 +33,22 @@ class StaticShapes(Pass):
     def apply(self, model: ir.Model, log: Log) -> NewInputDims:
         dynamic = list(_dynamic_dims(model.graph))
         names = list(dict.fromkeys(term for _, _, terms in dynamic for term in terms if not term.isdecimal()))
-        for name in self.sizes:
-            if name not in names:
-                offered = f"The dynamic dims are {listing(names, 12)}." if names else "No dim is dynamic."
-                raise InputError(f"static-shapes: no input has a dim {name!r}.{suggestion(name, names)} {offered}")
-        for value, axis, terms in dynamic:
-            if all(term in self.sizes or term.isdecimal() for term in terms):
+        places = [f"{value.name}.{axis}" for value, axis, _ in dynamic]
+        if unknown := next((name for name in self.sizes if name not in names + places), None):
+            offered = f"The dynamic dims are {listing(names, 12)}; by place, {listing(places, 12)}."
+            raise InputError(
+                f"static-shapes: no input has a dim {unknown!r}.{suggestion(unknown, names + places)} "
+                f"{offered if names else 'No dim is dynamic.'}"
+            )
+        left: dict[str, None] = {}
+        for place, (value, axis, named) in zip(places, dynamic):
+            terms = [place] if place in self.sizes else named
+            if free := [term for term in terms if term not in self.sizes and not term.isdecimal()]:
+                left |= dict.fromkeys(free)
+            else:
                 _pin(value, axis, sum(self.sizes[term] if term in self.sizes else int(term) for term in terms))
                 log.changed("input dim pinned")
-        if left := [name for name in names if name not in self.sizes]:
+        if left:
             log.note(f"still dynamic: {listing(left)}")
         _pin_derived_dims(model)
         return NewInputDims()
@@ -51,7 +58,7 @@ def _dynamic_dims(graph: ir.Graph) -> Iterator[tuple[ir.Value, int, list[str]]]:
     """The input, the axis, and the terms of the sum that names it."""
     for value in graph.inputs:
         for axis, dim in enumerate(value.shape or ()):
-            if not isinstance(dim, int) or dim < 0:
+            if not isinstance(dim, int):
                 name = getattr(dim, "value", None) or f"{value.name}.{axis}"
                 yield value, axis, [term.strip() for term in name.split("+")]
 

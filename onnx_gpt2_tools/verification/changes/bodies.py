@@ -41,11 +41,11 @@ def open_bodies(old: Node, new: Node, sides: Sides) -> Iterator[Opened]:
         bodies = old.attributes.get(name), new.attributes.get(name)
         if None in bodies or len({(len(body.input), len(body.output)) for body in bodies if body}) > 1:
             continue
-        ours, theirs = _first_turn(sides.old, old, name), _first_turn(sides.new, new, name)
+        ours, theirs = first_turn(sides.old, old, name), first_turn(sides.new, new, name)
         yield Opened(new, taken_if, Sides(ours, theirs, sides.inputs, dict(zip(theirs.outputs, ours.outputs))))
 
 
-def _first_turn(circuit: Circuit, holder: Node, name: str) -> Circuit:
+def first_turn(circuit: Circuit, holder: Node, name: str) -> Circuit:
     """The graph up to the holder, then its body run once, whatever the condition says."""
     body = holder.attributes[name]
     weights = [helper.make_node("Constant", [], [tensor.name], value=tensor) for tensor in body.initializer]

@@ -10,6 +10,7 @@ import numpy as np
 
 from ..circuit import Circuit, Node
 from ..judges.rounding import COMPARISONS, MOVES
+from .bodies import first_turn
 
 Range = tuple[float, float]
 ANY, UNIT, POSITIVE = (-math.inf, math.inf), (0.0, 1.0), (0.0, math.inf)
@@ -84,6 +85,12 @@ class Bounds:
             return 0.0, float(
                 left[0] < right[1] and node.inputs[0] != node.inputs[1]
             )  # never surely true, since either may be NaN
+        if node.op == "If":
+            low, high = self._read(node.inputs[0])
+            possible = ["then_branch"] * (high > 0) + ["else_branch"] * (low < 1)
+            branches = (first_turn(self._circuit, node, name) for name in possible)
+            lows, highs = zip(*(Bounds(branch).of(branch.outputs[0]) for branch in branches))
+            return min(lows), max(highs)
         if node.op == "Not":
             return 1 - min(1, self._read(node.inputs[0])[1]), 1.0
         if node.op in _FIXED:

@@ -1,4 +1,7 @@
-"""Feeds that users give, as dicts or .npz files. In a file, a sequence's items are `NAME[0]`, `NAME[1]` and so on."""
+"""Feeds that users give, as dicts or .npz files.
+
+In a file, a sequence's items are `NAME[0]`, `NAME[1]` and so on, and a map is an array of (key, value) records.
+"""
 
 from __future__ import annotations
 
@@ -58,6 +61,10 @@ def _convert(value: Any, type_: onnx.TypeProto, label: str) -> Any:
         return _convert(value, type_.optional_type.elem_type, label)
     if value is not None and type_.HasField("sequence_type"):
         return [_convert(item, type_.sequence_type.elem_type, label) for item in value]
+    if isinstance(value, np.ndarray) and type_.HasField("map_type"):
+        if value.ndim != 1 or len(value.dtype.names or ()) != 2:
+            raise InputError(f"{label} is a map: give a dict, or an array of (key, value) records.")
+        return dict(value.tolist())
     if value is None or type_.tensor_type.elem_type not in protos.BIT_WIDTHS:
         return value
     dtype = onnx.helper.tensor_dtype_to_np_dtype(type_.tensor_type.elem_type)
@@ -77,6 +84,9 @@ def write_feed(feed: Values, path: Path) -> None:
         items = (
             {f"{name}[{index}]": item for index, item in enumerate(value)} if isinstance(value, list) else {name: value}
         )
+        arrays |= {
+            key: np.rec.fromarrays([[*item], [*item.values()]]) for key, item in items.items() if isinstance(item, dict)
+        }
         arrays |= {key: item for key, item in items.items() if isinstance(item, np.ndarray)}
     with zipfile.ZipFile(path, "w") as archive:  # numpy.savez cannot take an input named "file"
         for name, array in arrays.items():

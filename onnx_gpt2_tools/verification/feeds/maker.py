@@ -33,7 +33,7 @@ _MAX_OVERRIDE_BYTES = 1 << 20
 
 
 class CannotGenerate(RefusedError):
-    """The inputs are of a type or a size for which no feed is made."""
+    """No feed can be made that the model runs on."""
 
 
 class Feed(NamedTuple):
@@ -171,6 +171,9 @@ class FeedMaker:
     def _value(self, port: Input, shape: tuple[int, ...], ordinary: Ordinary, on: bool, items: int) -> Any:
         type_ = port.type.optional_type.elem_type if port.type.HasField("optional_type") else port.type
         is_sequence = type_.HasField("sequence_type")
+        if (held := protos.innermost(type_)).HasField("map_type"):
+            maps = [ordinary.mapping(held.map_type, vocabulary(self.circuit, self.circuit.nodes)) for _ in range(items)]
+            return maps if is_sequence else maps[0]
         element = (type_.sequence_type.elem_type if is_sequence else type_).tensor_type.elem_type
         if element not in protos.BIT_WIDTHS:
             raise CannotGenerate(

@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 import ml_dtypes
 import numpy as np
+import onnx
 
 from ...protos.roles import Input, Role
 from ..judges.compare import is_float
@@ -58,6 +59,16 @@ class Ordinary:
             ids[self.random.permutation(count)[:2]] = [port.limit - 1, 0] if count > 4 else ids[:2]
             return ids.reshape(shape)
         return self._by_type(port, dtype, shape, named)
+
+    def mapping(self, type_: onnx.TypeProto.Map, words: Sequence[Any]) -> dict[Any, Any]:
+        """Every key that the graph knows, or else half of them and one that it does not."""
+        kind = str if type_.key_type == onnx.TensorProto.STRING else int
+        keys = [word for word in words if isinstance(word, kind)]
+        if not keys or self.style.padding == "left":
+            keys = [key for key in keys if self.random.random() < 0.5] + [kind(7919)]
+        dtype = onnx.helper.tensor_dtype_to_np_dtype(type_.value_type.tensor_type.elem_type or onnx.TensorProto.FLOAT)
+        values = self._floats(dtype, (len(keys),), False) if is_float(dtype) else self.random.integers(0, 9, len(keys))
+        return dict(zip(keys, values.astype(str if dtype.kind == "O" else dtype).tolist()))
 
     def _by_type(self, port: Input, dtype: np.dtype, shape: tuple[int, ...], named: Sequence[Any]) -> Any:
         if dtype.kind == "b":
