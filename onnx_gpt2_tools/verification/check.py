@@ -64,7 +64,13 @@ class Check:
     def conditions(self) -> Conditions:
         contract = self.contract
         slots = input_slots(contract.maker.inputs)
-        return Conditions(contract.candidate.runtime, contract.settings.tolerance, slots, not contract.ignores_padding)
+        return Conditions(
+            contract.candidate.runtime,
+            contract.settings.tolerance,
+            slots,
+            not contract.ignores_padding,
+            contract.maker.is_light,
+        )
 
     def judges(self, case: Case) -> list[Judge]:
         steps = AmplifiedBySteps(self.sides, case, self.conditions)

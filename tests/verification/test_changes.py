@@ -27,6 +27,17 @@ UNLIKE = {
         "longer",
     ),
     "a window": ("(float[N, T] x) => (float[N, ?] y) { y = Slice(x, zero, %s, one) }", "window", "longer"),
+    "a factor past a size": (
+        ROWS + " { n = Size(x) c = Greater(n, wide) f = Where(c, %s, two) y = Mul(x, f) }",
+        "two",
+        "three",
+    ),
+    "a threshold in an attribute": (ROWS + " { y = ThresholdedRelu<alpha = %s>(x) }", "500.0", "501.0"),
+    "a variance that cancels": (
+        "(float[N, 8] x) => (float[N, 1] y) { m = ReduceMean<axes = [1]>(x) %s }",
+        "d = Sub(x, m) q = Mul(d, d) y = ReduceMean<axes = [1]>(q)",
+        "q = Mul(x, x) a = ReduceMean<axes = [1]>(q) b = Mul(m, m) y = Sub(a, b)",
+    ),
     "a clip far out": (ROWS + " { y = Min(x, %s) }", "high", "higher"),
     "an epsilon": (ROWS + " { a = Abs(x) b = Add(a, %s) y = Div(x, b) }", "tiny", "tinier"),
     "an underflow": (ROWS + " { %s }", "y = LogSoftmax(x)", "p = Softmax(x) y = Log(p)"),

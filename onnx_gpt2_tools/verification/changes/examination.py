@@ -179,7 +179,7 @@ class Examination:
                 break
             if (samples := self._samples_at(size)) is None:
                 reason = f"it would take a feed with a dim of {size:,} to get past the limit in {limit.node}"
-                return reason if limit.is_open else None
+                return reason if limit.is_open and not limit.is_optional else None
             for sample in samples:
                 if real := self._real_inputs([trial.region], [sample]):
                     trial.run([(sample, _only(real[0][1], trial.region))])

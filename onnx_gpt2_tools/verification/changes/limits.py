@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import onnx
@@ -11,6 +11,7 @@ import onnx
 from ...promise import Values
 from ..circuit import Node
 from ..feeds.pullback import pull_back, thresholds
+from ..judges.rounding import COMPARISONS
 from .regions import Region, Side
 
 _ENDLESS = 2**24  # exporters write "to the end" as a number past this
@@ -24,6 +25,7 @@ class Limit:
     subject: str
     axis: int | None  # the subject's size on this axis is what is limited; or else its largest value
     size: int
+    is_optional: bool = False  # it is passed if that is cheap
     seen: set[float] = field(default_factory=set)
 
     @property
@@ -57,6 +59,12 @@ def limits(region: Region, shared_too: bool) -> list[Limit]:
         else {(limit.node.op, limit.size) for limit in old} & {(limit.node.op, limit.size) for limit in new}
     )
     return [limit for limit in (*old, *new) if 1 < limit.size < _ENDLESS and (limit.node.op, limit.size) not in shared]
+
+
+def shared_switches(region: Region) -> list[Limit]:
+    """Comparisons of a size that both sides share. A change beside one may act only past it."""
+    shared = [node for node in region.old.nodes if node not in region.old.changed and node.op in COMPARISONS]
+    return [replace(limit, is_optional=True) for limit in _limits(region.old, shared) if 1 < limit.size < _ENDLESS]
 
 
 def _limits(side: Side, nodes: list[Node]) -> Iterator[Limit]:

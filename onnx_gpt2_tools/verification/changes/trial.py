@@ -24,7 +24,7 @@ from ..judges.compare import MASKING_FLOORS, Deviation, Tolerance, Yardstick, ar
 from ..judges.rounding import MOVES, Nudged, precision
 from ..program import Program
 from .bounds import Range
-from .limits import Limit, limits
+from .limits import Limit, limits, shared_switches
 from .regions import Region, Side
 from .slots import region_slots
 
@@ -66,6 +66,7 @@ class Conditions:
     tolerance: Tolerance
     fed: Mapping[str, Slot]  # the model's own inputs
     left_padding: bool
+    is_light: bool  # a run of the whole model costs next to nothing
     stress: bool = True
 
     def without_stress(self) -> Conditions:
@@ -88,7 +89,9 @@ class Trial:
         self._is_exact = True  # so far, the sides have given the same bits
         self._outcomes: dict[str, set[bool]] = {}
         holders = [node for pair in self.holders for node in pair]
-        self.limits: list[Limit] = limits(self.region, shared_too=self.is_grown or any(self._changed("If")))
+        shared_too = self.is_grown or any(self._changed("If"))
+        self.limits: list[Limit] = limits(self.region, shared_too)
+        self.limits += shared_switches(self.region) if self.conditions.is_light and not shared_too else []
         self._lone_ifs = [
             (side, node)
             for side, node in self._changed("If")

@@ -82,6 +82,7 @@ FLOATS: dict[str, Kind] = {
     "large positive values": lambda draw: np.abs(draw.normal(100)),
     "ties": lambda draw: draw.whole(-6, 7) / 2,
     "rows of zeros beside large ones": lambda draw: draw.rows(0, 1, 100),
+    "a small spread around 1000": lambda draw: draw.normal() + min(1e3, draw.loudest),
     "silence, then sound": lambda draw: draw.normal() * draw.second_half(),
     "one value everywhere": lambda draw: np.full(draw.shape, draw.random.choice([1, -1, 3, 20, *draw.slot.landmarks])),
     "missing values": lambda draw: draw.among(draw.slot.missing, 0.3),
@@ -154,9 +155,8 @@ def _draw(draw: _Draw, dtype: np.dtype, turn: int, left_padding: bool) -> tuple[
     if dtype.kind == "b":
         return "other switches", np.asarray(draw.random.random(draw.shape) < (0.5, 1, 0, 0.1, 0.9)[turn % 5])
     if dtype.kind == "O":
-        return "the graph's own words", draw.among(
-            [*slot.landmarks, *["", "unknown"] * (turn % 3 == 2)] or ["a", "B c"]
-        )
+        others = ["", "unknown", *(word.swapcase() for word in slot.landmarks)] * (turn % 3 == 2)
+        return "the graph's own words", draw.among([*slot.landmarks, *others] or ["a", "B c"])
     if is_float(dtype):
         words, kind = list(FLOATS.items())[turn]
         return words, kind(draw)

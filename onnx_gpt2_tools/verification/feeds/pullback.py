@@ -18,6 +18,12 @@ _MAX_LANDMARK = 1e7  # past it, a float stands for infinity
 _KEEP_VALUES = (MOVES - {"Shape", "Size"}) | {"Cast", "CastLike", "Mod", "Abs", "Relu", "Clip", "Min", "Max", "Where"}
 _KEEP_VALUES |= {"Round", "Floor", "Ceil", "ReduceMax", "ReduceMin", "ReduceMean", "Dropout", "ArrayFeatureExtractor"}
 GATES = COMPARISONS | {"Clip", "Min", "Max"}
+_BOUND_ATTRIBUTES = {
+    "Clip": ["min", "max"],
+    "Binarizer": ["threshold"],
+    "Shrink": ["lambd"],
+    "ThresholdedRelu": ["alpha"],
+}
 _UNARY: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "Neg": np.negative,
     "Exp": lambda y: np.log(np.maximum(y, 1e-30)),
@@ -100,10 +106,13 @@ def _undo_batch_norm(circuit: Circuit, node: Node, result: np.ndarray) -> np.nda
 def thresholds(circuit: Circuit, nodes: Iterable[Node]) -> Iterator[tuple[Node, str, np.ndarray]]:
     """Each comparison or bound among these nodes, the value that it looks at, and the constant that it holds it to."""
     for node in nodes:
-        constants = {name: circuit.constant(name, _MAX_LANDMARKS) for name in node.inputs if name and node.op in GATES}
+        is_gate = node.op in GATES or node.op in _BOUND_ATTRIBUTES
+        constants = {name: circuit.constant(name, _MAX_LANDMARKS) for name in node.inputs if name and is_gate}
         subject = next((name for name, array in constants.items() if array is None), None)
         limits = [array for array in constants.values() if array is not None]
-        limits += [np.array(node.attributes[name]) for name in ("min", "max") if constants and name in node.attributes]
+        limits += [
+            np.array(node.attributes[name]) for name in _BOUND_ATTRIBUTES.get(node.op, ()) if name in node.attributes
+        ]
         yield from ((node, subject, limit) for limit in limits if subject is not None and limit.size)
 
 

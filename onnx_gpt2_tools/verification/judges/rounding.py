@@ -30,7 +30,8 @@ _EXACT = MOVES | COMPARISONS | set(_PICKS.split())  # they round nothing beyond 
 _SATURATING = {"Sigmoid", "Tanh", "Erf"}  # ONNX Runtime's kernels err by a fixed amount, however small the result
 _STEPS = {"float64": 2.0**-51, "float32": 2.0**-22, "float16": 2.0**-10}
 _PITCH, _PHASE = "onnx_gpt2_tools.pitch", "onnx_gpt2_tools.phase"
-_SETTINGS = [(977, 0), (1409, 1), (0, math.pi / 2), (0, -math.pi / 2)]  # scattered twice, all outwards, all inwards
+# Scattered; scattered even between neighbouring floats; all outwards; all inwards.
+_SETTINGS = [(977, 0), (3.1e7, 1), (0, math.pi / 2), (0, -math.pi / 2)]
 
 
 def precision(circuit: Circuit, nodes: list[Node]) -> str:
