@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -29,6 +29,7 @@ _SIZE_INPUTS |= dict.fromkeys(
     ["Resize", "CenterCropPad", "Col2Im", "AffineGrid", "STFT", "SplitToSequence"], slice(1, None)
 )
 _SIZE_INPUTS |= {"Range": slice(None), "MelWeightMatrix": slice(0, 2), "MaxUnpool": slice(2, 3)}
+Outline = tuple[str, tuple[int | None, ...]]
 
 
 @dataclass(eq=False)
@@ -40,7 +41,7 @@ class Node:
     outputs: list[str]
     reads: list[str]  # with what its subgraphs capture
 
-    @property
+    @cached_property
     def value_reads(self) -> list[str]:
         """Without those of which it reads only the shape or the type."""
         return self.reads[: VALUE_INPUTS.get(self.op)]
@@ -76,6 +77,7 @@ class Circuit:
         self.versions = {entry.domain: entry.version for entry in model.opset_import} | {"": self.opset}
         self.bodies = {(body.domain, body.name): body.SerializeToString() for body in model.functions}  # if any stayed
         self.stored = {tensor.name: tensor for tensor in model.graph.initializer} | self.constants  # with the defaults
+        self._outlines: dict[str, Outline] = {}
         self.maker = {name: node for node in self.nodes for name in node.outputs if name}
 
     def _is_fed(self, name: str) -> bool:
@@ -94,15 +96,15 @@ class Circuit:
         tensor = self.constants.get(name)
         return None if tensor is None or math.prod(tensor.dims) > limit else self.snapshot.array(tensor)
 
-    def cone(self, names: Iterable[str], stop: Callable[[str], bool] = lambda name: False) -> list[Node]:
+    def cone(self, names: Iterable[str], stop: Container[str] = ()) -> list[Node]:
         """The nodes that make these values, in order, back to the values at which to `stop`."""
-        found: set[Node] = set()
+        found: set[int] = set()
         pending = list(names)
         while pending:
-            if (node := self.maker.get(pending.pop())) is not None and node not in found:
-                found.add(node)
-                pending += (name for name in node.reads if not stop(name))
-        return sorted(found, key=lambda node: node.index)
+            if (node := self.maker.get(pending.pop())) is not None and node.index not in found:
+                found.add(node.index)
+                pending += [name for name in node.reads if name in self.maker and name not in stop]
+        return [self.nodes[index] for index in sorted(found)]
 
     def value_sources(self, names: Iterable[str], stop: Collection[str] = ()) -> set[str]:
         """These values and all whose contents go into them."""
@@ -124,10 +126,15 @@ class Circuit:
         element = self.types[name].tensor_type.elem_type if name in self.types else 0
         return protos.dtype_name(element) if element else ""
 
-    def outline(self, name: str) -> tuple[str, tuple[int | None, ...]]:
+    def outline(self, name: str) -> Outline:
         """The dtype, and the dims as far as they are fixed."""
-        dims = protos.dims(self.types[name]) if name in self.types else None
-        return self.dtype_name(name), tuple(dim if isinstance(dim, int) else None for dim in dims or ())
+        if name not in self._outlines:
+            dims = protos.dims(self.types[name]) if name in self.types else None
+            self._outlines[name] = (
+                self.dtype_name(name),
+                tuple(dim if isinstance(dim, int) else None for dim in dims or ()),
+            )
+        return self._outlines[name]
 
     @cached_property
     def has_other_floats(self) -> bool:
@@ -202,7 +209,7 @@ class Circuit:
         wanted = [
             name for name in (*outputs, *(name for node in more for name in protos.reads(node))) if name not in added
         ]
-        nodes = self.cone([name for name in wanted if name not in given], given.__contains__)
+        nodes = self.cone([name for name in wanted if name not in given], given)
         read = dict.fromkeys([*wanted, *(name for node in nodes for name in node.reads)])
         model = onnx.ModelProto(ir_version=max(4, source.ir_version), opset_import=source.opset_import)
         model.functions.extend(source.functions)

@@ -59,7 +59,7 @@ class Bounds:
         self._known: dict[str, Range] = {}
 
     def of(self, name: str) -> Range:
-        for node in [] if name in self._known else self._circuit.cone([name], self._known.__contains__):
+        for node in [] if name in self._known else self._circuit.cone([name], self._known):
             found = ANY
             with np.errstate(all="ignore"), suppress(IndexError):  # it lacks an input, and cannot run
                 found = self._of_node(node) if not node.proto.domain else ANY

@@ -138,7 +138,7 @@ class Examination:
             if limit.is_untried and not trial.partings and conditions.stress
         )
         reason = next(filter(None, reasons), None) or trial.shortfall()
-        is_empty = 0 in region.old.circuit.outline(region.old.output)[1]
+        is_empty = any(0 in region.old.circuit.outline(name)[1] for name in (region.old.output, *region.old.inputs))
         if reason and bounded and (is_empty or all(map(_is_fixed, region.sides, self._bounds))):
             reason = None
         is_real = any(parting.is_real for parting in trial.partings)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+import bisect
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
@@ -16,12 +16,17 @@ from ..circuit import Circuit
 from ..program import tap
 
 _SUMMARIES = ("ReduceL1", "ReduceL2", "ReduceSum")
+_MAX_NEAR = 32
 _CLOSE = 1e-3  # rounding has added up by then; a wrong pair is found out by its region
 
 
 class Fingerprint(NamedTuple):
     shape: tuple[int, ...]
     sums: np.ndarray
+
+    def place(self, factor: float = 1.0) -> tuple[tuple[int, ...], float]:
+        """By which like ones sort together."""
+        return self.shape, float(np.nan_to_num(self.sums[0])) * factor
 
     def is_like(self, other: Fingerprint) -> bool:
         gaps = np.nan_to_num(self.sums.astype(float)) - np.nan_to_num(other.sums.astype(float))
@@ -49,14 +54,13 @@ def paired(
     old: Mapping[str, Fingerprint], new: Mapping[str, Fingerprint], guesses: Mapping[str, str]
 ) -> dict[str, str]:
     """The guesses that hold up, and for each other new value the one old value that is like it, if only one is."""
-    by_shape: dict[tuple[int, ...], list[str]] = defaultdict(list)
-    for name, fingerprint in old.items():
-        by_shape[fingerprint.shape].append(name)
+    ordered = sorted((*fingerprint.place(), name) for name, fingerprint in old.items())
     pairs = {}
     for name, fingerprint in new.items():
-        guess = guesses.get(name, "")
-        if guess in old and fingerprint.is_like(old[guess]):
+        first, last = (bisect.bisect(ordered, fingerprint.place(1 + margin)) for margin in (-2 * _CLOSE, 2 * _CLOSE))
+        near = [other for *_, other in ordered[first:last][:_MAX_NEAR]]
+        if (guess := guesses.get(name, "")) in old and fingerprint.is_like(old[guess]):
             pairs[name] = guess
-        elif len(alike := [other for other in by_shape[fingerprint.shape] if fingerprint.is_like(old[other])]) == 1:
+        elif len(alike := [other for other in near if fingerprint.is_like(old[other])]) == 1:
             pairs[name] = alike[0]
     return pairs

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Container, Hashable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 
 from ..circuit import Circuit, Node
 from .matching import Match, Numbered
@@ -77,59 +78,74 @@ def _outline(side: Side, places: dict[int, tuple[str, int]], shared: set[int]) -
 
 
 def isolate(match: Match) -> Iterator[Region]:
-    changed = match.old.unlike(match.new) | match.new.unlike(match.old)
-    shared = set(match.old.values.values()) & set(match.new.values.values())
-    for new_name, old_name in match.pairs.items():
-        own = {match.old.values.get(old_name), match.new.values.get(new_name)}
-        ends = [(match.old, old_name), (match.new, new_name)]
-        differing = changed.intersection(node for end in ends for node in _cone(*end, shared, own))
-        opened = set(own)
+    return itertools.starmap(_Isolator(match).region, match.pairs.items())
+
+
+@dataclass(frozen=True)
+class _Stops:
+    """The names in one graph whose numbers are among some, and not among a few that are opened."""
+
+    graph: Numbered
+    numbers: Container[int]
+    opened: Container[int | None]
+
+    def __contains__(self, name: object) -> bool:
+        number = self.graph.values.get(name)  # type: ignore[call-overload]
+        return number in self.numbers and number not in self.opened
+
+
+class _Isolator:
+    def __init__(self, match: Match) -> None:
+        self._match, self._graphs = match, (match.old, match.new)
+        self._changed = match.old.unlike(match.new) | match.new.unlike(match.old)
+        self._shared = set(match.old.values.values()) & set(match.new.values.values())
+        self._ancestors = cache(self._find_ancestors)
+
+    def region(self, new_name: str, old_name: str) -> Region:
+        ends = list(zip(self._graphs, (old_name, new_name)))
+        opened = {graph.values.get(name) for graph, name in ends}
+        # What lies behind a shared value has been accounted for by another region.
+        own = (graph.circuit.cone([name], _Stops(graph, self._shared, opened)) for graph, name in ends)
+        changed = self._changed.intersection(itertools.chain.from_iterable(own))
         while True:
-            region = Region(*(_side(*end, match, opened, differing) for end in ends))
-            if (dependent := _dependent_input(region, match, opened)) is None:
-                break
+            region = Region(
+                *(_side(graph, name, _Stops(graph, self._match.cuts, opened), changed) for graph, name in ends)
+            )
+            if (dependent := self._dependent_input(region, opened)) is None:
+                return region
             opened.add(dependent)
-        yield region
+
+    def _dependent_input(self, region: Region, opened: set[int | None]) -> int | None:
+        """An input that cannot be given values of its own, since a rewrite may rely on how it follows from another."""
+        read, one_sided = region.old.read | region.new.read, region.old.read ^ region.new.read
+        if len(read) < 2:
+            return None
+        cuts, maker = self._match.cuts, self._match.new.circuit.maker
+        inner = [number for number in read - opened if cuts.get(number) in maker]
+        far = {number: self._ancestors(number, past_layers=True) if one_sided else set() for number in inner}
+        for number in sorted(inner, key=lambda number: -maker[cuts[number]].index):
+            if far[number] & one_sided or self._ancestors(number, past_layers=number in one_sided) & read:
+                return number
+            rivals = (region.new.read if number in region.old.read else region.old.read) & one_sided
+            if number in one_sided and any(far[number] & far.get(rival, set()) for rival in rivals):
+                return number
+        return None
+
+    def _find_ancestors(self, number: int, past_layers: bool) -> set[int]:
+        new = self._match.new
+        level, found = {self._match.cuts[number]}, set()
+        for _ in range(_MAX_DISTANCE):
+            makers = [new.circuit.maker[name] for name in level if name in new.circuit.maker]
+            level = {name for node in makers if past_layers or node.op not in LAYERS for name in node.value_reads}
+            level &= new.circuit.varying
+            found |= {new.values[name] for name in level}
+        return found - {number}
 
 
-def _cone(numbered: Numbered, output: str, stops: Container[int | None], opened: set[int | None]) -> list[Node]:
-    values = numbered.values
-    return numbered.circuit.cone([output], lambda name: values.get(name) in stops and values[name] not in opened)
-
-
-def _side(numbered: Numbered, output: str, match: Match, opened: set[int | None], changed: set[Node]) -> Side:
-    circuit, values, nodes = numbered.circuit, numbered.values, _cone(numbered, output, match.cuts, opened)
+def _side(numbered: Numbered, output: str, cuts: _Stops, changed: set[Node]) -> Side:
+    circuit = numbered.circuit
+    nodes = circuit.cone([output], cuts)
     names = [name for node in nodes for name in node.reads] or [output]
-    inputs = {
-        name: values[name]
-        for name in names
-        if name in circuit.inputs or (values.get(name) in match.cuts and values[name] not in opened)
-    }
+    inputs = {name: numbered.values[name] for name in names if name in cuts or name in circuit.inputs}
     read = {inputs[name] for name in circuit.value_sources([output], inputs) & inputs.keys()}
     return Side(numbered, output, nodes, [node for node in nodes if node in changed], inputs, read)
-
-
-def _dependent_input(region: Region, match: Match, opened: set[int | None]) -> int | None:
-    """An input that cannot be given values of its own, since a rewrite may rely on how it follows from another."""
-    read, one_sided = region.old.read | region.new.read, region.old.read ^ region.new.read
-    if len(read) < 2:
-        return None
-    inner = [number for number in read - opened if match.cuts.get(number) in match.new.circuit.maker]
-    far = {number: _ancestors(match, number, past_layers=True) if one_sided else set() for number in inner}
-    for number in sorted(inner, key=lambda number: -match.new.circuit.maker[match.cuts[number]].index):
-        if far[number] & one_sided or _ancestors(match, number, past_layers=number in one_sided) & read:
-            return number
-        rivals = (region.new.read if number in region.old.read else region.old.read) & one_sided
-        if number in one_sided and any(far[number] & far.get(rival, set()) for rival in rivals):
-            return number
-    return None
-
-
-def _ancestors(match: Match, number: int, past_layers: bool) -> set[int]:
-    circuit, level, found = match.new.circuit, {match.cuts[number]}, set()
-    for _ in range(_MAX_DISTANCE):
-        makers = [circuit.maker[name] for name in level if name in circuit.maker]
-        level = {name for node in makers if past_layers or node.op not in LAYERS for name in node.value_reads}
-        level &= circuit.varying
-        found |= {match.new.values[name] for name in level}
-    return found - {number}
