@@ -74,7 +74,7 @@ class Check:
 
     def judges(self, case: Case) -> list[Judge]:
         steps = AmplifiedBySteps(self.sides, case, self.conditions)
-        return [within_rounding, AtRealTokens(self.contract.maker.inputs, self.contract.ignores_padding), steps]
+        return [steps, within_rounding, AtRealTokens(self.contract.maker.inputs, self.contract.ignores_padding)]
 
     def compare(
         self, case: Case, optimise: bool = False, view: Callable[[Observation], Observation] | None = None

@@ -1,6 +1,6 @@
 """Makes random models repeatable, and compares their random ops.
 
-A training-mode dropout is run with its ratio times zero, so that it drops nothing, followed by a stand-in:
+A training-mode dropout is run with its ratio times zero, and its result is replaced by a stand-in:
 `y = x + ratio * mode * f(seed) * (x + relu(x))`. Outputs then depend on where each dropout sits, and on its ratio, mode
 and seed even when computed. Its mask is false where x is negative.
 
@@ -11,8 +11,10 @@ TrainableDropout, which no runtime loads any more, is read here from its old ker
 from __future__ import annotations
 
 import itertools
+import math
 import zlib
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -75,8 +77,8 @@ def repeatable(snapshot: Snapshot, seeds: dict[str, int] | None = None, dropout_
             node.attribute.append(helper.make_attribute("seed", 1009.0 * (seeds or {}).get("".join(node.output), 1)))
     if standard_nodes(model, DROPOUTS):
         writer = _StandIns(model, dropout_off)
-        for graph in reversed(list(protos.nested(model.graph))):
-            rewritten = [made for node in graph.node for made in writer.rewrite(node)]
+        for depth, graph in reversed(list(enumerate(protos.nested(model.graph)))):
+            rewritten = [made for node in graph.node for made in writer.rewrite(node, is_outermost=not depth)]
             graph.ClearField("node")
             graph.node.extend(rewritten)
     return replace(snapshot, proto=model)
@@ -91,7 +93,11 @@ class _StandIns:
             for graph in protos.graphs(infer(model))
             for name, type_ in declared_types(graph).items()
         }
-        self._names = (f"{STAND_IN}{number}" for number in itertools.count())
+        fed = {info.name for info in protos.feedable_inputs(model)}
+        held = [(tensor.name, tensor) for tensor in model.graph.initializer]
+        held += [(node.output[0], tensor) for node in model.graph.node if (tensor := protos.constant_of(node))]
+        self._scalars = {name: tensor for name, tensor in held if math.prod(tensor.dims) == 1 and name not in fed}
+        self._names: Iterator[str] = iter(())
         self._made: list[onnx.NodeProto] = []
 
     def _op(self, op_type: str, *inputs: str, output: str = "", **attributes: Any) -> str:
@@ -104,15 +110,16 @@ class _StandIns:
     def _float(self, name: str) -> str:
         return self._op("Cast", name, to=onnx.TensorProto.FLOAT)
 
-    def rewrite(self, node: onnx.NodeProto) -> list[onnx.NodeProto]:
+    def rewrite(self, node: onnx.NodeProto, is_outermost: bool) -> list[onnx.NodeProto]:
         is_dropout = node.op_type in DROPOUTS and node.domain in protos.DEFAULT_DOMAINS and node.input and node.output
         can_train = node.op_type == "TrainableDropout" or protos.input_at(node, 2)
         if not is_dropout or (self._opset >= 12 and not can_train):
             return [node]
         self._made = []
         data, result, mask = node.input[0], node.output[0], "".join(node.output[1:2])
+        self._names = (f"{STAND_IN}{result}.{mask}.{number}" for number in itertools.count())
         data_type = self._types.get(data) or onnx.TensorProto.FLOAT
-        data, strength = self._strength(node) if can_train else (data, "")
+        strength = self._strength(node, self._scalars if is_outermost else {}) if can_train else ""
         if self._off or not strength:
             self._op("Identity", data, output=result)
         else:
@@ -124,16 +131,20 @@ class _StandIns:
             self._op(
                 "Cast", kept, output=mask, to=onnx.TensorProto.BOOL if can_train or self._opset >= 10 else data_type
             )
+        if can_train and node.op_type == "Dropout":  # the real node still runs, so that the runtime judges its form
+            ratio = self._float(node.input[1]) if node.input[1] else self._number(0)
+            self._op("Dropout", data, self._op("Mul", ratio, self._number(0)), node.input[2])
         return self._made
 
-    def _strength(self, node: onnx.NodeProto) -> tuple[str, str]:
-        """The data, and ratio * mode * f(seed)."""
-        data, ratio, mode = (protos.input_at(node, index) for index in range(3))
-        ratio = self._float(ratio) if ratio else self._number(0.5)
-        if node.op_type == "Dropout":  # the real node still runs, so that the runtime still judges its form
-            data = self._op("Dropout", data, self._op("Mul", ratio, self._number(0)), mode)
-            self._made[-1].output.append(mask := next(self._names))
-            self._op("Not", mask)  # with its mask unread, the optimiser would put the ratio in the data's place
-            ratio = self._op("Mul", ratio, self._float(mode))
-        by_seed = 0.25 + zlib.crc32(repr(protos.attributes(node).get("seed")).encode()) / 2**34
-        return data, self._op("Mul", self._op("ReduceMax", ratio, keepdims=0), self._number(by_seed))
+    def _strength(self, node: onnx.NodeProto, scalars: dict[str, onnx.TensorProto]) -> str:
+        """ratio * mode * f(seed). If known, it is one constant, so that two forms of a dropout are identical."""
+        ratio, mode = protos.input_at(node, 1), protos.input_at(node, 2) * (node.op_type == "Dropout")
+        factor = (0.25 + zlib.crc32(repr(protos.attributes(node).get("seed")).encode()) / 2**34) * (1 if ratio else 0.5)
+        given = [name for name in (ratio, mode) if name]
+        factor *= math.prod(
+            float(numpy_helper.to_array(scalars[name]).astype(np.float32).item()) for name in given if name in scalars
+        )
+        strength = self._number(factor)
+        for name in (name for name in given if name not in scalars):
+            strength = self._op("Mul", self._op("ReduceMax", self._float(name), keepdims=0), strength)
+        return strength

@@ -9,6 +9,7 @@ from functools import cached_property
 
 from ..circuit import Circuit, Node
 from ..judges.rounding import MOVES
+from ..randomness import STAND_IN
 from .numbering import Numbering, is_copy
 
 # Their results have a structure that a rewrite may rely on, and that made-up values would lack.
@@ -107,7 +108,7 @@ class Matcher:
     def guess_pairs(self) -> dict[str, str]:
         """By name, by what reads them, and by their place among the layers. A wrong guess only costs time."""
         old, new = self.sides.old, self.sides.new
-        shared = [name for name in new.maker if name in old.maker]
+        shared = [name for name in new.maker if name in old.maker and not name.startswith(STAND_IN)]
         kept = sum(old.maker[name].op == new.maker[name].op or self._look_alike(name) for name in shared)
         guesses = {name: name for name in shared if 2 * kept >= len(shared)} | dict(self.sides.outputs)
         self._guess_backwards(guesses)

@@ -1,4 +1,4 @@
-"""A judge decides whether an output is close enough. Each has its own reason to allow more than the one before it."""
+"""A judge decides whether an output is close enough. Each has its own reason to allow more than is usual."""
 
 from __future__ import annotations
 
