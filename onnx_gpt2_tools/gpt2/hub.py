@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import InputError
+from ..storage.hub import is_hub_path, parse
 from ..weights.files import optional
 
 _ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
@@ -15,8 +16,10 @@ _FILE_SUFFIXES = (".onnx", ".tflite", ".json", ".safetensors", ".bin", ".index",
 
 
 def repository(source: str) -> str:
-    """The hub id that `source`, which is not on disk, stands for. What looks like a mistyped path is not looked up."""
+    """The hub id, or the address with a revision, that `source` stands for. A mistyped path is not looked up."""
     name = source.removeprefix("hf://")
+    if name != source and not _ID.fullmatch(name) and not parse(source).path_in_repo:
+        return source
     may_be_id = _ID.fullmatch(name) and (name != source or not name.endswith(_FILE_SUFFIXES))
     if not may_be_id:
         raise InputError(f"{source} does not exist.")
@@ -26,7 +29,7 @@ def repository(source: str) -> str:
 
 
 def download(repo: str, patterns: Iterable[str]) -> Path:
-    """The cached folder of `repo`, holding whichever of these files it has."""
+    """The cached folder of `repo`, an id or an hf:// address, holding whichever of these files it has."""
     client = optional("huggingface_hub", "hub")
 
     class DelayedBar(optional("huggingface_hub.utils", "hub").tqdm):  # type: ignore[misc]
@@ -37,8 +40,10 @@ def download(repo: str, patterns: Iterable[str]) -> Path:
                 *arguments, **options | {"delay": 2, "leave": False, "disable": options.get("disable") or None}
             )
 
+    uri = parse(repo) if is_hub_path(repo) else None
+    name, options = (uri.id, {"repo_type": uri.type, "revision": uri.revision}) if uri else (repo, {})
     try:
-        return Path(client.snapshot_download(repo, allow_patterns=list(patterns), tqdm_class=DelayedBar))
+        return Path(client.snapshot_download(name, allow_patterns=list(patterns), tqdm_class=DelayedBar, **options))
     except Exception as error:  # the hub's client and its HTTP library share no base class
         cause = " ".join(str(error).split())
         raise InputError(f"{repo} is not a file or folder here, and cannot be had from the hub: {cause}") from error

@@ -6,6 +6,7 @@ import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import cache
 from pathlib import Path, PureWindowsPath
 
 import onnx
@@ -15,7 +16,7 @@ from .. import protos
 from ..errors import InputError, RefusedError
 from . import wire
 from .datafile import DataFile, Range, Spill
-from .hub import fetch, is_hub_path
+from .hub import blob_folders, fetch, is_hub_path
 from .snapshot import LARGE_BYTES, Origin, Snapshot, belongs_on_disk, external_entries, inline, point_at, raw_bytes
 
 MAX_SUBGRAPH_DEPTH = 24
@@ -28,7 +29,7 @@ PathLike = str | os.PathLike[str]
 
 
 def load(source: PathLike, weights_in: Sequence[PathLike] = ()) -> Snapshot:
-    """The model in a file or at `hf://OWNER/REPO/PATH.onnx`, in topological order."""
+    """The model in a file or at `hf://OWNER/REPO[@REVISION]/PATH.onnx`, in topological order."""
     snapshot, problems = load_damaged(source, weights_in)
     if problems:
         raise InputError(problems[0])
@@ -46,21 +47,30 @@ def load_damaged(source: PathLike, weights_in: Sequence[PathLike] = ()) -> tuple
     opened: dict[Path, DataFile] = {}
     external_names = set()
 
+    @cache  # a file holds many tensors, and each look at the hub is a request
+    def locate(location: str) -> DataFile | str:
+        """The data file, or why it cannot be had."""
+        try:
+            if is_hub_path(source):
+                fetch(str(source), sibling=location)
+            models = (path, *(Path(folder, path.name) for folder in weights_in))
+            places = [_data_path(beside, location) for beside in models]
+            data_path = next(filter(Path.exists, places), places[0])
+            if data_path not in opened:
+                opened[data_path] = open_file(data_path, f"{path} keeps its weights in {location!r}, but ")
+        except InputError as error:
+            return str(error)
+        return opened[data_path]
+
     def find(tensor: onnx.TensorProto) -> Range:
         entries = external_entries(tensor)
         location = entries.get("location", "")
         if location == embedded:
             return Range(file, int(entries["offset"]), int(entries["length"]))
-        if is_hub_path(source):
-            fetch(str(source), sibling=location)
-        places = [
-            _data_path(beside, location) for beside in (path, *(Path(folder, path.name) for folder in weights_in))
-        ]
-        data_path = next(filter(Path.exists, places), places[0])
-        if data_path not in opened:
-            opened[data_path] = open_file(data_path, f"{path} keeps its weights in {location!r}, but ")
+        if isinstance(found := locate(location), str):
+            raise InputError(found)
         external_names.add(tensor.name)
-        return _external_range(tensor, opened[data_path])
+        return _external_range(tensor, found)
 
     problems = list(dict.fromkeys(_attach(proto, find, str(source))))
     files = {data_file.location: data_file for data_file in (file, *opened.values())}
@@ -156,8 +166,8 @@ def _parse(file: DataFile, path: Path) -> tuple[onnx.ModelProto, str]:
 def _data_path(model: Path, location: str) -> Path:
     """The real path of a data file, which must lie in the model's folder.
 
-    When the model is itself a link, the folder it points into counts too: the Hugging Face cache links both the
-    model and its data into one folder of blobs.
+    When the model is itself a link, the folder it points into counts too. So do the blobs of a Hugging Face cache
+    that the model lies in.
     """
     if not isinstance(location, str) or not location or "\0" in location:
         raise InputError(f"{model} has external data with no usable location.")
@@ -165,7 +175,8 @@ def _data_path(model: Path, location: str) -> Path:
     folders = [model.parent.resolve(), model.resolve().parent]
     candidates = [Path(os.path.realpath(folder.joinpath(*written.parts))) for folder in folders]
     found = next((path for path in candidates if os.path.exists(path)), candidates[0])
-    if written.anchor or ".." in written.parts or not any(found.is_relative_to(folder) for folder in folders):
+    allowed = [*folders, *blob_folders(folders[0])]
+    if written.anchor or ".." in written.parts or not any(map(found.is_relative_to, allowed)):
         raise InputError(f"{model} points at external data outside its own folder: {location!r}. It was not read.")
     return found
 

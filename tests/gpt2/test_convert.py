@@ -160,6 +160,20 @@ def test_only_what_looks_like_a_hub_id_is_looked_up(tmp_path, hf, monkeypatch):
     assert set(asked) == {"owner/name"}
 
 
+@pytest.mark.parametrize("revision", ["v1", "refs/pr/3"])
+@pytest.mark.parametrize("file", ["", "/model.onnx"])
+def test_weights_and_tokenizer_come_from_the_revision(hf, graphs, monkeypatch, revision, file):
+    asked = set()
+
+    def answer(path):
+        return lambda repo, *_, revision=None, **__: asked.add((repo, revision)) or path
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", answer(hf))
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", answer(graphs["cached"]))
+    assert read(f"hf://owner/name@{revision}{file}").tokenizer == read(hf).tokenizer
+    assert asked == {("owner/name", revision)}
+
+
 def test_onnx_has_optimums_interface_and_one_copy_of_the_embeddings(graphs):
     model = onnx.load(graphs["cached"])
     slots = [f"{layer}.{kind}" for layer in (0, 1) for kind in ("key", "value")]

@@ -1,5 +1,6 @@
 import os
 
+import huggingface_hub
 import numpy as np
 import onnx
 import pytest
@@ -85,6 +86,62 @@ def test_a_model_in_the_hub_cache_opens(tmp_path):
         (snapshot / name).symlink_to(f"../../blobs/{blob}")
     result = transform(snapshot / "model.onnx", "opset18")
     np.testing.assert_array_equal(*(run(model, {"x": floats(2, 64)}) for model in (result.model, linear())))
+
+
+def in_shared_cache(cache, shared):
+    """The model's path in a cache as huggingface_hub 2.9 lays it out, with these files among the shared blobs."""
+    repo = cache / "models--owner--name"
+    folder = external(repo / "snapshots" / "revision" / "onnx").parent
+    (repo / "blobs").mkdir()
+    for name, digest in (("model.onnx", "a" * 64), ("weights.bin", "b" * 64)):
+        blob = (folder / name).rename(repo / "blobs" / digest)
+        (folder / name).symlink_to(f"../../../blobs/{digest}")
+        if name in shared:
+            (cache / "blobs" / digest[:2]).mkdir(parents=True)
+            blob.rename(cache / "blobs" / digest[:2] / digest)
+            blob.symlink_to(f"../../blobs/{digest[:2]}/{digest}")
+    return folder / "model.onnx"
+
+
+@pytest.mark.parametrize("shared", [["model.onnx", "weights.bin"], ["model.onnx"], ["weights.bin"]])
+def test_a_model_in_a_cache_with_shared_blobs_opens(tmp_path, shared):
+    weights = reading.load(in_shared_cache(tmp_path, shared)).to_proto().graph.initializer
+    assert weights == linear().graph.initializer
+
+
+@pytest.mark.parametrize("moved", ["blobs/bb/" + "b" * 64, "blobs/bb", "blobs"])
+@pytest.mark.parametrize("target", ["elsewhere", "cache/token"])
+def test_a_link_out_of_the_caches_blobs_is_refused(tmp_path, moved, target):
+    path = in_shared_cache(tmp_path / "cache", ["weights.bin"])
+    link = tmp_path / "cache" / moved
+    link.symlink_to(link.rename(tmp_path / target))
+    with pytest.raises(InputError, match="outside its own folder"):
+        reading.load(path)
+
+
+@pytest.mark.parametrize("revision", [None, "v1.0", "refs/pr/3"])
+@pytest.mark.parametrize("has_data", [True, False])
+def test_each_hub_file_is_asked_for_once_at_the_revision(tmp_path, monkeypatch, revision, has_data):
+    proto = model("(float[64, 64] x) => (float[64, 64] y) { y = Sum(x, a, b) }", a=floats(64, 64), b=floats(64, 64))
+    saved(proto, tmp_path / "model.onnx", save_as_external_data=True, location="weights.bin")
+    asked = []
+
+    def download(repo, name, repo_type, revision):
+        asked.append((repo, name, revision))
+        if name.endswith(".bin") and not has_data:
+            raise OSError("404")
+        return tmp_path / os.path.basename(name)
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    _, problems = reading.load_damaged(f"hf://owner/name{f'@{revision}' if revision else ''}/onnx/model.onnx")
+    assert asked == [("owner/name", "onnx/model.onnx", revision), ("owner/name", "onnx/weights.bin", revision)]
+    assert problems == ([] if has_data else ["Cannot download onnx/weights.bin from owner/name: 404"])
+
+
+@pytest.mark.parametrize("address", ["hf://", "hf://owner", "hf://owner/name@v1", "hf://owner/name@/model.onnx"])
+def test_a_bad_hub_address_is_named(address):
+    with pytest.raises(InputError, match="not of the form"):
+        reading.load(address)
 
 
 def test_a_proto_without_its_external_data_is_refused(tmp_path):

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ...errors import InputError
-from ...storage.hub import is_hub_path
+from ...storage.hub import is_hub_path, parse
 from ...storage.reading import PathLike, open_file
 from ...text import listing
 from .. import hub, tokenizer
@@ -27,10 +27,9 @@ class Source:
     def tokenizer(self) -> tokenizer.Files:
         """The tokenizer beside it. Optimum's repositories keep it one level above the folder `onnx`."""
         if isinstance(self.place, str):
-            owner, repo, name = self.place.removeprefix("hf://").split("/", 2)
-            inner = Path(name).parent
+            inner = Path(parse(self.place).path_in_repo).parent
             patterns = [(folder / file).as_posix() for folder in (inner, inner.parent) for file in tokenizer.NAMES]
-            folder = hub.download(f"{owner}/{repo}", patterns) / inner
+            folder = hub.download(self.place, patterns) / inner
         else:
             folder = self.place if self.place.is_dir() else self.place.parent
         return tokenizer.in_folder(folder) or (tokenizer.in_folder(folder.parent) if folder.name == "onnx" else {})
@@ -49,7 +48,7 @@ def read(source: PathLike) -> GPT2:
 
 def recognise(source: PathLike) -> Source:
     text = os.fspath(source)
-    if is_hub_path(text) and len(text.removeprefix("hf://").strip("/").split("/")) > 2:
+    if is_hub_path(text) and "/" in text.removeprefix("hf://").strip("/") and parse(text).path_in_repo:
         return Source(ONNX, text)
     if not text:
         raise InputError("The source's name is empty.")
