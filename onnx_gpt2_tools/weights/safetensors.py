@@ -28,6 +28,10 @@ _TYPES = {
     "C64": ir.DataType.COMPLEX64,
     "F8_E4M3": ir.DataType.FLOAT8E4M3FN,
     "F8_E5M2": ir.DataType.FLOAT8E5M2,
+    "F8_E4M3FNUZ": ir.DataType.FLOAT8E4M3FNUZ,
+    "F8_E5M2FNUZ": ir.DataType.FLOAT8E5M2FNUZ,
+    "F8_E8M0": ir.DataType.FLOAT8E8M0,
+    "F4": ir.DataType.FLOAT4E2M1,  # two to a byte, the first in the low bits, as in ONNX
     **{f"I{bits}": ir.DataType[f"INT{bits}"] for bits in (8, 16, 32, 64)},
     **{f"U{bits}": ir.DataType[f"UINT{bits}"] for bits in (8, 16, 32, 64)},
 }
@@ -37,7 +41,9 @@ _CODES = {dtype: code for code, dtype in _TYPES.items()}
 def obstacle(name: str, tensor: ir.TensorProtocol) -> str | None:
     if name == _METADATA:
         return "a reserved name"
-    return None if tensor.dtype in _CODES else tensor.dtype.name.lower()
+    if tensor.dtype not in _CODES:
+        return tensor.dtype.name.lower()
+    return "an odd number of 4-bit values" if tensor.size * tensor.dtype.bitwidth % 8 else None
 
 
 def write(file: BinaryIO, tensors: Mapping[str, ir.TensorProtocol]) -> Iterator[int]:
@@ -52,7 +58,11 @@ def write(file: BinaryIO, tensors: Mapping[str, ir.TensorProtocol]) -> Iterator[
     text += b" " * (-(8 + len(text)) % ALIGNMENT)
     file.write(len(text).to_bytes(8, "little") + text)
     for name in names:
-        file.writelines(block.data for block in blocks(tensors[name].numpy()))
+        array = tensors[name].numpy()
+        if tensors[name].dtype.bitwidth < 8:
+            file.write(ir.Tensor(array).tobytes())
+        else:
+            file.writelines(block.data for block in blocks(array))
         yield tensors[name].size
 
 
@@ -85,7 +95,9 @@ def _tensor(file: DataFile, start: int, entry: object, where: str) -> StoredTens
             raise InputError(f"{where} lacks a dtype, a shape or two offsets: {brief(entry)}.")
     if code not in _TYPES:
         raise InputError(f"{where} has the type {brief(code)}, which cannot be read.")
-    needed = math.prod(shape) * _TYPES[code].bitwidth // 8
+    needed, spare_bits = divmod(math.prod(shape) * _TYPES[code].bitwidth, 8)
+    if spare_bits:
+        raise InputError(f"{where} has the shape {[*shape]}, which in {code} is not a whole number of bytes.")
     if last - first != needed:
         raise InputError(f"{where} has the shape {[*shape]}, which takes {needed:,} bytes, but holds {last - first:,}.")
     return StoredTensor(Range(file, start + first, needed), _TYPES[code], shape)

@@ -86,6 +86,27 @@ def test_strings_and_four_bit_values(tmp_path):
     round_trip(tmp_path, strings | {"q": nibbles, "few": nibbles[0, :3]}, ".jsonl")
 
 
+@pytest.mark.parametrize(
+    ("code", "dtype", "data", "values"),
+    [
+        ("F8_E4M3FNUZ", ml_dtypes.float8_e4m3fnuz, b"\x40\xc8", [1, -2]),
+        ("F8_E5M2FNUZ", ml_dtypes.float8_e5m2fnuz, b"\x40\xc4", [1, -2]),
+        ("F8_E8M0", ml_dtypes.float8_e8m0fnu, b"\x7f\x82", [1, 8]),
+        ("F4", ml_dtypes.float4_e2m1fn, b"\x21\xf3", [0.5, 1, 1.5, -6]),
+    ],
+)
+def test_the_narrow_floats_of_safetensors(tmp_path, code, dtype, data, values):
+    entry = {"dtype": code, "shape": [len(values)]}
+    header = json.dumps({"w": entry | {"data_offsets": [0, 2]}}).encode()
+    (tmp_path / "theirs.safetensors").write_bytes(len(header).to_bytes(8, "little") + header + data)
+    blank = save(tmp_path / "ones.onnx", {"w": np.ones(len(values), dtype)})
+    inject(blank, tmp_path / "theirs.safetensors", tmp_path / "filled.onnx")
+    assert numpy_helper.to_array(onnx.load(tmp_path / "filled.onnx").graph.initializer[0]).tolist() == values
+    extract(tmp_path / "filled.onnx", tmp_path / "ours.safetensors")
+    assert safetensors.deserialize((tmp_path / "ours.safetensors").read_bytes()) == [("w", entry | {"data": data})]
+    round_trip(tmp_path, {"large": np.resize(values, (200, 91)).astype(dtype)}, ".safetensors")
+
+
 def test_lines_are_strict_json_that_a_plain_reader_gets_exactly(tmp_path):
     arrays = {
         "rounds twice": np.uint32([0x15AE43FD, 0x95AE43FD]).view(np.float32),
@@ -119,6 +140,7 @@ def test_other_libraries_read_ours_and_we_read_theirs(tmp_path, small):
         (".npz", np.ones(2, ml_dtypes.bfloat16), "bfloat16.*Use .jsonl or .safetensors"),
         (".safetensors", np.array(["a"], object), "string"),
         (".safetensors", np.ones(2, ml_dtypes.int4), "int4"),
+        (".safetensors", np.ones(3, ml_dtypes.float4_e2m1fn), "odd number.*Use .jsonl"),
         (".jsonl", np.ones(2, np.complex64), "complex"),
     ],
 )
