@@ -2,6 +2,7 @@ import json
 import os
 import re
 import shlex
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -18,6 +19,12 @@ from onnx_gpt2_tools import Pass
 class Breaker(Pass):
     def apply(self, model, log):
         next(node for node in model.graph if node.op_type == "Tanh").op_type = "Erf"
+"""
+HANGS_UP = """
+import os, signal
+os.fsync = lambda file: os.kill(os.getpid(), signal.SIGHUP)
+from onnx_gpt2_tools.cli import main
+main()
 """
 
 
@@ -89,6 +96,15 @@ def test_bad_paths_are_reported_before_any_pass_runs(tmp_path, command, monkeypa
     result = command("transform", saved(legacy_gpt2(), "gpt2.onnx"), "--passes", "dropout", *options)
     assert result.exit_code == 2 and "[1/" not in result.stderr
     assert os.listdir() == ["gpt2.onnx"]
+
+
+@pytest.mark.parametrize(("inherited", "status", "left"), [(signal.SIG_DFL, 130, []), (signal.SIG_IGN, 0, ["w.npz"])])
+def test_a_hang_up_leaves_no_partial_file_and_nohup_still_works(tmp_path, inherited, status, left):
+    arguments = ["extract", ROOT / "examples/legacy_gpt2.onnx", "-o", tmp_path / "w.npz"]
+    done = subprocess.run(
+        [sys.executable, "-c", HANGS_UP, *arguments], preexec_fn=lambda: signal.signal(signal.SIGHUP, inherited)
+    )
+    assert (done.returncode, os.listdir(tmp_path)) == (status, left)
 
 
 def test_passes_lists_each_pass_with_its_options_and_the_manual_covers_them(command):

@@ -51,9 +51,16 @@ for command in (*surgery.COMMANDS, *gpt2.COMMANDS):
     cli.add_command(command)
 
 
+def _hang_up(number: int, frame: object) -> None:
+    signal.signal(number, signal.SIG_IGN)  # a closing terminal sends it twice, which would cut the unwinding short
+    raise KeyboardInterrupt
+
+
 def main() -> None:
-    # Unwinding on SIGTERM, as on Ctrl-C, removes half-written files.
+    # Unwinding on SIGTERM and SIGHUP, as on Ctrl-C, removes half-written files.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if sys.platform != "win32" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup ignores it
+        signal.signal(signal.SIGHUP, _hang_up)
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     gc.set_threshold(200_000)  # imports and graphs make many objects, and next to no garbage
     try:
