@@ -93,7 +93,7 @@ def generate(source: str, prompt: str, tokenizer: str | None, engine: str, as_js
 @click.command()
 @click.argument("source")
 @click.argument("other", required=False)
-@click.option("--data", required=True, metavar="FILE", help="HellaSwag's rows, as JSON Lines.")
+@click.option("--data", required=True, metavar="FILE", help="HellaSwag's rows, as JSON Lines or a JSON array.")
 @click.option("--rule", type=click.Choice(["lm-eval", "llm.c", "disco"]), default="lm-eval", show_default=True)
 @click.option("--limit", type=int, metavar="N", help="Score only the first N rows.")
 @_tokenizer

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from ..errors import InputError
 from ..storage.reading import open_file
-from ..weights.files import brief, parse_object
+from ..weights.files import brief, checked_object, parse_json, parse_object
 
 Encode = Callable[[str], list[int]]
 _DISCO_TOKENS = 128
+_ARRAY = re.compile(rb"(\xef\xbb\xbf)?\s*\[")
 
 
 @dataclass(frozen=True)
@@ -21,9 +23,10 @@ class Row:
     path: Path
     line: int
     fields: dict[str, Any]
+    unit: str = "line"  # what `line` counts: in a JSON array, items
 
     def fault(self, what: str) -> InputError:
-        return InputError(f"{self.path}, line {self.line}: {what}.")
+        return InputError(f"{self.path}, {self.unit} {self.line}: {what}.")
 
     def text(self, key: str) -> str:
         if not isinstance(value := self.fields.get(key), str):
@@ -48,17 +51,24 @@ class Row:
         return int(label)
 
 
-def read_rows(path: Path, limit: int | None = None) -> list[Row]:
-    if open_file(path).data[:4] == b"PAR1":
+def _rows(path: Path) -> Iterator[Row]:
+    data = open_file(path).data
+    if data[:4] == b"PAR1":
         raise InputError(f"{path} is Parquet. Save it as JSON Lines, for instance with the data set's to_json().")
-    rows: list[Row] = []
+    if _ARRAY.match(data):
+        for number, item in enumerate(parse_json(memoryview(data), path), 1):
+            yield Row(path, number, checked_object(item, f"{path}, item {number}"), "item")
+        return
     with path.open("rb") as file:
         for number, line in enumerate(file, 1):
-            if len(rows) == limit:
-                break
             if line.strip():
-                rows.append(row := Row(path, number, parse_object(line, f"{path}, line {number}")))
-                _ = row.endings, row.label  # a bad row fails now, and not hours into the run
+                yield Row(path, number, parse_object(line, f"{path}, line {number}"))
+
+
+def read_rows(path: Path, limit: int | None = None) -> list[Row]:
+    rows = list(islice(_rows(path), limit))
+    for row in rows:
+        _ = row.endings, row.label  # a bad row fails now, and not hours into the run
     if not rows:
         raise InputError(f"{path} holds no rows.")
     return rows

@@ -67,7 +67,7 @@ def hellaswag(
     progress: Callable[[Score, int], None] | None = None,
     notify: Notify | None = None,
 ) -> Score:
-    """Score the first `limit` rows of a JSON Lines file. `progress` gets the score so far and the number of rows."""
+    """Score the first `limit` rows of the file `data`. `progress` gets the score so far and the number of rows."""
     rows = checked_rows(data, rule, limit)
     model = load(source, tokenizer, engine, notify)
     runner = model.engine(False)

@@ -49,12 +49,12 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return found
 
 
-def parse_object(data: bytes | memoryview, where: object) -> dict[str, Any]:
-    """A JSON object. `where` names it in an error."""
+def parse_json(data: bytes | memoryview, where: object) -> Any:
+    """`where` names it in an error."""
     if len(data) > MAX_MANIFEST_BYTES:
         raise InputError(f"{where} holds {len(data):,} bytes of JSON, past the limit of 64 MiB.")
     try:
-        found = json.loads(bytes(data), object_pairs_hook=_without_repeats)
+        return json.loads(bytes(data), object_pairs_hook=_without_repeats)
     except RecursionError:
         raise InputError(f"{where} nests its JSON too deeply.") from None
     except json.JSONDecodeError as error:
@@ -63,6 +63,13 @@ def parse_object(data: bytes | memoryview, where: object) -> dict[str, Any]:
         raise InputError(f"{where} is not valid JSON: {error.msg} ({line}column {error.colno}, at {found}).") from error
     except ValueError as error:
         raise InputError(f"{where} is not valid JSON: {error}.") from error
+
+
+def parse_object(data: bytes | memoryview, where: object) -> dict[str, Any]:
+    return checked_object(parse_json(data, where), where)
+
+
+def checked_object(found: object, where: object) -> dict[str, Any]:
     if not isinstance(found, dict):
         raise InputError(f"{where} should hold a JSON object, but holds {brief(found)}.")
     return found

@@ -255,6 +255,18 @@ def test_a_bad_row_is_named_before_any_is_scored(tmp_path, hf, change, says):
         hellaswag(hf, tiny.write_rows(tmp_path / "rows.jsonl", [first, second | change]), progress=pytest.fail)
 
 
+@pytest.mark.parametrize(("indent", "encoding"), [(None, "utf-8"), (2, "utf-8-sig")])
+def test_rows_in_one_json_array(tmp_path, hf, indent, encoding):
+    model, rows, path = load(hf), tiny.rows(6), tmp_path / "rows.json"
+    path.write_text("\n" + json.dumps(rows, indent=indent), encoding)
+    score, expected = (hellaswag(model, data, limit=5) for data in (path, tiny.write_rows(tmp_path / "a.jsonl", rows)))
+    assert (score.lines, score.labels, score.choices) == ([1, 2, 3, 4, 5], expected.labels, expected.choices)
+    for bad, says in [([rows[0], 7], "item 2 should hold"), ([rows[0] | {"label": 4}], "item 1: "), ([], "no rows")]:
+        path.write_text(json.dumps(bad, indent=indent), encoding)
+        with pytest.raises(InputError, match=says):
+            hellaswag(model, path)
+
+
 def test_hellaswag_command_lists_disagreements(tmp_path, hf):
     other = tiny.write_hf(tmp_path / "other", tiny.arrays(seed=1))
     data = tiny.write_rows(tmp_path / "rows.jsonl", tiny.rows(12))
