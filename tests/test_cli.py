@@ -147,7 +147,8 @@ def test_inspect_describes_the_model_and_its_command_mends_every_finding(tmp_pat
     found = inspected(command, path)
     assert found["architecture"] == {"name": "GPT-2", "layers": 2, "heads": 2, "width": 16, "vocabulary": 97}
     assert (found["ops"]["TrainableDropout"], found["largest_weights"][0]["bytes"]) == (7, 97 * 16 * 4)
-    kinds = "unsorted legacy-op pinned-mask dead-weight fusable-attention wrong-shapes training-dropout duplicated-head"
+    kinds = "unsorted legacy-op pinned-mask dead-weight wrong-shapes training-dropout duplicated-head"
+    kinds += " fusable-attention fusable-formula"
     assert [finding["kind"] for finding in found["findings"]] == kinds.split()
     assert command("inspect", path).stdout.rstrip().endswith(found["command"])
 

@@ -1,4 +1,4 @@
-"""What a model is and what is wrong with it, found without running it or reading its weights whole."""
+"""What a model is and what is wrong with it, found without running it."""
 
 from __future__ import annotations
 
@@ -12,8 +12,9 @@ from .. import protos
 from ..adapters.sources import ModelSource, label, open_model
 from ..report.summary import summarise
 from ..storage.reading import load_damaged
+from .advice import advise, remedy
 from .architecture import recognise
-from .diagnosis import diagnose, remedy
+from .diagnosis import diagnose
 
 FORMAT_VERSION = 1
 _LARGEST = 5
@@ -24,8 +25,8 @@ def inspect_model(source: ModelSource) -> dict[str, Any]:
     is_file = isinstance(source, str | os.PathLike)
     snapshot, damage = load_damaged(source) if is_file else (open_model(source), [])
     model, summary = snapshot.proto, summarise(snapshot)
-    findings = diagnose(snapshot, damage)
-    passes = remedy(findings, summary.opset)
+    findings = advise(snapshot, diagnose(snapshot, damage))
+    passes = remedy(findings)
     command = ["onnx-gpt2", "transform", str(source) if is_file else "MODEL", "--passes", ",".join(passes)]
     weights = protos.constants(model)
     largest = sorted(weights.items(), key=lambda item: -protos.byte_count(item[1]))[:_LARGEST]

@@ -12,8 +12,15 @@ from .. import protos
 from ..rewriting.attention import GraphAccess, find_attention
 
 _VIEWS = {"Transpose", "Mul", "Div", "Cast", "Identity"}
-_KEEP_AXES = {"Mul", "Div", "Add", "Concat", "Cast", "Identity"}
+_STORAGE = {"DequantizeLinear", "Cast", "Identity"}  # between a stored weight and its reader
+_PROJECTIONS = {"MatMul", "Gemm", "MatMulInteger", "MatMulNBits", "DynamicQuantizeMatMul", "MatMulIntegerToFloat"}
+_FUSED = {"Attention", "QAttention", "MultiHeadAttention", "GroupQueryAttention"}
+_OTHER_LAYERS = {
+    "convolutions": {"Conv", "ConvTranspose", "ConvInteger", "QLinearConv", "FusedConv", "DeformConv"},
+    "recurrent": {"LSTM", "GRU", "RNN", "DynamicQuantizeLSTM"},
+}
 _MAX_STEPS = 24
+_MAX_VISITS = 200
 _Tensors = dict[str, onnx.TensorProto]
 
 
@@ -49,18 +56,52 @@ class _Connections:
         except (ValueError, IndexError, TypeError, OverflowError):
             return None
 
-    def heads(self, products: list[onnx.NodeProto], width: int) -> int | None:
-        fused = (attribute for node in self.nodes if node.op_type == "Attention" for attribute in node.attribute)
-        for attribute in fused:
+    def matrix(self, name: str) -> list[int] | None:
+        """The dims of a two-dimensional weight, however it is stored."""
+        step = 1
+        for _ in range(_MAX_STEPS):
+            if name in self.constants:
+                return dims[::step] if len(dims := [*self.constants[name].dims]) == 2 else None
+            if (node := self.makers.get(name)) is None or node.op_type not in (*_STORAGE, "Transpose"):
+                break
+            name, step = node.input[0], -step if node.op_type == "Transpose" else step
+        return None
+
+    def projection(self, node: onnx.NodeProto) -> list[int] | None:
+        """The widths before and after a node that multiplies by a weight."""
+        if node.op_type not in _PROJECTIONS | _FUSED or len(node.input) < 2:
+            return None
+        numbers = {attribute.name: attribute.i for attribute in node.attribute}
+        if "K" in numbers and "N" in numbers:
+            return [numbers["K"], numbers["N"]]
+        dims = self.matrix(node.input[1])
+        return dims[::-1] if dims and numbers.get("transB") else dims
+
+    def query_projection(self, block: onnx.NodeProto) -> list[int] | None:
+        pending = [block]
+        for node in pending:
+            if dims := self.projection(node):
+                return dims
+            if node.op_type != "Shape" and len(pending) < _MAX_VISITS:
+                data = node.input if node.op_type in ("Add", "Mul", "Concat") else node.input[:1]
+                pending += [self.makers[name] for name in data if name in self.makers]
+        return None
+
+    def tables(self) -> list[list[int]]:
+        """The dims of the matrices whose rows the model's input chooses, largest first."""
+        lookups = (node.input for node in self.nodes if node.op_type == "Gather" and len(node.input) == 2)
+        found = {table: self.matrix(table) for table, rows in lookups if rows not in self.constants}
+        return sorted(filter(None, found.values()), reverse=True)
+
+    def heads(self, block: onnx.NodeProto, width: int, projected: int) -> int | None:
+        for attribute in block.attribute:
             if attribute.name in ("q_num_heads", "num_heads"):
                 return attribute.i
-        sources = self.upstream(products[0].input[0], _VIEWS) if products else ()
+        if projected not in (width, 3 * width):  # the heads need not add up to the width
+            return None
+        sources = self.upstream(block.input[0], _VIEWS)
         size = next((self.last_entry(node.input[-1]) for node in sources if node.op_type == "Reshape"), None)
-        return width // size if size and size > 0 else None
-
-    def has_heads(self, product: onnx.NodeProto) -> bool:
-        sources = (node for name in product.input for node in self.upstream(name, _KEEP_AXES))
-        return any(len(perm.ints) == 4 for node in sources if node.op_type == "Transpose" for perm in node.attribute)
+        return width // size if size and size > 0 and width % size == 0 else None
 
 
 def embedding_tables(nodes: Iterable[onnx.NodeProto], constants: _Tensors) -> _Tensors:
@@ -70,22 +111,30 @@ def embedding_tables(nodes: Iterable[onnx.NodeProto], constants: _Tensors) -> _T
     return {name: table for name, table in matrices.items() if "float" in protos.dtype_name(table.data_type)}
 
 
-def unfused_attention(model: onnx.ModelProto) -> int:
-    """How many blocks work on [batch, heads, tokens, size], as `fuse` needs."""
-    graph = _Connections(model)
-    return sum(map(graph.has_heads, graph.score_products()))
+def spelt_out_attention(model: onnx.ModelProto) -> int:
+    """How many blocks `fuse` would consider."""
+    return len(_Connections(model).score_products())
 
 
 def recognise(model: onnx.ModelProto) -> dict[str, Any] | None:
     graph = _Connections(model)
-    products = graph.score_products()
-    layers = len(products) + sum(node.op_type == "Attention" for node in graph.nodes)
-    tables = sorted(([*table.dims] for table in embedding_tables(graph.nodes, graph.constants).values()), reverse=True)
-    if not layers or not tables:
-        return {"name": "transformer", "layers": layers} if layers else None
-    vocabulary, width = tables[0]
-    read = [graph.constants[name].dims for node in graph.nodes for name in node.input if name in graph.constants]
-    packed = sum(dims == [width, 3 * width] for dims in read) == layers
-    name = "GPT-2" if packed and len(tables) == 2 else "BERT" if not packed and len(tables) == 3 else "transformer"
-    counted = {"heads": heads} if (heads := graph.heads(products, width)) is not None else {}
-    return {"name": name, "layers": layers, **counted, "width": width, "vocabulary": vocabulary}
+    blocks = graph.score_products() + [node for node in graph.nodes if node.op_type in _FUSED]
+    if not blocks:
+        return None
+    others = {kind: sum(node.op_type in types for node in graph.nodes) for kind, types in _OTHER_LAYERS.items()}
+    if others["recurrent"] or others["convolutions"] > len(blocks):  # a transformer may begin with a few
+        return {"name": "hybrid", "layers": len(blocks)} | {kind: count for kind, count in others.items() if count}
+    tables = graph.tables()
+    found: dict[str, Any] = {"name": "transformer", "layers": len(blocks)}
+    if projection := graph.query_projection(blocks[0]):
+        found |= {"name": _family(tables, *projection), "heads": graph.heads(blocks[0], *projection)}
+        found["width"] = projection[0]
+    if tables:
+        found["vocabulary"] = tables[0][0]
+    return {key: value for key, value in found.items() if value is not None}
+
+
+def _family(tables: list[list[int]], width: int, projected: int) -> str:
+    if any(table[1] != width for table in tables):
+        return "transformer"
+    return {(2, 3 * width): "GPT-2", (3, width): "BERT"}.get((len(tables), projected), "transformer")

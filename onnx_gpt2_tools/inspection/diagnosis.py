@@ -16,20 +16,8 @@ from ..protos.random_ops import Dropout, random_ops
 from ..protos.roles import describe_inputs, find_mask
 from ..storage.snapshot import Snapshot
 from ..text import byte_size, listing
-from .architecture import embedding_tables, unfused_attention
+from .architecture import embedding_tables
 
-# The order in which the remedies are applied.
-_ORDER = [
-    "repair-shapes",
-    "dropout",
-    "strip-dropout",
-    "attention-mask",
-    "inline-functions",
-    "opset17",
-    "opset23",
-    "cleanup",
-    "fuse",
-]
 _SAMPLED_ROWS = 32
 
 
@@ -48,23 +36,13 @@ def diagnose(snapshot: Snapshot, damage: list[str]) -> list[Finding]:
             findings.append(Finding("unsorted", "The nodes are not in topological order.", ("cleanup",)))
     except ValueError as error:
         return [*findings, Finding("damaged", f"It cannot run: {error}.")]
-    checks = [_operators, _mask, _dead_weight, _attention, _declared_shapes]
+    checks = [_operators, _mask, _dead_weight, _declared_shapes]
     for check in checks + ([] if damage else [_training_dropout, _duplicated_head]):
         try:
             findings += list(check(snapshot))
         except (ValueError, IndexError, TypeError) as error:
             findings.append(Finding("damaged", f"Part of the graph is malformed, and was not examined: {error}"))
     return findings
-
-
-def remedy(findings: list[Finding], opset: int) -> list[str]:
-    """The passes that mend the findings; none if the file must be repaired first."""
-    wanted = {name for finding in findings for name in finding.passes}
-    if "opset23" in wanted:
-        wanted.discard("opset17")
-    if opset >= 23:
-        wanted.discard("opset23")
-    return [] if any(finding.kind == "damaged" for finding in findings) else [name for name in _ORDER if name in wanted]
 
 
 def _operators(snapshot: Snapshot) -> Iterator[Finding]:
@@ -135,12 +113,6 @@ def _dead_weight(snapshot: Snapshot) -> Iterator[Finding]:
     if dead or dead_nodes:
         text = f"Unused by any output: nodes {dead_nodes}, initializers {len(dead)} ({byte_size(sum(dead))})."
         yield Finding("dead-weight", text, ("cleanup",))
-
-
-def _attention(snapshot: Snapshot) -> Iterator[Finding]:
-    if count := unfused_attention(snapshot.proto):
-        passes = ("inline-functions",) * bool(snapshot.proto.functions) + ("opset23", "cleanup", "fuse")
-        yield Finding("fusable-attention", f"{count} x attention spelt out in small ops.", passes)
 
 
 def _declared_shapes(snapshot: Snapshot) -> Iterator[Finding]:

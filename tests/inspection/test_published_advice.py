@@ -1,0 +1,34 @@
+"""`inspect` on real models."""
+
+import json
+import shlex
+
+import pytest
+from published import published
+
+pytestmark = pytest.mark.interop
+
+
+@pytest.mark.parametrize(
+    ("name", "architecture", "fused"),
+    [
+        ("minilm", "BERT", {"Attention": 6, "Gelu": 6, "LayerNormalization": 13}),
+        ("minilm-int8", "BERT", {"Attention": 6, "Gelu": 6, "LayerNormalization": 13}),
+        ("piper", "hybrid", {"Gelu": 24, "LayerNormalization": 36}),
+        ("kokoro", "hybrid", {"Attention": 12, "Gelu": 12}),
+        ("silero", None, {}),
+        ("ocr-detector", None, {}),
+        ("ocr-reader", "hybrid", {"Attention": 2, "LayerNormalization": 5}),
+        ("ocr-classifier", None, {}),
+    ],
+)
+def test_the_advice_works_when_pasted(tmp_path, command, name, architecture, fused):
+    found = json.loads(command("inspect", published(name), "--json").stdout)
+    assert (found["architecture"] or {}).get("name") == architecture
+    assert bool(found["command"]) == bool(fused)
+    if found["command"]:
+        result = command(*shlex.split(found["command"])[1:], "-o", tmp_path / "out.onnx")
+        assert result.exit_code == 0, result.stderr
+        mended = json.loads(command("inspect", tmp_path / "out.onnx", "--json").stdout)
+        assert {op_type: mended["ops"].get(op_type) for op_type in fused} == fused
+        assert mended["command"] is None
