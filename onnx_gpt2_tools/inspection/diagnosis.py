@@ -14,6 +14,7 @@ from ..protos.inference import contradictions
 from ..protos.mask_dims import mended_dims
 from ..protos.random_ops import Dropout, random_ops
 from ..protos.roles import describe_inputs, find_mask
+from ..storage.bits import same_bits
 from ..storage.snapshot import Snapshot
 from ..text import byte_size, listing
 from .architecture import embedding_tables
@@ -93,16 +94,16 @@ def _duplicated_head(snapshot: Snapshot) -> Iterator[Finding]:
             if other == name or copy.data_type != table.data_type or sorted(copy.dims) != sorted(table.dims):
                 continue
             views = (view for view in (snapshot.array(copy), snapshot.array(copy).T) if list(view.shape) == table.dims)
-            if any(np.array_equal(view[rows], snapshot.array(table)[rows]) for view in views):
+            whole = snapshot.array(table)
+            if any(same_bits(view[rows], whole[rows]) and same_bits(view, whole) for view in views):
                 size = byte_size(protos.byte_count(copy))
-                yield Finding(
-                    "duplicated-head", f"{other!r} ({size}) looks like a copy of the table {name!r}.", ("cleanup",)
-                )
+                yield Finding("duplicated-head", f"{other!r} ({size}) is a copy of the table {name!r}.", ("cleanup",))
 
 
 def _dead_weight(snapshot: Snapshot) -> Iterator[Finding]:
     graph = snapshot.proto.graph
     needed = {info.name for info in (*graph.output, *protos.feedable_inputs(snapshot.proto))}
+    needed.update(entry.value for note in graph.quantization_annotation for entry in note.quant_parameter_tensor_names)
     dead_nodes = 0
     for node in reversed(graph.node):
         if needed.isdisjoint(node.output):

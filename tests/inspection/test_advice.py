@@ -9,6 +9,8 @@ from builders import floats, inference_gpt2, legacy_gpt2, model, nodes, ops, sav
 from onnx import helper
 
 from onnx_gpt2_tools import inspect_model, protos, transform
+from onnx_gpt2_tools.inspection import advice
+from onnx_gpt2_tools.passes import fuse
 
 ATTENTION = """kt = Transpose <perm = [0, 1, 3, 2]> (x)
     scores = MatMul(x, kt)
@@ -47,6 +49,11 @@ def test_the_counts_are_those_that_fuse_makes(pasted):
     assert (made["Attention"], made["Gelu"], made["LayerNormalization"]) == (2, 2, 5)
     assert found["fusable-attention"].startswith("2 x")
     assert found["fusable-formula"].startswith("2 x Gelu and 5 x LayerNormalization")
+
+
+def test_the_trial_is_skipped_only_where_no_fusion_could_start():
+    starts = {member.op_types for member in fuse.MEMBERS if not isinstance(member, fuse.FuseAttention)}
+    assert starts == set(map(frozenset, advice._STARTS_AT.values()))
 
 
 def test_an_opset_that_the_runtime_cannot_run_is_not_advised(pasted):
@@ -97,6 +104,17 @@ def test_nothing_is_advised_for_a_model_that_cannot_be_edited():
     proto.graph.initializer.append(onnx.numpy_helper.from_array(floats(3), "spare"))
     found = inspect_model(proto)
     assert found["command"] is None and "training_info" in texts(found)["dead-weight"]
+
+
+def test_what_cleanup_keeps_is_not_reported():
+    table = floats(128, 4)
+    head = table.T.copy()
+    head[0, 1] += 1  # in a row that a sample would skip
+    text = "(int64[T] ids) => (float[T, 128] y) { rows = Gather(table, ids) y = MatMul(rows, head) }"
+    proto = model(text, table=table, head=head, step=np.float32(2))
+    proto.graph.quantization_annotation.add(tensor_name="y").quant_parameter_tensor_names.add(key="SCALE", value="step")
+    assert len(transform(proto, "cleanup").model.graph.initializer) == 3
+    assert inspect_model(proto)["findings"] == []
 
 
 def encoder(embedding=8, projected=8, tail="y = Identity(mixed)", quantised=False):
