@@ -30,6 +30,11 @@ def surely_equal(left: Dim, right: Dim) -> bool | None:
     return False if never_negative(left - right - 1) or never_negative(right - left - 1) else None
 
 
+def vanishes_with(dim: Dim, other: Dim) -> bool:
+    """Whether `other` is 0 whenever `dim` is."""
+    return all(any(set(ours) <= set(theirs) for ours in terms(dim)) for theirs in terms(other))
+
+
 class Symbols:
     """Hands out one symbol for each size that no polynomial describes."""
 
@@ -37,27 +42,26 @@ class Symbols:
         self._by_key: dict[Hashable, Polynomial] = {}
         self._vanishing: set[int] = set()
         self._parts: dict[Dim, frozenset[Dim]] = {}  # a broadcast -> the dims that met in it
-        self._uncut_lengths: dict[Dim, Dim] = {}  # a slice's length -> what it would be if the data did not run out
+        self._table_slices: dict[Dim, tuple[int, Dim, Dim]] = {}  # a slice's length -> the table's size, start and end
+        self._unless_zero: dict[Dim, Dim] = {}
 
-    def may_vanish(self, dim: Hashable) -> bool:
-        """Whether a slice can make `dim` 0 although no input is empty."""
-        if isinstance(dim, frozenset):
-            return any(map(self.may_vanish, dim))
-        return isinstance(dim, Polynomial) and all(not self._vanishing.isdisjoint(key) for key in dim.terms)
+    def may_vanish(self, *dims: Dim) -> bool:
+        """Whether one of `dims` can be 0 although no input of the model is empty."""
+        return any(dim == 0 or all(not self._vanishing.isdisjoint(key) for key in terms(dim)) for dim in dims)
 
-    def of(self, *key: Hashable) -> Polynomial:
+    def of(self, *key: Hashable, may_vanish: bool = True) -> Polynomial:
         if key not in self._by_key:
-            if key[0] == "slice" or any(map(self.may_vanish, key)):
+            if may_vanish:
                 self._vanishing.add(len(self._by_key))
             self._by_key[key] = symbol(len(self._by_key))
         return self._by_key[key]
 
     def product(self, dims: Sequence[Dim]) -> Dim:
         result: Dim = math.prod(dims)
-        return result if is_small(result) else self.of("product", *dims)
+        return result if is_small(result) else self.of("product", *dims, may_vanish=self.may_vanish(*dims))
 
-    def quotient(self, dividends: Sequence[Dim], divisors: Sequence[Dim]) -> Dim:
-        """One product over another, rounded down."""
+    def quotient(self, dividends: Sequence[Dim], divisors: Sequence[Dim], rounds: bool = False) -> Dim:
+        """One product over another. Unless it `rounds` down, the model fails where that leaves a remainder."""
         above, below = list(dividends), []
         for dim in divisors:
             if dim in above:
@@ -65,20 +69,45 @@ class Symbols:
             else:
                 below.append(dim)
         dividend, divisor = self.product(above), self.product(below)
-        exact = divide_exactly(dividend, divisor)
-        return self.of("quotient", dividend, divisor) if exact is None else exact
+        if (exact := divide_exactly(dividend, divisor)) is not None:
+            return exact
+        return self.of("quotient", dividend, divisor, rounds, may_vanish=rounds or self.may_vanish(dividend))
+
+    def size_or_copy(self, size: Dim, copied: Dim) -> Dim:
+        """What an entry of a Reshape's target gives, if it may be 0."""
+        dim = self.of("size or copy", size, copied, may_vanish=self.may_vanish(size) and self.may_vanish(copied))
+        self._unless_zero[dim] = size
+        return dim
+
+    def unless_zero(self, dims: Dims) -> Dims:
+        """`dims`, as they are when no 0 in a Reshape's target has copied one."""
+        return tuple(self._unless_zero.get(dim, dim) for dim in dims)
 
     def divide(self, left: Dim, right: Dim) -> Dim | None:
         """What an integer Div gives, unless it may round up or fail."""
         if not (never_negative(left) and never_negative(right)) or right == 0:
             return None
-        return left // right if isinstance(left, int) and isinstance(right, int) else self.quotient([left], [right])
+        if isinstance(left, int) and isinstance(right, int):
+            return left // right
+        return self.quotient([left], [right], rounds=True)
 
     def broadcast_shapes(self, *shapes: Dims | None) -> Dims | None:
         known = [dims[::-1] for dims in shapes if dims is not None]
         if len(known) < len(shapes):
             return None
-        return tuple(self.broadcast(*column) for column in zip_longest(*known, fillvalue=1))[::-1]
+        columns = list(zip_longest(*known, fillvalue=1))[::-1]
+        limits = dict(filter(None, (self._limit(dim, column) for column in columns for dim in column)))
+        return tuple(self.broadcast(*(self._uncut(dim, limits) for dim in column)) for column in columns)
+
+    def _limit(self, dim: Dim, column: Dims) -> tuple[Dim, int] | None:
+        """`table[:end]` broadcasts against `end` only if the table is that long."""
+        size, start, end = self._table_slices.get(dim, (0, 0, 0))
+        return (end, size) if size > 1 and start == 0 and end in column else None
+
+    def _uncut(self, dim: Dim, limits: dict[Dim, int]) -> Dim:
+        """The columns of a causal mask show in this way that its rows lie inside the table too."""
+        size, start, end = self._table_slices.get(dim, (0, 0, 0))
+        return end - start if end in limits and limits[end] <= size else dim
 
     def broadcast(self, *dims: Dim) -> Dim:
         if all(dim == dims[0] for dim in dims):
@@ -87,18 +116,19 @@ class Symbols:
             if isinstance(dim, int) and dim != 1:
                 return dim
         parts = {part for dim in dims if dim != 1 for part in self._parts.get(dim, [dim])}
-        # A slice that was cut short broadcasts against the length it was asked for only by being 1.
         key = frozenset(part for part in parts if not self._is_asked_for(part, parts))
         if len(key) == 1:
             return next(iter(key))
-        result = self.of("broadcast", key)
+        result = self.of("broadcast", key, may_vanish=self.may_vanish(*key))
         if len(key) <= _MAX_BROADCAST_PARTS:
             self._parts[result] = key
         return result
 
     def _is_asked_for(self, dim: Dim, among: set[Dim]) -> bool:
-        asked = self._uncut_lengths.get(dim)
-        return asked is not None and all(part in among for part in self._parts.get(asked, [asked]))
+        """A slice that starts inside its table, and is cut short, broadcasts against the full length only as 1."""
+        size, start, end = self._table_slices.get(dim, (0, 0, 0))
+        starts_inside = isinstance(start, int) and start < size
+        return starts_inside and all(part in among for part in self._parts.get(end - start, [end - start]))
 
     def covers(self, wide: Sequence[Dim], narrow: Sequence[Dim]) -> bool:
         """Whether broadcasting `narrow` into `wide` is sure to leave it as it is."""
@@ -109,6 +139,8 @@ class Symbols:
 
     def as_reshaped(self, source: Dims, wanted: Dims) -> Dims:
         """`source`, in the terms of what it is reshaped to. If no leading dim can grow, none can shrink either."""
+        if self.may_vanish(*source, *wanted):  # an empty tensor has room for any dims
+            return source
         count = max((axis + 1 for axis, dim in enumerate(source) if not isinstance(dim, int)), default=0)
         same_rest = len(wanted) >= count and self.product(source[count:]) == self.product(wanted[count:])
         return (
@@ -124,10 +156,20 @@ class Symbols:
             if never_negative(size - end):
                 return end - start
             if isinstance(size, int) and size:  # a table of positions or a causal mask
-                length = self.of("rows", size, start, end)
-                self._uncut_lengths[length] = end - start
+                is_filled = isinstance(start, int) and start < size and not self.may_vanish(end - start)
+                length = self.of("rows", size, start, end, may_vanish=not is_filled)
+                self._table_slices[length] = size, start, end
                 return length
-        return self.of("slice", size, start, end, step)
+        is_filled = self._takes_an_end(start, end, step) and not self.may_vanish(size)
+        return self.of("slice", size, start, end, step, may_vanish=not is_filled)
+
+    def _takes_an_end(self, start: Dim, end: Dim, step: Dim) -> bool:
+        """Whether a slice is sure to hold an entry, if there is one."""
+        if not never_negative(step - 1):
+            return step == start == -1 and never_negative(-_END - end)
+        if start == 0:
+            return never_negative(end) and not self.may_vanish(end)
+        return never_negative(-1 - start) and never_negative(end - _END)
 
 
 def reshape_target(source: Dims | None, wanted: Dims) -> list[int] | None:

@@ -20,6 +20,7 @@ CONTENT_LIMITS: dict[ir.DataType | None, int] = {
     ir.DataType.INT32: 2**31,
     ir.DataType.BOOL: 2,
 }
+_NEVER_EMPTYING = {"Conv", "ConvInteger", "QLinearConv", "DepthToSpace", "SpaceToDepth", "Reshape"}
 
 
 class CannotRun(Exception):
@@ -139,4 +140,16 @@ class NodeView:
 
     def unknown_dims(self, rank: int, output: int = 0) -> Dims:
         """A symbol of its own for each dim of an output."""
-        return tuple(self.symbols.of(self.node.outputs[output], axis) for axis in range(rank))
+        value, may_vanish = self.node.outputs[output], not self._stays_filled()
+        return tuple(self.symbols.of(value, axis, may_vanish=may_vanish) for axis in range(rank))
+
+    def _stays_filled(self) -> bool:
+        """Whether the outputs are empty only if an input of the model is."""
+        dims = self.inputs[0].dims if self.inputs else None
+        if dims is None or self.symbols.may_vanish(*dims):
+            return False
+        if self.node.op_type == "Pad":
+            return min(self.integers("pads", 1) or [-1]) >= 0
+        if self.node.op_type.endswith("Pool"):
+            return str(self.attribute("auto_pad")).startswith("SAME")
+        return self.node.op_type in _NEVER_EMPTYING

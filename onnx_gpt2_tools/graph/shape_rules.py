@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from .dims import Dim, all_fixed, never_negative, surely_equal
+from .dims import Dim, Dims, all_fixed, never_negative, surely_equal, vanishes_with
 from .inferred import CONTENT_LIMITS, MAX_CONTENT, CannotRun, Inferred, NodeView, as_content, axis_of
-from .polynomial import is_small
+from .polynomial import is_small, terms
 
 INT64, BOOL = ir.DataType.INT64, ir.DataType.BOOL
 _DTYPES = {int(dtype): dtype for dtype in ir.DataType if dtype}
@@ -102,14 +102,26 @@ def _reshape(view: NodeView, data: Inferred, shape: Inferred) -> Inferred:
         if 0 in dims[len(source) :]:
             raise CannotRun
         dims = [source[axis] if dim == 0 else dim for axis, dim in enumerate(dims)]
-        for axis, (dim, copied) in enumerate(zip(dims, source)):
-            if dim != copied and view.symbols.may_vanish(dim):
-                dims[axis] = view.symbols.of("size or copy", dim, copied)
+        for axis in [axis for axis in range(min(len(dims), len(source))) if _may_copy(view, dims, source, axis)]:
+            dims[axis] = view.symbols.size_or_copy(dims[axis], source[axis])
     if -1 in dims:
         others = [dim for dim in dims if dim != -1]
         rest = source[dims.index(-1)] if data.dims is None else view.symbols.quotient(data.dims, others)
         dims[dims.index(-1)] = rest
     return data.reshaped(dims)
+
+
+def _may_copy(view: NodeView, target: list[Dim], source: Dims, axis: int) -> bool:
+    """Whether a computed entry of a Reshape's target can be 0, and so copy a dim that is not."""
+    dim, others = target[axis], target[:axis] + target[axis + 1 :]
+    if isinstance(dim, int) or () in terms(dim) or vanishes_with(dim, source[axis]):
+        return False
+    if view.symbols.may_vanish(dim):
+        return True
+    # It takes an empty input. If the data is then empty too, the Reshape runs only if another dim makes up for the copy.
+    symbols = {number for key in terms(dim) for number in key}
+    makes_up = -1 in others or any(not symbols.isdisjoint(key) for other in others for key in terms(other))
+    return makes_up and vanishes_with(dim, view.symbols.product(source))
 
 
 @_rule("Flatten")

@@ -1,7 +1,7 @@
 """Works out each value's type and symbolic dims from the inputs alone, and the contents of shape tensors.
 
-What it finds holds on every feed that the model runs on, with two assumptions. Where an empty input puts a 0 in a
-Reshape's target, it means 0, and not "copy the input's dim". And a slice of a fixed-size table starts inside it.
+What it finds holds on every feed that the model runs on, with one assumption: where an empty input of the model puts
+a 0 in a Reshape's target, the Reshape does not run only by reading that as "copy this dim". See `_may_copy`.
 """
 
 from __future__ import annotations
@@ -174,7 +174,7 @@ class Shapes:
             )
         if value.shape is None or declared.dtype is None:
             return declared
-        sizes = zip(value.shape, (self.symbols.of(value, axis) for axis in range(len(value.shape))))
+        sizes = zip(value.shape, (self.symbols.of(value, axis, may_vanish=False) for axis in range(len(value.shape))))
         return Inferred(value.dtype, tuple(dim if isinstance(dim, int) and dim >= 0 else free for dim, free in sizes))
 
     def _holder(self, graph: ir.Graph) -> ir.Node | None:

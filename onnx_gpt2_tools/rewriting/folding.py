@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from ..adapters import bridge
 from ..graph.inferred import MAX_CONTENT
-from ..graph.values import is_random, subgraphs
+from ..graph.values import attribute, is_op, is_random, subgraphs
 from ..runtime.process import RunFailure
 from ..runtime.session import Runtime
 from .base import TIME_LIMIT
@@ -22,19 +22,27 @@ def is_foldable(node: ir.Node) -> bool:
     return not (node.domain or subgraphs(node) or is_random(node))
 
 
-def evaluate(nodes: Sequence[ir.Node], space: Workspace) -> dict[ir.Value, np.ndarray]:
-    """The outputs of sorted nodes that read only constants and each other. Raises RunFailure."""
+def evaluate(nodes: Sequence[ir.Node], space: Workspace, widened: bool = False) -> dict[ir.Value, np.ndarray]:
+    """The outputs of sorted nodes that read only constants and each other. Raises RunFailure.
+
+    If `widened`, float32 stands in for float16.
+    """
     copies: dict[ir.Value, ir.Value] = {}
     graph = ir.Graph([], [], nodes=[], opset_imports={"": space.opset}, name="fold")
     for node in nodes:
         for value in filter(None, node.inputs):
             if value not in copies:
-                copies[value] = ir.Value(name=f"v{len(copies)}", const_value=_known_tensor(value, space))
+                tensor = _known_tensor(value, space)
+                if widened and tensor is not None and tensor.dtype == ir.DataType.FLOAT16:
+                    tensor = ir.Tensor(tensor.numpy().astype(np.float32))
+                copies[value] = ir.Value(name=f"v{len(copies)}", const_value=tensor)
                 graph.register_initializer(copies[value])
         for value in node.outputs:
             copies[value] = ir.Value(name=value.name and f"v{len(copies)}")
         inputs, outputs = [value and copies[value] for value in node.inputs], [copies[value] for value in node.outputs]
-        graph.append(ir.Node("", node.op_type, inputs, node.attributes, outputs=outputs))
+        graph.append(copy := ir.Node("", node.op_type, inputs, node.attributes, outputs=outputs))
+        if widened and is_op(node, "Cast") and attribute(node, "to") == ir.DataType.FLOAT16:
+            copy.attributes["to"] = ir.AttrInt64("to", int(ir.DataType.FLOAT))
         graph.outputs.extend(value for value in outputs if value.name)
     with Runtime(timeout=space.model.meta.get(TIME_LIMIT)) as runtime:
         results = runtime.run(bridge.from_ir(ir.Model(graph, ir_version=max(4, space.model.ir_version))), {})

@@ -71,6 +71,7 @@ def _swap_without_flattening(site: Site) -> Replacement:
     if transpose is None or flatten is None or attribute(transpose, "perm") not in ([0, 2, 1], (0, 2, 1)):
         return None
     source, flat, wanted = map(site.dims, (flatten.inputs[0], *flatten.outputs, *site.node.outputs))
+    flat = flat and site.shapes.symbols.unless_zero(flat)  # else the tensor is empty, and only `wanted` counts
     if not source or not flat or len(source) < 3 or source[-2:] != flat[1:] or wanted != (*source[:-2], *flat[:0:-1]):
         return None
     rank = len(source)

@@ -19,6 +19,8 @@ from .ranges import make_range_bounds_scalar
 _MIN_GROWTH_BYTES = 8192  # a fold may add this much to the file, or a thousandth of the weights if that is more
 _BATCH_NODES, _BATCH_BYTES = 500, 32 << 20
 _UNFOLDABLE = "onnx_gpt2_tools.unfoldable"
+_HALF = ir.DataType.FLOAT16
+_MOVERS = "Concat ConstantOfShape Expand Flatten Gather Identity Reshape Slice Split Squeeze Tile Unsqueeze".split()
 
 
 class FoldConstants(Rewrite):
@@ -60,11 +62,34 @@ class _Folder:
         if tensor is not None and tensor.dtype.bitwidth >= 8:
             view = tensor.numpy().transpose(self._space.shapes.permutation(node))  # copied only when it is written
             return self._install(node, {node.outputs[0]: view})
+        if not is_op(node, *_MOVERS) and any(self._space.shapes[out].dtype == _HALF for out in node.outputs):
+            self.flush()
+            if not self._fits_float16(node):
+                return
         self._batch.append(node)
         self._batch_outputs.update(node.outputs)
         self._batch_bytes += size
         if len(self._batch) >= _BATCH_NODES or self._batch_bytes >= _BATCH_BYTES:
             self.flush()
+
+    def _fits_float16(self, node: ir.Node) -> bool:
+        """ONNX Runtime hands float32 from one float16 op to the next, so a stored result could round or overflow."""
+        if any(value is not None and constant_tensor(value) is None for value in node.inputs):
+            return False
+        try:
+            results = evaluate([node], self._space, widened=True)
+        except RunFailure:
+            results = None
+        with np.errstate(over="ignore"):
+            fits = results is not None and all(
+                np.array_equal(array.astype(np.float16), array, equal_nan=True)
+                for value, array in results.items()
+                if self._space.shapes[value].dtype == _HALF
+            )
+        if not fits:
+            node.meta[_UNFOLDABLE] = True
+            self._space.log.declined(node, "float16 is not known to hold its result exactly")
+        return fits
 
     def _affordable_bytes(self, node: ir.Node, inputs: list[ir.Value]) -> int | None:
         space = self._space

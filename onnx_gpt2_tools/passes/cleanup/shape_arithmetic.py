@@ -12,6 +12,7 @@ from ...graph.dims import reshape_target
 from ...graph.values import constant_tensor, is_op, is_used, producer, subgraphs
 from ...rewriting.driver import Rewrite
 from ...rewriting.workspace import Workspace
+from .copied_dims import spell_out_copied_dims
 from .ranges import make_range_bounds_scalar
 
 _PICKERS = ("Gather", "Slice", "Squeeze", "Unsqueeze", "Reshape")
@@ -27,6 +28,7 @@ class FoldShapes(Rewrite):
         space.shapes.analyse_all()  # before any edit, while the graph still shows why dims are equal
         _ShapeFolder(space).visit(space.model.graph, ChainMap())
         make_range_bounds_scalar.rewrite(space)
+        spell_out_copied_dims.rewrite(space)
 
 
 class _ShapeFolder:

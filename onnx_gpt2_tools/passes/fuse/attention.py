@@ -15,13 +15,12 @@ from ...graph.dims import Dim, all_fixed
 from ...graph.editor import Builder
 from ...graph.shapes import Shapes
 from ...graph.values import is_op, only_reader, producer, scalar, walk
-from ...promise import SameOutputs
 from ...rewriting.attention import AttentionNodes, GraphAccess, find_attention
 from ...rewriting.driver import Rewrite, apply_and_log
 from ...rewriting.site import Declined, Replacement, Site
 from ...rewriting.workspace import Workspace
 from .heads import STRAIGHT, SWAPPED, TOKENS_FIRST, Heads, heads_behind
-from .masks import shared_mask
+from .masks import needs_twins, shared_mask
 from .scores import ScoreStep, near_miss, read_steps
 from .target import require_op
 
@@ -32,7 +31,7 @@ class FuseAttention(Rewrite):
     MatMul(Softmax(Where(causal, MatMul(q, kT) / 8, -inf) + padding), v)  ->  Attention(q, k, v, mask)
     """
 
-    def rewrite(self, space: Workspace) -> SameOutputs | None:
+    def rewrite(self, space: Workspace) -> None:
         blocks = []
         order = {node: index for index, node in enumerate(space.nodes())}
         for found in find_attention(order, _ACCESS):
@@ -44,7 +43,6 @@ class FuseAttention(Rewrite):
             apply_and_log(partial(_build, block), space, block.mix)
         if any(block.caches for block in blocks):
             space.model.graph.sort()  # whatever read a cache now comes after the Attention that extends it
-        return SameOutputs(except_at_padding=True) if blocks else None
 
 
 def _standard_producer(value: ir.Value | None) -> ir.Node | None:
@@ -63,7 +61,8 @@ class _Block:
     mix: ir.Node  # of the probabilities and the values
     steps: list[ScoreStep]
     scale: float
-    caches: bool
+    guarded: bool  # NaN probabilities become zeros
+    caches: bool = False
 
 
 def _operands(product: ir.Node, mix: ir.Node, shapes: Shapes) -> tuple[Heads, Heads, Heads]:
@@ -88,9 +87,21 @@ def _match(found: AttentionNodes[ir.Node], softmax: Site, order: dict[ir.Node, i
     if mask_adds_heads or key_heads != value_heads or key_heads not in (1, heads):
         near_miss("its queries, keys, values and mask are not known to have the same heads")
     require_op(softmax, "Attention", 23, shapes[softmax.x].dtype)
-    block = _Block(product, mix, list(dropwhile(lambda step: step.kind == "scale", steps)), scale, caches=False)
+    block = _Block(product, mix, list(dropwhile(lambda step: step.kind == "scale", steps)), scale, bool(found.after))
     block.caches = _can_extend_caches(block, shapes, order)
+    if block.caches and needs_twins(block.steps, shapes[softmax.x].dtype):
+        near_miss("it fills its scores with a number that Attention could match only by copying the cache")
+    _check_never_empty(softmax, [query, key, value], block.caches)
     return block
+
+
+def _check_never_empty(softmax: Site, operands: list[Heads], caches: bool) -> None:
+    """ONNX Runtime's kernel fails on no rows, no queries or no new keys."""
+    shapes = softmax.shapes
+    new = [pair[1] for heads in operands if caches and (pair := heads.cached(shapes))]
+    shown = [softmax.dims() or (), *(heads.dims(shapes) for heads in (*operands, *new))]
+    if any(shapes.symbols.may_vanish(dims[0], dims[2]) for dims in shown):
+        near_miss("its batch or tokens may be empty when no input is, and ONNX Runtime's kernel would then fail")
 
 
 def _check_probabilities(found: AttentionNodes[ir.Node]) -> None:
@@ -179,7 +190,10 @@ def _build(block: _Block, site: Site) -> Replacement:
         k = op.Expand(k, op.Concat(op.Shape(v, start=-2, end=-1), [1], axis=0))
 
     causal = [step.kind for step in block.steps] == ["causal"] and queries == keys
-    mask = None if causal or not block.steps else shared_mask(site, block.steps, q, k, next(iter(past), None))
+    mask = None
+    if block.steps and not causal:
+        shared = shared_mask(site, block.steps, q, k, next(iter(past), None), block.guarded)
+        mask, (k, v) = shared.value, shared.lengthen(op, k, v)
     usual_scale = isinstance(size, int) and math.isclose(block.scale, size**-0.5, rel_tol=2e-7)
     result, *presents = op.Attention(
         *_broadcast([q, k, v], mask, block, op, shapes),

@@ -2,27 +2,61 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-from itertools import dropwhile
+import math
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from ...graph.dims import Dim
+from ...graph.editor import Builder
 from ...rewriting.site import Site
-from .scores import ScoreStep
+from .scores import MASKING_FILL, ScoreStep
+
+_ABSORBING = -1e30  # a float32 score vanishes beside it
 
 
-def shared_mask(site: Site, steps: list[ScoreStep], query: ir.Value, key: ir.Value, past: ir.Value | None) -> ir.Value:
-    """`query`, `key` and `past` are the Attention's inputs, each with its tokens on the last axis but one."""
+@dataclass(frozen=True)
+class Mask:
+    value: ir.Value
+    twin_pads: ir.Value | None = None  # by how much the keys and values are lengthened; see `needs_twins`
+
+    def lengthen(self, op: Builder, key: ir.Value, value: ir.Value) -> tuple[ir.Value, ir.Value]:
+        if self.twin_pads is None:
+            return key, value
+        return op.Pad(key, self.twin_pads, None, [-2]), op.Pad(value, self.twin_pads, None, [-2], mode="wrap")
+
+
+def needs_twins(steps: list[ScoreStep], dtype: ir.DataType | None) -> bool:
+    """A Where replaces a score, and a mask only adds to it. That shows where a query sees nothing but masked keys.
+
+    Each key then gets a twin of zeros, with the same value. Its score is the mask alone, so it stands for the fill.
+    """
+    fills = [step for step in steps if step.is_fill]
+    if all(step.kind == "causal" for step in steps) or all(step.number == -math.inf for step in fills):
+        return False
+    return dtype != ir.DataType.FLOAT or not (_has_one_fill(steps) or all(step.number < _ABSORBING for step in fills))
+
+
+def _has_one_fill(steps: list[ScoreStep]) -> bool:
+    return all(step.is_fill and step.number == steps[0].number for step in steps)
+
+
+def shared_mask(
+    site: Site, steps: list[ScoreStep], query: ir.Value, key: ir.Value, past: ir.Value | None, guarded: bool = False
+) -> Mask:
+    """`query`, `key` and `past` are the Attention's inputs, each with its tokens on the last axis but one.
+
+    `guarded` says that the model turns NaN probabilities into zeros.
+    """
     queries, keys = _tokens(site, query), _tokens(site, key)
     # Layers that share a padding mask have caches of one length, though no op of the graph says so.
-    kind = site.node.graph, tuple(steps), past is None, None if keys == queries else keys
+    kind = site.node.graph, tuple(steps), guarded, past is None, None if keys == queries else keys
     for length, mask in (built := site.space.shared.setdefault(kind, [])):
         if site.shapes.symbols.covers([queries], [length]):
             return mask
-    built.append((queries, _build(site, steps, query, key, past)))
+    built.append((queries, _build(site, steps, query, key, past, guarded)))
     return built[-1][1]
 
 
@@ -30,42 +64,56 @@ def _tokens(site: Site, value: ir.Value | None) -> Dim:
     return 0 if value is None else (site.dims(value) or ())[-2]
 
 
-def _build(site: Site, steps: list[ScoreStep], query: ir.Value, key: ir.Value, past: ir.Value | None) -> ir.Value:
-    op, dtype = site.op, (site.shapes[query].dtype or ir.DataType.FLOAT).numpy()
+def _build(
+    site: Site, steps: list[ScoreStep], query: ir.Value, key: ir.Value, past: ir.Value | None, guarded: bool
+) -> Mask:
+    op, dtype = site.op, site.shapes[query].dtype or ir.DataType.FLOAT
     queries, keys = op.Shape(query, start=-2, end=-1), op.Shape(key, start=-2, end=-1)
     keys = keys if past is None else op.Add(op.Shape(past, start=-2, end=-1), keys)
-    lowest = np.finfo(dtype).min
+    twins, lowest = needs_twins(steps, dtype), np.finfo(dtype.numpy()).min
+    if not twins and _has_one_fill(steps):  # any fill serves, and under the lowest a row masked whole stays uniform
+        steps = [replace(step, number=min(step.number, float(lowest))) for step in steps]
+    mask, filled = _apply(op, steps, queries, keys, dtype.numpy())
+
+    # ONNX Runtime reads the lowest float as minus infinity, and zeroes a row that holds nothing higher. The next
+    # float up masks as well, and leaves padded positions as the original computed them.
+    mask = op.Where(op.Equal(mask, lowest), np.nextafter(lowest, dtype.numpy().type(0)), mask)
+    wanted = (_tokens(site, query), _tokens(site, key) + _tokens(site, past))
+    if all(step.kind != "causal" for step in steps) and (site.dims(mask) or ())[-2:] != wanted:
+        mask = op.Expand(mask, op.Concat(queries, keys, axis=0))  # ONNX Runtime does not broadcast these two
+    if not guarded and any(step.kind == "add" or step.number == -math.inf for step in steps):
+        # Softmax makes NaN of a row of minus infinity, and Attention zeros. Zero times that row's maximum is NaN.
+        mask = op.Add(mask, op.Mul(op.ReduceMax(mask, [-1]), site.like(0, query)))
+    return _with_twins(site, mask, filled, keys, dtype.numpy()) if twins else Mask(mask)
+
+
+def _apply(op: Builder, steps: list[ScoreStep], queries: ir.Value, keys: ir.Value, dtype: np.dtype) -> tuple[Any, Any]:
+    """What the steps make of scores that are all zero, and where they fill."""
     mask: Any = None
-    for step in _with_lowest_fill(steps, float(lowest)):
+    filled: Any = np.array(False)
+    for step in steps:
         number, so_far = np.array(step.number, dtype), np.zeros((), dtype) if mask is None else mask
         if step.kind == "scale":
             mask = op.Mul(mask, number)
         elif step.kind == "add":
             term = step.value if step.number == 1 else op.Neg(step.value)
             mask = term if mask is None else op.Add(mask, term)
-        elif step.kind == "causal":
-            window = op.Slice(op.Slice(step.value, op.Sub(keys, queries), keys, [-2]), [0], keys, [-1])
-            mask = op.Where(op.Cast(window, to=int(ir.DataType.BOOL)), so_far, number)
+        elif step.kind == "drop":
+            mask, filled = op.Where(step.value, number, so_far), op.Or(filled, step.value)
         else:
-            mask = op.Where(step.value, *((so_far, number) if step.kind == "keep" else (number, so_far)))
-
-    # ONNX Runtime reads the lowest float as minus infinity, and zeroes a row that holds nothing higher. The next
-    # float up masks as well, and leaves padded positions as the original computed them.
-    mask = op.Where(op.Equal(mask, lowest), np.nextafter(lowest, dtype.type(0)), mask)
-    wanted = (_tokens(site, query), _tokens(site, key) + _tokens(site, past))
-    if all(step.kind != "causal" for step in steps) and (site.dims(mask) or ())[-2:] != wanted:
-        mask = op.Expand(mask, op.Concat(queries, keys, axis=0))  # ONNX Runtime does not broadcast these two
-    return mask
+            keep = step.value
+            if step.kind == "causal":
+                window = op.Slice(op.Slice(step.value, op.Sub(keys, queries), keys, [-2]), [0], keys, [-1])
+                keep = op.Cast(window, to=int(ir.DataType.BOOL))
+            mask, filled = op.Where(keep, so_far, number), op.Or(filled, op.Not(keep))
+    return mask, filled
 
 
-def _with_lowest_fill(steps: list[ScoreStep], lowest: float) -> list[ScoreStep]:
-    """A Where replaces a score, which an added mask does only if the score vanishes beside it.
-
-    If nothing is weighed against the fill afterwards, the lowest float serves for any, and a row masked whole stays
-    uniform.
-    """
-    last = list(dropwhile(lambda step: step.kind in ("add", "scale"), steps))
-    only_fills = all(step.kind not in ("add", "scale") and step.number == last[0].number for step in last)
-    if only_fills and last and last[0].number > lowest:
-        return [replace(step, number=lowest) if step in last else step for step in steps]
-    return steps
+def _with_twins(site: Site, mask: ir.Value, filled: ir.Value, keys: ir.Value, dtype: np.dtype) -> Mask:
+    """The twins are there only on a feed where some query weighs a fill, so that other feeds are not slowed."""
+    op, hidden = site.op, np.array(-np.inf, dtype)
+    own, twins = op.Where(filled, hidden, mask), op.Where(filled, mask, hidden)
+    lead = op.Sub(op.ReduceMax(own, [-1]), op.ReduceMax(twins, [-1]))
+    is_clear = op.Cast(op.Greater(lead, np.array(-MASKING_FILL / 2, dtype)), to=int(ir.DataType.INT64))
+    count = op.Sub(keys, op.Mul(keys, op.ReduceMin(is_clear, keepdims=0)))
+    return Mask(op.Concat(own, op.Slice(twins, [0], count, [-1]), axis=-1), op.Concat([0], count, axis=0))

@@ -32,6 +32,10 @@ class ScoreStep:
     number: float
     value: ir.Value | None = None
 
+    @property
+    def is_fill(self) -> bool:
+        return self.kind not in ("add", "scale")
+
 
 def read_steps(path: list[ir.Node], shapes: Shapes) -> list[ScoreStep]:
     """`path` starts at the MatMul of queries and keys."""

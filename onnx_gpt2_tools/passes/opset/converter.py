@@ -18,6 +18,7 @@ from . import container, runtime, table
 from .functions import Variants
 from .narrowing import narrow
 from .rules.control import declare_scan_ranks
+from .rules.quantization import MOVERS, requantize_21
 
 OLDEST_SOURCE = 7
 OLDEST_DOWNGRADE = 11
@@ -45,6 +46,7 @@ class Converter:
             self._variants = Variants(space, self._convert_graph)
             self._convert_graph(space, model.graph)
             self._variants.install()
+            self._note_lost_kernels()
             self.log.changed(f"opset {self.source} to {target}")
         model.opset_imports[""] = target
         if target < self.source:
@@ -52,6 +54,14 @@ class Converter:
                 self._blockers[needed, reason][what] = None
         if self._blockers:
             raise RefusedError(self._refusal())
+
+    def _note_lost_kernels(self) -> None:
+        for op_type in sorted({node.op_type for node in all_nodes(self.model) if not node.domain}):
+            if last := runtime.loses_kernel(op_type, self.source, self.target):
+                self.log.note(
+                    f"The installed ONNX Runtime has no kernel for {op_type} in opset {self.target}, and runs it "
+                    f"more slowly, as small ops. Opset {last} keeps the kernel."
+                )
 
     def _check_range(self) -> None:
         source, target = self.source, self.target
@@ -86,6 +96,11 @@ class Converter:
     def _convert_graph(self, space: Workspace, graph: ir.Graph, origin: str = "") -> None:
         for node in list(graph):
             self._convert(space, node, origin)
+        if self.source < 21 <= self.target:
+            for node in [node for node in graph if is_op(node, *MOVERS)]:
+                if apply_at(site := Site(space, node), requantize_21):
+                    self._done.update(site.added)
+                    self.log.changed("int8 pair repeated for ONNX Runtime's optimiser")
 
     def _convert(self, space: Workspace, node: ir.Node, origin: str) -> None:
         """`origin` describes the model's own node, if a rule made this one."""

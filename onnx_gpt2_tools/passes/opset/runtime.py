@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import cache
+from typing import Any
 
 from ...graph import schemas
 from ...runtime.process import import_here
@@ -33,6 +34,22 @@ def gap(op_type: str, source: int, target: int) -> int | None:
     """The opset, on the way up from `source` to `target`, from which the runtime no longer runs this operator."""
     opset = _GAP_FROM.get(op_type, 0)
     return opset if source < opset <= target and not has_kernel(_RUNS_AS.get(op_type, op_type), target) else None
+
+
+def loses_kernel(op_type: str, source: int, target: int) -> int | None:
+    """The last opset with a kernel, if an upgrade leaves the runtime only this operator's definition to run."""
+    schema = schemas.schema(op_type, target)
+    if schema is None or schema.since_version <= source or not _has_body(schema):
+        return None
+    return None if has_kernel(op_type, target) else last_kernel(op_type, source, target)
+
+
+def _has_body(schema: Any) -> bool:
+    return bool(schema.has_function or schema.has_context_dependent_function)
+
+
+def last_kernel(op_type: str, first: int, last: int) -> int | None:
+    return next((opset for opset in range(last, first - 1, -1) if has_kernel(op_type, opset)), None)
 
 
 def has_kernel(op_type: str, opset: int) -> bool:

@@ -61,7 +61,7 @@ COMPATIBLE = {
     16: "GreaterOrEqual Identity If LeakyRelu LessOrEqual Loop PRelu Scan ScatterElements ScatterND Where",
     19: "Constant DequantizeLinear Equal Identity If Loop Reshape Scan Shape Size",
     20: "ConstantOfShape IsInf IsNaN ReduceMax ReduceMin",
-    21: f"{_MORE_TYPES} Cast CastLike ConstantOfShape DequantizeLinear QLinearMatMul Squeeze Transpose Unsqueeze",
+    21: f"{_MORE_TYPES} Cast CastLike ConstantOfShape QLinearMatMul Squeeze Transpose Unsqueeze",
     22: """Acos Acosh Asin Asinh Atan Atanh Bernoulli Conv ConvTranspose Cos Cosh DeformConv Det Dropout Elu EyeLike
         GRU GlobalAveragePool GlobalLpPool GlobalMaxPool GridSample HardSigmoid HardSwish InstanceNormalization LSTM
         LpNormalization LpPool MaxRoiPool MaxUnpool Mish Multinomial NegativeLogLikelihoodLoss RNN RandomNormal
@@ -177,7 +177,7 @@ RULES: dict[int, dict[str, Change]] = {
         "Split": Change(shapes.split_18, shapes.split_before_18),
     },
     19: {
-        "AveragePool": Change(down=layers.without_dilations),
+        "AveragePool": Change(down=layers.average_pool_before_19),
         "Cast CastLike QuantizeLinear": Change(down=elementwise.float8_options),
         "Pad": Change(down=shapes.pad_before_19),
         "Resize": Change(down=lacks("coordinate_transformation_mode", "half_pixel_symmetric")),
@@ -190,6 +190,7 @@ RULES: dict[int, dict[str, Change]] = {
     },
     21: {
         "GroupNormalization": Change(norm.group_norm_21, norm.group_norm),
+        "DequantizeLinear": Change(down=quantization.dequantize_before_21),
         "QuantizeLinear": Change(down=quantization.quantize_before_21),
     },
     22: {

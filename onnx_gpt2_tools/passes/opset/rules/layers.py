@@ -6,15 +6,53 @@ import onnx_ir as ir
 
 from ....rewriting.site import Replacement, Site, require
 
+_TO_THE_END = 2**63 - 1
+
 
 def without_dilations(s: Site) -> None:
     if set(s.attribute("dilations", [1])) == {1}:
         s.set(dilations=None)
 
 
+def average_pool_before_19(s: Site) -> None:
+    """With a stride over the kernel, SAME can ask for negative pads. ONNX Runtime crops since 19, and failed before."""
+    without_dilations(s)
+    mode, kernel = s.attribute("auto_pad"), s.attribute("kernel_shape")
+    if not mode.startswith("SAME"):
+        return
+    strides = s.attribute("strides", [1] * len(kernel))
+    crops = [
+        [_crop(rest, size, stride, mode) for rest in range(stride)] for size, stride in zip(kernel, strides, strict=True)
+    ]
+    if set(kernel) == {1} and not any(start for bounds in crops for start, _ in bounds):
+        s.set(auto_pad=None, ceil_mode=None)
+        return
+    x = s.x
+    for axis, bounds in enumerate(crops, 2):
+        if isinstance(length := s.dim(s.x, axis), int):
+            bounds = [bounds[length % len(bounds)]]
+        if set(bounds) != {(0, _TO_THE_END)}:
+            starts, ends = map(list, zip(*bounds))
+            if len(bounds) > 1:
+                rest = s.op.Mod(s.size(s.x, axis), [len(bounds)])
+                starts, ends = s.op.Gather(starts, rest), s.op.Gather(ends, rest)
+            x = s.op.Slice(x, starts, ends, [axis])
+    s.set_inputs(x)
+
+
+def _crop(rest: int, kernel: int, stride: int, mode: str) -> tuple[int, int]:
+    """The start and end of what the windows cover, on a length that leaves `rest` when divided by the stride."""
+    spare = max(0, (rest or stride) - kernel)
+    start = max(0, spare - (mode == "SAME_LOWER")) // 2
+    return start, start - spare or _TO_THE_END
+
+
 def pool_before_22(s: Site) -> None:
     """Since 22, ceil_mode drops a last window that starts in the padding. Floor mode with more padding does too."""
-    if not s.attribute("ceil_mode") or s.attribute("auto_pad") != "NOTSET":
+    is_same = s.attribute("auto_pad").startswith("SAME")
+    if is_same and set(s.attribute("dilations", [1])) == {1}:
+        s.set(ceil_mode=None)  # SAME fixes the size by itself, but older shape inference rounds up once more
+    if is_same or not s.attribute("ceil_mode"):
         return
     kernel = s.attribute("kernel_shape")
     count = len(kernel)
@@ -34,7 +72,7 @@ def pool_before_22(s: Site) -> None:
         same_divisor = ends == pads[count:] or not s.attribute("count_include_pad") or not any(pads)
         fits = all(end < size for end, size in zip(ends, kernel))
         require(same_divisor and fits, "older opsets keep a last window that starts in the padding")
-        s.set(ceil_mode=None, pads=[*pads[:count], *ends])
+        s.set(ceil_mode=None, auto_pad=None, pads=[*pads[:count], *ends])
         if not any(pads):
             s.set(count_include_pad=None)
 

@@ -6,7 +6,10 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir import DataType as T
 
+from ....graph.values import is_op, is_random
 from ....rewriting.site import Replacement, Site, require
+
+MOVERS = ("MaxPool", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
 
 
 def per_axis_before_13(s: Site) -> Replacement:
@@ -51,6 +54,52 @@ def quantize_before_21(s: Site) -> None:
     if zero is None and dtype != T.UINT8:
         nought = s.const(np.zeros((), dtype.numpy()))
         s.set_inputs(x, scale, nought if s.dims(scale) == () else s.op.Expand(nought, s.op.Shape(scale)))
+
+
+def dequantize_before_21(s: Site) -> None:
+    """Without a zero point, ONNX Runtime's optimiser takes the steps for uint8 in older opsets."""
+    x, scale, zero = s.first_inputs(3)
+    if zero is None and s.has_type(x, T.INT8) and (dims := s.dims(scale)) in ((), (1,)):
+        s.set_inputs(x, scale, s.const(np.zeros([1] * len(dims or ()), np.int8)))
+
+
+def requantize_21(s: Site) -> Replacement:
+    """Quantise again behind an op that only moves dequantised int8 values, which changes none of them.
+
+    ONNX Runtime's optimiser adds this pair where it is missing. From opset 21 it then rejects its own work.
+    """
+    source = s.producer(_behind_no_ops(s), "DequantizeLinear")
+    if source is None or all(is_op(reader, "QuantizeLinear") for reader in _readers(s.node.outputs[0])):
+        return None
+    _, scale, zero = source.first_inputs(3)
+    if not s.has_type(zero, T.INT8) or s.dims(scale) not in ((), (1,)):
+        return None
+    step, offset = s.folded(scale), s.folded(zero)
+    if step is None or offset is None or not _survives_requantizing(step, offset):
+        return None
+    moved, *rest = s.copy(s.inputs)
+    return (s.op.DequantizeLinear(s.op.QuantizeLinear(moved, scale, zero), scale, zero), *rest)
+
+
+def _behind_no_ops(s: Site) -> ir.Value | None:
+    """The first input, as the optimiser sees it."""
+    value = s.input(0)
+    while found := s.producer(value, "Identity", "Dropout", "Cast", "Expand"):
+        if is_random(found.node) or s.type(found.x) != s.type(value):
+            break
+        value = found.x
+    return value
+
+
+def _readers(value: ir.Value) -> list[ir.Node | None]:
+    """None stands for the graph's caller."""
+    return [*value.consumers(), *[None] * value.is_graph_output()]
+
+
+def _survives_requantizing(scale: np.ndarray, zero: np.ndarray) -> bool:
+    steps = np.arange(-128, 128) - int(zero.item())
+    with np.errstate(all="ignore"):
+        return bool((np.rint(steps.astype(scale.dtype) * scale / scale) == steps).all())
 
 
 def precision_before_23(s: Site) -> None:
