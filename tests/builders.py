@@ -39,11 +39,12 @@ def gpt2_feed(batch=2, length=6):
     return {"input_ids": ids, "position_ids": np.tile(np.arange(length), (batch, 1)), "attention_mask": mask}
 
 
-def session(proto):
+def session(proto, optimised=False):
     options = ort.SessionOptions()
-    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads = 1
-    options.enable_mem_reuse = False
+    if not optimised:
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.enable_mem_reuse = False
     return ort.InferenceSession(proto.SerializeToString() if isinstance(proto, onnx.ModelProto) else proto, options)
 
 

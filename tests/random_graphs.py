@@ -146,10 +146,96 @@ class RandomGraph:
         return helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", self.opset)])
 
 
+class EdgyGraph(RandomGraph):
+    """Also inner tensors that run empty, pools whose pads depend on the length, int8 pairs and masked attention."""
+
+    def __init__(self, seed):
+        super().__init__(seed)
+        self.opset = self.chance.choice([13, 17, 19, 21, 22, 23])
+
+    def keeping_dims(self, x, dims, depth):
+        match self.chance.randrange(8) if not depth else None:
+            case 0:
+                return self.quantised(x)
+            case 1 | 2 if len(dims) == 3 and dims[-1] == 4:
+                return self.attention(x)
+        return super().keeping_dims(x, dims, depth)
+
+    def changing_dims(self, x, dims):
+        op, chance, rank = self.op, self.chance, len(dims)
+        axis, other = chance.randrange(max(1, rank - 1)), self.name()
+        shortened = [*dims[:axis], other, *dims[axis + 1 :]]
+        match chance.randrange(12):
+            case 0:
+                return op("Slice", x, [chance.choice([1, 2, -1])], [2**63 - 1], [axis]), shortened
+            case 1:
+                others = [each for each in range(rank) if each != axis]
+                sums = op("ReduceSum", op("Sign", x), others, keepdims=0) if others else x
+                return op("Compress", x, op("Greater", sums, 0.5), axis=axis), shortened
+            case 2:
+                return op("Slice", x, [0], op("Div", self.size(x, axis), [2]), [axis]), shortened
+            case 3 if rank > 1 and dims[-1] == 4:
+                start = self.size("z", chance.randrange(2))
+                rows = op(
+                    "Slice", self.floats(chance.choice([2, 9]), 4), start, op("Add", start, self.size(x, rank - 2))
+                )
+                return op("Add", x, rows), [*dims[:-2], other, 4]
+            case 4 if rank > 2:
+                kept = [chance.choice([[0], self.size(x, each)]) for each in range(rank - 2)]
+                return self.reshape(x, [*kept, op("Mul", self.size(x, rank - 2), self.size(x, rank - 1))]), [
+                    *dims[:-2],
+                    other,
+                ]
+            case 5 | 6 if rank == 3:
+                pooled = self.pooled(op("Transpose", x, perm=[0, 2, 1]))
+                return op("Transpose", pooled, perm=[0, 2, 1]), [dims[0], other, dims[2]]
+            case 7:
+                x = self.quantised(x)
+        return super().changing_dims(x, dims)
+
+    def quantised(self, x):
+        # No tie at the middle of a step, where rounding in an earlier op would show.
+        steps = (
+            self.constant(np.float32(0.0371)),
+            self.constant(self.chance.choice([np.int8(0), np.int8(-3), np.uint8(9)])),
+        )
+        return self.op("DequantizeLinear", self.op("QuantizeLinear", x, *steps), *steps)
+
+    def pooled(self, x):
+        chance, kernel = self.chance, self.chance.randint(1, 3)
+        mode = chance.choice(["SAME_UPPER", "SAME_LOWER", "VALID", None])
+        options = {"auto_pad": mode} if mode else {"pads": [chance.randrange(kernel), chance.randrange(kernel)]}
+        options |= {"kernel_shape": [kernel], "strides": [chance.randint(1, 4)], "ceil_mode": chance.randrange(2)}
+        if chance.random() < 0.3:
+            return self.op("MaxPool", x, **options)
+        return self.op("AveragePool", x, count_include_pad=chance.randrange(2), **options)
+
+    def attention(self, x):
+        """Its scores are multiples of 1/16, so that adding -10000 rounds none of them."""
+        op, chance = self.op, self.chance
+        heads = op("Reshape", x, [0, 0, 2, 2])
+        coarse = op("Mul", op("Sign", op("Sub", heads, 0.123)), 0.5)
+        scores = op("MatMul", op("Transpose", coarse, perm=[0, 2, 1, 3]), op("Transpose", coarse, perm=[0, 2, 3, 1]))
+        length = self.size(x, 1)
+        causal = op("Slice", np.tri(16, dtype=bool), [0, 0], op("Concat", length, length, axis=0))
+        real = op("Unsqueeze", op("Greater", op("Gather", x, 0, axis=2), 0.123), [1, 2])
+        fills = [-1e4, -1e4, float(np.finfo("f").min), -np.inf]
+        steps = [
+            lambda s: op("Mul", s, 0.5),
+            lambda s: op("Where", causal, s, chance.choice(fills)),
+            lambda s: op("Where", real, s, chance.choice(fills)),
+            lambda s: op("Add", s, op("Where", real, 0.0, chance.choice(fills))),
+        ]
+        for step in chance.sample(steps, chance.randrange(4)):
+            scores = step(scores)
+        mixed = op("MatMul", op("Softmax", scores, axis=-1), op("Transpose", heads, perm=[0, 2, 1, 3]))
+        return op("Reshape", op("Transpose", mixed, perm=[0, 2, 1, 3]), [0, 0, 4])
+
+
 def feeds():
     """The last three give z other sizes than x, although their dims have the same names."""
     values = np.random.default_rng(0)
-    sizes = [(each, each) for each in [(2, 3), (1, 1), (3, 5), (1, 4)]] + [
+    sizes = [(each, each) for each in [(2, 3), (1, 1), (3, 5), (1, 4), (2, 8), (2, 1), (1, 7)]] + [
         ((2, 3), (1, 3)),
         ((3, 1), (3, 2)),
         ((2, 3), (3, 2)),

@@ -102,7 +102,8 @@ class Symbols:
     def _limit(self, dim: Dim, column: Dims) -> tuple[Dim, int] | None:
         """`table[:end]` broadcasts against `end` only if the table is that long."""
         size, start, end = self._table_slices.get(dim, (0, 0, 0))
-        return (end, size) if size > 1 and start == 0 and end in column else None
+        meets_end = size > 1 and start == 0 and any(end in (other, *self._parts.get(other, ())) for other in column)
+        return (end, size) if meets_end else None
 
     def _uncut(self, dim: Dim, limits: dict[Dim, int]) -> Dim:
         """The columns of a causal mask show in this way that its rows lie inside the table too."""

@@ -59,7 +59,7 @@ def test_broadcasts():
 
 def test_quotients_and_slices():
     symbols = Symbols()
-    n, m = symbols.of("n"), symbols.of("m")
+    n, m = symbols.of("n", may_vanish=False), symbols.of("m", may_vanish=False)
     assert symbols.quotient([n, m, 12], [m, 4]) == 3 * n
     assert symbols.quotient([n], [2]) == symbols.quotient([n], [2]) != n
     assert (symbols.sliced(10, 1, -1, 3), symbols.sliced(n, 0, 2**63 - 1, 1), symbols.sliced(n + m, m, n + m, 1)) == (
@@ -85,3 +85,21 @@ def test_reshape_targets(source, wanted, target):
     for point in [(2, 5), (1, 1)] if target else []:
         before, after = ([at(dim, point) for dim in dims] for dims in (source, wanted))
         assert list(np.empty(before).reshape([size or before[axis] for axis, size in enumerate(target)]).shape) == after
+
+
+def test_what_may_be_empty_when_no_input_is():
+    symbols = Symbols()
+    n, m = symbols.of("n", may_vanish=False), symbols.of("m", may_vanish=False)
+    found = symbols.of("found")
+    for dim in (found, found * n, symbols.divide(n, 2), symbols.sliced(64, m, m + n, 1), symbols.broadcast(n, found)):
+        assert symbols.may_vanish(dim)
+    ends = symbols.sliced(n, -1, 2**63 - 1, 1), symbols.sliced(n, 0, 3, 2), symbols.sliced(64, 0, n, 1)
+    assert not symbols.may_vanish(found + 1, found + n, symbols.quotient([n], [2]), *ends)
+
+
+def test_the_columns_of_a_causal_mask_keep_its_rows_inside_the_table():
+    symbols = Symbols()
+    new, past = symbols.of("new"), symbols.of("past")
+    rows, columns = symbols.sliced(64, past, past + new, 1), symbols.sliced(64, 0, past + new, 1)
+    assert symbols.broadcast(new, rows) != new
+    assert symbols.broadcast_shapes((new, past + new), (rows, columns)) == (new, past + new)

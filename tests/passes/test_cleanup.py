@@ -1,7 +1,7 @@
 import numpy as np
 import onnx
 import pytest
-from builders import assert_same_outputs, floats, gpt2_feed, inference_gpt2, model, nodes, ops, run, value
+from builders import assert_same_outputs, floats, gpt2_feed, inference_gpt2, model, nodes, ops, run, session, value
 from onnx import helper
 
 from onnx_gpt2_tools import transform
@@ -200,3 +200,50 @@ def test_running_statistics_are_not_merged_with_equal_weights():
 def test_a_constant_output_that_an_old_constant_node_cannot_hold_is_left():
     proto = model("() => (bool[2] y) { y = Not(flags) }", opset=7, ir_version=4, flags=[True, False])
     assert run(transform(proto, "cleanup").model, {})[0].tolist() == [False, True]
+
+
+def test_a_slice_past_the_end_of_a_table_stays_empty():
+    text = """(float[N, 8] x, float[P] past) => (int64[2] y) { p = Shape(past) n = Shape<end=1>(x) e = Add(p, n)
+        rows = Slice(w, p, e) a = Add(x, rows) y = Shape(a) }"""
+    result = cleaned(model(text, w=floats(8, 8)))
+    assert [run(result, {"x": floats(1, 8), "past": floats(past)})[0][0] for past in (7, 8)] == [1, 0]
+
+
+@pytest.mark.parametrize("count", ["found = NonZero(z) n = Shape<start=1>(found)", "s = Shape(z) n = Div(s, two)"])
+def test_a_computed_zero_in_a_target_still_copies(count):
+    text = f"(float[N, 2] x, float[M] z) => (int64[2] y) {{ {count} t = Concat<axis=0>(n, two) r = Reshape(x, t) y = Shape(r) }}"
+    result = cleaned(model(text, **ints(two=[2])))
+    assert run(result, {"x": floats(3, 2), "z": np.zeros(1, "f")})[0].tolist() == [3, 2]
+
+
+def test_a_zero_from_an_empty_input_still_copies_beside_a_minus_one():
+    text = """(float[B, S, 8] x) => (float[?, ?] y) { b = Shape<end=1>(x) s = Shape<start=1, end=2>(x) n = Mul(b, s)
+        t = Concat<axis=0>(n, rest) y = Reshape(x, t) }"""
+    assert run(cleaned(model(text, **ints(rest=[-1]))), {"x": floats(3, 0, 8)})[0].shape == (3, 0)
+
+
+def test_a_folded_target_takes_an_empty_slice_under_the_optimiser():
+    text = """(float[N, 4, W] x) => (float[?, ?, ?] y) { rest = Slice(x, v1, end, v0) s = Shape(rest)
+        c = Gather(s, v1) w = Gather(s, two) h = Div(w, two) t = Concat<axis=0>(v0, c, h, two) r = Reshape(rest, t)
+        y = ReduceSum<keepdims=0>(r, two) }"""
+    result = cleaned(model(text, **ints(v0=[0], v1=[1], two=[2], end=[2**63 - 1])))
+    assert session(result, optimised=True).run(None, {"x": floats(1, 4, 6)})[0].shape == (0, 4, 2)
+
+
+@pytest.mark.parametrize(
+    ("constant", "x", "y"),
+    [
+        ("c = Mul(big, big)", 2**-10, 256),
+        ("c = Mul(tiny, tiny)", 2**14, 2**-14),
+        ("c = Cast<to=10>(wide)", 2**-10, 256),
+    ],
+)
+def test_float16_is_not_folded_out_of_its_range(constant, x, y):
+    weights = {"big": np.float16(2**9), "tiny": np.float16(2**-14), "wide": np.float32(2**18)}
+    proto = model(f"(float16[1] x) => (float16[1] y) {{ {constant} y = Mul(x, c) }}", **weights)
+    assert run(transform(proto, "cleanup", verify=False).model, {"x": np.float16([x])})[0] == [y]
+
+
+def test_float16_is_folded_where_it_is_exact():
+    proto = model("(float16[1] x) => (float16[1] y) { r = Sqrt(c) n = Neg(r) y = Mul(x, n) }", c=np.float16(64))
+    assert ops(cleaned(proto)) == {"Mul": 1}

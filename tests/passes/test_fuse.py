@@ -1,11 +1,13 @@
 import numpy as np
 import pytest
-from builders import assert_same_outputs, floats, gpt2_feed, inference_gpt2, legacy_gpt2, model, nodes, ops
+from builders import assert_same_outputs, floats, gpt2_feed, inference_gpt2, legacy_gpt2, model, nodes, ops, run
 
-from onnx_gpt2_tools import MismatchError, assert_equivalent, transform
+from onnx_gpt2_tools import transform
+from onnx_gpt2_tools.passes.opset.runtime import has_kernel
 
 NUMBERS = {"half": 0.5, "one": 1, "two": 2, "three": 3, "eps": 1e-5, "cubic": 0.044715, "root": 0.7978845608, "zero": 0}
 NUMBERS |= {"sqrt2": 2**0.5, "inverse_sqrt2": 0.5**0.5, "minus_half": -0.5, "odd": 0.3, "big": 1e4, "fill": -1e4}
+NUMBERS |= {"lowest": np.finfo("f").min}
 WEIGHTS = {name: np.float32(number) for name, number in NUMBERS.items()} | {"g": floats(8), "b": floats(8, seed=1)}
 LISTS = {
     "last": [-1],
@@ -75,7 +77,18 @@ SCORES = {
     "causal": "z = Where(causal, s, fill)",
     "causal by arithmetic": "kept = Mul(s, window) future = Sub(one, window) cost = Mul(future, big) z = Sub(kept, cost)",
     "minus infinity": "low = Log(zero) gone = Not(keep) t = Where(gone, low, s) z = Where(causal, t, low)",
-    "causal and padding": "t = Where(causal, s, fill) z = Add(t, padding)",
+    "causal and padding": "t = Where(causal, s, lowest) z = Add(t, padding)",
+}
+WEIGHED_FILLS = {
+    "padding after the fill": "t = Where(causal, s, fill) z = Add(t, padding)",
+    "padding before the fill": "t = Add(s, padding) z = Where(causal, t, fill)",
+    "two fills": "deep = Mul(fill, two) t = Where(causal, s, fill) z = Where(keep, t, deep)",
+    "a scaled fill": "small = Div(one, big) t = Where(causal, s, fill) z = Mul(t, small)",
+}
+LEFT_PADDED = {
+    "x": floats(3, 4, 8),
+    "attention_mask": np.array([[0, 0, 1, 1], [1, 1, 1, 0], [0, 0, 0, 0]]),
+    "input_ids": np.ones((3, 4), np.int64),
 }
 
 
@@ -107,13 +120,29 @@ def test_a_triangle_that_is_not_causal_is_kept_as_a_mask(monkeypatch):
     assert node.input[3] and not any(attribute.name == "is_causal" for attribute in node.attribute)
 
 
-def test_differences_at_left_padding_are_reported():
-    body, signature = attention(SCORES["causal and padding"])
+@pytest.mark.parametrize("name", [*WEIGHED_FILLS, "causal and padding", "minus infinity"])
+def test_padded_tokens_keep_their_outputs(name):
+    body, signature = attention((SCORES | WEIGHED_FILLS)[name])
     result, original = fused(body, signature), model(f"{signature} {{ {body} }}", 23, **WEIGHTS)
-    assert "differs at left-padded positions" in result.report.steps[0].notes[0]
-    with pytest.raises(MismatchError, match="--ignore-padding"):
-        assert_equivalent(original, result.model)
-    assert assert_equivalent(original, result.model, ignore_padding=True).verdict == "verified"
+    assert ops(result.model)["Attention"] == 1 and not result.report.steps[0].notes
+    assert_same_outputs(original, result.model, LEFT_PADDED, LEFT_PADDED | {"attention_mask": np.ones((3, 4), int)})
+
+
+def test_attention_among_tokens_that_may_run_out_is_left():
+    signature = "(float[1, 2, S, 4] x, bool[S] chosen) => (float[1, 2, ?, 4] y)"
+    body = "kt = Transpose<perm=[0, 1, 3, 2]>(k) s = MatMul(x, kt) p = Softmax(s) y = MatMul(p, k)"
+    for keys in ("k = Compress<axis=2>(x, chosen)", "k = Slice(x, v1, v3, v2)"):
+        result = fused(f"{keys} {body}", signature)
+        assert "may be empty" in reasons(result)
+        [y] = run(result.model, {"x": floats(1, 2, 1, 4), "chosen": np.array([False])})
+        np.testing.assert_array_equal(y, np.zeros((1, 2, 1, 4), "f"), strict=True)
+    assert ops(fused(f"k = Slice(x, v0, v3, v2) {body}", signature).model)["Attention"] == 1
+
+
+def test_attention_is_fused_only_where_the_runtime_has_a_kernel():
+    result = fused(*attention(SCORES["plain"]), opset=25)
+    assert ops(result.model)["Attention"] == has_kernel("Attention", 25)
+    assert has_kernel("Attention", 25) or "put opset24 before fuse" in reasons(result)
 
 
 @pytest.mark.parametrize(
@@ -130,6 +159,7 @@ def test_differences_at_left_padding_are_reported():
             ),
             "last axes",
         ),
+        (attention(WEIGHED_FILLS["padding after the fill"], cache=True), "copying the cache"),
         (attention("z = Tanh(s)"), "through a Tanh"),
         (attention("z = Where(causal, s, zero)"), "does not mask"),
         (attention("z = Identity(s)", softmax="p = Softmax<axis=2>(z)"), "not over the keys"),

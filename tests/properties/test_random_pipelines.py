@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 import pytest
 from builders import session
-from random_graphs import RandomGraph, feeds
+from random_graphs import EdgyGraph, RandomGraph, feeds
 
 from onnx_gpt2_tools import RefusedError, transform
 from onnx_gpt2_tools.passes.cleanup import MEMBERS
@@ -24,21 +24,65 @@ def pipeline(seed, opset):
 def test_outputs_are_kept(seed):
     graph = RandomGraph(seed)
     original = graph.model()
-    passes = pipeline(seed, graph.opset)
-    result = transform(original, passes, verify=False).model
-    onnx.checker.check_model(result, full_check=True)
-    before, after, compared = session(original), session(result), 0
-    for feed in feeds():
-        try:
-            expected = before.run(None, feed)
-        except Exception:  # only feeds that the original runs on count
-            continue
-        for ours, theirs in zip(after.run(None, feed), expected, strict=True):
-            scale = np.abs(theirs).max(initial=1)
-            np.testing.assert_allclose(ours, theirs, rtol=1e-5, atol=1e-5 * scale, strict=True, err_msg=str(passes))
-        compared += 1
+    if not compare(original, pipeline(seed, graph.opset)):
+        pytest.skip("the random graph runs on no feed")
+
+
+@pytest.mark.parametrize("seed", range(200))
+def test_outputs_are_kept_at_the_edges(seed):
+    chance = random.Random(-seed)
+    opset = f"opset{chance.choice([13, 17, 18, 21, 23, 25])}"
+    passes = chance.choice([["cleanup"], [opset], [opset, "cleanup"], ["opset23", "fuse"], ["opset24", "fuse", opset]])
+    try:
+        compared = compare(EdgyGraph(seed).model(), passes)
+    except RefusedError as error:
+        assert "last window that starts in the padding" in str(error)
+        pytest.skip("the pool has no older form")
     if not compared:
         pytest.skip("the random graph runs on no feed")
+
+
+def outcomes(model, optimised):
+    """For each feed, the outputs or the error."""
+    try:
+        runner = session(model, optimised)
+    except Exception as error:
+        return [error for _ in feeds()]
+    found = []
+    for feed in feeds():
+        try:
+            found.append(runner.run(None, feed))
+        except Exception as error:
+            found.append(error)
+    return found
+
+
+def difference(ours, theirs):
+    if isinstance(ours, Exception):
+        return str(ours)
+    for got, wanted in zip(ours, theirs, strict=True):
+        scale = np.abs(wanted[np.isfinite(wanted)]).max(initial=1)
+        if (got.shape, got.dtype) != (wanted.shape, wanted.dtype):
+            return f"{got.dtype}{got.shape} instead of {wanted.dtype}{wanted.shape}"
+        if not np.allclose(got, wanted, rtol=1e-5, atol=1e-5 * scale, equal_nan=True):
+            return f"{got} instead of {wanted}"
+    return None
+
+
+def compare(original, passes):
+    """A feed counts if the original runs on it; under the optimiser, if that leaves the original's outputs alone."""
+    result = transform(original, passes, verify=False).model
+    onnx.checker.check_model(result, full_check=True)
+    expected = outcomes(original, optimised=False)
+    runs = [index for index, outputs in enumerate(expected) if not isinstance(outputs, Exception)]
+    optimised = outcomes(original, optimised=True)
+    steady = [index for index in runs if not difference(optimised[index], expected[index])]
+    for is_optimised, indices in ((False, runs), (True, steady)):
+        actual = outcomes(result, is_optimised)
+        for index in indices:
+            fault = difference(actual[index], expected[index])
+            assert not fault, f"{passes}, feed {index}, optimised={is_optimised}: {fault}"
+    return len(runs)
 
 
 @pytest.mark.parametrize("seed", range(1000, 1040))

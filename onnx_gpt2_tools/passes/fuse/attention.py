@@ -193,7 +193,7 @@ def _build(block: _Block, site: Site) -> Replacement:
     mask = None
     if block.steps and not causal:
         shared = shared_mask(site, block.steps, q, k, next(iter(past), None), block.guarded)
-        mask, (k, v) = shared.value, shared.lengthen(op, k, v)
+        mask, (k, v) = shared.value, shared.lengthen(site, k, v)
     usual_scale = isinstance(size, int) and math.isclose(block.scale, size**-0.5, rel_tol=2e-7)
     result, *presents = op.Attention(
         *_broadcast([q, k, v], mask, block, op, shapes),

@@ -20,12 +20,16 @@ _ABSORBING = -1e30  # a float32 score vanishes beside it
 @dataclass(frozen=True)
 class Mask:
     value: ir.Value
-    twin_pads: ir.Value | None = None  # by how much the keys and values are lengthened; see `needs_twins`
+    # With twins (see `needs_twins`): the key that stands at each place, and whether it is there as itself.
+    sources: ir.Value | None = None
+    is_own: ir.Value | None = None
 
-    def lengthen(self, op: Builder, key: ir.Value, value: ir.Value) -> tuple[ir.Value, ir.Value]:
-        if self.twin_pads is None:
+    def lengthen(self, site: Site, key: ir.Value, value: ir.Value) -> tuple[ir.Value, ir.Value]:
+        """By Gather, since ONNX's inference loses the other dims at a Pad or a Slice, and then misreads Attention."""
+        if self.sources is None:
             return key, value
-        return op.Pad(key, self.twin_pads, None, [-2]), op.Pad(value, self.twin_pads, None, [-2], mode="wrap")
+        keys, values = (site.op.Gather(each, self.sources, axis=-2) for each in (key, value))
+        return site.op.Where(self.is_own, keys, site.like(0, key)), values
 
 
 def needs_twins(steps: list[ScoreStep], dtype: ir.DataType | None) -> bool:
@@ -116,4 +120,6 @@ def _with_twins(site: Site, mask: ir.Value, filled: ir.Value, keys: ir.Value, dt
     lead = op.Sub(op.ReduceMax(own, [-1]), op.ReduceMax(twins, [-1]))
     is_clear = op.Cast(op.Greater(lead, np.array(-MASKING_FILL / 2, dtype)), to=int(ir.DataType.INT64))
     count = op.Sub(keys, op.Mul(keys, op.ReduceMin(is_clear, keepdims=0)))
-    return Mask(op.Concat(own, op.Slice(twins, [0], count, [-1]), axis=-1), op.Concat([0], count, axis=0))
+    places = op.Range(0, op.Squeeze(op.Add(keys, count)), 1)
+    both = op.Gather(op.Concat(own, twins, axis=-1), places, axis=-1)
+    return Mask(both, op.Mod(places, keys), op.Unsqueeze(op.Less(places, keys), [1]))

@@ -10,6 +10,7 @@ from ...runtime.process import import_here
 
 NEWEST_IN_TABLE = 29
 ALWAYS_RUNS = 28  # in the oldest ONNX Runtime that this package accepts
+ALWAYS_FAST = 24  # up to here, that release loses no kernel but in the gaps below
 
 # From these opsets on, that release lacks operators that it runs in older ones.
 GAPS = {
@@ -39,7 +40,7 @@ def gap(op_type: str, source: int, target: int) -> int | None:
 def loses_kernel(op_type: str, source: int, target: int) -> int | None:
     """The last opset with a kernel, if an upgrade leaves the runtime only this operator's definition to run."""
     schema = schemas.schema(op_type, target)
-    if schema is None or schema.since_version <= source or not _has_body(schema):
+    if schema is None or schema.since_version <= max(source, ALWAYS_FAST) or not _has_body(schema):
         return None
     return None if has_kernel(op_type, target) else last_kernel(op_type, source, target)
 

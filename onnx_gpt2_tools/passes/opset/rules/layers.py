@@ -22,7 +22,8 @@ def average_pool_before_19(s: Site) -> None:
         return
     strides = s.attribute("strides", [1] * len(kernel))
     crops = [
-        [_crop(rest, size, stride, mode) for rest in range(stride)] for size, stride in zip(kernel, strides, strict=True)
+        [_crop(rest, size, stride, mode) for rest in range(stride)]
+        for size, stride in zip(kernel, strides, strict=True)
     ]
     if set(kernel) == {1} and not any(start for bounds in crops for start, _ in bounds):
         s.set(auto_pad=None, ceil_mode=None)
