@@ -152,14 +152,16 @@ class EdgyGraph(RandomGraph):
     def __init__(self, seed):
         super().__init__(seed)
         self.opset = self.chance.choice([13, 17, 19, 21, 22, 23])
+        # The optimiser aborts the process on a subgraph that captures a reshaped quantised tensor, so never both.
+        self.quantises = self.chance.random() < 0.5
 
     def keeping_dims(self, x, dims, depth):
         match self.chance.randrange(8) if not depth else None:
-            case 0:
+            case 0 if self.quantises:
                 return self.quantised(x)
             case 1 | 2 if len(dims) == 3 and dims[-1] == 4:
                 return self.attention(x)
-        return super().keeping_dims(x, dims, depth)
+        return super().keeping_dims(x, dims, 2 if self.quantises else depth)
 
     def changing_dims(self, x, dims):
         op, chance, rank = self.op, self.chance, len(dims)
@@ -189,7 +191,7 @@ class EdgyGraph(RandomGraph):
             case 5 | 6 if rank == 3:
                 pooled = self.pooled(op("Transpose", x, perm=[0, 2, 1]))
                 return op("Transpose", pooled, perm=[0, 2, 1]), [dims[0], other, dims[2]]
-            case 7:
+            case 7 if self.quantises:
                 x = self.quantised(x)
         return super().changing_dims(x, dims)
 
@@ -208,7 +210,9 @@ class EdgyGraph(RandomGraph):
         options |= {"kernel_shape": [kernel], "strides": [chance.randint(1, 4)], "ceil_mode": chance.randrange(2)}
         if chance.random() < 0.3:
             return self.op("MaxPool", x, **options)
-        return self.op("AveragePool", x, count_include_pad=chance.randrange(2), **options)
+        if counts_pads := chance.randrange(2):  # the standard has no window that is longer than its input
+            x = self.op("Pad", x, [0, 0, 0, 0, 0, kernel - 1])
+        return self.op("AveragePool", x, count_include_pad=counts_pads, **options)
 
     def attention(self, x):
         """Its scores are multiples of 1/16, so that adding -10000 rounds none of them."""

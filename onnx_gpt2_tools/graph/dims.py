@@ -175,7 +175,7 @@ class Symbols:
 
 def reshape_target(source: Dims | None, wanted: Dims) -> list[int] | None:
     """A constant shape that reshapes `source` to `wanted` at every size, empty ones included; None if there is none."""
-    if 0 in wanted:
+    if any(dim == 0 and (source or ())[axis : axis + 1] != (0,) for axis, dim in enumerate(wanted)):
         return None
     target = [
         dim if isinstance(dim, int) else 0 if source and axis < len(source) and source[axis] == dim else -1

@@ -76,9 +76,10 @@ def compare(original, passes):
     expected = outcomes(original, optimised=False)
     runs = [index for index, outputs in enumerate(expected) if not isinstance(outputs, Exception)]
     optimised = outcomes(original, optimised=True)
-    steady = [index for index in runs if not difference(optimised[index], expected[index])]
+    as_declared = [feed["x"].shape == feed["z"].shape for feed in feeds()]  # a default session relies on it
+    steady = [index for index in runs if as_declared[index] and not difference(optimised[index], expected[index])]
     for is_optimised, indices in ((False, runs), (True, steady)):
-        actual = outcomes(result, is_optimised)
+        actual = outcomes(result, is_optimised) if indices else []
         for index in indices:
             fault = difference(actual[index], expected[index])
             assert not fault, f"{passes}, feed {index}, optimised={is_optimised}: {fault}"

@@ -149,7 +149,9 @@ def _bias(s: Site, q: ir.Value, k: ir.Value) -> tuple[ir.Value | None, ir.Value 
         bias = s.op.Where(condition, hidden, bias or s.like(0))
     if mask is None and s.input(6) is None and _windows(s)[0] < 0:  # the first key is never hidden
         return bias, None
-    return bias, s.op.Greater(s.op.ReduceMax(bias, [-1]), lowest)
+    may_be_nan = mask is not None and s.dtype(mask) != T.BOOL  # a NaN hides no key, and reaches the result
+    ordered = s.op.Where(s.op.IsNaN(bias), s.like(0), bias) if may_be_nan else bias
+    return bias, s.op.Greater(s.op.ReduceMax(ordered, [-1]), lowest)
 
 
 def _out_of_sight(s: Site, q: ir.Value, k: ir.Value) -> Iterator[ir.Value]:

@@ -19,6 +19,8 @@ def average_pool_before_19(s: Site) -> None:
     without_dilations(s)
     mode, kernel = s.attribute("auto_pad"), s.attribute("kernel_shape")
     if not mode.startswith("SAME"):
+        if not any(s.attribute("pads", [])):  # else a window over the end of a short input would count the overhang
+            s.set(count_include_pad=None)
         return
     strides = s.attribute("strides", [1] * len(kernel))
     crops = [
