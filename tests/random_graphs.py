@@ -154,6 +154,8 @@ class EdgyGraph(RandomGraph):
         self.opset = self.chance.choice([13, 17, 19, 21, 22, 23])
         # The optimiser aborts the process on a subgraph that captures a reshaped quantised tensor, so never both.
         self.quantises = self.chance.random() < 0.5
+        # One for all, since the optimiser merges neighbouring pairs inexactly if theirs differ.
+        self.zero_point = self.chance.choice([np.int8(0), np.int8(-3), np.uint8(9)])
 
     def keeping_dims(self, x, dims, depth):
         match self.chance.randrange(8) if not depth else None:
@@ -196,11 +198,7 @@ class EdgyGraph(RandomGraph):
         return super().changing_dims(x, dims)
 
     def quantised(self, x):
-        # No tie at the middle of a step, where rounding in an earlier op would show.
-        steps = (
-            self.constant(np.float32(0.0371)),
-            self.constant(self.chance.choice([np.int8(0), np.int8(-3), np.uint8(9)])),
-        )
+        steps = self.constant(np.float32(0.0371)), self.constant(self.zero_point)
         return self.op("DequantizeLinear", self.op("QuantizeLinear", x, *steps), *steps)
 
     def pooled(self, x):

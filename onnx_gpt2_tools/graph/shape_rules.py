@@ -118,7 +118,7 @@ def _may_copy(view: NodeView, target: list[Dim], source: Dims, axis: int) -> boo
         return False
     if view.symbols.may_vanish(dim):
         return True
-    # It takes an empty input. If the data is then empty too, the Reshape runs only if another dim makes up for the copy.
+    # It takes an empty input. If the data is then empty too, another dim has to make up for the copy.
     symbols = {number for key in terms(dim) for number in key}
     makes_up = -1 in others or any(not symbols.isdisjoint(key) for other in others for key in terms(other))
     return makes_up and vanishes_with(dim, view.symbols.product(source))

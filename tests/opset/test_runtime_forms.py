@@ -27,6 +27,7 @@ def test_a_same_pool_runs_on_every_length(kernel, stride, mode, fixed):
     [
         "y = Transpose(d)",
         "y = Reshape(d, shape)",
+        "nought = Constant<value_float=0.0>() a = Add(d, nought) y = Transpose(a)",
         "i = Identity(d) t = Transpose(i) r = Reshape(t, shape) y = Add(r, r)",
         "y = MaxPool<kernel_shape=[2]>(d)",
     ],

@@ -247,3 +247,11 @@ def test_float16_is_not_folded_out_of_its_range(constant, x, y):
 def test_float16_is_folded_where_it_is_exact():
     proto = model("(float16[1] x) => (float16[1] y) { r = Sqrt(c) n = Neg(r) y = Mul(x, n) }", c=np.float16(64))
     assert ops(cleaned(proto)) == {"Mul": 1}
+
+
+def test_merged_reshapes_of_int8_values_load_in_a_default_session():
+    text = """(float[N, 4] x) => (float[?, 2] y) { q = QuantizeLinear(x, s, z) d = DequantizeLinear(q, s, z)
+        f = Flatten<axis=0>(d) y = Reshape(f, pairs) }"""
+    result = cleaned(model(text, 21, s=np.float32(0.5), z=np.int8(3), **ints(pairs=[-1, 2])))
+    [y] = session(result, optimised=True).run(None, {"x": np.float32([[-1.1, 0.4, 2, 99]])})
+    assert y.tolist() == [[-1, 0.5], [2, 62]]

@@ -241,3 +241,17 @@ def test_a_row_that_is_masked_whole_stays_uniform():
         "input_ids": np.ones((2, 3), np.int64),
     }
     assert_same_outputs(model(f"{signature} {{ {body} }}", 23, **WEIGHTS), fused(body, signature).model, feed)
+
+
+@pytest.mark.parametrize("name", ["padding", "masked fill", "padding after the fill", "minus infinity"])
+def test_padded_tokens_keep_their_outputs_in_float16(name):
+    weights = {
+        key: array.astype("e") if array.dtype == "f" else array for key, array in WEIGHTS.items() if key != "lowest"
+    }
+    body, signature = attention((SCORES | WEIGHED_FILLS)[name])
+    original = model(
+        f"{signature} {{ {body} }}".replace("float[", "float16[").replace("to=1>", "to=10>"), 23, **weights
+    )
+    result = transform(original, "fuse").model
+    assert ops(result)["Attention"] == 1
+    assert_same_outputs(original, result, LEFT_PADDED | {"x": LEFT_PADDED["x"].astype("e")}, atol=4e-3)

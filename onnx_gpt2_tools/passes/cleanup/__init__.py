@@ -17,6 +17,7 @@ from .duplicates import MergeInitializers, MergeNodes
 from .extract_initializers import ExtractInitializers
 from .gemm import gemm_to_matmul
 from .ifs import inline_ifs
+from .int8_pairs import repeat_int8_pairs
 from .no_ops import remove_no_ops
 from .sequences import sequences_to_split
 from .shape_arithmetic import FoldShapes
@@ -34,6 +35,7 @@ MEMBERS: list[Rewrite] = [
     merge_transposes,
     MergeNodes(),
     FoldConstants(),
+    repeat_int8_pairs,
     inline_ifs,
 ]
 

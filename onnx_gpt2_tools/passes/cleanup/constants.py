@@ -20,7 +20,7 @@ _MIN_GROWTH_BYTES = 8192  # a fold may add this much to the file, or a thousandt
 _BATCH_NODES, _BATCH_BYTES = 500, 32 << 20
 _UNFOLDABLE = "onnx_gpt2_tools.unfoldable"
 _HALF = ir.DataType.FLOAT16
-_MOVERS = "Concat ConstantOfShape Expand Flatten Gather Identity Reshape Slice Split Squeeze Tile Unsqueeze".split()
+_MOVERS = "Concat ConstantOfShape Expand Flatten Gather Identity Reshape Slice Split Squeeze Tile Unsqueeze"
 
 
 class FoldConstants(Rewrite):
@@ -62,7 +62,7 @@ class _Folder:
         if tensor is not None and tensor.dtype.bitwidth >= 8:
             view = tensor.numpy().transpose(self._space.shapes.permutation(node))  # copied only when it is written
             return self._install(node, {node.outputs[0]: view})
-        if not is_op(node, *_MOVERS) and any(self._space.shapes[out].dtype == _HALF for out in node.outputs):
+        if not is_op(node, *_MOVERS.split()) and any(self._space.shapes[out].dtype == _HALF for out in node.outputs):
             self.flush()
             if not self._fits_float16(node):
                 return

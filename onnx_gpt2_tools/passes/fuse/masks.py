@@ -78,14 +78,18 @@ def _build(
     if not twins and _has_one_fill(steps):  # any fill serves, and under the lowest a row masked whole stays uniform
         steps = [replace(step, number=min(step.number, float(lowest))) for step in steps]
     mask, filled = _apply(op, steps, queries, keys, dtype.numpy())
-
-    # ONNX Runtime reads the lowest float as minus infinity, and zeroes a row that holds nothing higher. The next
-    # float up masks as well, and leaves padded positions as the original computed them.
-    mask = op.Where(op.Equal(mask, lowest), np.nextafter(lowest, dtype.numpy().type(0)), mask)
+    if dtype == ir.DataType.FLOAT:
+        # ONNX Runtime reads the lowest float as minus infinity, and zeroes a row that holds nothing higher. The next
+        # float up masks as well, and leaves padded positions as the original computed them.
+        mask = op.Where(op.Equal(mask, lowest), np.nextafter(lowest, np.float32(0)), mask)
     wanted = (_tokens(site, query), _tokens(site, key) + _tokens(site, past))
     if all(step.kind != "causal" for step in steps) and (site.dims(mask) or ())[-2:] != wanted:
         mask = op.Expand(mask, op.Concat(queries, keys, axis=0))  # ONNX Runtime does not broadcast these two
-    if not guarded and any(step.kind == "add" or step.number == -math.inf for step in steps):
+    if dtype == ir.DataType.FLOAT16 and any(step.kind != "causal" for step in steps):
+        # The kernel adds in float16, where a score is lost beside -10000. Softmax ignores a shift of the whole row.
+        highest = op.ReduceMax(mask, [-1])
+        mask = op.Sub(mask, op.Max(highest, lowest) if guarded else highest)
+    elif not guarded and any(step.kind == "add" or step.number == -math.inf for step in steps):
         # Softmax makes NaN of a row of minus infinity, and Attention zeros. Zero times that row's maximum is NaN.
         mask = op.Add(mask, op.Mul(op.ReduceMax(mask, [-1]), site.like(0, query)))
     return _with_twins(site, mask, filled, keys, dtype.numpy()) if twins else Mask(mask)
@@ -117,8 +121,8 @@ def _with_twins(site: Site, mask: ir.Value, filled: ir.Value, keys: ir.Value, dt
     """The twins are there only on a feed where some query weighs a fill, so that other feeds are not slowed."""
     op, hidden = site.op, np.array(-np.inf, dtype)
     own, twins = op.Where(filled, hidden, mask), op.Where(filled, mask, hidden)
-    lead = op.Sub(op.ReduceMax(own, [-1]), op.ReduceMax(twins, [-1]))
-    is_clear = op.Cast(op.Greater(lead, np.array(-MASKING_FILL / 2, dtype)), to=int(ir.DataType.INT64))
+    reach = op.Add(op.ReduceMax(twins, [-1]), np.array(-MASKING_FILL / 2, dtype))
+    is_clear = op.Cast(op.Greater(op.ReduceMax(own, [-1]), reach), to=int(ir.DataType.INT64))
     count = op.Sub(keys, op.Mul(keys, op.ReduceMin(is_clear, keepdims=0)))
     places = op.Range(0, op.Squeeze(op.Add(keys, count)), 1)
     both = op.Gather(op.Concat(own, twins, axis=-1), places, axis=-1)

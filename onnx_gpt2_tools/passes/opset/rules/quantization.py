@@ -10,6 +10,7 @@ from ....graph.values import is_op, is_random
 from ....rewriting.site import Replacement, Site, require
 
 MOVERS = ("MaxPool", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
+_NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1}
 
 
 def per_axis_before_13(s: Site) -> Replacement:
@@ -84,10 +85,21 @@ def requantize_21(s: Site) -> Replacement:
 def _behind_no_ops(s: Site) -> ir.Value | None:
     """The first input, as the optimiser sees it."""
     value = s.input(0)
-    while found := s.producer(value, "Identity", "Dropout", "Cast", "Expand"):
-        if is_random(found.node) or s.type(found.x) != s.type(value):
+    while (found := s.producer(value, "Identity", "Dropout", "Cast", "Expand", *_NEUTRAL)) and found.inputs:
+        kept: ir.Value | None = found.x
+        if (neutral := _NEUTRAL.get(found.node.op_type)) is not None:
+            left, right = found.first_inputs(2)
+            commutes = found.node.op_type in ("Add", "Mul")
+            kept = (
+                left
+                if found.scalar(right) == neutral
+                else right
+                if commutes and found.scalar(left) == neutral
+                else None
+            )
+        if kept is None or is_random(found.node) or s.type(kept) != s.type(value):
             break
-        value = found.x
+        value = kept
     return value
 
 
