@@ -78,7 +78,7 @@ def requantize_21(s: Site) -> Replacement:
     step, offset = s.folded(scale), s.folded(zero)
     if step is None or offset is None or not _survives_requantizing(step, offset):
         return None
-    moved, *rest = s.copy(s.inputs)
+    moved, *rest = s.copy([source.node.outputs[0], *s.inputs[1:]])
     return (s.op.DequantizeLinear(s.op.QuantizeLinear(moved, scale, zero), scale, zero), *rest)
 
 
@@ -98,6 +98,8 @@ def _behind_no_ops(s: Site) -> ir.Value | None:
                 else None
             )
         if kept is None or is_random(found.node) or s.type(kept) != s.type(value):
+            break
+        if found.node.op_type == "Expand" and (s.dims(kept) is None or s.dims(kept) != s.dims(value)):
             break
         value = kept
     return value
