@@ -28,7 +28,7 @@ def test_outputs_are_kept(seed):
         pytest.skip("the random graph runs on no feed")
 
 
-@pytest.mark.parametrize("seed", range(200))
+@pytest.mark.parametrize("seed", [*range(200), 1850, 2032])  # a NaN row beside twins; an empty pool
 def test_outputs_are_kept_at_the_edges(seed):
     chance = random.Random(-seed)
     opset = f"opset{chance.choice([13, 17, 18, 21, 23, 25])}"

@@ -85,14 +85,20 @@ def _build(
     wanted = (_tokens(site, query), _tokens(site, key) + _tokens(site, past))
     if all(step.kind != "causal" for step in steps) and (site.dims(mask) or ())[-2:] != wanted:
         mask = op.Expand(mask, op.Concat(queries, keys, axis=0))  # ONNX Runtime does not broadcast these two
+    built = _with_twins(site, mask, filled, keys, dtype.numpy()) if twins else Mask(mask)
+    return replace(built, value=_by_rows(op, built.value, steps, dtype, guarded))
+
+
+def _by_rows(op: Builder, mask: ir.Value, steps: list[ScoreStep], dtype: ir.DataType, guarded: bool) -> ir.Value:
+    """Make the kernel treat a row that is masked whole as Softmax did."""
     if dtype == ir.DataType.FLOAT16 and any(step.kind != "causal" for step in steps):
-        # The kernel adds in float16, where a score is lost beside -10000. Softmax ignores a shift of the whole row.
+        # It adds in float16, where a score is lost beside -10000. Softmax ignores a shift of the whole row.
         highest = op.ReduceMax(mask, [-1])
-        mask = op.Sub(mask, op.Max(highest, lowest) if guarded else highest)
-    elif not guarded and any(step.kind == "add" or step.number == -math.inf for step in steps):
+        return op.Sub(mask, op.Max(highest, np.finfo(np.float16).min) if guarded else highest)
+    if not guarded and any(step.kind == "add" or step.number == -math.inf for step in steps):
         # Softmax makes NaN of a row of minus infinity, and Attention zeros. Zero times that row's maximum is NaN.
-        mask = op.Add(mask, op.Mul(op.ReduceMax(mask, [-1]), site.like(0, query)))
-    return _with_twins(site, mask, filled, keys, dtype.numpy()) if twins else Mask(mask)
+        return op.Add(mask, op.Mul(op.ReduceMax(mask, [-1]), np.zeros((), dtype.numpy())))
+    return mask
 
 
 def _apply(op: Builder, steps: list[ScoreStep], queries: ir.Value, keys: ir.Value, dtype: np.dtype) -> tuple[Any, Any]:

@@ -28,7 +28,10 @@ def average_pool_before_19(s: Site) -> None:
         for size, stride in zip(kernel, strides, strict=True)
     ]
     if set(kernel) == {1} and not any(start for bounds in crops for start, _ in bounds):
-        s.set(auto_pad=None, ceil_mode=None)
+        if set(strides) != {1}:
+            count = len(kernel)
+            s.set_inputs(s.op.Slice(s.x, [0] * count, [_TO_THE_END] * count, list(range(2, 2 + count)), strides))
+            s.set(strides=[1] * count)
         return
     x = s.x
     for axis, bounds in enumerate(crops, 2):
