@@ -62,12 +62,17 @@ ALIKE = {
         "y = Mul(x, x)",
         "a = Abs(x) y = Mul(a, a)",
     ),
+    "a fill that is no size": (
+        "(float[N, T] mask) => (bool[N, T] y) { b = Ceil(mask) f = Mul(b, fill) %s }",
+        "y = Equal(f, fill)",
+        "n = Neg(f) y = Equal(n, high)",
+    ),
     "a triangle with no offset": (ROWS + " { %s }", "y = Trilu(x)", "a = Trilu(x) y = Trilu(a)"),
 }
 CONSTANTS = {"two": F(2), "three": F(3), "third": F(1 / 3), "high": F(5e4), "higher": F(6e4), "wide": 16000}
 CONSTANTS |= {"tiny": F(1e-9), "tinier": F(1e-12), "zero": [0], "one": [1], "window": [512], "longer": [513]}
 CONSTANTS |= {"scales": F([1e3, 1e-4]), "other_scales": F([1e3, 2e-4]), "kernel": F([[[1, 2, 3]]])}
-CONSTANTS |= {"middle": F([[[0, 2, 0]]])}
+CONSTANTS |= {"fill": F(-5e4), "middle": F([[[0, 2, 0]]])}
 
 
 def pair(text, *fillings):

@@ -11,6 +11,7 @@ import onnx
 from ...promise import Values
 from ..circuit import Node
 from ..feeds.pullback import pull_back, thresholds
+from ..judges.compare import MASKING_FLOORS
 from ..judges.rounding import COMPARISONS
 from .regions import Region, Side
 
@@ -71,8 +72,12 @@ def _limits(side: Side, nodes: list[Node]) -> Iterator[Limit]:
     circuit = side.circuit
     for node, subject, bound in thresholds(circuit, nodes):
         is_counted = subject not in circuit.data and bound.size == 1 and bound.dtype.kind in "iuf"
+        is_fill = bound.dtype.kind == "f" and (
+            (bound < 0).any() or (subject in circuit.varying and (bound >= MASKING_FLOORS[-1]).any())
+        )
         if (
             is_counted
+            and not is_fill
             and abs(bound.item()) < _ENDLESS
             and not pull_back(circuit, subject, bound, side.inputs, exact=True)
         ):
