@@ -106,4 +106,9 @@ def without_stale_shapes(before: Snapshot, after: Snapshot) -> tuple[Snapshot, l
             was = protos.describe_type(info.type)
             info.type.tensor_type.shape.CopyFrom(inferred.tensor_type.shape)
             notes.append(f"output {info.name!r} was declared {was}, but is {protos.describe_type(inferred)}")
-    return mended, notes
+    # onnx's propagation of computed shapes can itself be wrong, and a declaration must not be made to follow it.
+    return (after, []) if notes and _fails_plainly(mended) and not _fails_plainly(after) else (mended, notes)
+
+
+def _fails_plainly(snapshot: Snapshot) -> bool:
+    return _complaint(onnx.shape_inference.infer_shapes, inferable(snapshot.proto), strict_mode=True) is not None

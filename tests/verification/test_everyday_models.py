@@ -7,7 +7,9 @@ import onnx
 import pytest
 from builders import assert_same_outputs, floats, model, ops, run
 
-from onnx_gpt2_tools import MismatchError, assert_equivalent, transform
+from onnx_gpt2_tools import MismatchError, assert_equivalent, protos, transform
+from onnx_gpt2_tools.storage.snapshot import Snapshot
+from onnx_gpt2_tools.verification.validity import without_stale_shapes
 
 ML = ', "ai.onnx.ml" : 1'
 
@@ -73,3 +75,17 @@ def test_map_inputs(key, words, swapped, command):
     with pytest.raises(MismatchError) as caught:
         assert_equivalent(first, second)
     assert command(*shlex.split(caught.value.report.failure.replay)[1:]).exit_code == 1
+
+
+def test_a_right_declaration_is_not_made_to_follow_a_wrong_inference():
+    text = """(float[B, S, 4] x, bool flag) => (float[?, ?] y) {
+        a = If(flag) <then_branch = t() => (float[] p) { p = Slice(x, zero, end, two) }, else_branch = e() => (float[] q) { q = Neg(x) }>
+        dims = Shape(x)   rows = Gather(dims, zero)   length = Gather(dims, one)
+        others = Shape(a)   width = Slice(others, two, three)   merged = Mul(length, width)
+        target = Concat<axis = 0>(rows, merged)   r = Reshape(a, target)   keep = Constant<value = bool[1] {1}>()
+        y = Compress<axis = 0>(r, keep)
+    }"""
+    constants = {"zero": [0], "one": [1], "two": [2], "three": [3], "end": [-1]}
+    before = model("(float[B, S] x) => (float[?, ?] y) { y = Relu(x) }")
+    mended, notes = without_stale_shapes(Snapshot(before), Snapshot(model(text, opset=23, **constants)))
+    assert (protos.describe_type(mended.proto.graph.output[0].type), notes) == ("float32[?, ?]", [])
