@@ -24,6 +24,7 @@ from .process import RunFailure
 BASE_TIMEOUT = 30.0
 TIMEOUT_PER_GB = 60.0
 _MAX_SESSIONS = 4
+_MAX_KEPT_BYTES = 2 << 30  # each session maps its weights anew, and that counts towards the limit on memory
 _SMALL_BYTES = 1 << 20  # below it, starting threads takes longer than the runs do
 
 
@@ -123,16 +124,28 @@ class Runtime:
         if not self._worker.usable:
             self._worker, self._loaded = process.borrow(), {}
 
+    def _kept_bytes(self) -> int:
+        return sum(model.weight_bytes() for model, _ in self._loaded)
+
     def _load(self, model: Snapshot, optimise: bool, threads: int) -> Session:
         model.check_files_unchanged()
-        self._loaded = dict(list(self._loaded.items())[1 - _MAX_SESSIONS :])
+        while len(self._loaded) >= _MAX_SESSIONS or self._kept_bytes() > _MAX_KEPT_BYTES:
+            del self._loaded[next(iter(self._loaded))]
         kept = [session.key for session in self._loaded.values()]
         size, self._used = model.weight_bytes(), self._used + 1
         session = Session(self._used, self._fixed_timeout or time_limit(size))
         limit = max(session.timeout, time_limit(size) + len(model.proto.graph.node) / 500)
         try:
             self._worker.call(
-                "load", kept, session.key, *serialise(model), size, self._libraries, optimise, threads, timeout=limit
+                "load",
+                kept,
+                session.key,
+                *serialise(model),
+                size + self._kept_bytes(),
+                self._libraries,
+                optimise,
+                threads,
+                timeout=limit,
             )
         except RunFailure as failure:
             raise LoadFailure(str(failure)) from None

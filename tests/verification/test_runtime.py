@@ -11,7 +11,9 @@ from builders import floats, model, saved
 from onnx_gpt2_tools import InputError, RefusedError, transform
 from onnx_gpt2_tools.gpt2.runners import in_onnx_runtime
 from onnx_gpt2_tools.runtime import process, session
+from onnx_gpt2_tools.runtime import session as sessions
 from onnx_gpt2_tools.storage import reading
+from onnx_gpt2_tools.storage.snapshot import Snapshot
 
 ENDLESS = """(float[N, 64] x) => (float[N, 64] y) <bool go = {1}> {
     y = Loop("", go, x) <body = b (int64 i, bool c, float[N, 64] a) => (bool d, float[N, 64] z) {
@@ -89,3 +91,12 @@ def test_a_model_that_never_ends_is_stopped_in_process_too(monkeypatch):
     run = in_onnx_runtime(reading.adopt(model(ENDLESS, w=floats(64, 64))), "the model")
     with pytest.raises(RefusedError, match="did not end"):
         run({"x": floats(1, 64)})
+
+
+def test_large_models_are_not_kept_loaded_side_by_side(monkeypatch):
+    monkeypatch.setattr(sessions, "_MAX_KEPT_BYTES", 20_000)
+    text, feed = "(float[N, 64] x) => (float[N, 64] y) { y = MatMul(x, w) }", {"x": floats(1, 64)}
+    first, second, third = (Snapshot(model(text, w=floats(64, 64))) for _ in range(3))
+    with sessions.Runtime() as runtime:
+        before = [runtime.session(snapshot, feed) for snapshot in (first, second, third)]
+        assert runtime.session(second, feed) == before[1] and runtime.session(first, feed) != before[0]
