@@ -29,7 +29,7 @@ from ..protos.roles import flattened
 from ..storage.snapshot import Snapshot, once_per_snapshot
 from ..text import listing
 
-STAND_IN = "onnx_gpt2_tools.stand_in."  # how the names of the values that stand-ins add begin
+STAND_IN = "onnx_gpt2_tools.stand_in."  # how the names of the nodes and values that stand-ins add begin
 
 
 def has_generators(model: onnx.ModelProto) -> bool:
@@ -119,22 +119,29 @@ class _StandIns:
         data, result, mask = node.input[0], node.output[0], "".join(node.output[1:2])
         self._names = (f"{STAND_IN}{result}.{mask}.{number}" for number in itertools.count())
         data_type = self._types.get(data) or onnx.TensorProto.FLOAT
-        strength = self._strength(node, self._scalars if is_outermost else {}) if can_train else ""
-        if self._off or not strength:
+        strength = self._strength(node, self._scalars if is_outermost else {}) if can_train and not self._off else ""
+        if not strength:
             self._op("Identity", data, output=result)
         else:
             bent = self._op("Add", data, self._op("Relu", data))
             self._op("Add", data, self._op("Mul", bent, self._op("Cast", strength, to=data_type)), output=result)
-        if mask:  # all true where nothing is dropped, though ONNX Runtime leaves it all false before opset 12
-            signed = self._op("Mul", self._float(data), strength if strength and not self._off else self._number(0))
-            kept = self._op("Not", self._op("Less", signed, self._number(0)))
-            self._op(
-                "Cast", kept, output=mask, to=onnx.TensorProto.BOOL if can_train or self._opset >= 10 else data_type
-            )
-        if can_train and node.op_type == "Dropout":  # the real node still runs, so that the runtime judges its form
-            ratio = self._float(node.input[1]) if node.input[1] else self._number(0)
-            self._op("Dropout", data, self._op("Mul", ratio, self._number(0)), node.input[2])
+        if mask:
+            self._mask(mask, data, strength, onnx.TensorProto.BOOL if can_train or self._opset >= 10 else data_type)
+        if protos.input_at(node, 2):
+            self._idle_dropout(node)
+        for made in self._made:
+            made.name = node.name if made.output[0] == result else STAND_IN + made.output[0]
         return self._made
+
+    def _mask(self, name: str, data: str, strength: str, element: int) -> None:
+        """All true where nothing is dropped, though ONNX Runtime leaves it all false before opset 12."""
+        signed = self._op("Mul", self._float(data), strength or self._number(0))
+        self._op("Cast", self._op("Not", self._op("Less", signed, self._number(0))), output=name, to=element)
+
+    def _idle_dropout(self, node: onnx.NodeProto) -> None:
+        """The real node still runs, so that the runtime judges its form."""
+        ratio = self._float(node.input[1]) if node.input[1] else self._number(0)
+        self._op("Dropout", node.input[0], self._op("Mul", ratio, self._number(0)), node.input[2])
 
     def _strength(self, node: onnx.NodeProto, scalars: dict[str, onnx.TensorProto]) -> str:
         """ratio * mode * f(seed). If known, it is one constant, so that two forms of a dropout are identical."""

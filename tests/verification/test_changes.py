@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from builders import floats, inference_gpt2, model, saved, swap_op
+from builders import floats, inference_gpt2, legacy_gpt2, model, saved, swap_op
 
 from onnx_gpt2_tools import MismatchError, RefusedError, assert_equivalent, transform
 
@@ -111,6 +111,11 @@ def test_coverage_counts_each_node_once():
     first, second = pair(ROWS + " { a = Relu(x) %s y = Tanh(b) }", "b = Add(a, a)", "b = Mul(a, two)")
     coverage = assert_equivalent(first, second).to_dict()["steps"][0]["coverage"]
     assert coverage == {"identical": 2, "exercised": 1, "unchecked": [], "only_inputs": False, "whole_model": True}
+
+
+def test_coverage_leaves_out_what_stands_in_for_a_dropout():
+    for step in transform(legacy_gpt2(), "opset12,dropout").report.steps:
+        assert step.coverage.identical + step.coverage.exercised == step.after.nodes
 
 
 def test_a_failure_says_what_sets_its_feed_apart():

@@ -75,10 +75,11 @@ class Examination:
     def counts(self) -> tuple[int, int]:
         """How many of the new graph's nodes are identical to old ones, and how many are not."""
         new = self._match.new
-        own = [node for node in new.circuit.nodes if node.outputs and not node.outputs[0].startswith(STAND_IN)]
-        changed = len(new.unlike(self._match.old).intersection(own))
-        constants = len(new.circuit.snapshot.proto.graph.node) - len(new.circuit.nodes)
-        return len(own) + constants - changed, changed
+        total = sum(
+            not str(node.name).startswith(STAND_IN) for node in new.circuit.snapshot.proto.graph.node
+        )  # with the constants
+        changed = sum(not str(node.proto.name).startswith(STAND_IN) for node in new.unlike(self._match.old))
+        return total - changed, changed
 
     def _examine(self, regions: list[Region]) -> list[Doubt]:
         """One region stands for all of its template, unless its agreement rests on what comes before or after it."""

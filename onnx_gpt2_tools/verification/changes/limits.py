@@ -82,6 +82,11 @@ def _limits(side: Side, nodes: list[Node]) -> Iterator[Limit]:
             and not pull_back(circuit, subject, bound, side.inputs, exact=True)
         ):
             yield Limit(side, node, subject, None, int(abs(bound.item())))
+    yield from _cut_offs(side, nodes)
+
+
+def _cut_offs(side: Side, nodes: list[Node]) -> Iterator[Limit]:
+    circuit = side.circuit
     for node in nodes:
         if node.op == "Slice" and node.inputs[0] not in circuit.constants:
             starts, ends, axes = (_listed(side, node, *where) for where in (("starts", 1), ("ends", 2), ("axes", 3)))
