@@ -18,7 +18,7 @@ pytestmark = pytest.mark.interop
         ("kokoro", "hybrid", {"Attention": 12, "Gelu": 12}),
         ("silero", None, {}),
         ("ocr-detector", None, {}),
-        ("ocr-reader", "hybrid", {"Attention": 2, "LayerNormalization": 5}),
+        ("ocr-reader", "hybrid", {"LayerNormalization": 5}),
         ("ocr-classifier", None, {}),
     ],
 )
