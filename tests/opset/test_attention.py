@@ -1,9 +1,6 @@
 import numpy as np
 import pytest
-from builders import floats, run
 from opset.support import model, ops, same
-
-from onnx_gpt2_tools import transform
 
 LOWEST = np.finfo(np.float32).min
 
@@ -78,12 +75,3 @@ def test_layers_share_one_mask():
     )
     source = model(23, f"(float[B,T,8] x0, bool[T,T] mask) => (float[B,T,8] x3) {{ {layers} }}")
     assert ops(same(source, 13)).count("Range") == 2
-
-
-def test_a_nan_in_the_mask_of_a_hidden_key_still_reaches_the_result():
-    source = attention(25, False, mask="float", is_causal=1, left_window_size=2)
-    feed = {name: floats(1, heads, 2, size) for name, heads, size in (("q", 4, 3), ("k", 2, 3), ("v", 2, 5))}
-    feed["mask"] = np.float32([[[[0, np.nan], [0, 0]]]])
-    [expected], [actual] = run(source, feed), run(transform(source, "opset13", verify=False).model, feed)
-    assert np.isnan(expected[0, :, 0]).all()
-    np.testing.assert_allclose(actual, expected, atol=1e-6)

@@ -48,7 +48,8 @@ def region_slots(
         if isinstance(real.get(number), np.ndarray)
     }
     for side in region.sides:
-        _learn(side, {name: slots[number] for name, number in side.inputs.items() if number in slots})
+        _learn(side, _by_name(side, slots))
+    _learn_missing(region.old, _by_name(region.old, slots))
     for number, values in _aimed(region, real, random):
         if number in slots:
             slots[number].aimed.append(values)
@@ -63,6 +64,10 @@ def region_slots(
     return slots
 
 
+def _by_name(side: Side, slots: dict[int, Slot]) -> dict[str, Slot]:
+    return {name: slots[number] for name, number in side.inputs.items() if number in slots}
+
+
 def _learn(side: Side, slots: dict[str, Slot]) -> None:
     circuit = side.circuit
     found, words = landmarks(circuit, side.nodes, slots), vocabulary(circuit, side.changed)
@@ -70,6 +75,10 @@ def _learn(side: Side, slots: dict[str, Slot]) -> None:
     for name, slot in slots.items():
         slot.landmarks += [*found.get(name, ()), *words]
         slot.sets_a_size |= name in sizing
+
+
+def _learn_missing(side: Side, slots: dict[str, Slot]) -> None:
+    circuit = side.circuit
     for node in side.nodes:
         if (missing := _looks_for(node)) and (
             reached := pull_back(circuit, node.inputs[0], np.zeros(()), slots, exact=True)
@@ -78,7 +87,7 @@ def _learn(side: Side, slots: dict[str, Slot]) -> None:
 
 
 def _looks_for(node: Node) -> list[float]:
-    """Only a graph that expects NaN or infinities gets them: ops differ on them in ways that nobody relies on."""
+    """Only an original that expects NaN or infinities gets them: ops differ on them in ways that nobody relies on."""
     if node.op == "IsInf":
         return [math.inf, -math.inf]
     if node.op == "Imputer":

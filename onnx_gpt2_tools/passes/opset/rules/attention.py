@@ -142,14 +142,11 @@ def _bias(s: Site, q: ir.Value, k: ir.Value) -> tuple[ir.Value | None, ir.Value 
     mask, bias = s.input(3), None
     lowest = s.like(s.dtype().min if s.source < 25 else -math.inf)  # see attention_25
     hidden = lowest if s.uses(3) else s.like(-math.inf)
-    is_finite = s.uses(3) and s.source < 25
     if mask is not None:
         mask = _padded(s, mask)
         bias = s.op.Where(mask, s.like(0), hidden) if s.dtype(mask) == T.BOOL else s.cast(mask, s.dtype())
     for condition in _out_of_sight(s, q, k):
-        # Adding minus infinity hides a key too, and leaves a NaN in the mask as it is.
-        out_of_sight = s.op.Add(bias, hidden) if bias is not None and not is_finite else hidden
-        bias = s.op.Where(condition, out_of_sight, bias or s.like(0))
+        bias = s.op.Where(condition, hidden, bias or s.like(0))
     if mask is None and s.input(6) is None and _windows(s)[0] < 0:  # the first key is never hidden
         return bias, None
     may_be_nan = mask is not None and s.dtype(mask) != T.BOOL  # a NaN hides no key, and reaches the result
