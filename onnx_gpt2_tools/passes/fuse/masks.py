@@ -28,7 +28,7 @@ class Mask:
         """By Gather, since ONNX's inference loses the other dims at a Pad or a Slice, and then misreads Attention."""
         if self.sources is None:
             return key, value
-        keys, values = (site.op.Gather(each, self.sources, axis=-2) for each in (key, value))
+        keys, values = (site.op.Gather(tensor, self.sources, axis=-2) for tensor in (key, value))
         return site.op.Where(self.is_own, keys, site.like(0, key)), values
 
 

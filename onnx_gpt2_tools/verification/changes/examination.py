@@ -75,9 +75,8 @@ class Examination:
     def counts(self) -> tuple[int, int]:
         """How many of the new graph's nodes are identical to old ones, and how many are not."""
         new = self._match.new
-        total = sum(
-            not str(node.name).startswith(STAND_IN) for node in new.circuit.snapshot.proto.graph.node
-        )  # with the constants
+        with_constants = new.circuit.snapshot.proto.graph.node
+        total = sum(not str(node.name).startswith(STAND_IN) for node in with_constants)
         changed = sum(not str(node.proto.name).startswith(STAND_IN) for node in new.unlike(self._match.old))
         return total - changed, changed
 
@@ -86,13 +85,13 @@ class Examination:
         alike: dict[Hashable, list[Region]] = defaultdict(list)
         for region in regions:
             alike[region.template if self._conditions.stress else region].append(region)
-        groups = [group for template, group in alike.items() if template not in self._agreed]
-        inputs = self._real_inputs([group[0] for group in groups], self._samples)
+        groups = {key: group for key, group in alike.items() if key not in self._agreed}
+        inputs = self._real_inputs([group[0] for group in groups.values()], self._samples)
         doubts = []
-        for group in groups:
+        for key, group in groups.items():
             doubt = self._doubt(group[0], inputs, bounded=False)
             if doubt is None:
-                self._agreed.add(group[0].template)
+                self._agreed.add(key)
             elif doubt.is_real:
                 doubts += [
                     doubt,

@@ -88,14 +88,21 @@ class Trial:
         self._runs, self._had_values, self._spread = 0, False, (math.inf, -math.inf)
         self._is_exact = True  # so far, the sides have given the same bits
         self._outcomes: dict[str, set[bool]] = {}
-        holders = [node for pair in self.holders for node in pair]
+        self._opened = {node for pair in self.holders for node in pair}
         shared_too = self.is_grown or any(self._changed("If"))
         self.limits: list[Limit] = limits(self.region, shared_too)
         self.limits += shared_switches(self.region) if self.conditions.is_light and not shared_too else []
+        # The changed nodes that work on the inputs' contents, and not only on their shapes.
+        self._on_values = [
+            (side, node)
+            for side in self.region.sides
+            for node in side.changed
+            if node.outputs[0] in side.circuit.varying
+        ]
         self._lone_ifs = [
             (side, node)
             for side, node in self._changed("If")
-            if node not in holders and node.inputs[0] in side.circuit.varying
+            if node not in self._opened and node.inputs[0] in side.circuit.varying
         ]
 
     def _changed(self, *ops: str) -> Iterator[tuple[Side, Node]]:
@@ -145,18 +152,12 @@ class Trial:
 
     def _kinds(self, real: Inputs) -> int:
         """Where data is only moved, or summed, one or two kinds of values show all that any could."""
-        on_values = [
-            (side, node)
-            for side in self.region.sides
-            for node in side.changed
-            if node.outputs[0] in side.circuit.varying
-        ]
         is_dense = all(
             is_float(value.dtype) for number in self.region.old.read for value in arrays_in(real.get(number))
         )
         weights = sum(math.prod(self.region.old.circuit.constants[name].dims) for name in self.region.old.constants)
-        if is_dense and not self.is_grown and all(_is_linear(*pair) for pair in on_values):
-            return 1 if all(node.op in _MOVING for _, node in on_values) else 2
+        if is_dense and not self.is_grown and all(_is_linear(*pair) for pair in self._on_values):
+            return 1 if all(node.op in _MOVING for _, node in self._on_values) else 2
         return _FEW_KINDS if _size(real) > _LARGE_VALUES or weights > _LARGE_WEIGHTS else len(FLOATS)
 
     def _hard(self, real: Inputs, kinds: int) -> Iterator[tuple[str, Inputs]]:
@@ -272,9 +273,7 @@ class Trial:
     @cached_property
     def _may_hide(self) -> bool:
         """Whether a difference could go unseen behind a gate that never opens."""
-        gates = (node for side in self.region.sides for node in side.changed if node.outputs[0] in side.circuit.varying)
-        opened = [node for pair in self.holders for node in pair]
-        return any((node.op in _HIDING or is_tree(node)) and node not in opened for node in gates)
+        return any((node.op in _HIDING or is_tree(node)) and node not in self._opened for _, node in self._on_values)
 
     def shortfall(self) -> str | None:
         """Why the runs so far are no evidence, though they showed no difference."""

@@ -49,7 +49,8 @@ def _telling(check: Check) -> list[Case]:
     maker, given = check.contract.maker, len(check.contract.settings.inputs)
     if maker.is_light:
         return check.accepted
-    return check.accepted[:given] + check.accepted[given : given + 2][-1 if maker.tokens else 0 :][:1]
+    own, generated = check.accepted[:given], check.accepted[given:]
+    return own + (generated[1:2] if maker.tokens and len(generated) > 1 else generated[:1])
 
 
 def _when_optimised(program: Program, case: Case, check: Check) -> _Outcome:
