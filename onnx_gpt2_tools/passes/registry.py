@@ -28,11 +28,10 @@ from .foreign import ForeignPass, is_foreign
 from .fuse import MEMBERS as FUSE_MEMBERS
 from .fuse import Fuse
 from .inline_functions import InlineFunctions
-from .interface.attention_mask import AttentionMask
-from .interface.cut import Cut
+from .interface import PASSES as INTERFACE_PASSES
 from .interface.repair_shapes import RepairShapes
-from .interface.static_shapes import StaticShapes
 from .opset import Opset
+from .precision import PASSES as PRECISION_PASSES
 
 ENTRY_POINT_GROUP = "onnx_gpt2_tools.passes"
 OPSET_NAME = "opsetN"
@@ -43,9 +42,8 @@ Catalogue = dict[str, Entry]
 _BUILT_IN: list[Entry] = [
     Dropout,
     StripDropout,
-    AttentionMask,
-    StaticShapes,
-    Cut,
+    *INTERFACE_PASSES,
+    *PRECISION_PASSES,
     InlineFunctions,
     RepairShapes,
     Cleanup,

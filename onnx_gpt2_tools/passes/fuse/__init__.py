@@ -11,11 +11,12 @@ from ...promise import Promise
 from ...rewriting.base import Log, Pass, Preset
 from ...rewriting.driver import Rewrite, rounds
 from .. import cleanup
+from . import layers
 from .attention import FuseAttention
 from .gelu import fuse_gelu
 from .layer_norm import fuse_layer_norm
 
-MEMBERS: list[Rewrite] = [fuse_layer_norm, fuse_gelu, FuseAttention()]
+MEMBERS: list[Rewrite] = [fuse_layer_norm, fuse_gelu, FuseAttention(), *layers.MEMBERS]
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,5 @@
+"""Fusions for convolutional and dense layers."""
+
+from ....rewriting.driver import Rewrite
+
+MEMBERS: list[Rewrite] = []
