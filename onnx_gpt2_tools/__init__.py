@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from .closeness import CloseOutputs
 from .errors import InputError, MismatchError, RefusedError, ToolError
 from .promise import NewInputDims, NewInterface, SameOutputs
 
@@ -39,6 +40,7 @@ else:
 
 
 __all__ = [
+    "CloseOutputs",
     "Editor",
     "InputError",
     "Log",

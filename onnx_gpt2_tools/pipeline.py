@@ -16,8 +16,10 @@ import onnx_ir as ir
 from . import protos
 from .adapters import bridge
 from .adapters.sources import ModelSource, label, open_model
+from .closeness import CloseOutputs
 from .errors import InputError, MismatchError, RefusedError, ToolError
 from .passes.interface.static_shapes import StaticShapes
+from .passes.precision.base import GAUGE, Lowering
 from .passes.registry import Pipeline, parse
 from .promise import Promise, SameOutputs
 from .report import Report
@@ -30,8 +32,10 @@ from .storage.reading import PathLike
 from .storage.snapshot import Snapshot
 from .verification.cases import Baseline
 from .verification.check import Check, Difference, Unchecked
-from .verification.explain import explain
+from .verification.explain import explain, lower_precision_hint
 from .verification.explain.reproducer import save_reproducer
+from .verification.judges.compare import Tolerance
+from .verification.quality.gauge import Gauge
 from .verification.settings import Options, Settings
 from .verification.stages.runs import compare_optimised
 from .verification.validity import without_stale_shapes
@@ -79,7 +83,8 @@ def transform(
     """
     pipeline, settings = parse(passes), Settings(**options)
     with ExitStack() as stack:
-        runtime = stack.enter_context(Runtime(settings.custom_ops, settings.timeout)) if verify else None
+        runs_models = verify or any(isinstance(pass_, Lowering) for pass_ in pipeline)
+        runtime = stack.enter_context(Runtime(settings.custom_ops, settings.timeout)) if runs_models else None
         original = open_model(model)
         bridge.check_editable(original)
         file = None
@@ -87,12 +92,9 @@ def transform(
             writing.check_target(Path(output), original.origin)
             file = stack.enter_context(writing.Output(Path(output), external_data))
         report = Report(label(original.origin.path or model), summarise(original))
-        verifier = (
-            Verifier(original, runtime, settings, report.feeds, partial(_pinned, original, pipeline))
-            if runtime
-            else None
-        )
-        manager = _Manager(original, report, verifier, settings.timeout)
+        gauge, pinned = runtime and Gauge(original, runtime, settings, progress), partial(_pinned, original, pipeline)
+        verifier = Verifier(original, runtime, settings, report.feeds, pinned, gauge) if runtime and verify else None
+        manager = _Manager(original, report, verifier, gauge, settings.timeout)
         with _reported(report):
             for number, pass_ in enumerate(pipeline, 1):
                 progress(f"[{number}/{len(pipeline)}] {pass_}")
@@ -109,36 +111,41 @@ def assert_equivalent(
     b: ModelSource,
     *,
     strict: bool = False,
+    approximate: bool = False,
+    budget: float | None = None,
     weights_in: Sequence[PathLike] = (),
     **options: Unpack[Options],
 ) -> Report:
     """Raise MismatchError, an AssertionError, if `b` behaves otherwise than `a`, and RefusedError if it may.
 
     With `strict`, `b` must also keep `a`'s declared dims, and add no error to onnx's checker or shape inference.
+    With `approximate` or a `budget`, `b` need only be close, and the report's step holds its `quality`.
     """
     __tracebackhide__ = True  # pytest then points at the caller's line
     settings, start = Settings(**options), time.perf_counter()
+    promise = CloseOutputs(budget) if budget is not None else CloseOutputs() if approximate else SameOutputs()
+    is_exact = isinstance(promise, SameOutputs)
+    if not is_exact and settings.tolerance != Tolerance():
+        raise InputError("--atol and --rtol are for exact checks. An approximate one takes a --budget.")
     with Runtime(settings.custom_ops, settings.timeout) as runtime:
         first, second = open_model(a, weights_in), open_model(b, weights_in)
         step = Step(label(b), after=summarise(second))
         report = Report(label(a), summarise(first), steps=[step])
         verifier = Verifier(first, runtime, settings, report.feeds)
         with _reported(report):
-            check = verifier.prepare(verifier.original, second, SameOutputs(), step, strict)
+            check = verifier.prepare(verifier.original, second, promise, step, strict)
             try:
                 verifier.run(check)
-                compare_optimised(check, verifier.original)
+                if is_exact:
+                    compare_optimised(check, verifier.original)
             except Difference as difference:
                 # A feed that was searched for is of no use unless it is kept.
-                _fail(
-                    report,
-                    "The second model is different",
-                    difference,
-                    check,
-                    bool(step.comparisons) and not settings.only_inputs,
-                )
+                with_replay = bool(step.comparisons) and not settings.only_inputs
+                hint = lower_precision_hint(first, second) if is_exact else ""
+                _fail(report, "The second model is different", difference, check, with_replay, hint)
             except Unchecked as unchecked:
-                raise RefusedError(f"The models cannot be verified: {unchecked}\n{_WAY_ON}") from None
+                hint = lower_precision_hint(first, second)
+                raise RefusedError(f"The models cannot be verified: {unchecked}\n{_WAY_ON}{hint}") from None
             finally:
                 step.seconds = time.perf_counter() - start
     report.verdict = step.verdict = "verified"
@@ -155,7 +162,9 @@ def _reported(report: Report) -> Iterator[None]:
         raise
 
 
-def _fail(report: Report, headline: str, difference: Difference, check: Check, with_replay: bool = True) -> NoReturn:
+def _fail(
+    report: Report, headline: str, difference: Difference, check: Check, with_replay: bool = True, hint: str = ""
+) -> NoReturn:
     report.verdict = report.steps[-1].verdict = "different"
     failure = report.failure = explain(headline, difference, check)
     try:
@@ -164,6 +173,7 @@ def _fail(report: Report, headline: str, difference: Difference, check: Check, w
             failure.message += f"\nNo model was written. To see it again:\n  {failure.replay}"
     except (ToolError, OSError) as error:
         failure.message += f"\nNo model was written. No reproducer could be saved: {error}"
+    failure.message += hint
     raise MismatchError(failure.message) from None
 
 
@@ -188,15 +198,20 @@ def _named_in_refusals(pass_: Pass) -> Iterator[None]:
 
 
 class _Manager:
-    def __init__(self, original: Snapshot, report: Report, verifier: Verifier | None, timeout: float | None) -> None:
+    def __init__(
+        self, original: Snapshot, report: Report, verifier: Verifier | None, gauge: Gauge | None, timeout: float | None
+    ) -> None:
         self.current, self._report, self._verifier, self._timeout = original, report, verifier, timeout
         self._baseline: Baseline | None = None
         self._last: Check | None = None
+        self._gauge, self._closeness = gauge, list[CloseOutputs]()  # as promised so far
 
     def run(self, pass_: Pass, file: writing.Output | None) -> None:
         step, start = Step(str(pass_)), time.perf_counter()
         self._report.steps.append(step)
         try:
+            if self._verifier and isinstance(pass_, Lowering):
+                self._verifier.original  # noqa: B018 (not meanwhile, since the pass needs the runtime too)
             with self._verifier.preparing() if self._verifier else nullcontext(), _named_in_refusals(pass_):
                 edits = self._apply(pass_, step)
             for number, (edited, promise) in enumerate(edits, 1):
@@ -205,26 +220,41 @@ class _Manager:
                 if file and number == len(edits):
                     file.begin(mended)
                 self._verify(pass_, step, edited, mended, promise, is_first=number == 1)
-                self.current = mended
+                self._accept(mended, promise)
             step.verdict = "unchanged" if not edits else "verified" if self._verifier else "unverified"
             if not edits:
                 step.changes, step.after = {}, self._report.after
         finally:
             step.seconds = time.perf_counter() - start
 
+    def _accept(self, model: Snapshot, promise: Promise) -> None:
+        self.current = model
+        if self._gauge:
+            self._gauge.follow(promise, model)
+        if self._verifier and isinstance(promise, CloseOutputs):
+            self._closeness.append(promise)
+            self._verifier, self._baseline, self._last = self._verifier.restarted(model), None, None
+
     def finish(self) -> None:
+        """The last check is under the default optimiser, as that of a lossy pass was already."""
+        if (verifier := self._verifier) is None or (check := self._last) is None:
+            return
         try:
-            if self._verifier and self._last:
-                compare_optimised(self._last, self._verifier.original)
+            if self._gauge and self._baseline and self._closeness:
+                self._gauge.spent = 0.0  # exact passes add nothing to it: the question is whether they broke a kernel
+                check = verifier.prepare(self._baseline, self.current, self._closeness[-1], Step(""))
+                verifier.run(check)
+            else:
+                compare_optimised(check, verifier.original)
         except Difference as difference:
-            assert self._last is not None
-            _fail(self._report, "The passes broke the model", difference, self._last)
+            _fail(self._report, "The passes broke the model", difference, check)
 
     def _apply(self, pass_: Pass, step: Step) -> list[Edit]:
         """The model after each promise that the pass makes. Empty if it is as it was."""
         log = Log()
-        with _without_cycle_collection():
+        with nullcontext() if isinstance(pass_, Lowering) else _without_cycle_collection():
             model = self._editable()
+            model.meta[GAUGE] = self._gauge if isinstance(pass_, Lowering) else None
             try:
                 edits = [(bridge.from_ir(model), promise or SameOutputs()) for promise in _promises(pass_, model, log)]
             except ToolError:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from ..graph.values import attribute_values, attributes, is_sparse, roots, subgraphs
-from ..storage.datafile import DataFile, Range, Spill
+from ..storage.datafile import DataFile, Range, spill
 from ..storage.snapshot import as_array, belongs_on_disk
 
 
@@ -79,12 +79,31 @@ def move_to_disk(model: ir.Model) -> list[DataFile]:
         and (isinstance(tensor, ir.ExternalTensor) or belongs_on_disk(tensor.dtype, [*tensor.shape.numpy()]))
     ]
     if in_memory:
-        spill = Spill()
-        places = [spill.append(tensor.tobytes()) for _, tensor in in_memory]
-        files.append(spill.finish())
-        for (holder, tensor), place in zip(in_memory, places):
-            _put(holder, tensor, _stored_like(tensor, Range(files[-1], *place)))
+        ranges = spill(tensor.tobytes() for _, tensor in in_memory)
+        files.append(ranges[0].file)
+        for (holder, tensor), stored in zip(in_memory, ranges):
+            _put(holder, tensor, _stored_like(tensor, stored))
     return files
+
+
+def on_disk(groups: Iterable[Mapping[str, ir.Tensor]]) -> list[dict[str, ir.TensorProtocol]]:
+    """The same tensors, of which the large ones go to one temporary file as they come."""
+    kept: list[dict[str, ir.TensorProtocol]] = []
+    moved = []
+
+    def blocks() -> Iterator[bytes]:
+        for group in groups:
+            kept.append({})
+            for name, tensor in group.items():
+                if belongs_on_disk(tensor.dtype, shape := [*tensor.shape.numpy()]):
+                    moved.append((kept[-1], name, tensor.dtype, shape))
+                    yield tensor.tobytes()
+                else:
+                    kept[-1][name] = tensor
+
+    for stored, (group, name, dtype, shape) in zip(spill(blocks()), moved):
+        group[name] = StoredTensor(stored, dtype, shape)
+    return kept
 
 
 def attach_tensors(model: ir.Model, files: Mapping[str, DataFile]) -> None:

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from ..report import Report
 
 FILE = click.Path(path_type=Path)
+_LAYERS_SHOWN = 5
 _OPTIONS = [
     click.option(
         "--inputs",
@@ -68,6 +69,8 @@ def reporting_failure(report_path: Path | None, *others: str | Path) -> Iterator
             error.report.save(report_path)
         if error.report is not None and len(error.report.steps) > 1:
             show_steps(error.report)
+        elif error.report is not None:
+            show_quality(error.report)
         raise
 
 
@@ -86,7 +89,7 @@ def show_steps(report: Report) -> None:
                 changes or "-",
                 nodes,
                 step.verdict,
-                step.coverage or "-",
+                step.checked,
                 error_text(step.largest_error),
                 f"{step.seconds:.2f} s",
             ]
@@ -98,9 +101,23 @@ def show_steps(report: Report) -> None:
     )
     for step in report.steps:
         for reason, left in step.declined.items():
-            terminal.result(f"{step.name} left {listing(left, 1)}: {reason}")
+            terminal.result(f"{step.name} left {listing(left, 3 if step.quality else 1)}: {reason}")
         for note in step.notes:
             terminal.result(f"{step.name}: {note}")
+    show_quality(report)
+
+
+def show_quality(report: Report) -> None:
+    """Size and quality before and after each lossy step, and where the last one's error enters."""
+    from ..report.quality import layer_table, quality_table
+
+    if (quality := report.quality) is None:
+        return
+    terminal.result()
+    terminal.table(*quality_table(report), right=["weights", "loss", "budget"])
+    terminal.result(f"Measured under ONNX Runtime's default optimiser, on {quality.basis}.\n")
+    if quality.layers:
+        terminal.table(*layer_table(quality.layers[:_LAYERS_SHOWN]), right=["error"])
 
 
 def feeds_used(report: Report) -> str:

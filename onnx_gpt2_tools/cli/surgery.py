@@ -9,9 +9,10 @@ from typing import Any
 
 import click
 
+from ..closeness import DEFAULT_BUDGET
 from ..runtime import process
 from . import terminal
-from .findings import FILE, error_text, feeds_used, reporting_failure, show_steps, verification_options
+from .findings import FILE, error_text, feeds_used, reporting_failure, show_quality, show_steps, verification_options
 from .inspect import inspect_command
 
 _load_option = click.option(
@@ -68,13 +69,21 @@ def transform_command(
     if report_path:
         result.report.save(report_path)
     show_steps(result.report)
-    terminal.result(f"Wrote {output}, {'unverified' if no_verify else f'verified on {feeds_used(result.report)}'}.")
+    quality = result.report.quality
+    verdict = f"within its budget: {quality}" if quality else f"verified on {feeds_used(result.report)}"
+    terminal.result(f"Wrote {output}, {'unverified' if no_verify else verdict}.")
 
 
 @click.command()
 @click.argument("a")
 @click.argument("b")
 @click.option("--strict", is_flag=True, help="B must also keep A's declared dims, and add no error to onnx's checks.")
+@click.option(
+    "--approximate", is_flag=True, help="B has a lower precision: measure how close it is, and rank its layers."
+)
+@click.option(
+    "--budget", type=float, metavar="LOSS", help=f"The loss that --approximate allows; by default {DEFAULT_BUDGET}."
+)
 @click.option(
     "--weights-in",
     type=FILE,
@@ -95,6 +104,9 @@ def verify(a: str, b: str, strict: bool, report_path: Path | None, **options: An
     [step] = report.steps
     for note in step.notes:
         terminal.result(note)
+    if step.quality:
+        show_quality(report)
+        return terminal.result(f"The models are close: {step.quality}.")
     terminal.result(f"The models agree on {feeds_used(report)}. Largest error: {error_text(step.largest_error)}.")
     terminal.result(f"Nodes: {step.coverage}.")
 

@@ -6,11 +6,14 @@ import html
 import math
 from collections.abc import Iterable, Sequence
 
+from ..closeness import LayerError
 from ..text import byte_size, listing, printable
+from .quality import layer_table, quality_table
 from .record import Failure, Record, Summary
 
 _COLOURS = ["#4269d0", "#efb118", "#3ca951", "#ff8ab7", "#6cc5b0", "#a463f2", "#97bbf5", "#9c6b4e", "#9498a0"]
 _WIDTH = 900
+_LAYERS_CHARTED = 20
 _STYLE = """
 :root { color-scheme: light dark; --line: #8884; --good: #1a8a4a; --bad: #d43a2f; --idle: #888 }
 body { font: 15px/1.45 system-ui, sans-serif; max-width: 940px; margin: 2em auto; padding: 0 1em }
@@ -64,6 +67,7 @@ def render(report: Record) -> str:
     sections = {
         "Failure": _failure(report.failure) if report.failure else "",
         "Verdicts": _verdicts(report),
+        "Size and quality": _quality(report),
         "Nodes": _node_chart(report),
         "Interface": _interface(report.before, report.after),
         "Errors against tolerances": _errors(report),
@@ -89,12 +93,39 @@ def _verdicts(report: Record) -> str:
                 step.name,
                 _badge(step.verdict),
                 "\n".join(lines),
-                step.coverage or "-",
+                step.checked,
                 _number(step.largest_error),
                 f"{step.seconds:.2f} s",
             ]
         )
     return _table(["pass", "verdict", "changed", "nodes checked", "largest error", "time"], rows)
+
+
+def _quality(report: Record) -> str:
+    if (quality := report.quality) is None:
+        return ""
+    parts = [_table(*quality_table(report)), f"<p>Measured under the default optimiser, on {_text(quality.basis)}.</p>"]
+    outputs = ([output.output, output, _number(output.loss)] for output in quality.outputs)
+    parts.append(_details("Every output", _table(["output", "quality", "loss"], outputs)))
+    for step in report.steps:
+        if step.quality and (layers := step.quality.layers):
+            parts += [f"<p>Error by layer in {_text(step.name)}, as a share of the layer's output:</p>"]
+            parts += [_layer_chart(layers[:_LAYERS_CHARTED]), _details("Every layer", _table(*layer_table(layers)))]
+    return "".join(parts)
+
+
+def _layer_chart(layers: Sequence[LayerError]) -> str:
+    largest = max((layer.error for layer in layers if math.isfinite(layer.error)), default=0) or 1
+    marks = []
+    for row, layer in enumerate(layers):
+        width, top = 260 * min(1, layer.error / largest), row * 20
+        marks += [
+            _label(410, top + 13, layer.layer if len(layer.layer) < 58 else "…" + layer.layer[-56:]),
+            f'<rect x="420" y="{top}" width="{width:.1f}" height="16" fill="{_COLOURS[0]}">'
+            f"<title>{_text(layer.layer)}</title></rect>",
+            f'<text x="{426 + width:.1f}" y="{top + 13}">{layer.error:.2%} {_text(layer.precision)}</text>',
+        ]
+    return _svg(len(layers) * 20, "Error by layer", marks)
 
 
 def _node_chart(report: Record) -> str:

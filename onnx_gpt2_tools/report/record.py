@@ -5,7 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal
 
+from ..closeness import LayerError
+
 Verdict = Literal["verified", "unchanged", "unverified", "different", "refused"]
+FeedKind = Literal["given", "sampled", "given and sampled", "synthetic"]
 
 
 @dataclass
@@ -52,6 +55,57 @@ class Coverage:
 
 
 @dataclass
+class OutputQuality:
+    """One output of a model that need only be close, over all feeds. It has the measures that fit its kind."""
+
+    output: str
+    loss: float
+    count: int = 0  # of the distributions, labels or values that were compared
+    kl: float | None = None
+    top1: float | None = None
+    cosine: float | None = None  # the least of any row
+    snr: float | None = None  # in decibels
+    problem: str | None = None  # what no budget allows
+
+    def __str__(self) -> str:
+        forms = {
+            "KL {:.2g}": self.kl,
+            "top-1 {:.1%}": self.top1,
+            "cosine {:.6f}": self.cosine,
+            "SNR {:.1f} dB": self.snr,
+        }
+        return self.problem or ", ".join(form.format(value) for form, value in forms.items() if value is not None)
+
+
+@dataclass
+class Quality:
+    """How close a model is to the last exact one."""
+
+    budget: float
+    loss: float  # of the worst output, with what lossy passes spent before a change of interface
+    feeds: FeedKind
+    outputs: list[OutputQuality]  # the worst first
+    layers: list[LayerError] = field(default_factory=list)  # likewise
+
+    @property
+    def headlines(self) -> list[OutputQuality]:
+        """The outputs to quote: the worst, and the worst of those with scores."""
+        return self.outputs[:1] + [output for output in self.outputs[1:] if output.kl is not None][:1]
+
+    @property
+    def basis(self) -> str:
+        return {
+            "given": "your feeds",
+            "sampled": "text that the model sampled",
+            "given and sampled": "your feeds and text that the model sampled",
+            "synthetic": "synthetic feeds (give real ones with --inputs)",
+        }[self.feeds]
+
+    def __str__(self) -> str:
+        return f"loss {self.loss:.2g} of a budget of {self.budget:g}, on {self.basis}"
+
+
+@dataclass
 class Step:
     name: str
     verdict: Verdict = "refused"
@@ -63,6 +117,11 @@ class Step:
     comparisons: list[Comparison] = field(default_factory=list)
     after: Summary | None = None
     coverage: Coverage | None = None
+    quality: Quality | None = None  # of a pass that promises closeness, which has no coverage
+
+    @property
+    def checked(self) -> str:
+        return f"loss {self.quality.loss:.2g} of {self.quality.budget:g}" if self.quality else str(self.coverage or "-")
 
 
 @dataclass
@@ -101,3 +160,8 @@ class Record:
     @property
     def after(self) -> Summary:
         return next((step.after for step in reversed(self.steps) if step.after), self.before)
+
+    @property
+    def quality(self) -> Quality | None:
+        """That of the last step that promised closeness."""
+        return next((step.quality for step in reversed(self.steps) if step.quality), None)

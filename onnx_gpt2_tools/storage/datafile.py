@@ -6,6 +6,7 @@ import mmap
 import os
 import tempfile
 import weakref
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -107,6 +108,14 @@ class Spill:
         self._remove.detach()
         weakref.finalize(file, _remove, self._path, os.getpid())
         return file
+
+
+def spill(blocks: Iterable[bytes | memoryview]) -> list[Range]:
+    """Write each block to one temporary file as it comes."""
+    writer = Spill()
+    places = [writer.append(block) for block in blocks]
+    file = writer.finish()
+    return [Range(file, *place) for place in places]
 
 
 def _remove(path: Path, owner: int) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, wraps
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -15,10 +15,12 @@ import onnx
 from onnx import numpy_helper
 
 from .. import protos
-from .datafile import DataFile, Range
+from .datafile import DataFile, Range, spill
 
 T = TypeVar("T")
+Key = TypeVar("Key")
 LARGE_BYTES = 4096
+_PARKED_BYTES = 1 << 16
 _MAX_INDEX_VALUES = 8192
 _INDEX_TYPES = (onnx.TensorProto.INT64, onnx.TensorProto.INT32)
 DATA_FIELDS = ("raw_data", "float_data", "int32_data", "int64_data", "uint64_data", "double_data")
@@ -96,6 +98,17 @@ def as_array(stored: Range, data_type: int, shape: list[int]) -> np.ndarray:
     if protos.BIT_WIDTHS[data_type] < 8:
         return numpy_helper.to_array(onnx.TensorProto(data_type=data_type, dims=shape, raw_data=bytes(stored.view())))
     return np.frombuffer(stored.view(), onnx.helper.tensor_dtype_to_np_dtype(data_type)).reshape(shape)
+
+
+def parked(values: Mapping[Key, Any]) -> dict[Key, Any]:
+    """The same values. Large arrays are read-only views of a temporary file, and take no memory of their own."""
+    arrays = {name: value for name, value in values.items() if isinstance(value, np.ndarray)}
+    large = {name: array for name, array in arrays.items() if array.dtype.kind == "f" and array.nbytes >= _PARKED_BYTES}
+    ranges = spill(np.ascontiguousarray(array).data for array in large.values()) if large else []
+    views = (
+        np.frombuffer(stored.view(), array.dtype).reshape(array.shape) for stored, array in zip(ranges, large.values())
+    )
+    return dict(values) | dict(zip(large, views))
 
 
 def external_entries(tensor: onnx.TensorProto) -> dict[str, str]:

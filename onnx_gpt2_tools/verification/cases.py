@@ -59,6 +59,10 @@ class Baseline:
     maker: FeedMaker
 
 
+def label_of(source: FeedSource, number: int) -> str:
+    return str(source) if isinstance(source, str | os.PathLike) else f"given feed {number}"
+
+
 Oracle = Callable[[Values], tuple[Run, ...]]
 
 
@@ -79,7 +83,7 @@ class CaseFinder:
 
     def given(self, model: Snapshot, sources: Iterable[FeedSource]) -> Iterator[Case]:
         for number, source in enumerate(sources, 1):
-            name = str(source) if isinstance(source, str | os.PathLike) else f"given feed {number}"
+            name = label_of(source, number)
             try:
                 case = self.case(name, Feed(read_feed(source, model.proto, name)))
             except LoadFailure:

@@ -27,6 +27,7 @@ from .judges.compare import Deviation, Yardstick, coarsest, is_float
 from .judges.padding import AtRealTokens
 from .judges.rounding import Nudged, precision
 from .judges.steps import AmplifiedBySteps
+from .quality.gauge import Gauge
 
 
 class Difference(Exception):
@@ -51,6 +52,7 @@ class Check:
     step: Step
     accepted: list[Case] = field(default_factory=list)
     coverage: Coverage = field(default_factory=Coverage)
+    gauge: Gauge | None = None  # for a promise of closeness
 
     @cached_property
     def cases(self) -> list[Case]:

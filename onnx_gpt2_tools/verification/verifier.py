@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
 
 from ..errors import RefusedError, ToolError
@@ -18,6 +19,7 @@ from .check import Check, Difference
 from .contracts import contract_for
 from .feeds.maker import CannotGenerate, FeedMaker
 from .program import Program
+from .quality.gauge import Gauge
 from .settings import Settings
 from .stages import STAGES
 from .unknown_ops import WAY_ON, UnknownOps
@@ -33,11 +35,18 @@ class Verifier:
         settings: Settings,
         tried: list[TriedFeed],
         pinned: Callable[[], Snapshot | None] = lambda: None,
+        gauge: Gauge | None = None,
     ) -> None:
         """`pinned` gives the original with the input sizes that the user asks for, in case it runs at no others."""
         self._model, self._runtime, self._settings, self._tried = original, runtime, settings, tried
-        self._pinned = pinned
+        self._pinned, self._gauge = pinned, gauge or Gauge(original, runtime, settings)
         self._unknown: UnknownOps | None = None
+
+    def restarted(self, model: Snapshot) -> Verifier:
+        """For the passes after one that gave up exactness: they must keep exactly what that one made."""
+        given = self._gauge.given()
+        settings = replace(self._settings, inputs=given, only_inputs=self._settings.only_inputs and bool(given))
+        return Verifier(model, self._runtime, settings, self._tried, gauge=self._gauge)
 
     @cached_property
     def original(self) -> Baseline:
@@ -113,7 +122,7 @@ class Verifier:
         """`strict` also holds the model to onnx's checks and to the declared dims."""
         candidate = Program(self._runnable(model), self._runtime, baseline.program)
         contract = contract_for(promise)(promise, baseline, candidate, self._settings, self._tried)
-        check = Check(contract, model, declared or model, strict, step)
+        check = Check(contract, model, declared or model, strict, step, gauge=self._gauge)
         check.coverage.whole_model = self._unknown is None
         return check
 
@@ -121,7 +130,7 @@ class Verifier:
         """The baseline for the next pass. Raises Difference or Unchecked."""
         check.step.coverage = check.coverage
         try:
-            for stage in STAGES:
+            for stage in check.contract.stages(STAGES):
                 stage(check)
         except Difference as difference:
             check.step.coverage = None

@@ -34,6 +34,10 @@ class Contract:
     def __init_subclass__(cls, promise: type[Promise]) -> None:
         CONTRACTS[promise] = cls
 
+    def stages(self, usual: list[Any]) -> list[Any]:
+        """The stages that the candidate must pass."""
+        return usual
+
     def interface_problem(self, declared: onnx.ModelProto, strict: bool) -> str | None:
         return interface.difference(self.baseline.model.proto, declared, with_dims=strict)
 

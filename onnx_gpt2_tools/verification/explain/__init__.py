@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import math
 
+from ... import protos
 from ...report.record import Failure
+from ...storage.snapshot import Snapshot
 from ...text import listing
 from ..check import Check, Difference
 from .divergence import first_divergence
@@ -23,6 +25,9 @@ def explain(headline: str, difference: Difference, check: Check) -> Failure:
         failure.message += (
             f"\nThe models first part at {first.node}, which reads {reads}: {first.tensor!r} differs {size}."
         )
+    elif (quality := check.step.quality) and quality.layers:
+        places = (f"{layer.layer} ({layer.error:.2%})" for layer in quality.layers)
+        failure.message += f"\nMost error enters at {listing(places, 3)}."
     elif difference.nodes:
         failure.message += f"\nThe change is at {listing(difference.nodes, 4)}."
     passed = {
@@ -34,3 +39,17 @@ def explain(headline: str, difference: Difference, check: Check) -> Failure:
     if apart and passed:
         failure.message += f"\nWhat sets this feed apart from those that passed: {listing(apart)}."
     return failure
+
+
+def lower_precision_hint(first: Snapshot, second: Snapshot) -> str:
+    """A line to add to a message, if the second model keeps in narrow types much that the first does not."""
+
+    def bytes_under(model: Snapshot, bits: int) -> int:
+        tensors = protos.tensors(model.proto)
+        return sum(
+            protos.byte_count(tensor) for tensor in tensors if protos.BIT_WIDTHS.get(tensor.data_type, 64) < bits
+        )
+
+    gained = max(bytes_under(second, bits) - bytes_under(first, bits) for bits in (8, 16, 32))
+    hint = "\nThe second model has weights of a lower precision. To measure how close it is, add --approximate."
+    return hint if gained > 0.02 * second.weight_bytes() else ""

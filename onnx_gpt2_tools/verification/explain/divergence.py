@@ -21,7 +21,7 @@ def first_divergence(
     """The first node on the way to `output` whose result differs, and the error at each node that both models share."""
     new = sides.new
     try:
-        deviations = _deviations(sides, _counterparts(sides), case, conditions)
+        deviations = _deviations(sides, counterparts(sides), case, conditions)
     except RunFailure:  # the verdict stands without this detail
         return None, []
     # An honest rewrite also changes tensors, but those come back together before they reach the output.
@@ -38,7 +38,7 @@ def first_divergence(
     return next((at for at in along if at.tensor in suspects and at.error > at.tolerance), None), along
 
 
-def _counterparts(sides: Sides) -> dict[str, str]:
+def counterparts(sides: Sides) -> dict[str, str]:
     """For each new tensor that depends on an input, the old one in the same place."""
     matcher = Matcher(sides)
     guesses = matcher.guess_pairs()

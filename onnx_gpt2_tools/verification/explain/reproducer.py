@@ -41,6 +41,7 @@ def save_reproducer(case: Case, check: Check) -> str:
         raise RefusedError(f"it would take {byte_size(copied)} of weights that lie in no file. The feed is in {feed}")
     words: list[object] = ["onnx-gpt2", "verify", before, after, "--inputs", feed, "--only-inputs"]
     words += ["--strict"] * check.strict + ["--ignore-padding"] * check.contract.ignores_padding
+    words += ["--approximate", "--budget", check.step.quality.budget] if check.step.quality else []
     for option in ("rtol", "atol", "timeout"):
         words += [] if getattr(settings, option) is None else [f"--{option}", getattr(settings, option)]
     words += [word for library in settings.custom_ops for word in ("--custom-ops", Path(library).resolve())]

@@ -46,16 +46,27 @@ class AtRealTokens:
 
     def _padded_tokens(self, output: np.ndarray, feed: Values) -> np.ndarray:
         """Where `output` is about a token that comes before its row's first real one, in dims that broadcast."""
-        masks = [feed[mask.name] for mask in with_role(self.inputs, Role.MASK) if np.ndim(feed.get(mask.name, 0)) == 2]
-        tokens, nowhere = token_input(self.inputs), np.array(False)
-        if not masks or tokens is None or output.ndim < 2:
-            return nowhere
-        padded = np.cumsum(masks[0] != 0, axis=1) == 0
-        # [batch, tokens, ...] for logits and states; [..., batch, heads, tokens, size] for a cache
-        batch_axis, token_axis = (0, 1) if output.ndim <= 3 else (output.ndim - 4, output.ndim - 2)
-        length = output.shape[token_axis]
-        if output.shape[batch_axis] != len(padded) or length not in (padded.shape[1], *feed[tokens.name].shape[1:2]):
-            return nowhere
-        shape = [1] * output.ndim
-        shape[batch_axis], shape[token_axis] = len(padded), length
-        return padded[:, padded.shape[1] - length :].reshape(shape)
+        mask = padding_mask(self.inputs, feed)
+        if mask is None:
+            return np.array(False)
+        return at_tokens(np.cumsum(mask != 0, axis=1) == 0, output, self.inputs, feed)
+
+
+def padding_mask(inputs: list[Input], feed: Values) -> np.ndarray | None:
+    masks = (feed[mask.name] for mask in with_role(inputs, Role.MASK) if np.ndim(feed.get(mask.name, 0)) == 2)
+    return next(masks, None)
+
+
+def at_tokens(chosen: np.ndarray, output: np.ndarray, inputs: list[Input], feed: Values) -> np.ndarray:
+    """Where `output` is about the tokens that are `chosen` [batch, tokens], in dims that broadcast."""
+    tokens, nowhere = token_input(inputs), np.array(False)
+    if tokens is None or output.ndim < 2:
+        return nowhere
+    # [batch, tokens, ...] for logits and states; [..., batch, heads, tokens, size] for a cache
+    batch_axis, token_axis = (0, 1) if output.ndim <= 3 else (output.ndim - 4, output.ndim - 2)
+    length = output.shape[token_axis]
+    if output.shape[batch_axis] != len(chosen) or length not in (chosen.shape[1], *feed[tokens.name].shape[1:2]):
+        return nowhere
+    shape = [1] * output.ndim
+    shape[batch_axis], shape[token_axis] = len(chosen), length
+    return chosen[:, chosen.shape[1] - length :].reshape(shape) if length <= chosen.shape[1] else nowhere

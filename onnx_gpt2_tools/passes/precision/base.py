@@ -1,0 +1,124 @@
+"""What the passes that lower precision share: they measure the model, and raise layers until it fits the budget."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import ClassVar, Protocol
+
+import onnx_ir as ir
+
+from ...adapters import bridge
+from ...closeness import CloseOutputs, LayerError, check_budget
+from ...errors import RefusedError
+from ...graph.editor import require_ir_version
+from ...promise import Values
+from ...rewriting.base import Log, Pass
+from ...rewriting.inlining import inline_functions
+from ...storage.snapshot import Snapshot
+from .search import Layer, Plan, Search
+from .weights import Weight
+
+GAUGE = "onnx_gpt2_tools.gauge"  # in a model's `meta`
+_MARGIN = 0.75  # of what is left of the budget: the rest allows for other feeds than those that were tried
+_WORTHWHILE = 0.2  # the least share of the weights that must be lowered
+_TRIAL_BYTES, _FEW_TRIALS, _MANY_TRIALS = 6e9, 8, 80  # a trial takes time in proportion to the model's size
+
+
+class Gauge(Protocol):
+    """The pipeline's instrument, which runs models on realistic feeds. A pass never sees those it will be judged on."""
+
+    budget: float  # of the lossy passes so far
+    effort: int  # how many times the usual number of feeds to use
+    tell: Callable[[str], None]
+
+    def observe(self, model: Snapshot, fitting: bool = False, extreme: bool = False) -> Iterator[Values]: ...
+
+    def loss(self, model: Snapshot) -> float: ...
+
+
+class Scheme(ABC):
+    """The precisions that each weight of one model can have. A plan picks one for each, by its rung from the lowest."""
+
+    weights: list[Weight]  # those that a plan is about
+    unreached: list[Weight]
+
+    @abstractmethod
+    def precisions(self, index: int) -> Sequence[str]:
+        """Those of one weight, from the lowest, without its present one."""
+
+    @abstractmethod
+    def errors(self, plan: Plan) -> list[float]:
+        """The share by which each weight's result is off."""
+
+    @abstractmethod
+    def build(self, plan: Plan, log: Log | None = None) -> ir.Model:
+        """The model with this plan. Without a log, it is only for a trial."""
+
+
+@dataclass(frozen=True)
+class Lowering(Pass):
+    budget: float
+    effort: ClassVar[int] = 1
+
+    def __post_init__(self) -> None:
+        check_budget(self.budget)
+
+    @abstractmethod
+    def scheme(self, model: ir.Model, gauge: Gauge, log: Log) -> Scheme:
+        """It may first edit the model in ways that keep its outputs."""
+
+    def apply(self, model: ir.Model, log: Log) -> CloseOutputs:
+        gauge: Gauge | None = model.meta.get(GAUGE)
+        if gauge is None:
+            raise RefusedError("it measures the model, so it must be given to `transform` as a pass of its own.")
+        gauge.effort = max(gauge.effort, self.effort)
+        require_ir_version(model, 4)
+        inline_functions(model, log)
+        gauge.tell(f"{self.name}: measuring the model")
+        scheme = self.scheme(model, gauge, log)
+        if not scheme.weights:
+            raise RefusedError(f"it has no weights that {self.name} would make smaller, among those that feeds reach.")
+        plan = self._search(scheme, gauge, bridge.from_ir(model))
+        layers = _account(scheme, plan, log)
+        bridge.take_over(model, scheme.build(plan, log))
+        return CloseOutputs(self.budget, layers)
+
+    def _search(self, scheme: Scheme, gauge: Gauge, model: Snapshot) -> Plan:
+        budget = max(self.budget, gauge.budget)
+        spent = gauge.loss(model) if gauge.budget else 0.0
+        target = spent + _MARGIN * max(0.0, budget - spent)
+        layers = [Layer(weight.size, len(scheme.precisions(index))) for index, weight in enumerate(scheme.weights)]
+
+        def loss(plan: Plan) -> float:
+            found = gauge.loss(bridge.from_ir(scheme.build(plan)))
+            raised = sum(map(bool, plan))
+            gauge.tell(f"{self.name}: trial {search.trials}, {raised} of {len(plan)} weights raised: loss {found:.2g}")
+            return max(0.0, found - spent)
+
+        allowance = min(max(_TRIAL_BYTES / max(1, model.weight_bytes()), _FEW_TRIALS), _MANY_TRIALS)
+        search = Search(layers, scheme.errors, loss, int(allowance))
+        plan = search.find(target - spent)
+        lowered = sum(layer.size for layer, rung in zip(layers, plan) if rung < layer.rungs)
+        if lowered < _WORTHWHILE * sum(layer.size for layer in layers):
+            raise RefusedError(
+                f"nothing worthwhile fits a budget of {budget:g}. With every layer lowered, the loss is "
+                f"{search.first_loss + spent:.2g}. Give real feeds with --inputs FEED.npz, or a larger budget, as in "
+                f"{self.name}:budget={budget * 4:g}."
+            )
+        return plan
+
+
+def _account(scheme: Scheme, plan: Plan, log: Log) -> tuple[LayerError, ...]:
+    layers = []
+    for index, (weight, rung, error) in enumerate(zip(scheme.weights, plan, scheme.errors(plan))):
+        precisions = [*scheme.precisions(index), weight.dtype_name]
+        layers.append(LayerError(weight.label, error, precisions[rung]))
+        if rung < len(precisions) - 1:
+            log.changed(f"weight to {precisions[rung]}")
+        if rung:
+            log.declined(weight.uses[-1].node, f"at {precisions[rung]}, to stay within the budget")
+    for weight in scheme.unreached:
+        log.declined(weight.uses[-1].node, "no feed reaches it, so it cannot be measured")
+    return tuple(layers)

@@ -1,0 +1,93 @@
+"""`float16`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from ...adapters import bridge
+from ...adapters.tensors import on_disk
+from ...protos.noise import relative_error
+from ...rewriting.base import Log
+from ...rewriting.workspace import Workspace
+from .base import Gauge, Lowering, Scheme
+from .halving import Halving, fits
+from .search import Plan
+from .taps import Tap, observe
+from .weights import FLOAT, Weight, find_weights
+
+_SAMPLE_VALUES = 1 << 14
+
+
+@dataclass(frozen=True)
+class Float16(Lowering):
+    """Store weights and compute in float16, behind the same interface.
+
+    Whatever would overflow or vanish stays in float32, as do masks, positions, sums over many values, and the layers
+    that would break the budget. It uses standard ops only, so portable changes nothing.
+    """
+
+    budget: float = 1e-4
+    portable: bool = False
+
+    def scheme(self, model: ir.Model, gauge: Gauge, log: Log) -> Scheme:
+        return _Halves(model, gauge, log)
+
+
+class _Halves(Scheme):
+    def __init__(self, model: ir.Model, gauge: Gauge, log: Log) -> None:
+        self._source = bridge.from_ir(model)
+        weights = [weight for weight in find_weights(model) if weight.tensor.dtype == FLOAT]
+        for weight in (weight for weight in weights if not fits(weight.peak)):
+            log.declined(weight.uses[-1].node, "its weights are out of float16's range")
+        weights = [weight for weight in weights if fits(weight.peak)]
+        self._peaks, reached = self._measure({weight.number for weight in weights}, gauge)
+        self.weights = [weight for weight in weights if weight.number in reached]
+        self.unreached = [weight for weight in weights if weight.number not in reached]
+        self._tensors = on_disk({"": ir.Tensor(weight.tensor.numpy().astype(np.float16))} for weight in self.weights)
+        self._errors = [_rounding_error(weight) for weight in self.weights]
+
+    def _measure(self, numbers: set[int], gauge: Gauge) -> tuple[dict[str, float], set[int]]:
+        """The largest magnitude of each value that could be halved, by its name, and the weights that are reached."""
+
+        def taps(model: ir.Model) -> list[Tap]:
+            weights = [weight for weight in find_weights(model) if weight.number in numbers]
+            found = Halving(Workspace(model, Log()), weights, weights, None).values()
+            reach = [
+                Tap((weight.number, index), use.node, None)
+                for weight in weights
+                for index, use in enumerate(weight.uses)
+            ]
+            return [Tap((value.name, index), node, value) for index, (node, value) in enumerate(found)] + reach
+
+        peaks: dict[str | int, float] = {}
+        for seen in observe(self._source, taps, gauge, extreme=True):
+            for (name, _), rows in seen.items():
+                peaks[name] = max(peaks.get(name, 0.0), float(np.nan_to_num(rows, nan=np.inf).max()))
+        return {name: peak for name, peak in peaks.items() if isinstance(name, str)}, numbers & peaks.keys()
+
+    def precisions(self, index: int) -> Sequence[str]:
+        return ["float16", "float16 with float32 arithmetic"]
+
+    def errors(self, plan: Plan) -> list[float]:
+        # Arithmetic rounds the input and the result too.
+        return [error * (3**0.5, 1, 0)[rung] for error, rung in zip(self._errors, plan)]
+
+    def build(self, plan: Plan, log: Log | None = None) -> ir.Model:
+        model = bridge.to_ir(self._source)
+        found = find_weights(model)
+        stored = {
+            found[weight.number]: half[""] for weight, half, rung in zip(self.weights, self._tensors, plan) if rung < 2
+        }
+        computed = [found[weight.number] for weight, rung in zip(self.weights, plan) if rung == 0]
+        halving = Halving(Workspace(model, log or Log()), list(stored), computed, self._peaks)
+        halving.apply(stored, emulate=log is None)
+        return model
+
+
+def _rounding_error(weight: Weight) -> float:
+    values = weight.tensor.numpy().ravel()[:: -(-weight.size // _SAMPLE_VALUES)]
+    return relative_error(values, values.astype(np.float16))

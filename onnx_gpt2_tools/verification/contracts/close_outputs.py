@@ -1,0 +1,57 @@
+"""The candidate keeps the interface, and stays within a budget of the last exact model."""
+
+from __future__ import annotations
+
+from ...closeness import CloseOutputs
+from ...errors import RefusedError
+from ...report.record import TriedFeed
+from ...runtime.process import RunFailure
+from ...runtime.session import LoadFailure
+from ..cases import Case, Run
+from ..check import Check, Difference
+from ..feeds.maker import describe_feed
+from ..quality.feeds import Purpose
+from ..quality.gauge import Gauge
+from ..quality.ranking import error_by_layer
+from ..stages import Stage
+from ..stages.form import check_form, check_random_ops
+from .base import Contract
+
+
+class CloseOutputsContract(Contract, promise=CloseOutputs):
+    def stages(self, usual: list[Stage]) -> list[Stage]:
+        return [check_form, check_random_ops, check_quality]
+
+
+def check_quality(check: Check) -> None:
+    contract, gauge, step = check.contract, check.gauge, check.step
+    assert gauge is not None
+    step.coverage = None
+    runs = gauge.runs(Purpose.JUDGE)
+    budget, hard = max(gauge.budget, contract.promise.budget), [case.runs[0] for case in contract.baseline.cases]
+    known = [tried.name for tried in contract.tried]
+    for number, run in enumerate(runs, 1):
+        if (name := f"measured feed {number}") not in known:
+            contract.tried.append(TriedFeed(name, describe_feed(run.feed)))
+    try:
+        quality, feed = gauge.measure(check.model, runs, budget, hard)
+    except RunFailure as failure:
+        state = "does not load" if isinstance(failure, LoadFailure) else "fails"
+        raise Difference(
+            f"under ONNX Runtime's default optimiser, it {state}: {failure}", _case(gauge, runs[0].feed)
+        ) from None
+    if quality.loss <= budget and not any(output.count for output in quality.outputs):
+        raise RefusedError(
+            "it cannot be measured: its outputs are empty or NaN. Give real feeds with --inputs FEED.npz."
+        )
+    step.quality = quality
+    layers = contract.promise.layers or error_by_layer(gauge.reference, gauge.program(check.model), feed)
+    quality.layers = sorted(layers, key=lambda layer: -layer.error)
+    if not quality.loss <= budget:
+        worst = quality.outputs[0]
+        problem = f"{worst}" if worst.problem else f"is over the budget, with {worst}: {quality}"
+        raise Difference(f"output {worst.output!r} {problem}", _case(gauge, feed))
+
+
+def _case(gauge: Gauge, feed: dict[str, object]) -> Case:
+    return Case("a measured feed", (Run(feed, {}),), feed, source=gauge.reference.source)

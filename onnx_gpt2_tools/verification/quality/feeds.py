@@ -1,0 +1,157 @@
+"""Feeds like those that a model meets in use. Those that a result is judged on play no part in making it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import suppress
+from enum import IntEnum
+from functools import cached_property
+from itertools import chain
+
+import numpy as np
+
+from ...errors import RefusedError
+from ...promise import Values
+from ...protos.roles import Role
+from ...report.record import FeedKind
+from ...runtime.process import RunFailure
+from ..cases import CaseFinder, Run
+from ..feeds import sizes
+from ..feeds.maker import Feed, FeedMaker, Group
+from ..feeds.ordinary import Style
+from ..feeds.sizes import Plan, Shapes
+from ..judges.compare import is_float
+from ..program import Program
+from .text import Writer
+
+_TOKENS = 384  # in one set, at an effort of 1
+_SYNTHETIC_FEEDS, _TINY_FEEDS, _TINY_VALUES = 4, 32, 1024
+_MAX_SETTINGS = 4  # so few floats are settings, such as a speed, and not data
+_STYLES = [Style(integers="tame", padding=padding, landmarks=True) for padding in ("none", "right")]
+
+
+class Purpose(IntEnum):
+    FIT = 1  # rounding is fitted to them
+    TRIAL = 2  # layers are chosen by them
+    JUDGE = 3
+
+
+class Feeds:
+    def __init__(self, program: Program, given: list[Values], only_given: bool) -> None:
+        self._program, self._given, self._only_given = program, given, only_given
+        self._maker = FeedMaker(program.source)
+        self.inputs = self._maker.inputs
+        self._shapes: list[Shapes] = []  # those that last ran
+
+    @cached_property
+    def _writer(self) -> Writer | None:
+        """None too where the user's own text is enough."""
+        tokens = self._maker.tokens
+        if tokens is None or (self._given and self._only_given):
+            return None
+        if sum(np.size(feed[tokens.name]) for feed in self._given) >= _TOKENS:
+            return None
+        return Writer.of(self._program, self.inputs)
+
+    @property
+    def kind(self) -> FeedKind:
+        if self._given:
+            return "given and sampled" if self._writer else "given"
+        return "sampled" if self._writer else "synthetic"
+
+    def make(self, purpose: Purpose, effort: int, share_given: bool) -> list[Values]:
+        """Without `share_given`, nothing is chosen by the user's feeds, so all of them are for this purpose."""
+        random = np.random.default_rng([purpose, effort])
+        given = self._halves[purpose is Purpose.JUDGE] if share_given else self._given
+        if self._writer:
+            return [*given, *self._writer.feeds(_TOKENS * effort, random)]
+        return given or self._synthetic(effort, random)
+
+    def extreme(self) -> list[Values]:
+        """Loud, quiet and padded ones, as for an exact pass, to show how large values can get."""
+        if self._given and self._only_given:
+            return []
+        self._maker.random = np.random.default_rng(Purpose.FIT)
+        return [case.feed for case in self._finder().generated(self._maker, required=False)]
+
+    def _finder(self) -> CaseFinder:
+        return CaseFinder(lambda feed: (Run(feed, self._program.run(feed)),), [])
+
+    @cached_property
+    def _halves(self) -> tuple[list[Values], list[Values]]:
+        """The user's feeds, to choose by and to judge on. A single one is split by rows, or else imitated."""
+        if len(self._given) != 1:
+            return self._given[::2], self._given[1::2]
+        [feed] = self._given
+        with suppress(RunFailure):
+            halves = [self._rows(feed, slice(start, None, 2)) for start in (0, 1)]
+            if any(np.size(value) > np.size(halves[0][name]) for name, value in feed.items()):
+                for half in halves:
+                    self._program.run(half)
+                return halves[:1], halves[1:]
+        random = np.random.default_rng(0)
+        data = {name: value for name, value in feed.items() if _is_data(value) and "mask" not in name}
+        noisy = (
+            {name: (value * random.normal(1, 0.05, value.shape)).astype(value.dtype) for name, value in data.items()}
+            for _ in range(_SYNTHETIC_FEEDS if data else 0)
+        )
+        return [feed | other for other in noisy], [feed]
+
+    def _rows(self, feed: Values, rows: slice) -> Values:
+        batched = {
+            port.name: port.batch_axis
+            for port in self.inputs
+            if np.ndim(feed.get(port.name)) > port.batch_axis
+            and isinstance(feed[port.name], np.ndarray)
+            and port.sizes[port.batch_axis] is None
+            and feed[port.name].shape[port.batch_axis] > 1
+        }
+        return feed | {name: feed[name][(*[slice(None)] * axis, rows)] for name, axis in batched.items()}
+
+    def _synthetic(self, effort: int, random: np.random.Generator) -> list[Values]:
+        self._maker.random, finder, feeds = random, self._finder(), list[Values]()
+        wanted = _SYNTHETIC_FEEDS
+        while len(feeds) < wanted * effort:
+            if (case := next(finder.first_of_each([self._alternatives(len(feeds))]), None)) is None:
+                raise RefusedError("it runs on none of the generated feeds. Give real ones with --inputs FEED.npz.")
+            feeds.append(case.feed)
+            if self._maker.is_light and sum(map(np.size, case.feed.values())) <= _TINY_VALUES:
+                wanted = _TINY_FEEDS
+        return feeds
+
+    def _alternatives(self, turn: int) -> Group:
+        maker, tried = self._maker, list[Shapes]()
+        for shapes in chain(self._shapes, (sizes.resolve(self.inputs, plan) for plan in self._plans())):
+            if shapes not in tried and maker.fits(shapes):
+                tried.append(shapes)
+                self._shapes = [shapes]
+                yield Feed(self._with_settings(maker.make(shapes, _STYLES[turn % 2], turn)))
+        self._shapes = []
+        yield from chain.from_iterable(chain(maker.groups(), maker.rescue_groups()))
+
+    def _with_settings(self, feed: Values) -> Values:
+        """Vectors of a few floats beside other inputs scale something, and text is as long as its input says."""
+        tokens = self._maker.tokens
+        for port in self.inputs if tokens else ():
+            value = feed.get(port.name)
+            if tokens and port.role is Role.OTHER and isinstance(value, np.ndarray) and value.ndim == 1:
+                if is_float(value.dtype) and value.size <= _MAX_SETTINGS:
+                    feed[port.name] = self._maker.random.uniform(0.7, 1, value.shape).astype(value.dtype)
+                elif "len" in port.name:
+                    feed[port.name] = np.full_like(value, feed[tokens.name].shape[1])
+        return feed
+
+    def _plans(self) -> Iterator[Plan]:
+        """Larger sizes than an exact check needs, since a mean is wanted."""
+        maker = self._maker
+        if not maker.tokens:
+            smallest = sizes.resolve(self.inputs, Plan(1, (1,)))
+            if sizes.resolve(self.inputs, Plan(1, (2,))) != smallest:
+                yield from next(sizes.past_every_kernel(maker.circuit), ())
+            row = sum(int(np.prod(shape)) for shape in sizes.resolve(self.inputs, Plan(1, (16,))).values())
+            yield Plan(max(1, min(64, (1 << 15) // max(1, row))), (16,))
+        yield from sizes.fallbacks(Plan(4, (32, 24, 16), past=8))
+
+
+def _is_data(value: object) -> bool:
+    return isinstance(value, np.ndarray) and is_float(value.dtype) and value.size > _MAX_SETTINGS

@@ -1,0 +1,89 @@
+"""Runs a model under ONNX Runtime's default optimiser, in bounded memory.
+
+That optimiser packs or widens each weight into memory of its own. So a large model is cut into consecutive parts, and
+each is loaded in turn and run on every feed.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+
+from ... import protos
+from ...promise import Values
+from ...storage.snapshot import parked
+from ..circuit import Circuit, Node
+from ..program import Program
+
+PART_BYTES = 200 << 20
+_PACKING = ("MatMulNBits", "MatMulInteger", "MatMulIntegerToFloat", "DynamicQuantizeMatMul", "ConvInteger")
+
+
+def run_optimised(program: Program, feeds: Sequence[Values]) -> Iterator[Values]:
+    """The outputs for each feed. Raises RunFailure."""
+    runtime = program.runtime
+    runtime.release()
+    try:
+        parts = _parts(program.circuit) if 8 * program.source.weight_bytes() > PART_BYTES else []
+        if len(parts) > 1:
+            runtime.session(program.repeatable, feeds[0])  # it must at least load whole
+            runtime.release()
+            yield from _run_in_parts(program, parts, feeds)
+        else:
+            yield from (program.run(feed, optimise=True, as_written=True) for feed in feeds)
+    finally:
+        runtime.release()
+
+
+def _parts(circuit: Circuit) -> list[list[Node]]:
+    """The nodes that depend on the inputs. Each part works out for itself the constants that it reads."""
+    parts, held = [list[Node]()], 0
+    for node in circuit.cone(circuit.outputs):
+        if not circuit.dependent.isdisjoint(node.outputs):
+            size = _copied_bytes(circuit, node)
+            if size and held and held + size > PART_BYTES:
+                parts, held = [*parts, []], 0
+            parts[-1].append(node)
+            held += size
+    return parts
+
+
+def _copied_bytes(circuit: Circuit, node: Node) -> int:
+    """Roughly what the optimiser makes of the weights that a node reads."""
+    fixed = [name for name in node.reads if name not in circuit.dependent]
+    folded = circuit.cone(fixed)
+    names = {*fixed, *(name for step in folded for name in step.reads)} & circuit.constants.keys()
+    values = sum(math.prod(circuit.constants[name].dims) for name in names)
+    if node.op in _PACKING:
+        return int(1.25 * sum(protos.byte_count(circuit.constants[name]) for name in names)) * (1 + len(folded))
+    return 0 if node.op == "Gather" and not folded else 4 * values * max(1, len(folded))
+
+
+def _run_in_parts(program: Program, parts: list[list[Node]], feeds: Sequence[Values]) -> Iterator[Values]:
+    circuit = program.circuit
+    states = [circuit.defaults | feed for feed in feeds]
+    for number, nodes in enumerate(parts, 1):
+        later = {name for part in parts[number:] for node in part for name in node.reads}.union(circuit.outputs)
+        is_last = number == len(parts)
+        outputs = [name for node in nodes for name in node.outputs if name in later]
+        outputs += [name for name in circuit.outputs if is_last and name not in circuit.dependent]
+        types = {name: type_of(circuit, name, value) for name, value in states[0].items() if name not in circuit.inputs}
+        part = Program(circuit.extract(outputs, types, any_size=True), program.runtime, made_repeatable=True)
+        inputs = [info.name for info in part.source.proto.graph.input]
+        for index, state in enumerate(states):
+            found = part.run({name: state[name] for name in inputs if name in state}, optimise=True, as_written=True)
+            if is_last:
+                yield {name: (state | found)[name] for name in circuit.outputs}
+            else:
+                states[index] = {name: value for name, value in state.items() if name in later} | parked(found)
+        program.runtime.release()
+
+
+def type_of(circuit: Circuit, name: str, value: Any) -> onnx.TypeProto:
+    if not isinstance(value, np.ndarray):
+        return circuit.types.get(name, onnx.TypeProto())
+    return onnx.helper.make_tensor_type_proto(onnx.helper.np_dtype_to_tensor_dtype(value.dtype), [None] * value.ndim)

@@ -1,0 +1,103 @@
+"""A language model writes the text that it is measured on."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import suppress
+
+import numpy as np
+
+from ...errors import RefusedError
+from ...gpt2.convention import Cache, Convention
+from ...promise import Values
+from ...protos.roles import Input, Role, with_role
+from ...runtime.process import Aborted, RunFailure
+from ...runtime.session import LoadFailure
+from ..program import Program
+from .measures import are_logits
+
+_ROWS = 16  # sampled at once, since a run on so many costs little more than a run on one
+_PASSAGE, _UNCACHED_PASSAGE = 24, 16
+_LENGTHS = (64, 32, 16, 8, 4)  # of a feed's rows, which are passages joined as documents are in training
+_WORK_PER_TOKEN = 4e9  # tokens run times the weights' bytes, for each token that is asked for
+_MIN_TOKENS = 128
+
+
+class Writer:
+    def __init__(self, program: Program, inputs: list[Input], convention: Convention) -> None:
+        """Raises RunFailure or LookupError, unless the model predicts the next token."""
+        self._program, self._inputs, self._convention = program, inputs, convention
+        probe = np.array([[1, 2, 1], [1, 2, 0]])
+        first, second = (self._run(row[None]) for row in probe)
+        scores = (name for name in convention.results if np.ndim(first[name]) in (2, 3))
+        self._logits = [name for name in scores if are_logits(name, first[name], inputs)][0]  # noqa: RUF015
+        old, new = first[self._logits], second[self._logits]
+        self._vocabulary = min(old.shape[-1], convention.tokens.limit or old.shape[-1])
+        looks_ahead = old.ndim == 3 and old.shape[1] > 1 and not np.allclose(old[:, :2], new[:, :2], 1e-3, 1e-3)
+        if looks_ahead or old.shape[-1] < 0.9 * (convention.tokens.limit or 0):
+            raise LookupError
+        if convention.batch == 1 and convention.tokens.sizes[:-1] == (None,):
+            convention.batch = None  # only the mask is pinned, and it may broadcast
+            convention.batch = None if self._takes(probe) else 1
+        lengths = [convention.length] if convention.length else _LENGTHS
+        self._length = next((size for size in lengths if self._takes(np.zeros((1, size), np.int64))), probe.shape[1])
+
+    @classmethod
+    def of(cls, program: Program, inputs: list[Input]) -> Writer | None:
+        with suppress(RefusedError, RunFailure, LookupError):
+            convention = Convention.of_onnx(program.source.proto, "")
+            if (convention.length or 3) >= 3:
+                return cls(program, inputs, convention)
+        return None
+
+    def _run(self, tokens: np.ndarray, cache: Cache | None = None) -> Values:
+        return self._program.run(self._convention.feed(tokens, cache))
+
+    def _takes(self, tokens: np.ndarray) -> bool:
+        try:
+            self._run(tokens)
+        except (Aborted, LoadFailure):
+            raise
+        except RunFailure:
+            return False
+        return True
+
+    def feeds(self, count: int, random: np.random.Generator) -> Iterator[Values]:
+        """About `count` tokens, or fewer where each is dear. One feed has left padding, and one a filled cache."""
+        convention = self._convention
+        rows, length = (
+            convention.batch or _ROWS,
+            min(self._length, _PASSAGE if convention.caches else _UNCACHED_PASSAGE),
+        )
+        runs_per_token = (1 if convention.caches else convention.length or length / 2) + 12 / rows
+        affordable = count * _WORK_PER_TOKEN / (runs_per_token * max(1, self._program.source.weight_bytes()))
+        batch = convention.batch or 2
+        count = int(max(min(count, affordable), _MIN_TOKENS, batch * self._length))
+        text = np.concatenate([self._passages(rows, length, random) for _ in range(-(-count // (rows * length)))])
+        size = batch * self._length
+        for number, tokens in enumerate(text.ravel()[: text.size // size * size].reshape(-1, batch, self._length)):
+            if number == 1 and convention.caches:
+                past = max(1, self._length // 8)
+                yield convention.feed(tokens[:, past:], convention.cache(self._run(tokens[:, :past]), past))
+            else:
+                yield self._padded(convention.feed(tokens)) if number == 2 else convention.feed(tokens)
+
+    def _padded(self, feed: Values) -> Values:
+        for mask in with_role(self._inputs, Role.MASK):
+            if feed[mask.name].ndim == 2:
+                feed[mask.name][0, : self._length // 8] = 0
+        return feed
+
+    def _passages(self, rows: int, length: int, random: np.random.Generator) -> np.ndarray:
+        """Each begins with a random token, and goes on at a temperature of 1."""
+        tokens, cache = random.integers(self._vocabulary, size=(rows, length)), None
+        for known in range(1, length):
+            new = tokens[:, cache.length if cache else 0 : known]
+            outputs = self._run(new, cache)
+            cache = self._convention.cache(outputs, known) if self._convention.caches else None
+            logits = outputs[self._logits].reshape(rows, -1, outputs[self._logits].shape[-1])
+            last = np.nan_to_num(logits[:, min(new.shape[1], logits.shape[1]) - 1, : self._vocabulary].astype("f"))
+            with np.errstate(over="ignore"):
+                sums = np.exp(last - last.max(axis=1, keepdims=True)).cumsum(axis=1)
+            tokens[:, known] = (sums < sums[:, -1:] * random.random((rows, 1), np.float32)).sum(axis=1)
+        return tokens
