@@ -207,6 +207,13 @@ class _Manager:
         self._gauge, self._closeness = gauge, list[CloseOutputs]()  # as promised so far
 
     def run(self, pass_: Pass, file: writing.Output | None) -> None:
+        """A pass that chooses by measuring can be unlucky with its feeds, so it gets further attempts."""
+        for _ in range(_RETRIES if isinstance(pass_, Lowering) else 0):
+            with suppress(_OverBudget):
+                return self._run(pass_, file, may_retry=True)
+        self._run(pass_, file)
+
+    def _run(self, pass_: Pass, file: writing.Output | None, may_retry: bool = False) -> None:
         step, start = Step(str(pass_)), time.perf_counter()
         self._report.steps.append(step)
         try:

@@ -20,5 +20,6 @@ def relative_error(expected: np.ndarray, actual: np.ndarray) -> float:
     old, new = np.where(real, old, 0), np.where(real, new, 0)
     if not np.isfinite(new).all():
         return math.inf
-    spread = (old.var(axis=1) if width >= _MIN_WIDTH else np.square(old).mean()) + 1e-6 * np.square(old).mean() + 1e-60
-    return float(np.sqrt((np.square(old - new).mean(axis=1) / spread).mean()))
+    spreads = old.var(axis=1) if width >= _MIN_WIDTH else np.square(old).mean(axis=1)
+    floor = max(np.median(spreads), 1e-6 * np.square(old).mean(), 1e-60)  # a quiet row matters no more than a usual one
+    return float(np.sqrt((np.square(old - new).mean(axis=1) / np.maximum(spreads, floor)).mean()))

@@ -21,15 +21,16 @@ from .search import Layer, Plan, Search
 from .weights import Weight
 
 GAUGE = "onnx_gpt2_tools.gauge"  # in a model's `meta`
-_MARGIN = 0.75  # of what is left of the budget: the rest allows for other feeds than those that were tried
 _WORTHWHILE = 0.2  # the least share of the weights that must be lowered
-_TRIAL_BYTES, _FEW_TRIALS, _MANY_TRIALS = 6e9, 8, 80  # a trial takes time in proportion to the model's size
+_TRIAL_BYTES, _BYTES_PER_NODE = 4e9, 200_000  # a trial's time follows the model's size, and its number of nodes
+_FEW_TRIALS, _MANY_TRIALS = 6, 60
 
 
 class Gauge(Protocol):
     """The pipeline's instrument, which runs models on realistic feeds. A pass never sees those it will be judged on."""
 
     budget: float  # of the lossy passes so far
+    margin: float  # the share of the budget to aim at: the rest allows for other feeds than those that were tried
     effort: int  # how many times the usual number of feeds to use
     tell: Callable[[str], None]
 
@@ -88,7 +89,7 @@ class Lowering(Pass):
     def _search(self, scheme: Scheme, gauge: Gauge, model: Snapshot) -> Plan:
         budget = max(self.budget, gauge.budget)
         spent = gauge.loss(model) if gauge.budget else 0.0
-        target = spent + _MARGIN * max(0.0, budget - spent)
+        target = spent + gauge.margin * max(0.0, budget - spent)
         layers = [Layer(weight.size, len(scheme.precisions(index))) for index, weight in enumerate(scheme.weights)]
 
         def loss(plan: Plan) -> float:
@@ -97,7 +98,8 @@ class Lowering(Pass):
             gauge.tell(f"{self.name}: trial {search.trials}, {raised} of {len(plan)} weights raised: loss {found:.2g}")
             return max(0.0, found - spent)
 
-        allowance = min(max(_TRIAL_BYTES / max(1, model.weight_bytes()), _FEW_TRIALS), _MANY_TRIALS)
+        cost = model.weight_bytes() + _BYTES_PER_NODE * len(model.proto.graph.node)
+        allowance = min(max(_TRIAL_BYTES / cost, _FEW_TRIALS), _MANY_TRIALS)
         search = Search(layers, scheme.errors, loss, int(allowance))
         plan = search.find(target - spent)
         lowered = sum(layer.size for layer, rung in zip(layers, plan) if rung < layer.rungs)

@@ -40,7 +40,9 @@ def encode(form: Form, samples: np.ndarray | None, fitted: bool) -> tuple[dict[s
     columns = slice(None, None, -(-matrix.shape[1] // _SAMPLE_COLUMNS))
     old = matrix[:, columns].astype(np.float32)
     new = (codes[:, columns] * scales[:, columns].repeat(len(codes) // len(scales), axis=0))[: len(old)]
-    if samples is not None:
+    if samples is None:
+        old, new = old.T, new.T
+    else:
         rows = samples[:: -(-len(samples) // _SAMPLE_ROWS)]
         inputs = _as_rounded(rows * factor) if isinstance(form, Dynamic) else rows * factor
         old, new = rows @ old, inputs @ new + rows[:, loud] @ old[loud]

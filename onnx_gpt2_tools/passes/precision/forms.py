@@ -78,7 +78,9 @@ class Blocks(Form):
 
     @property
     def grid(self) -> Grid:
-        return Grid(self.bits, BLOCK if self.height > 16 else 16, signed_scales=self.bits == 4)
+        # With 8 bits there is precision to spare, and fewer scales are faster.
+        block = 2 * BLOCK if self.bits == 8 and self.height % (2 * BLOCK) == 0 else BLOCK if self.height > 16 else 16
+        return Grid(self.bits, block, signed_scales=self.bits == 4)
 
     def pack(self, codes: np.ndarray, scales: np.ndarray) -> tuple[ir.Tensor, ir.Tensor]:
         codes = codes.view(np.uint8)

@@ -9,6 +9,7 @@ from typing import Literal
 
 import numpy as np
 import onnx_ir as ir
+from threadpoolctl import threadpool_limits
 
 from ...adapters import bridge
 from ...adapters.tensors import on_disk
@@ -27,7 +28,7 @@ from .search import Plan
 from .taps import Tap, observe
 from .weights import SCALES, Weight, find_weights
 
-_MIN_VALUES = 256
+_MIN_VALUES, _MIN_SHARE = 256, 0.01  # of the mean size: a smaller weight saves too little for the risk
 _MIN_DYNAMIC_VALUES = 1 << 14  # in a smaller product, rounding the input takes longer than integers save
 _OLDEST_OPSET, _NIBBLES_OPSET = 11, 21
 _ROWS_PER_FEED = 1024
@@ -54,7 +55,7 @@ class Int8(Lowering):
 
     def _ladder(self, weight: Weight, packs: bool) -> list[Form]:
         is_product = weight.is_matrix and "product" in weight.kinds
-        if is_product and packs:
+        if weight.is_matrix and (packs or not is_product):
             return [Blocks(weight, 8)]
         pays = self.mode == "auto" and weight.size >= _MIN_DYNAMIC_VALUES
         if is_product and (pays or self.mode == "dynamic"):
@@ -72,7 +73,7 @@ class Int4(Lowering):
     only, which need opset 21.
     """
 
-    budget: float = 0.04
+    budget: float = 0.05
     portable: bool = False
     effort = 2
 
@@ -85,10 +86,8 @@ class Int4(Lowering):
         return _Integers(model, ladders, gauge, fitted=True)
 
     def _ladder(self, weight: Weight, has_nibbles: bool) -> list[Form]:
-        if weight.is_matrix and "product" in weight.kinds and not self.portable:
+        if weight.is_matrix and not (self.portable and "product" in weight.kinds):
             return [Blocks(weight, 4), Blocks(weight, 8)]
-        if weight.is_matrix and weight.kinds == {"lookup"}:
-            return [Blocks(weight, 4), Channels(weight, 8)]
         is_long = weight.tensor.shape.numpy()[weight.uses[-1].summed_axis] >= BLOCK // 2
         return [Nibbles(weight, 4)] * (has_nibbles and is_long and "lookup" not in weight.kinds) + [Channels(weight, 8)]
 
@@ -100,8 +99,9 @@ def _require_opset(model: ir.Model, version: int, log: Log) -> None:
 
 def _weights(model: ir.Model) -> list[Weight]:
     """Those that can be made smaller. One with a value like a masking constant has no scale that suits the rest."""
-    found = (weight for weight in find_weights(model) if weight.size >= _MIN_VALUES)
-    return [weight for weight in found if not str(weight.value.name).endswith(SCALES) and weight.peak < MASKING]
+    found = [weight for weight in find_weights(model) if not str(weight.value.name).endswith(SCALES)]
+    least = max(_MIN_VALUES, _MIN_SHARE * sum(weight.size for weight in found) / max(1, len(found)))
+    return [weight for weight in found if weight.size >= least and weight.peak < MASKING]
 
 
 class _Integers(Scheme):
@@ -142,11 +142,13 @@ class _Integers(Scheme):
         """They are encoded when first asked for."""
         forms = [ladder[rung] if rung < len(ladder) else None for ladder, rung in zip(self._ladders, plan)]
         new = [form for form in forms if form and form not in self._tensors]
-        self._tensors |= zip(new, on_disk(self._encoded(new)) if new else ())
+        if new:
+            self._gauge.tell(f"rounding {len(new)} weights")
+            with threadpool_limits(1):  # on a busy machine, BLAS's threads make many small products ten times slower
+                self._tensors |= zip(new, on_disk(self._encoded(new)))
         return forms
 
     def _encoded(self, forms: list[Form]) -> Iterator[dict[str, ir.Tensor]]:
-        self._gauge.tell(f"rounding {len(forms)} weights")
         for form in forms:
             tensors, self._errors[form] = encode(form, self._inputs(form), self._fitted and form.bits == 4)
             yield tensors

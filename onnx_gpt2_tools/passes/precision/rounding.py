@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 _PART_VALUES, _FITTED_PART_VALUES = 1 << 18, 1 << 22  # the first fits the cache; the second spares turns of a loop
-_MAX_COUPLED = 3072  # inputs whose errors make up for each other; the work grows with the cube
-_LAZY_ROWS = 64
+_MAX_COUPLED = 2048  # inputs whose errors make up for each other; the work grows with the cube
+_LAZY_ROWS = 32
 _OUTLIER_ENERGY, _OUTLIER_SHARE, _INPUTS_PER_OUTLIER = 16, 0.8, 64
 
 
@@ -65,20 +65,17 @@ def _couplings(samples: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
 
     This is GPTQ's correction in its LDL form, which needs no inverse.
     """
-    found = []
+    found, norms = [], np.linalg.norm(samples, axis=1, keepdims=True)
+    samples = samples / np.maximum(norms, np.median(norms) + 1e-30)  # or a few loud tokens would decide everything
     order = np.argsort(-np.square(samples).mean(axis=0))
     for rows in np.array_split(order, -(-len(order) // _MAX_COUPLED)):
         inputs = samples[:, rows[::-1]]
-        moments = (inputs.T @ inputs).astype(np.float64)
+        moments = inputs.T @ inputs
         energies = moments.diagonal().copy()
         # The fewer the samples, the more of their correlation is chance.
-        moments[np.diag_indices(len(rows))] += (
-            (0.01 + 0.15 * len(rows) / len(samples)) * np.minimum(energies, 4 * np.median(energies))
-            + 1e-3 * energies
-            + 0.02 * np.median(energies)
-            + 1e-30
-        )
-        lower = np.linalg.cholesky(moments).astype(np.float32)
+        damping = max(0.03, len(rows) / len(samples)) * (0.3 * energies + 0.6 * np.median(energies))
+        moments[np.diag_indices(len(rows))] += damping + 1e-20
+        lower = np.linalg.cholesky(moments)
         found.append((rows, np.ascontiguousarray((lower / lower.diagonal())[::-1, ::-1].T)))
     return found
 
@@ -89,7 +86,8 @@ def _compensated(values: np.ndarray, scales: np.ndarray, coupling: np.ndarray, g
     for start in range(0, len(values), _LAZY_ROWS):
         wanted = values[start : start + _LAZY_ROWS] + coupling[start : start + _LAZY_ROWS, :start] @ errors[:start]
         for row, target in enumerate(wanted, start):
-            target += coupling[row, start:row] @ errors[start:row]
+            # Not with @, for which BLAS would wake its threads each time.
+            target += np.einsum("i,ij->j", coupling[row, start:row], errors[start:row])
             errors[row] = values[row] - grid.nearest(target / scales[row]) * scales[row]
     return values - errors
 

@@ -60,14 +60,20 @@ class Search:
     def _blame(self, plan: Plan, loss: float, target: float) -> np.ndarray:
         powers = self._powers(plan)
         groups = [(loss, np.flatnonzero(powers))]
-        splits, self._allowance = self._allowance // 2, self._allowance // 2
-        for _ in range(splits):
+        last_trial, self._allowance = self.trials + self._allowance, self._allowance // 2
+
+        def alone(members: np.ndarray) -> float:
+            return self._try([rung if at in members else self._layers[at].rungs for at, rung in enumerate(plan)])
+
+        while self.trials < last_trial:
             groups.sort(key=lambda group: group[0] * (len(group[1]) > 1))
-            if len(groups[-1][1]) == 1 or groups[-1][0] < target / 16:
+            if len(groups[-1][1]) == 1 or groups[-1][0] < target / 8:
                 break
-            for half in self._halves(groups.pop()[1], powers):
-                alone = [rung if index in half else self._layers[index].rungs for index, rung in enumerate(plan)]
-                groups.append((self._try(alone), half))
+            total, members = groups.pop()
+            first, second = self._halves(members, powers)
+            part = alone(first)
+            # A small remainder is lost in the noise, so it is measured too.
+            groups += [(part, first), (total - part if part < 0.7 * total < _RUINOUS / 2 else alone(second), second)]
         blame = np.zeros(len(plan))
         for found, members in groups:
             blame[members] = (found + 1e-6 * loss) * powers[members] / powers[members].sum()

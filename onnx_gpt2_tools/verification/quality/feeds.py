@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import suppress
-from enum import IntEnum
+from enum import Enum
 from functools import cached_property
 from itertools import chain
 
@@ -30,7 +30,7 @@ _MAX_SETTINGS = 4  # so few floats are settings, such as a speed, and not data
 _STYLES = [Style(integers="tame", padding=padding, landmarks=True) for padding in ("none", "right")]
 
 
-class Purpose(IntEnum):
+class Purpose(Enum):
     FIT = 1  # rounding is fitted to them
     TRIAL = 2  # layers are chosen by them
     JUDGE = 3
@@ -40,6 +40,7 @@ class Feeds:
     def __init__(self, program: Program, given: list[Values], only_given: bool) -> None:
         self._program, self._given, self._only_given = program, given, only_given
         self._maker = FeedMaker(program.source)
+        self._maker.random = np.random.default_rng(1)  # the verifier's own feeds come from seed 0
         self.inputs = self._maker.inputs
         self._shapes: list[Shapes] = []  # those that last ran
 
@@ -60,18 +61,16 @@ class Feeds:
         return "sampled" if self._writer else "synthetic"
 
     def make(self, purpose: Purpose, effort: int, share_given: bool) -> list[Values]:
-        """Without `share_given`, nothing is chosen by the user's feeds, so all of them are for this purpose."""
-        random = np.random.default_rng([purpose, effort])
+        """Generated feeds are fresh each time. Without `share_given`, all the user's feeds are for this purpose."""
         given = self._halves[purpose is Purpose.JUDGE] if share_given else self._given
         if self._writer:
-            return [*given, *self._writer.feeds(_TOKENS * effort, random)]
-        return given or self._synthetic(effort, random)
+            return [*given, *self._writer.feeds(_TOKENS * effort)]
+        return given or self._synthetic(effort)
 
     def extreme(self) -> list[Values]:
         """Loud, quiet and padded ones, as for an exact pass, to show how large values can get."""
         if self._given and self._only_given:
             return []
-        self._maker.random = np.random.default_rng(Purpose.FIT)
         return [case.feed for case in self._finder().generated(self._maker, required=False)]
 
     def _finder(self) -> CaseFinder:
@@ -108,9 +107,8 @@ class Feeds:
         }
         return feed | {name: feed[name][(*[slice(None)] * axis, rows)] for name, axis in batched.items()}
 
-    def _synthetic(self, effort: int, random: np.random.Generator) -> list[Values]:
-        self._maker.random, finder, feeds = random, self._finder(), list[Values]()
-        wanted = _SYNTHETIC_FEEDS
+    def _synthetic(self, effort: int) -> list[Values]:
+        finder, feeds, wanted = self._finder(), list[Values](), _SYNTHETIC_FEEDS
         while len(feeds) < wanted * effort:
             if (case := next(finder.first_of_each([self._alternatives(len(feeds))]), None)) is None:
                 raise RefusedError("it runs on none of the generated feeds. Give real ones with --inputs FEED.npz.")

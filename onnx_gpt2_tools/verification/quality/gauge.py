@@ -27,6 +27,7 @@ from .feeds import Feeds, Purpose
 from .measures import Tally
 from .parts import run_optimised
 
+_MARGIN = 0.75
 _FIT_EFFORT = 2  # times that of the other sets
 
 
@@ -36,7 +37,7 @@ class Gauge:
     def __init__(
         self, model: Snapshot, runtime: Runtime, settings: Settings, tell: Callable[[str], None] = lambda message: None
     ) -> None:
-        self.tell, self.effort = tell, 1
+        self.tell, self.effort, self.margin = tell, 1, _MARGIN
         self.budget = 0.0  # until a pass gives up exactness
         self.last_loss = 0.0
         self._original, self._runtime, self._settings = model, runtime, settings
@@ -57,6 +58,13 @@ class Gauge:
         elif not (self.budget and isinstance(promise, SameOutputs)):
             self._mappings += [promise.feed] if isinstance(promise, NewInterface) else []
             self._anchor(model)
+
+    def tighten(self, missed: Quality) -> None:
+        """For another attempt after a result was over its budget: aim lower, and judge on fresh feeds."""
+        self.margin *= min(max(0.8 * missed.budget / missed.loss, 0.1), 0.8)
+        judged = self._sets.pop((Purpose.JUDGE, self.effort, self._has_chosen))
+        if not self._settings.inputs:  # the user's feeds cannot be renewed, so they are never chosen by
+            self.runs(Purpose.TRIAL).extend(judged)
 
     @cached_property
     def reference(self) -> Program:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 import re
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from ...promise import Values
 from ...protos.noise import MASKING
-from ...protos.roles import Input, Role, with_role
+from ...protos.roles import Input, Role, token_input, with_role
 from ...report.record import OutputQuality
 from ..judges.compare import arrays_in, is_float
 from ..judges.padding import at_tokens, padding_mask
@@ -19,6 +20,7 @@ _BLOCK_VALUES = 1 << 18
 _MIN_VALUES = 8  # fewer have neither a direction nor a spread
 _FLOOR = -80.0  # of a log-probability, so that a token which both models rule out counts for nothing
 _FORGIVEN_TIES = 2
+_CACHE_WEIGHT = 0.1
 _NOT_FINITE = "has a new NaN or infinity"
 
 
@@ -103,6 +105,14 @@ class _Signal:
         return OutputQuality(name, loss, self.count, cosine=cosine, snr=-10 * math.log10(ratio) if ratio else math.inf)
 
 
+class _Cache(_Signal):
+    """Keys and values matter only through later logits, which average their errors away."""
+
+    def result(self, name: str) -> OutputQuality:
+        whole = super().result(name)
+        return replace(whole, loss=whole.loss * _CACHE_WEIGHT)
+
+
 class Tally:
     """Compares two models' outputs, one feed at a time."""
 
@@ -146,7 +156,8 @@ class Tally:
                 return _Scores(are_probabilities=True)
             if are_logits(name, values, self._inputs):
                 return _Scores(are_probabilities=False)
-        return _Signal()
+        is_cache = values.ndim >= 4 and token_input(self._inputs) and re.search("present|past|cache", str(name))
+        return _Cache() if is_cache else _Signal()
 
     def results(self) -> list[OutputQuality]:
         """The worst first."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from contextlib import suppress
 
@@ -16,8 +17,7 @@ from ...runtime.session import LoadFailure
 from ..program import Program
 from .measures import are_logits
 
-_ROWS = 16  # sampled at once, since a run on so many costs little more than a run on one
-_PASSAGE, _UNCACHED_PASSAGE = 24, 16
+_CACHED_PASSAGES, _PASSAGES = (32, 24), (16, 16)  # how many are sampled at once, and their length
 _LENGTHS = (64, 32, 16, 8, 4)  # of a feed's rows, which are passages joined as documents are in training
 _WORK_PER_TOKEN = 4e9  # tokens run times the weights' bytes, for each token that is asked for
 _MIN_TOKENS = 128
@@ -27,6 +27,7 @@ class Writer:
     def __init__(self, program: Program, inputs: list[Input], convention: Convention) -> None:
         """Raises RunFailure or LookupError, unless the model predicts the next token."""
         self._program, self._inputs, self._convention = program, inputs, convention
+        self._random, self._unused = np.random.default_rng(0), np.zeros(0, np.int64)
         probe = np.array([[1, 2, 1], [1, 2, 0]])
         first, second = (self._run(row[None]) for row in probe)
         scores = (name for name in convention.results if np.ndim(first[name]) in (2, 3))
@@ -62,35 +63,35 @@ class Writer:
             return False
         return True
 
-    def feeds(self, count: int, random: np.random.Generator) -> Iterator[Values]:
-        """About `count` tokens, or fewer where each is dear. One feed has left padding, and one a filled cache."""
+    def feeds(self, count: int) -> Iterator[Values]:
+        """About `count` fresh tokens, or fewer where each is dear. One feed has masked ones, and one a filled cache."""
         convention = self._convention
-        rows, length = (
-            convention.batch or _ROWS,
-            min(self._length, _PASSAGE if convention.caches else _UNCACHED_PASSAGE),
-        )
+        rows, length = _CACHED_PASSAGES if convention.caches else _PASSAGES
+        rows, length, batch = convention.batch or rows, min(length, self._length), convention.batch or 2
         runs_per_token = (1 if convention.caches else convention.length or length / 2) + 12 / rows
         affordable = count * _WORK_PER_TOKEN / (runs_per_token * max(1, self._program.source.weight_bytes()))
-        batch = convention.batch or 2
-        count = int(max(min(count, affordable), _MIN_TOKENS, batch * self._length))
-        text = np.concatenate([self._passages(rows, length, random) for _ in range(-(-count // (rows * length)))])
         size = batch * self._length
-        for number, tokens in enumerate(text.ravel()[: text.size // size * size].reshape(-1, batch, self._length)):
+        count = size * math.ceil(max(min(count, affordable), _MIN_TOKENS) / size)
+        while len(self._unused) < count:
+            self._unused = np.append(self._unused, self._passages(rows, length))
+        text, self._unused = np.split(self._unused, [count])
+        for number, tokens in enumerate(text.reshape(-1, batch, self._length)):
             if number == 1 and convention.caches:
                 past = max(1, self._length // 8)
                 yield convention.feed(tokens[:, past:], convention.cache(self._run(tokens[:, :past]), past))
             else:
-                yield self._padded(convention.feed(tokens)) if number == 2 else convention.feed(tokens)
+                yield convention.feed(tokens) if number else self._masked(convention.feed(tokens))
 
-    def _padded(self, feed: Values) -> Values:
+    def _masked(self, feed: Values) -> Values:
+        """Not the first ones: a model that counts its own positions is erratic without its first token."""
         for mask in with_role(self._inputs, Role.MASK):
             if feed[mask.name].ndim == 2:
-                feed[mask.name][0, : self._length // 8] = 0
+                feed[mask.name][0, self._length // 4 : self._length // 3 + 1] = 0
         return feed
 
-    def _passages(self, rows: int, length: int, random: np.random.Generator) -> np.ndarray:
+    def _passages(self, rows: int, length: int) -> np.ndarray:
         """Each begins with a random token, and goes on at a temperature of 1."""
-        tokens, cache = random.integers(self._vocabulary, size=(rows, length)), None
+        tokens, cache = self._random.integers(self._vocabulary, size=(rows, length)), None
         for known in range(1, length):
             new = tokens[:, cache.length if cache else 0 : known]
             outputs = self._run(new, cache)
@@ -99,5 +100,5 @@ class Writer:
             last = np.nan_to_num(logits[:, min(new.shape[1], logits.shape[1]) - 1, : self._vocabulary].astype("f"))
             with np.errstate(over="ignore"):
                 sums = np.exp(last - last.max(axis=1, keepdims=True)).cumsum(axis=1)
-            tokens[:, known] = (sums < sums[:, -1:] * random.random((rows, 1), np.float32)).sum(axis=1)
+            tokens[:, known] = (sums < sums[:, -1:] * self._random.random((rows, 1), np.float32)).sum(axis=1)
         return tokens
