@@ -148,12 +148,12 @@ def test_inspect_describes_the_model_and_its_command_mends_every_finding(tmp_pat
     assert found["architecture"] == {"name": "GPT-2", "layers": 2, "heads": 2, "width": 16, "vocabulary": 97}
     assert (found["ops"]["TrainableDropout"], found["largest_weights"][0]["bytes"]) == (7, 97 * 16 * 4)
     kinds = "unsorted legacy-op pinned-mask dead-weight wrong-shapes training-dropout duplicated-head"
-    kinds += " fusable-attention fusable-formula"
+    kinds += " fusable-attention fusable-formula extra-nodes"
     assert [finding["kind"] for finding in found["findings"]] == kinds.split()
     assert command("inspect", path).stdout.rstrip().endswith(found["command"])
 
     assert command(*shlex.split(found["command"])[1:]).exit_code == 0
-    mended = inspected(command, tmp_path / "my model_opset23.onnx")
+    mended = inspected(command, tmp_path / "my model_transformed.onnx")
     assert (mended["findings"], mended["command"], mended["architecture"]) == ([], None, found["architecture"])
 
 

@@ -44,17 +44,43 @@ class Symbols:
         self._parts: dict[Dim, frozenset[Dim]] = {}  # a broadcast -> the dims that met in it
         self._table_slices: dict[Dim, tuple[int, Dim, Dim]] = {}  # a slice's length -> the table's size, start and end
         self._unless_zero: dict[Dim, Dim] = {}
+        self._solved: dict[Dim, Dim] = {}
+        self.names: dict[Dim, str] = {}  # as the model's inputs declare them
+        self.is_trusting = False  # see `Shapes.trust`
+        self.quotients: dict[Dim, tuple[Dim, Dim]] = {}  # the -1 of a Reshape -> its dividend and divisor
 
     def may_vanish(self, *dims: Dim) -> bool:
         """Whether one of `dims` can be 0 although no input of the model is empty."""
         return any(dim == 0 or all(not self._vanishing.isdisjoint(key) for key in terms(dim)) for dim in dims)
 
-    def of(self, *key: Hashable, may_vanish: bool = True) -> Polynomial:
+    def of(self, *key: Hashable, may_vanish: bool = True) -> Dim:
         if key not in self._by_key:
             if may_vanish:
                 self._vanishing.add(len(self._by_key))
             self._by_key[key] = symbol(len(self._by_key))
-        return self._by_key[key]
+        dim: Dim = self._by_key[key]
+        while dim in self._solved:
+            dim = self._solved[dim]
+        return dim
+
+    def is_free(self, dim: Dim) -> bool:
+        """Whether `dim` is a lone symbol, of which nothing is known that solving it would lose."""
+        is_lone = [(len(key), factor) for key, factor in terms(dim).items()] == [(1, 1)]
+        return is_lone and not any(
+            dim in known for known in (self._solved, self._parts, self._table_slices, self._unless_zero)
+        )
+
+    def name(self, dim: Dim) -> str | None:
+        """That of the inputs' dims that it stands for, if they have just one."""
+        names = {self.names.get(part) for part in self._parts.get(dim, [dim])}
+        return names.pop() if len(names) == 1 else None
+
+    def solve(self, dim: Dim, equal: Dim) -> bool:
+        """Hand out `equal` in place of `dim` from now on, if that is free."""
+        is_circular = dim in (equal, *self._parts.get(equal, ())) or equal in self._solved
+        if is_new := self.is_free(dim) and not is_circular:
+            self._solved[dim] = equal
+        return is_new
 
     def product(self, dims: Sequence[Dim]) -> Dim:
         result: Dim = math.prod(dims)
@@ -71,10 +97,15 @@ class Symbols:
         dividend, divisor = self.product(above), self.product(below)
         if (exact := divide_exactly(dividend, divisor)) is not None:
             return exact
-        return self.of("quotient", dividend, divisor, rounds, may_vanish=rounds or self.may_vanish(dividend))
+        dim = self.of("quotient", dividend, divisor, rounds, may_vanish=rounds or self.may_vanish(dividend))
+        if not rounds and self.is_free(dim):
+            self.quotients.setdefault(dim, (dividend, divisor))
+        return dim
 
     def size_or_copy(self, size: Dim, copied: Dim) -> Dim:
         """What an entry of a Reshape's target gives, if it may be 0."""
+        if self.is_trusting and not self.may_vanish(size):
+            return size
         dim = self.of("size or copy", size, copied, may_vanish=self.may_vanish(size) and self.may_vanish(copied))
         self._unless_zero[dim] = size
         return dim
@@ -116,6 +147,9 @@ class Symbols:
         for dim in dims:
             if isinstance(dim, int) and dim != 1:
                 return dim
+        for dim in dims:
+            if math.gcd(*terms(dim).values()) > 1:  # it is never 1
+                return dim
         parts = {part for dim in dims if dim != 1 for part in self._parts.get(dim, [dim])}
         key = frozenset(part for part in parts if not self._is_asked_for(part, parts))
         if len(key) == 1:
@@ -137,6 +171,11 @@ class Symbols:
             ours == theirs or theirs == 1 or (not isinstance(ours, int) and self.broadcast(ours, theirs) == ours)
             for ours, theirs in zip(reversed(wide), reversed(narrow))
         )
+
+    def agree(self, left: Sequence[Dim], right: Sequence[Dim]) -> bool:
+        """Whether dims whose products are known to be equal, and not 0, must be equal one by one."""
+        unlike = sum(ours != theirs for ours, theirs in zip(left, right))
+        return len(left) == len(right) and (unlike <= 1 or self.covers(left, right) or self.covers(right, left))
 
     def as_reshaped(self, source: Dims, wanted: Dims) -> Dims:
         """`source`, in the terms of what it is reshaped to. If no leading dim can grow, none can shrink either."""

@@ -23,30 +23,30 @@ Rule = Callable[..., Inferred | list[Inferred] | None]
 RULES: dict[str, Rule] = {}
 
 
-def _rule(op_types: str) -> Callable[[Rule], Rule]:
+def shape_rule(op_types: str, domain: str = "") -> Callable[[Rule], Rule]:
     def register(rule: Rule) -> Rule:
-        RULES.update(dict.fromkeys(op_types.split(), rule))
+        RULES.update({f"{domain}.{op_type}".lstrip("."): rule for op_type in op_types.split()})
         return rule
 
     return register
 
 
-@_rule("Identity")
+@shape_rule("Identity")
 def _identity(view: NodeView, data: Inferred) -> Inferred:
     return data
 
 
-@_rule(
+@shape_rule(
     "Abs Ceil Clip Cos CumSum Erf Exp Floor Gelu LayerNormalization Log LogSoftmax Neg Not Reciprocal Relu Sigmoid Sin "
-    "Softmax Sqrt Tanh Trilu Dropout TrainableDropout com.microsoft.FastGelu com.microsoft.Gelu com.microsoft.BiasGelu "
-    "com.microsoft.SkipLayerNormalization SimplifiedLayerNormalization GroupNormalization MeanVarianceNormalization"
+    "Softmax Sqrt Tanh Trilu Dropout TrainableDropout SimplifiedLayerNormalization RMSNormalization RotaryEmbedding "
+    "GroupNormalization MeanVarianceNormalization"
 )
 def _same_dims(view: NodeView, data: Inferred, *_: Inferred) -> list[Inferred]:
     is_mask_bool = view.node.op_type == "TrainableDropout" or (view.node.op_type == "Dropout" and view.opset >= 10)
     return [Inferred(data.dtype, data.dims), Inferred(BOOL, data.dims) if is_mask_bool else Inferred()]
 
 
-@_rule("Cast CastLike")
+@shape_rule("Cast CastLike")
 def _cast(view: NodeView, data: Inferred, like: Inferred | None = None) -> Inferred:
     dtype = like.dtype if like else _DTYPES.get(view.attribute("to"))
     keeps_values = data.content is not None and (dtype == BOOL) == (data.dtype == BOOL)
@@ -56,7 +56,7 @@ def _cast(view: NodeView, data: Inferred, like: Inferred | None = None) -> Infer
 _COMPARISONS = "Equal Less Greater LessOrEqual GreaterOrEqual"
 
 
-@_rule(f"Add Sub Mul Div Pow PRelu Mod Max Min Sum And Or Xor Where {_COMPARISONS}")
+@shape_rule(f"Add Sub Mul Div Pow PRelu Mod Max Min Sum And Or Xor Where {_COMPARISONS}")
 def _elementwise(view: NodeView, *operands: Inferred) -> Inferred:
     op_type = view.node.op_type
     typed = operands[:1] if op_type == "Pow" else operands[1:] if op_type == "Where" else operands
@@ -79,7 +79,7 @@ def _elementwise(view: NodeView, *operands: Inferred) -> Inferred:
     return Inferred(dtype, dims, None if None in values.flat else as_content(values, dtype))
 
 
-@_rule("Shape")
+@shape_rule("Shape")
 def _shape(view: NodeView, data: Inferred) -> Inferred:
     if data.dims is None:
         return Inferred(INT64, view.unknown_dims(1))
@@ -87,12 +87,12 @@ def _shape(view: NodeView, data: Inferred) -> Inferred:
     return Inferred(INT64, (len(dims),), as_content(list(dims), INT64))
 
 
-@_rule("Size")
+@shape_rule("Size")
 def _size(view: NodeView, data: Inferred) -> Inferred:
     return Inferred(INT64, (), None if data.dims is None else as_content(view.symbols.product(data.dims), INT64))
 
 
-@_rule("Reshape")
+@shape_rule("Reshape")
 def _reshape(view: NodeView, data: Inferred, shape: Inferred) -> Inferred:
     dims = view.sizes_in(shape)
     if dims is None:
@@ -124,13 +124,13 @@ def _may_copy(view: NodeView, target: list[Dim], source: Dims, axis: int) -> boo
     return makes_up and vanishes_with(dim, view.symbols.product(source))
 
 
-@_rule("Flatten")
+@shape_rule("Flatten")
 def _flatten(view: NodeView, data: Inferred) -> Inferred | None:
     axis, product = view.attribute("axis", 1), view.symbols.product
     return None if data.dims is None else Inferred(data.dtype, (product(data.dims[:axis]), product(data.dims[axis:])))
 
 
-@_rule("Unsqueeze")
+@shape_rule("Unsqueeze")
 def _unsqueeze(view: NodeView, data: Inferred, *_: Inferred) -> Inferred:
     axes = view.integers("axes", 1)
     if data.dims is None or axes is None:
@@ -141,7 +141,7 @@ def _unsqueeze(view: NodeView, data: Inferred, *_: Inferred) -> Inferred:
     return data.reshaped(dims)
 
 
-@_rule("Squeeze")
+@shape_rule("Squeeze")
 def _squeeze(view: NodeView, data: Inferred, *axes_input: Inferred) -> Inferred:
     axes = view.integers("axes", 1)
     if data.dims is None or axes is None:
@@ -154,7 +154,7 @@ def _squeeze(view: NodeView, data: Inferred, *axes_input: Inferred) -> Inferred:
     return data.reshaped([dim for axis, dim in enumerate(data.dims) if axis not in gone])
 
 
-@_rule("Transpose")
+@shape_rule("Transpose")
 def _transpose(view: NodeView, data: Inferred) -> Inferred:
     perm = view.attribute("perm")
     if perm is None:
@@ -165,13 +165,21 @@ def _transpose(view: NodeView, data: Inferred) -> Inferred:
     return Inferred(data.dtype, tuple(source[axis] for axis in perm))
 
 
-@_rule("Expand")
+@shape_rule("Expand")
 def _expand(view: NodeView, data: Inferred, shape: Inferred) -> Inferred:
     sizes = view.sizes_in(shape)
     return Inferred(data.dtype, None if sizes is None else view.symbols.broadcast_shapes(data.dims, tuple(sizes)))
 
 
-@_rule("ConstantOfShape")
+@shape_rule("Tile")
+def _tile(view: NodeView, data: Inferred, repeats: Inferred) -> Inferred | None:
+    times = view.sizes_in(repeats)
+    if data.dims is None or times is None or len(times) != len(data.dims):
+        return None
+    return Inferred(data.dtype, tuple(map(view.symbols.product, zip(data.dims, times))))
+
+
+@shape_rule("ConstantOfShape")
 def _constant_of_shape(view: NodeView, shape: Inferred) -> Inferred:
     fill, sizes = view.attribute("value"), view.sizes_in(shape)
     dtype = ir.DataType.FLOAT if fill is None else fill.dtype
@@ -181,7 +189,7 @@ def _constant_of_shape(view: NodeView, shape: Inferred) -> Inferred:
     return Inferred(dtype, tuple(sizes), as_content(np.full(sizes, fill.numpy().item()), dtype) if short else None)
 
 
-@_rule("Range")
+@shape_rule("Range")
 def _range(view: NodeView, start: Inferred, limit: Inferred, delta: Inferred) -> Inferred | None:
     if start.content is None or limit.content is None or delta.content is None:
         return None
@@ -194,7 +202,7 @@ def _range(view: NodeView, start: Inferred, limit: Inferred, delta: Inferred) ->
     return Inferred(start.dtype, (last - first if counts_up else view.symbols.of("range", first, last, step),))
 
 
-@_rule("Concat")
+@shape_rule("Concat")
 def _concat(view: NodeView, *parts: Inferred) -> Inferred | None:
     known = [part.dims for part in parts if part.dims is not None]
     if len(known) < len(parts):
@@ -202,8 +210,10 @@ def _concat(view: NodeView, *parts: Inferred) -> Inferred | None:
     if len(set(map(len, known))) > 1:
         raise CannotRun
     axis = axis_of(view.attribute("axis", 1), len(known[0]))
-    # The other dims are equal in every part. The last part is the one that is computed, after a cache that is fed.
-    dims = [next((dim for dim in column if isinstance(dim, int)), column[-1]) for column in zip(*known)]
+    # The other dims are equal in every part, though ONNX Runtime does not check an empty one. The last part is the one
+    # that is computed, after a cache that is fed.
+    filled = [dims for dims in known if dims[axis] != 0] or known
+    dims = [next((dim for dim in column if isinstance(dim, int)), column[-1]) for column in zip(*filled)]
     total = sum(sizes[axis] for sizes in known)
     dims[axis] = total if is_small(total) else view.symbols.of(view.node.outputs[0], axis)
     contents = [part.content for part in parts if part.content is not None]
@@ -211,7 +221,7 @@ def _concat(view: NodeView, *parts: Inferred) -> Inferred | None:
     return Inferred(parts[0].dtype, tuple(dims), content)
 
 
-@_rule("Gather")
+@shape_rule("Gather")
 def _gather(view: NodeView, data: Inferred, indices: Inferred) -> Inferred:
     if data.dims is None or indices.dims is None:
         return Inferred(data.dtype)
@@ -224,7 +234,7 @@ def _gather(view: NodeView, data: Inferred, indices: Inferred) -> Inferred:
     return Inferred(data.dtype, data.dims[:axis] + indices.dims + data.dims[axis + 1 :], content)
 
 
-@_rule("Slice")
+@shape_rule("Slice")
 def _slice(view: NodeView, data: Inferred, *_: Inferred) -> Inferred:
     if data.dims is None:
         return Inferred(data.dtype)
@@ -242,7 +252,7 @@ def _slice(view: NodeView, data: Inferred, *_: Inferred) -> Inferred:
     return Inferred(data.dtype, dims, content)
 
 
-@_rule("Split")
+@shape_rule("Split")
 def _split(view: NodeView, data: Inferred, *_: Inferred) -> list[Inferred] | None:
     sizes = view.numbers("split", 1)
     if data.dims is None or not sizes or not all(map(never_negative, sizes)):
@@ -251,7 +261,7 @@ def _split(view: NodeView, data: Inferred, *_: Inferred) -> list[Inferred] | Non
     return [Inferred(data.dtype, (*data.dims[:axis], size, *data.dims[axis + 1 :])) for size in sizes]
 
 
-@_rule("MatMul")
+@shape_rule("MatMul")
 def _matmul(view: NodeView, left: Inferred, right: Inferred) -> Inferred | None:
     if left.dims is None or right.dims is None or min(len(left.dims), len(right.dims)) < 2:
         return None
@@ -259,14 +269,14 @@ def _matmul(view: NodeView, left: Inferred, right: Inferred) -> Inferred | None:
     return Inferred(left.dtype, (*batch, left.dims[-2], right.dims[-1]))
 
 
-@_rule("Gemm")
+@shape_rule("Gemm")
 def _gemm(view: NodeView, left: Inferred, right: Inferred, *_: Inferred) -> Inferred | None:
     if left.dims is None or right.dims is None or not len(left.dims) == len(right.dims) == 2:
         return None
     return Inferred(left.dtype, (left.dims[bool(view.attribute("transA"))], right.dims[not view.attribute("transB")]))
 
 
-@_rule("Einsum")
+@shape_rule("Einsum")
 def _einsum(view: NodeView, *operands: Inferred) -> Inferred:
     """ONNX's inference takes a label's size from the first operand that has it, although a 1 there is broadcast."""
     sources, arrow, result = view.attribute("equation").replace(" ", "").partition("->")
@@ -285,7 +295,7 @@ def _einsum(view: NodeView, *operands: Inferred) -> Inferred:
     return Inferred(operands[0].dtype, tuple(view.symbols.broadcast(*sizes[label]) for label in labels))
 
 
-@_rule("ReduceMean ReduceSum ReduceProd ReduceMax ReduceMin")
+@shape_rule("ReduceMean ReduceSum ReduceProd ReduceMax ReduceMin")
 def _reduce(view: NodeView, data: Inferred, *_: Inferred) -> Inferred:
     axes = view.integers("axes", 1)
     if data.dims is None or axes is None:
@@ -299,23 +309,3 @@ def _reduce(view: NodeView, data: Inferred, *_: Inferred) -> Inferred:
     if view.node.op_type == "ReduceProd" and data.content is not None and all(map(never_negative, data.content.flat)):
         content = as_content(np.full(dims, view.symbols.product([*data.content.flat]), object), data.dtype)
     return Inferred(data.dtype, dims, content)
-
-
-@_rule("Attention")
-def _attention(
-    view: NodeView, query: Inferred, key: Inferred, value: Inferred, *rest: Inferred
-) -> list[Inferred] | None:
-    if query.dims is None or key.dims is None or value.dims is None:
-        return None
-    if not len(query.dims) == len(key.dims) == len(value.dims) >= 3:
-        raise CannotRun
-    width = value.dims[-1]
-    if len(query.dims) == 3:
-        width = view.symbols.quotient([width, view.attribute("q_num_heads", 1)], [view.attribute("kv_num_heads", 1)])
-    caches = [
-        Inferred(past.dtype, (query.dims[0], past.dims[1], past.dims[2] + key.dims[-2], past.dims[3]))
-        if past.dims and len(past.dims) == 4
-        else Inferred()
-        for past in rest[1:3]
-    ]
-    return [Inferred(query.dtype, (*query.dims[:-1], width)), *caches]

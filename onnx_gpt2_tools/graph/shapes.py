@@ -10,20 +10,18 @@ from contextlib import suppress
 
 import onnx_ir as ir
 
-from . import control_flow, schemas
+from . import control_flow, equations, schemas
 from .dims import Dim, Dims, Symbols
 from .functions import bound_copy
 from .inferred import MAX_CONTENT, CannotRun, Inferred, NodeView, as_content
+from .layer_rules import RULES
 from .onnx_inference import ask_onnx
-from .polynomial import symbol, terms
-from .shape_rules import RULES
 from .values import (
     all_nodes,
     attribute,
     attributes,
     constant_tensor,
     full_op_type,
-    is_op,
     opset,
     producer,
     subgraphs,
@@ -31,6 +29,7 @@ from .values import (
 )
 
 _UNKNOWN = Inferred()
+_MAX_TURNS = 4
 _NUMPY_BROADCASTING = 7  # the opset from which the rules hold
 
 
@@ -48,7 +47,6 @@ class Shapes:
         self._arguments: dict[ir.Value, ir.TensorProtocol | None] = {}  # a function's inputs, if constant at the call
         self._holders: dict[ir.Graph | None, ir.Node] = {}
         self._function: ir.Function | None = None
-        self._solved_axes: dict[ir.Value, tuple[int, int]] = {}  # a Reshape's output -> its -1, and the size of that
 
     def __getitem__(self, value: ir.Value | None) -> Inferred:
         if value is None:
@@ -87,30 +85,25 @@ class Shapes:
         return inner
 
     def analyse_all(self) -> None:
-        """Analyse every node now, and learn from the weights too: what meets a MatMul's K rows is K wide."""
+        """Analyse every node now, and learn from what later nodes ask of a dim, as in `equations`."""
         outputs = [node.outputs[0] for node in walk(self._model.graph) if node.outputs]
-        for value in outputs:
-            self[value]
-        sizes = self._sizes_fixed_by_matmuls()
-        for value in outputs if sizes else ():
-            reshape, dims = producer(value, "Reshape"), list(self.dims(value) or ())
-            target = self.view(reshape).numbers("shape", 1) or [] if reshape and dims else []
-            if -1 in target and dims[axis := target.index(-1)] in sizes:
-                self._solved_axes[value] = axis, sizes[dims[axis]]
-        if self._solved_axes:
-            self._known.clear()
+        for turn in range(1, _MAX_TURNS + 1):
             for value in outputs:
                 self[value]
+            if turn == _MAX_TURNS or not equations.solve(self._model.graph, self.dims, self.symbols):
+                break
+            self._known.clear()
 
-    def _sizes_fixed_by_matmuls(self) -> dict[Dim, int]:
-        sizes: dict[Dim, int] = {}
-        for node in self._model.graph:  # a node in a subgraph may never run
-            left, right = map(self.dims, node.inputs) if is_op(node, "MatMul") else (None, None)
-            if left and right and len(right) > 1 and isinstance(rows := right[-2], int) and len(terms(left[-1])) == 1:
-                [(symbols, factor)] = terms(left[-1]).items()
-                if len(symbols) == 1 and rows % factor == 0:
-                    sizes[symbol(symbols[0])] = rows // factor
-        return sizes
+    def trust(self) -> None:
+        """Assume from now on what ONNX Runtime's Attention needs anyway, and analyse again.
+
+        That is: no input is empty, but for the length of a cache; an empty cache has as many rows as what is appended
+        to it; and where the -1 of a Reshape is a fixed number if the inputs' dims of one name are equal, it is.
+        """
+        if not self.symbols.is_trusting:
+            self.symbols.is_trusting = True
+            self._known.clear()
+            self.analyse_all()
 
     def dims(self, value: ir.Value | None) -> Dims | None:
         return self[value].dims
@@ -174,8 +167,15 @@ class Shapes:
             )
         if value.shape is None or declared.dtype is None:
             return declared
-        sizes = zip(value.shape, (self.symbols.of(value, axis, may_vanish=False) for axis in range(len(value.shape))))
-        return Inferred(value.dtype, tuple(dim if isinstance(dim, int) and dim >= 0 else free for dim, free in sizes))
+        return Inferred(value.dtype, tuple(self._input_dim(value, *entry) for entry in enumerate(value.shape)))
+
+    def _input_dim(self, value: ir.Value, axis: int, declared: int | ir.SymbolicDim) -> Dim:
+        if isinstance(declared, int) and declared >= 0:
+            return declared
+        dim = self.symbols.of(value, axis, may_vanish=False)
+        if isinstance(declared, ir.SymbolicDim) and declared.value:
+            self.symbols.names.setdefault(dim, declared.value)
+        return dim
 
     def _holder(self, graph: ir.Graph) -> ir.Node | None:
         if graph not in self._holders:
@@ -198,14 +198,8 @@ class Shapes:
             found = rule(view, *view.inputs) if rule else None
             if found is None:
                 return ask_onnx(view, [self.small_tensor(value) for value in node.inputs])
-            return [self._solved(node.outputs[0], found)] if isinstance(found, Inferred) else found
+            return [found] if isinstance(found, Inferred) else found
         return []
-
-    def _solved(self, value: ir.Value, found: Inferred) -> Inferred:
-        if value not in self._solved_axes or found.dims is None:
-            return found
-        axis, size = self._solved_axes[value]
-        return Inferred(found.dtype, (*found.dims[:axis], size, *found.dims[axis + 1 :]))
 
 
 def _with_declared_type(found: Inferred, value: ir.Value) -> Inferred:

@@ -114,6 +114,15 @@ def only_reader(value: ir.Value) -> ir.Node | None:
     return readers[0] if len(readers) == 1 else None
 
 
+def upstream(value: ir.Value, op_types: Iterable[str], limit: int) -> list[ir.Value]:
+    """`value`, and about `limit` values that it is computed from by these ops, nearest first."""
+    found = [value]
+    for current in found:
+        if (node := producer(current, *op_types)) and len(found) < limit:
+            found += [source for source in dict.fromkeys(node.inputs) if source is not None and source not in found]
+    return found
+
+
 def scalar(value: ir.Value | None) -> float | None:
     """The number in a constant that holds just one."""
     tensor = constant_tensor(value)

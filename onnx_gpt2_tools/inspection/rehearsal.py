@@ -5,24 +5,25 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import onnx_ir as ir
 
 from ..adapters import bridge
 from ..errors import RefusedError, ToolError
-from ..graph.values import walk
-from ..passes import fuse
+from ..graph.values import all_nodes
+from ..passes.optimize import Optimize
 from ..passes.registry import parse
 from ..rewriting.base import Log
 from ..storage.snapshot import Snapshot
 
 
 @dataclass(frozen=True)
-class Fusions:
-    made: Counter[str] = field(default_factory=Counter)  # the new nodes, by op type
-    obstacles: list[str] = field(default_factory=list)  # to fusing attention
-    refused: bool = False  # by some pass, so that the matchers had no say
+class Gains:
+    made: Counter[str]  # the nodes that there are more of, by op type
+    nodes_before: int
+    nodes_after: int
+    obstacles: list[str]  # to fusing attention
 
 
 class Rehearsal:
@@ -45,25 +46,16 @@ class Rehearsal:
         self._model, self._applied = model, list(passes)
         return model
 
-    def fuse_after(self, passes: Sequence[str]) -> Fusions:
-        try:
-            model, self._model = self.run(passes), None
-            with _as_refusal("fuse"):
-                return _fuse(model)
-        except RefusedError as error:
-            return Fusions(obstacles=[str(error)], refused=True)
-
-
-def _fuse(model: ir.Model) -> Fusions:
-    log, obstacles = Log(), []
-    before = set(walk(model.graph))
-    for member, _ in fuse.Fuse().steps(model, log):
-        if isinstance(member, fuse.FuseAttention):
-            obstacles = list(log.refusals)
-        log.refusals.clear()
-        if member is fuse.MEMBERS[-1]:
-            break  # the cleanup that follows would only take time
-    return Fusions(Counter(node.op_type for node in walk(model.graph) if node not in before), obstacles)
+    def optimize_after(self, passes: Sequence[str]) -> Gains:
+        model, self._model, log = self.run(passes), None, Log()
+        before = Counter(node.op_type for node in all_nodes(model))
+        with _as_refusal("optimize"):
+            Optimize().apply(model, log)
+        after = Counter(node.op_type for node in all_nodes(model))
+        # A note on the opset says why a fusion that asks for one cannot have it.
+        obstacles = [note.rstrip(".") for note in log.notes if note.startswith("Opset 23")]
+        obstacles += [reason for reason in log.refusals if "Attention" in reason]
+        return Gains(after - before, before.total(), after.total(), obstacles)
 
 
 @contextmanager

@@ -31,6 +31,7 @@ from .inline_functions import InlineFunctions
 from .interface import PASSES as INTERFACE_PASSES
 from .interface.repair_shapes import RepairShapes
 from .opset import Opset
+from .optimize import Optimize
 from .precision import PASSES as PRECISION_PASSES
 
 ENTRY_POINT_GROUP = "onnx_gpt2_tools.passes"
@@ -55,7 +56,8 @@ _BUILT_IN: list[Entry] = [
 
 def catalogue(files: Iterable[str | os.PathLike[str]] = (), plugins: bool = True) -> Catalogue:
     """The built-in passes, those of installed packages, and those defined in `files`."""
-    known: Catalogue = {OPSET_NAME: Opset} | {kind.name: kind for kind in _BUILT_IN}
+    known: Catalogue = {Optimize.name: Optimize, OPSET_NAME: Opset}
+    known |= {kind.name: kind for kind in _BUILT_IN}
     extra = [(kind.name, kind) for file in files for kind in _passes_in_file(Path(file))]
     for entry in entry_points(group=ENTRY_POINT_GROUP) if plugins else ():
         try:

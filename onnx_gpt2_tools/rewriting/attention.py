@@ -8,7 +8,7 @@ from typing import Any, Generic, Protocol, TypeVar
 
 _BEFORE_SOFTMAX = {"Add", "Sub", "Mul", "Div", "Where", "Cast", "Tanh", "Max", "Clip", "Reshape"}
 _AFTER_SOFTMAX = {"Cast", "Identity", "Dropout", "TrainableDropout", "Where", "Mul", "Reshape"}
-_MAX_STEPS = 8
+_MAX_STEPS = 12
 
 
 class _HasOpType(Protocol):

@@ -31,6 +31,7 @@ class Log:
     changes: Counter[str] = field(default_factory=Counter)
     refusals: dict[str, dict[str, None]] = field(default_factory=dict)  # reason -> the nodes, in order
     notes: list[str] = field(default_factory=list)
+    wanted_opsets: set[int] = field(default_factory=set)  # in which something that was declined could be done
 
     def changed(self, what: str, count: int = 1) -> None:
         if count:

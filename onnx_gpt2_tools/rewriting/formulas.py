@@ -9,14 +9,28 @@ import onnx_ir as ir
 
 from ..graph.polynomial import Polynomial, is_small, symbol, terms
 from ..graph.shapes import Shapes
-from ..graph.values import attribute, constant_tensor, is_op, number_in
+from ..graph.values import attribute, constant_tensor, is_op, number_in, producer, upstream
 
 ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Pow", "Neg", "Reciprocal", "Cast")
 _MAX_VALUES = 48
+_MAX_SUBJECTS = 16
 _WIDER: dict[ir.DataType | None, tuple[ir.DataType, ...]] = {
     ir.DataType.FLOAT16: (ir.DataType.FLOAT, ir.DataType.DOUBLE),
     ir.DataType.FLOAT: (ir.DataType.DOUBLE,),
 }
+
+
+def subjects(value: ir.Value) -> list[ir.Value]:
+    """What a formula that leads to `value` may be about, nearest first."""
+    return [source for source in upstream(value, ARITHMETIC, _MAX_SUBJECTS) if not _is_weight(source)]
+
+
+def _is_weight(value: ir.Value | None, depth: int = 3) -> bool:
+    """Stored, or a step or two from that, as `1 + weight` is where it may not be folded."""
+    if value is None or value.is_initializer() or producer(value, "Constant"):
+        return value is not None
+    node = producer(value, *ARITHMETIC)
+    return node is not None and depth > 0 and all(_is_weight(source, depth - 1) for source in node.inputs)
 
 
 class Formulas:
@@ -72,7 +86,7 @@ class Formulas:
         tensor = constant_tensor(value)
         if tensor is not None and (number := number_in(tensor)) is not None:
             return number if len(tensor.shape) <= self._rank and math.isfinite(number) else None
-        if tensor is None and not value.is_initializer():
+        if not _is_weight(value):
             return None
         self.of[value] = weight = self.new_symbol()
         self.weights[weight] = value

@@ -9,8 +9,6 @@ from builders import floats, inference_gpt2, legacy_gpt2, model, nodes, ops, sav
 from onnx import helper
 
 from onnx_gpt2_tools import inspect_model, protos, transform
-from onnx_gpt2_tools.inspection import advice
-from onnx_gpt2_tools.passes import fuse
 
 ATTENTION = """kt = Transpose <perm = [0, 1, 3, 2]> (x)
     scores = MatMul(x, kt)
@@ -30,7 +28,7 @@ def texts(found):
 
 @pytest.fixture
 def pasted(tmp_path, command):
-    """The advised passes, and the ops of the model that they make."""
+    """The opset and the ops of the model that the advised command makes."""
 
     def paste(proto):
         found = inspect_model(saved(proto, tmp_path / "model.onnx"))
@@ -38,7 +36,8 @@ def pasted(tmp_path, command):
         result = command(*words[1:], "-o", tmp_path / "out.onnx")
         assert result.exit_code == 0, result.stderr
         assert inspect_model(tmp_path / "out.onnx")["command"] is None
-        return words[-1], ops(onnx.load(tmp_path / "out.onnx"))
+        made = onnx.load(tmp_path / "out.onnx")
+        return protos.opset(made), ops(made)
 
     return paste
 
@@ -51,24 +50,19 @@ def test_the_counts_are_those_that_fuse_makes(pasted):
     assert found["fusable-formula"].startswith("2 x Gelu and 5 x LayerNormalization")
 
 
-def test_the_trial_is_skipped_only_where_no_fusion_could_start():
-    starts = {member.op_types for member in fuse.MEMBERS if not isinstance(member, fuse.FuseAttention)}
-    assert starts == set(map(frozenset, advice._STARTS_AT.values()))
-
-
 def test_an_opset_that_the_runtime_cannot_run_is_not_advised(pasted):
     noise = "noise = RandomNormalLike <seed = 1.0> (x)"
     proto = block(f"{ATTENTION} {GELU} {noise} y = Sum(mixed, gelu, noise)", **NUMBERS)
-    passes, made = pasted(proto)
-    assert (passes, made["Gelu"]) == ("opset20,cleanup,fuse", 1)
+    opset, made = pasted(proto)
+    assert (opset, made["Gelu"]) == (20, 1)
     assert "RandomNormalLike" in texts(inspect_model(proto))["unfusable-attention"]
 
 
-@pytest.mark.parametrize(("opset", "expected"), [(14, "opset20,cleanup,fuse"), (21, "cleanup,fuse")])
+@pytest.mark.parametrize(("opset", "expected"), [(14, 20), (21, 21)])
 def test_the_opset_rises_only_as_far_as_a_fusion_needs(pasted, opset, expected):
     near_miss = ATTENTION.replace("axis = -1", "axis = 2")
-    passes, made = pasted(block(f"{near_miss} {GELU} y = Add(mixed, gelu)", opset, **NUMBERS))
-    assert (passes, made["Gelu"]) == (expected, 1)
+    reached, made = pasted(block(f"{near_miss} {GELU} y = Add(mixed, gelu)", opset, **NUMBERS))
+    assert (reached, made["Gelu"]) == (expected, 1)
 
 
 @pytest.mark.parametrize("opset", [23, 25])

@@ -25,10 +25,9 @@ pytestmark = pytest.mark.interop
 def test_the_advice_works_when_pasted(tmp_path, command, name, architecture, fused):
     found = json.loads(command("inspect", published(name), "--json").stdout)
     assert (found["architecture"] or {}).get("name") == architecture
-    assert bool(found["command"]) == bool(fused)
-    if found["command"]:
-        result = command(*shlex.split(found["command"])[1:], "-o", tmp_path / "out.onnx")
-        assert result.exit_code == 0, result.stderr
-        mended = json.loads(command("inspect", tmp_path / "out.onnx", "--json").stdout)
-        assert {op_type: mended["ops"].get(op_type) for op_type in fused} == fused
-        assert mended["command"] is None
+    assert found["command"].endswith("--passes optimize")
+    result = command(*shlex.split(found["command"])[1:], "-o", tmp_path / "out.onnx")
+    assert result.exit_code == 0, result.stderr
+    mended = json.loads(command("inspect", tmp_path / "out.onnx", "--json").stdout)
+    assert {op_type: mended["ops"].get(op_type) for op_type in fused} == fused
+    assert mended["command"] is None

@@ -160,7 +160,7 @@ def test_attention_is_fused_only_where_the_runtime_has_a_kernel():
             "last axes",
         ),
         (attention(WEIGHED_FILLS["padding after the fill"], cache=True), "copying the cache"),
-        (attention("z = Tanh(s)"), "through a Tanh"),
+        (attention("t = Add(s, padding) z = Tanh(t)"), "Tanh after a mask"),
         (attention("z = Where(causal, s, zero)"), "does not mask"),
         (attention("z = Identity(s)", softmax="p = Softmax<axis=2>(z)"), "not over the keys"),
         (attention("z = Identity(s)", outputs=", float[B, 2, S, S] p"), "used elsewhere"),

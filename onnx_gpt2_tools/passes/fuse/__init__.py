@@ -14,14 +14,15 @@ from .. import cleanup
 from . import layers
 from .attention import FuseAttention
 from .gelu import fuse_gelu
-from .layer_norm import fuse_layer_norm
+from .norms import fuse_layer_norm, fuse_rms_norm
+from .rotary import fuse_rotary
 
-MEMBERS: list[Rewrite] = [fuse_layer_norm, fuse_gelu, FuseAttention(), *layers.MEMBERS]
+MEMBERS: list[Rewrite] = [fuse_layer_norm, fuse_rms_norm, fuse_gelu, fuse_rotary, FuseAttention(), *layers.MEMBERS]
 
 
 @dataclass(frozen=True)
 class Fuse(Preset):
-    """Replace spelt-out LayerNormalization, Gelu and Attention by the standard ops, where the model's opset has them.
+    """Replace spelt-out norms, Gelu, rotary embeddings and attention by the standard ops, and fold layers together.
 
     It matches on the cleaned graph, so it runs `cleanup` before and after. `skip` leaves out fusions or members of
     `cleanup`: fuse:skip=fuse-attention

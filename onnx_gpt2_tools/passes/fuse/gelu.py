@@ -7,13 +7,10 @@ import math
 import onnx_ir as ir
 
 from ...graph.polynomial import terms
-from ...graph.values import producer
-from ...rewriting.formulas import ARITHMETIC, Formulas
+from ...rewriting.formulas import Formulas, subjects
 from ...rewriting.rules import rule
 from ...rewriting.site import Replacement, Site, decline
-from .target import require_op
-
-_MAX_CANDIDATES = 16
+from .target import require_op, require_unshared
 
 
 @rule("Tanh", "Erf", in_functions=False)
@@ -24,16 +21,7 @@ def fuse_gelu(site: Site) -> Replacement:
     0.5 * x * (1 + Erf(x / 1.41421))                      ->  Gelu(x)
     """
     site.change = "Gelu fused"
-    return next(filter(None, (_gelu_of(data, site) for data in _upstream(site.x))), None)
-
-
-def _upstream(value: ir.Value | None) -> list[ir.Value]:
-    """The values that `value` is computed from by arithmetic, nearest first."""
-    found = [value]
-    for current in found:
-        if (node := producer(current, *ARITHMETIC)) and len(found) < _MAX_CANDIDATES:
-            found += [source for source in node.inputs if source not in found]
-    return [source for source in found if source and not source.is_initializer() and not producer(source, "Constant")]
+    return next(filter(None, (_gelu_of(data, site) for data in subjects(site.x))), None)
 
 
 def _gelu_of(data: ir.Value, site: Site) -> ir.Value | None:
@@ -51,6 +39,7 @@ def _gelu_of(data: ir.Value, site: Site) -> ir.Value | None:
         decline(
             f"nearly Gelu, but the coefficients inside are {_coefficients(inner)} instead of {_coefficients(wanted)}"
         )
+    require_unshared("Gelu", data, results[0])
     require_op(site, "Gelu", 20, site.shapes[data].dtype)
     site.move_to(results[0])
     return site.op.Gelu(data, approximate="tanh" if tanh else None)

@@ -2,14 +2,52 @@
 
 import onnx_ir as ir
 
-from ...rewriting.site import Site, decline, require
+from ...graph.values import is_op, producer, upstream
+from ...rewriting.formulas import ARITHMETIC
+from ...rewriting.site import Site, decline
 from ..opset.runtime import ALWAYS_FAST, has_kernel, last_kernel
+
+_MOVING = ("Cast", "Slice", "Split", "Gather", "Concat", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
+_COMPUTING = (*(name for name in ARITHMETIC if name != "Cast"), "Sqrt", "Erf", "Tanh", "ReduceMean", "ReduceSum")
+_MAX_PATTERN = 96
+
+
+def require_float(op_type: str, dtype: ir.DataType | None) -> ir.DataType:
+    if dtype is None or dtype not in (ir.DataType.FLOAT, ir.DataType.FLOAT16):
+        decline(f"{op_type} is fused only for tensors known to be float32 or float16")
+    return dtype
 
 
 def require_op(site: Site, op_type: str, since: int, dtype: ir.DataType | None) -> None:
-    require(site.opset >= since, f"{op_type} needs opset {since}; put opset{since} before fuse")
-    is_float = dtype in (ir.DataType.FLOAT, ir.DataType.FLOAT16)
-    require(is_float, f"{op_type} is fused only for tensors known to be float32 or float16")
+    """To be asked last, since `optimize` takes it that another opset is all that the fusion lacks."""
+    require_float(op_type, dtype)
+    if site.opset < since:
+        site.space.log.wanted_opsets.add(since)
+        decline(f"{op_type} needs opset {since}; put opset{since} before fuse")
     if site.opset > ALWAYS_FAST and not has_kernel(op_type, site.opset):  # it would be slower than the original
-        advice = f"; put opset{last} before fuse" if (last := last_kernel(op_type, since, site.opset)) else ""
+        advice = ""
+        if last := last_kernel(op_type, since, site.opset):
+            site.space.log.wanted_opsets.add(last)
+            advice = f"; put opset{last} before fuse"
         decline(f"the installed ONNX Runtime has no kernel for {op_type} in opset {site.opset}{advice}")
+
+
+def shared_step(source: ir.Value, result: ir.Value) -> ir.Node | None:
+    """A node that computes on the way from `source` to `result`, and whose output is needed elsewhere too."""
+    behind = set(upstream(result, (*_MOVING, *_COMPUTING), _MAX_PATTERN))
+    reached, is_computed = [source], {source: False}
+    for value in reached:
+        readers = [node for node in value.consumers() if not is_op(node, "Shape")]
+        inner = [node for node in readers if not behind.isdisjoint(node.outputs)]
+        if value is not result and is_computed[value] and (len(inner) < len(readers) or value.is_graph_output()):
+            return producer(value, *_MOVING, *_COMPUTING)
+        for node in inner:
+            for output in behind.intersection(node.outputs).difference(is_computed):
+                is_computed[output] = is_computed[value] or is_op(node, *_COMPUTING)
+                reached.append(output)
+    return None
+
+
+def require_unshared(op_type: str, source: ir.Value, result: ir.Value) -> None:
+    if node := shared_step(source, result):
+        decline(f"nearly {op_type}, but what its {node.op_type} gives is also used elsewhere")

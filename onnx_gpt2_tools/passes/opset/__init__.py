@@ -11,7 +11,7 @@ from ...graph.values import all_nodes, opset
 from ...rewriting.base import Log, Pass
 from .runtime import gap, newest_opset
 
-__all__ = ["Opset", "convert", "newest_opset"]
+__all__ = ["Opset", "convert", "first_gap", "newest_opset"]
 
 
 @dataclass(frozen=True)
@@ -43,18 +43,19 @@ class Opset(Pass):
 
 
 def _latest_for(model: ir.Model, log: Log) -> int:
-    """The newest opset in which the runtime still runs each of the model's operators."""
     newest = newest_opset()
-    gaps = {
-        node.op_type: at
-        for node in all_nodes(model)
-        if not node.domain and (at := gap(node.op_type, opset(model), newest))
-    }
-    if not gaps:
+    if (found := first_gap(model, newest)) is None:
         return newest
-    first = min(gaps, key=gaps.__getitem__)
-    log.note(f"Stopped at opset {gaps[first] - 1}: the installed ONNX Runtime does not run {first} in a newer one.")
-    return gaps[first] - 1
+    op_type, at = found
+    log.note(f"Stopped at opset {at - 1}: the installed ONNX Runtime does not run {op_type} in a newer one.")
+    return at - 1
+
+
+def first_gap(model: ir.Model, target: int) -> tuple[str, int] | None:
+    """The first of the model's operators that the runtime stops running on the way up to `target`, and where."""
+    op_types = sorted({node.op_type for node in all_nodes(model) if not node.domain})
+    gaps = [(op_type, at) for op_type in op_types if (at := gap(op_type, opset(model), target))]
+    return min(gaps, key=lambda found: found[1], default=None)
 
 
 def convert(model: ir.Model, target: int, log: Log) -> None:

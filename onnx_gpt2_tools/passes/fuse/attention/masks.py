@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from ...graph.dims import Dim
-from ...graph.editor import Builder
-from ...rewriting.site import Site
+from ....graph.dims import Dim
+from ....graph.editor import Builder
+from ....rewriting.site import Site
+from ..heads import with_leading_dims
 from .scores import MASKING_FILL, ScoreStep
 
 _ABSORBING = -1e30  # a float32 score vanishes beside it
@@ -77,7 +78,7 @@ def _build(
     twins, lowest = needs_twins(steps, dtype), np.finfo(dtype.numpy()).min
     if not twins and _has_one_fill(steps):  # any fill serves, and under the lowest a row masked whole stays uniform
         steps = [replace(step, number=min(step.number, float(lowest))) for step in steps]
-    mask, filled = _apply(op, steps, queries, keys, dtype.numpy())
+    mask, filled = _apply(site, steps, queries, keys, dtype)
     if dtype == ir.DataType.FLOAT:
         # ONNX Runtime reads the lowest float as minus infinity, and zeroes a row that holds nothing higher. The next
         # float up masks as well, and leaves padded positions as the original computed them.
@@ -101,25 +102,30 @@ def _by_rows(op: Builder, mask: ir.Value, steps: list[ScoreStep], dtype: ir.Data
     return mask
 
 
-def _apply(op: Builder, steps: list[ScoreStep], queries: ir.Value, keys: ir.Value, dtype: np.dtype) -> tuple[Any, Any]:
+def _apply(
+    site: Site, steps: list[ScoreStep], queries: ir.Value, keys: ir.Value, dtype: ir.DataType
+) -> tuple[Any, Any]:
     """What the steps make of scores that are all zero, and where they fill."""
+    op = site.op
     mask: Any = None
     filled: Any = np.array(False)
     for step in steps:
-        number, so_far = np.array(step.number, dtype), np.zeros((), dtype) if mask is None else mask
-        if step.kind == "scale":
-            mask = op.Mul(mask, number)
+        number, so_far = np.array(step.number, dtype.numpy()), np.zeros((), dtype.numpy()) if mask is None else mask
+        value: Any = step.value
+        if step.packed_heads:
+            value = with_leading_dims(op, value, [-1, step.packed_heads])
+        if step.kind in ("scale", "floor"):
+            mask = (op.Mul if step.kind == "scale" else op.Max)(so_far, number)
         elif step.kind == "add":
-            term = step.value if step.number == 1 else op.Neg(step.value)
+            term = site.cast(value if step.number == 1 else op.Neg(value), dtype)
             mask = term if mask is None else op.Add(mask, term)
         elif step.kind == "drop":
-            mask, filled = op.Where(step.value, number, so_far), op.Or(filled, step.value)
+            mask, filled = op.Where(value, number, so_far), op.Or(filled, value)
         else:
-            keep = step.value
             if step.kind == "causal":
-                window = op.Slice(op.Slice(step.value, op.Sub(keys, queries), keys, [-2]), [0], keys, [-1])
-                keep = op.Cast(window, to=int(ir.DataType.BOOL))
-            mask, filled = op.Where(keep, so_far, number), op.Or(filled, op.Not(keep))
+                window = op.Slice(op.Slice(value, op.Sub(keys, queries), keys, [-2]), [0], keys, [-1])
+                value = op.Cast(window, to=int(ir.DataType.BOOL))
+            mask, filled = op.Where(value, so_far, number), op.Or(filled, op.Not(value))
     return mask, filled
 
 

@@ -1,0 +1,100 @@
+"""Solves dims from what a node asks of its inputs. That holds on every feed that the model runs on.
+
+torch.export splits heads by `Reshape(x, [batch, tokens, -1, 64])` with the batch of another input than x's, so the
+heads are `12 * one batch / the other`. Only a later node, such as a Concat with a cache of 12 heads, settles that.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from fractions import Fraction
+
+import onnx_ir as ir
+
+from .dims import Dim, Dims, Symbols, all_fixed
+from .polynomial import Monomial, symbol, terms
+from .values import attribute, is_op
+
+DimsOf = Callable[[ir.Value | None], Dims | None]
+Ratio = tuple[Monomial, Monomial]
+_BROADCASTING = ("Add", "Sub", "Mul", "Div", "Where", "Expand", "MatMul")
+
+
+def solve(graph: ir.Graph, dims_of: DimsOf, symbols: Symbols) -> bool:
+    """Whether anything new was found. Subgraphs are no evidence, since they may never run."""
+    sizes: dict[Dim, set[int]] = {}
+    met: set[Dim] = set()
+    for node in graph:
+        for dim, allowed in _demands(node, dims_of, symbols):
+            if len(terms(dim)) == 1 and len(key := next(iter(terms(dim)))) == 1:
+                factor, lone = terms(dim)[key], symbol(key[0])
+                whole = {size // factor for size in allowed if size % factor == 0}
+                sizes[lone] = sizes.get(lone, whole) & whole
+        if symbols.quotients and is_op(node, "Reshape"):
+            met.update(dims_of(node.outputs[0]) or ())
+    found = [symbols.solve(dim, min(allowed)) for dim, allowed in sizes.items() if len(allowed) == 1]
+    if symbols.is_trusting:
+        found += [symbols.solve(fed, computed) for node in graph for fed, computed in _appended(node, dims_of)]
+    quotients = {dim: parts for dim, parts in symbols.quotients.items() if dim in met}
+    return any([*found, *_solve_ratios(quotients, sizes, symbols)])
+
+
+def _demands(node: ir.Node, dims_of: DimsOf, symbols: Symbols) -> Iterator[tuple[Dim, set[int]]]:
+    """Dims of the node's inputs, with the sizes at which it runs."""
+    if is_op(node, "MatMul") and len(node.inputs) == 2:
+        left, right = map(dims_of, node.inputs)
+        if left and right and len(right) > 1 and isinstance(rows := right[-2], int):
+            yield left[-1], {rows}
+    if not symbols.quotients or not is_op(node, "Concat", "Split", *_BROADCASTING) or not node.outputs:
+        return
+    if is_op(node, "Split"):
+        for dim, *parts in zip(*(dims_of(value) or () for value in (node.inputs[0], *node.outputs))):
+            if dim in symbols.quotients and all_fixed(parts):
+                yield dim, {sum(parts)}
+        return
+    result = dims_of(node.outputs[0]) or ()
+    operands = [dims_of(value) or () for value in node.inputs[: 1 if is_op(node, "Expand") else None]]
+    for axis, size in enumerate(result, -len(result)):
+        if not isinstance(size, int) or not _meets_at(node, axis, operands):
+            continue
+        for dim in (dims[axis] for dims in operands if len(dims) >= -axis):
+            if dim in symbols.quotients:
+                yield dim, {size} if is_op(node, "Concat") else {1, size}
+
+
+def _appended(node: ir.Node, dims_of: DimsOf) -> Iterator[tuple[Dim, Dim]]:
+    """The other dims of a cache that is fed, each with that of the result."""
+    if is_op(node, "Concat") and len(node.inputs) > 1 and (cache := node.inputs[0]) and cache.is_graph_input():
+        fed, result = dims_of(cache) or (), dims_of(node.outputs[0]) or ()
+        yield from (pair for axis, pair in enumerate(zip(fed, result), -len(fed)) if _meets_at(node, axis, [fed]))
+
+
+def _meets_at(node: ir.Node, axis: int, operands: list[Dims]) -> bool:
+    """Whether the operands are set against each other on this axis, counted from the end."""
+    if is_op(node, "Concat"):
+        return attribute(node, "axis") not in (axis, axis + len(operands[0]))
+    return not is_op(node, "MatMul") or (axis < -2 and min(map(len, operands)) > 1)
+
+
+def _solve_ratios(
+    quotients: dict[Dim, tuple[Dim, Dim]], sizes: dict[Dim, set[int]], symbols: Symbols
+) -> Iterator[bool]:
+    """Quotients that are multiples of one ratio, as the heads of queries and of keys are, narrow it down together."""
+    multiples: dict[Ratio, dict[Dim, Fraction]] = {}
+    for dim, (dividend, divisor) in quotients.items():
+        if len(terms(dividend)) == len(terms(divisor)) == 1 and divisor != 0 != dividend:
+            [(above, times)], [(below, over)] = terms(dividend).items(), terms(divisor).items()
+            multiples.setdefault((above, below), {})[dim] = Fraction(times, over)
+    for (above, below), factors in multiples.items():
+        options = [{size / factor for size in sizes[dim]} for dim, factor in factors.items() if dim in sizes]
+        names = [Counter(symbols.name(symbol(number)) for number in key) for key in (above, below)]
+        if symbols.is_trusting and names[0] == names[1] and None not in names[0]:
+            options.append({Fraction(1)})
+        shared = set.intersection(*options) if options else set()
+        ratios = [ratio for ratio in shared if all((ratio * factor).denominator == 1 for factor in factors.values())]
+        if len(ratios) != 1:
+            continue
+        yield from (symbols.solve(dim, int(ratios[0] * factor)) for dim, factor in factors.items())
+        if ratios == [1] and len(above) == len(below) == 1:
+            yield symbols.solve(symbol(max(*above, *below)), symbol(min(*above, *below)))

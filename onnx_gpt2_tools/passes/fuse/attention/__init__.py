@@ -1,0 +1,45 @@
+"""Scaled dot-product attention."""
+
+from __future__ import annotations
+
+from functools import partial
+
+import onnx_ir as ir
+
+from ....rewriting.attention import GraphAccess, find_attention
+from ....rewriting.driver import Rewrite, apply_and_log
+from ....rewriting.site import Declined, Site
+from ....rewriting.workspace import Workspace
+from .building import build
+from .matching import match
+
+
+class FuseAttention(Rewrite):
+    """Replace attention by the op (opset 23), with its scale, cap, masks, heads and key/value cache.
+
+    MatMul(Softmax(Where(causal, MatMul(q, kT) / 8, -inf) + padding), v)  ->  Attention(q, k, v, mask)
+    """
+
+    def rewrite(self, space: Workspace) -> None:
+        order, took_a_cache = {node: index for index, node in enumerate(space.nodes())}, False
+        for found in find_attention(order, _ACCESS):
+            space.shapes.trust()
+            try:
+                block = match(found, Site(space, found.softmax), order)
+            except Declined as reason:
+                space.log.declined(found.softmax, str(reason))
+            else:
+                apply_and_log(partial(build, block), space, found.mix)
+                took_a_cache |= bool(block.operands.caches)
+        if took_a_cache:
+            space.model.graph.sort()  # whatever read a cache now comes after the Attention that extends it
+
+
+def _standard_producer(value: ir.Value | None) -> ir.Node | None:
+    node = None if value is None else value.producer()
+    return None if node is None or node.domain else node
+
+
+_ACCESS = GraphAccess[ir.Node](
+    lambda node: node.inputs, _standard_producer, lambda value: not value or value.is_initializer()
+)

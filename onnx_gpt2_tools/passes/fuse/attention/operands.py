@@ -1,0 +1,66 @@
+"""Chooses the tensors that Attention reads and replaces, so that as little as possible is left around it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from ....graph.dims import Dim
+from ..heads import HEADS_FIRST, JOINED, Heads, Layout, cheapest
+
+
+@dataclass(frozen=True)
+class Operands:
+    layout: Layout  # in which the op takes the next three, and gives its result
+    query: Heads
+    key: Heads
+    value: Heads
+    result: Heads
+    caches: tuple[Heads, ...]  # the keys and values with their past, if the op is to append to it
+
+    @property
+    def pasts(self) -> list[Heads]:
+        return [cheapest(pair[0].behind(), HEADS_FIRST) for cache in self.caches if (pair := cache.cached())]
+
+    @property
+    def cost(self) -> float:
+        return sum(view.cost(self.layout) for view in (self.query, self.key, self.value, self.result))
+
+
+def choose(query: Heads, key: Heads, value: Heads, result: Heads, may_append: Callable[[Operands], bool]) -> Operands:
+    """The views are those at the two MatMuls."""
+    keys, values = _without_repeats(key, value, query.sizes["b"])
+    queries, results = list(query.behind(scales=True)), list(result.ahead())
+
+    def best(keys: list[Heads], values: list[Heads], caches: tuple[Heads, ...] = ()) -> Operands:
+        is_counted = isinstance(query.sizes["h"], int) and isinstance(keys[0].sizes["h"], int)
+        options = [
+            Operands(layout, *(cheapest(views, layout) for views in (queries, keys, values, results)), caches)  # type: ignore[call-arg, arg-type]
+            for layout in ([JOINED] if is_counted else []) + [HEADS_FIRST]
+        ]
+        return min(options, key=lambda option: option.cost)
+
+    caches = tuple(view for view in (keys[-1], values[-1]) if len(view.layout) == 4 and view.cached())
+    new = [list(pair[1].behind()) for cache in caches if (pair := cache.cached())]
+    if len(new) == 2 and may_append(appending := best(new[0], new[1], caches)):
+        return appending
+    return best(keys, values)
+
+
+def _without_repeats(key: Heads, value: Heads, batch: Dim) -> tuple[list[Heads], list[Heads]]:
+    """The views of the keys and of the values, from before their heads were repeated if both were alike."""
+    keys, values = list(key.behind(scales=True)), list(value.behind())
+    few_keys, few_values = (
+        next(filter(None, (view.unrepeated(batch) for view in views)), None) for views in (keys, values)
+    )
+    if few_keys and few_values and few_keys.sizes["h"] == few_values.sizes["h"]:
+        fewer = list(few_keys.behind(scales=True)), list(few_values.behind())
+        if all(cheapest(views, HEADS_FIRST).cost(HEADS_FIRST) < 0 for views in fewer):
+            return fewer
+    return keys, values
+
+
+def reads(operands: Operands) -> list[ir.Value]:
+    return [view.value for view in (operands.query, operands.key, operands.value, *operands.pasts)]

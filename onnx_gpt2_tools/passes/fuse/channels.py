@@ -1,0 +1,156 @@
+"""Says what each channel of a tensor is, in terms of the channels of tensors further back.
+
+A channel is one place on the last axes. Two channels with the same formula are equal in every row.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Sequence
+from typing import Any, TypeGuard
+
+import numpy as np
+import onnx_ir as ir
+
+from ...graph.dims import Dim, all_fixed
+from ...graph.polynomial import Polynomial, symbol, terms
+from ...graph.shapes import Shapes
+from ...graph.values import attribute, constant, is_op, producer, scalar
+from ...storage.bits import digest
+from .heads import RESHAPES
+
+PICKING = ("Slice", "Split", "Gather", "GatherND", "Concat", "Expand", "Tile", "Transpose")
+FOLLOWED = (*PICKING, *RESHAPES, "Neg", "Cast", "Cos", "Sin", "Add", "Sub", "Mul", "Div")
+_MAX_CHANNELS = 2048
+_MAX_DEPTH = 24
+
+
+def _is_few(dim: Dim) -> TypeGuard[int]:
+    return isinstance(dim, int) and dim <= _MAX_CHANNELS
+
+
+class Channels:
+    def __init__(self, shapes: Shapes) -> None:
+        self._shapes = shapes
+        self._symbols: dict[Hashable, Polynomial] = {}
+        self._known: dict[tuple[ir.Value, int, bool], np.ndarray] = {}
+        self._depth = 0
+
+    def of(self, value: ir.Value | None, count: int = 1, sums: bool = False) -> np.ndarray | None:
+        """The formulas on the last `count` axes, if those are fixed. With `sums`, a sum of products is read too."""
+        dims = self._shapes.dims(value) or ()
+        shape: Any = dims[len(dims) - count :]
+        if value is None or len(dims) < count or not all_fixed(shape) or math.prod(shape) > _MAX_CHANNELS:
+            return None
+        if (value, count, sums) not in self._known:
+            self._depth += 1
+            found = self._follow(value, count, sums) if self._depth < _MAX_DEPTH else None
+            self._depth -= 1
+            if found is None and sums:
+                found = self.of(value, count)
+            self._known[value, count, sums] = (
+                self._named(value, self._twins(value, shape)) if found is None else np.broadcast_to(found, shape)
+            )
+        return self._known[value, count, sums]
+
+    def _named(self, key: Hashable, labels: np.ndarray) -> np.ndarray:
+        """New symbols, which are equal where the labels are."""
+        names = [self._symbols.setdefault((key, label), symbol(len(self._symbols))) for label in labels.flat]
+        return np.array(names, object).reshape(labels.shape)
+
+    def _twins(self, value: ir.Value, shape: Sequence[int]) -> np.ndarray:
+        """Equal labels for the equal columns of a stored table."""
+        if (table := constant(value)) is None or not table.size:
+            return np.arange(math.prod(shape)).reshape(shape)
+        columns = table.reshape(-1, math.prod(shape)).T
+        return np.array([digest(np.ascontiguousarray(column)) for column in columns], object).reshape(shape)
+
+    def _follow(self, value: ir.Value, count: int, sums: bool) -> np.ndarray | None:
+        if (node := producer(value, *FOLLOWED)) is None:
+            return None
+        if is_op(node, *RESHAPES):
+            return self._reshaped(node, count, sums)
+        if is_op(node, *PICKING):
+            return self._picked(node, value, count, sums)
+        variables = [source for source in node.inputs if scalar(source) is None]
+        if len(variables) == 1:
+            return self._mapped(node, self.of(variables[0], count))
+        if not sums or is_op(node, "Div") or len(variables) != 2:
+            return None
+        left, right = (self.of(source, count, sums=not is_op(node, "Mul")) for source in variables)
+        if left is None or right is None:
+            return None
+        return left * right if is_op(node, "Mul") else left + right if is_op(node, "Add") else left - right
+
+    def _mapped(self, node: ir.Node, source: np.ndarray | None) -> np.ndarray | None:
+        """Of an op that treats each entry alike."""
+        if source is None or is_op(node, "Neg"):
+            return None if source is None else -source
+        if not is_op(node, "Cast"):
+            return self._named(node, source)
+        signs = np.array([sum(terms(formula).values()) for formula in source.flat], object).reshape(source.shape)
+        return self._named(attribute(node, "to"), source * signs) * signs  # the same before a Neg as after it
+
+    def _reshaped(self, node: ir.Node, count: int, sums: bool) -> np.ndarray | None:
+        before, after = (self._shapes.dims(value) or () for value in (node.inputs[0], node.outputs[0]))
+        rows, shape = after[:-count], after[-count:]
+        counts = [own for own in range(1, len(before) + 1) if math.prod(before[-own:]) == math.prod(shape)]
+        same_rows = [own for own in counts if self._shapes.symbols.agree(before[:-own], rows)]
+        source = self.of(node.inputs[0], (same_rows or counts)[0], sums and bool(same_rows)) if counts else None
+        if source is None:
+            return None
+        return (source if same_rows else self._named(node, source)).reshape(shape)  # type: ignore[arg-type]
+
+    def _picked(self, node: ir.Node, output: ir.Value, count: int, sums: bool) -> np.ndarray | None:
+        rank = self._shapes.rank(node.inputs[0])
+        if not rank:
+            return None
+        if is_op(node, "Concat"):
+            axis = attribute(node, "axis") % rank - rank
+            parts: list[Any] = [self.of(part, count, sums) for part in node.inputs] if axis >= -count else [None]
+            return None if any(part is None for part in parts) else np.concatenate(parts, axis)
+        indices = self._indices(node, output, rank)
+        if indices is None:
+            return None
+        # A Gather of one channel drops an axis.
+        own = count + sum(
+            np.ndim(index) == 0 for axis, index in indices.items() if index is not None and axis >= -count - 1
+        )
+        if (source := self.of(node.inputs[0], own)) is None:
+            return None
+        for axis, index in sorted(indices.items()):
+            if axis >= -own and index is None:
+                return None
+            source = source.take(index, axis) if axis >= -own else source
+        return self._named(output, source) if min(indices, default=0) < -own else source
+
+    def _indices(self, node: ir.Node, output: ir.Value, rank: int) -> dict[int, Any] | None:
+        """What is taken from each axis that the node changes, counted from the end. None where that is unknown."""
+        before, after = self._shapes.dims(node.inputs[0]) or (), self._shapes.dims(output) or ()
+        places = {axis: np.arange(dim) for axis, dim in enumerate(before, -rank) if _is_few(dim)}
+        axis = attribute(node, "axis", 0) % rank - rank
+        match node.op_type:
+            case "Slice":
+                bounds = self._shapes.view(node).slice_bounds()
+                cuts = {at - rank: cut for at, cut in (bounds or {}).items()}
+                known = {at: slice(*cut) for at, cut in cuts.items() if at in places and all_fixed(cut) and cut[2] > 0}
+                return None if bounds is None else dict.fromkeys(cuts) | {at: places[at][known[at]] for at in known}
+            case "Split":
+                sizes: Any = [(self._shapes.dims(part) or before)[axis] for part in node.outputs]
+                is_known = axis in places and all_fixed(sizes)
+                parts = np.split(places[axis], np.cumsum(sizes)) if is_known else [None] * len(sizes)
+                return {axis: parts[node.outputs.index(output)]}
+            case "Gather":
+                picks: Any = constant(node.inputs[1])
+                is_known = picks is not None and picks.ndim <= 1 and axis in places
+                return {axis: picks if is_known and np.isin(picks, [places[axis], ~places[axis]]).all() else None}
+            case "GatherND":
+                depth = (self._shapes.dims(node.inputs[1]) or [None])[-1]
+                reach = depth + attribute(node, "batch_dims", 0) if isinstance(depth, int) else rank
+                return dict.fromkeys(range(-rank, reach - rank))
+            case "Transpose":
+                return dict.fromkeys(
+                    at - rank for at, old in enumerate(self._shapes.permutation(node) or []) if at != old
+                )
+        grown = {at: after[at] for at in range(-len(after), 0) if at < -rank or after[at] != before[at]}  # Expand, Tile
+        return {at: np.resize(places[at], dim) if at in places and _is_few(dim) else None for at, dim in grown.items()}

@@ -1,0 +1,186 @@
+"""Rotary position embeddings: each pair of a head's channels is turned by an angle that depends on the token."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import numpy as np
+import onnx_ir as ir
+
+from ...graph.dims import Dims
+from ...graph.polynomial import Polynomial, terms
+from ...graph.values import is_op, only_reader, producer, upstream
+from ...rewriting.rules import rule
+from ...rewriting.site import Replacement, Site, decline
+from .channels import FOLLOWED, PICKING, Channels
+from .heads import HEADS_FIRST, JOINED, PACKED, RESHAPES, TOKENS_FIRST, Heads, Layout, cheapest
+from .target import require_op, require_unshared
+
+_MAX_PATTERN = 64
+
+
+@dataclass(frozen=True)
+class _Turn:
+    """For each pair (a, b): a * cos - b * sin, and b * cos + a * sin."""
+
+    interleaved: bool
+    cosines: list[Any]
+    sines: list[Any]
+    is_one_angle: bool  # both channels of each pair are known to use the same cosine and sine
+
+
+@dataclass(frozen=True)
+class _Table:
+    """Some columns of a value, on its last `count` axes."""
+
+    value: ir.Value
+    count: int
+    columns: tuple[int, ...]
+    is_negated: bool
+    rows: Dims
+
+
+@rule("Add", "Sub", in_functions=False)
+def fuse_rotary(site: Site) -> Replacement:
+    """Replace a rotation of halves or of neighbours, in all or part of each head, by the op (opset 23).
+
+    x * cos + Concat(-x[32:], x[:32]) * sin  ->  RotaryEmbedding(x, cos[:32], sin[:32])
+    """
+    products = [node for value in site.inputs if (node := producer(value, "Mul"))]
+    factors = [value for node in products for value in node.inputs]
+    if len(products) < 2 or not any(producer(value, "Cast", "Neg", *PICKING, *RESHAPES) for value in factors):
+        return None
+    site.shapes.trust()
+    [channels] = site.space.shared.setdefault(Channels, [Channels(site.shapes)])
+    reasons = []
+    for result in reversed(_rearranged_into(site.node.outputs[0])):
+        behind = upstream(result, FOLLOWED, _MAX_PATTERN)
+        for data in (value for value in behind if site.shapes.rank(value) == site.shapes.rank(result)):
+            if not (turn := _turn(channels.of(data), channels.of(result, sums=True))):
+                continue
+            cos, sin = (_table(site, channels, behind, wanted) for wanted in (turn.cosines, turn.sines))
+            layout = _layout(site, data, cos, sin) if cos and sin else None
+            if cos and sin and layout and turn.is_one_angle:
+                return _build(site, Heads.of(site.shapes, data, layout), result, turn.interleaved, cos, sin)
+            reasons.append(_reason(turn))
+    return _near_miss(min(reasons)) if reasons else None
+
+
+def _near_miss(reason: str) -> NoReturn:
+    decline(f"nearly RotaryEmbedding, but {reason}")
+
+
+def _reason(turn: _Turn) -> str:
+    if not turn.is_one_angle:
+        return "the two channels of a pair are not known to turn by the same angle"
+    return "its angles are not known to be one table [batch, tokens, pairs] for all heads"
+
+
+def _rearranged_into(value: ir.Value) -> list[ir.Value]:
+    found = [value]
+    while (node := only_reader(found[-1])) and is_op(node, "Concat", *RESHAPES) and node.graph is value.graph:
+        found.append(node.outputs[0])
+    return found
+
+
+def _turn(data: np.ndarray | None, result: np.ndarray | None) -> _Turn | None:
+    """How the first channels of `data` are turned, if `result` is that and keeps the rest."""
+    if data is None or result is None or len(data) != len(result):
+        return None
+    width = len(np.trim_zeros(data != result, "b"))
+    if not width or width % 2:
+        return None
+    for interleaved in (False, True):
+        firsts, seconds = np.arange(width).reshape(-1, 2).T if interleaved else np.arange(width).reshape(2, -1)
+        pairs = [(data[first], data[second]) for first, second in zip(firsts, seconds)]
+        if not _weights(result[0], *pairs[0]):
+            continue
+        lower = [_weights(formula, a, -b) for formula, (a, b) in zip(result[firsts], pairs)]
+        upper = [_weights(formula, b, a) for formula, (a, b) in zip(result[seconds], pairs)]
+        if all(lower) and all(upper):
+            return _Turn(interleaved, [cos for cos, _ in lower], [sin for _, sin in lower], lower == upper)
+    return None
+
+
+def _weights(formula: Any, own: Any, other: Any) -> list[Any]:
+    """The u and v for which `formula` is own * u + other * v. Empty if there are none."""
+    found = []
+    for channel in (own, other):
+        [((number,), sign)] = terms(channel).items()
+        found += [
+            Polynomial({(key[key[0] == number],): factor * sign})
+            for key, factor in terms(formula).items()
+            if len(key) == 2 and number in key
+        ]
+    return found if len(found) == 2 and formula == own * found[0] + other * found[1] else []
+
+
+def _table(site: Site, channels: Channels, candidates: list[ir.Value], wanted: list[Any]) -> _Table | None:
+    """The furthest back of the candidates that has every wanted channel, or the negative of each."""
+    for value in reversed(candidates):
+        for count in (1, 2):
+            found = channels.of(value, count)
+            places = {} if found is None else {formula: place for place, formula in reversed([*enumerate(found.flat)])}
+            for sign in (1, -1):
+                if all(formula * sign in places for formula in wanted):
+                    columns = tuple(places[formula * sign] for formula in wanted)
+                    return _Table(value, count, columns, sign < 0, (site.dims(value) or ())[:-count])
+    return None
+
+
+def _layout(site: Site, data: ir.Value, cos: _Table, sin: _Table) -> Layout | None:
+    """The heads lie on an axis along which the angles are all alike."""
+    rank = site.rank(data)
+    if cos.rows != sin.rows or rank not in (3, 4) or len(cos.rows) >= rank:
+        return None
+    if rank == 3:
+        return PACKED
+    rows = (1,) * (3 - len(cos.rows)) + cos.rows
+    return HEADS_FIRST if rows[1] == 1 else TOKENS_FIRST if rows[2] == 1 else None
+
+
+def _build(site: Site, given: Heads, result: ir.Value, interleaved: bool, cos: _Table, sin: _Table) -> ir.Value:
+    require_unshared("RotaryEmbedding", given.value, result)
+    require_op(site, "RotaryEmbedding", 23, site.shapes[result].dtype)
+    turned = Heads.of(site.shapes, result, given.layout)
+    is_joined = isinstance(given.sizes["h"], int) and cheapest(given.behind(), JOINED).cost(JOINED) <= 1
+    layout = JOINED if is_joined else HEADS_FIRST
+    site.change = "RotaryEmbedding fused"
+    site.move_to(result)
+    op, rows = site.op, (turned.sizes["b"], turned.sizes["t"])
+    data = cheapest(given.behind(), layout).build(op, layout)
+    cosines, sines = (
+        site.once((table, given.layout, rows), lambda table=table: [_per_token(site, table, given.layout, data)])[0]  # type: ignore[misc]
+        for table in (cos, sin)
+    )
+    if not site.shapes.symbols.covers((given.sizes["b"], given.sizes["t"]), rows):  # the kernel broadcasts nothing
+        batch, tokens = site.size(cosines, 0), site.size(cosines, 1)
+        data = op.Expand(data, op.Concat(batch, *([] if is_joined else [[1]]), tokens, [1], axis=0))
+    width = 2 * len(cos.columns)
+    fused = op.RotaryEmbedding(
+        data,
+        cosines,
+        sines,
+        interleaved=1 if interleaved else None,
+        num_heads=given.sizes["h"] if is_joined else None,
+        rotary_embedding_dim=None if width == given.sizes["d"] else width,
+    )
+    return turned.restore(op, fused, layout)
+
+
+def _per_token(site: Site, table: _Table, layout: Layout, data: ir.Value) -> ir.Value:
+    """The table as [batch, tokens, pairs], with a row for each of the op's input `data`."""
+    op, value = site.op, table.value
+    width = site.shapes.symbols.product((site.dims(value) or ())[-table.count :])
+    if table.count > 1:
+        value = op.Reshape(value, [0] * len(table.rows) + [width])
+    if table.columns != tuple(range(width)):  # type: ignore[arg-type]
+        value = op.Gather(value, list(table.columns), axis=-1)
+    if "h" in layout and (axis := layout.index("h") - len(layout)) >= -len(table.rows) - 1:
+        value = op.Squeeze(value, [axis])
+    value = op.Neg(value) if table.is_negated else value
+    rows = site.dim(data, 0), site.dim(data, -2)
+    if site.rank(value) == 3 and site.shapes.symbols.covers((site.dims(value) or ())[:2], rows):  # type: ignore[arg-type]
+        return value
+    return op.Expand(value, op.Concat(site.size(data, 0), site.size(data, -2), [1], axis=0))
