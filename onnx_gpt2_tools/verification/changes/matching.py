@@ -7,6 +7,8 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
+
 from ..circuit import Circuit, Node
 from ..judges.rounding import MOVES
 from ..randomness import STAND_IN
@@ -15,6 +17,8 @@ from .numbering import Numbering, is_copy
 # Their results have a structure that a rewrite may rely on, and that made-up values would lack.
 _STRUCTURED = {"Cast", "CastLike", "DequantizeLinear", "Ceil", "Floor", "Round", "Sign"}
 _STRUCTURED |= {"Expand", "Pad", "Softmax", "Tile"}
+_KEEPING_TWINS = {"Cast", "Cos", "Sin", "Neg", "Mul", "Div"}  # beside a number, if they take two inputs
+_MAX_TABLE_WIDTH = 1024
 _VIEWS = ("Reshape", "Transpose", "Expand", "Slice")  # two of these can give one result from quite different inputs
 
 
@@ -97,7 +101,7 @@ class Matcher:
         for node in new.nodes:
             if node.op in _STRUCTURED or (node.op in MOVES and node.inputs and node.inputs[0] in structured):
                 structured.update(node.outputs)
-        return (new.data & self.pairable) - structured
+        return (new.data & self.pairable) - structured - _with_twin_channels(new)
 
     @cached_property
     def pairable(self) -> set[str]:
@@ -141,6 +145,31 @@ class Matcher:
                 if pair[0] in new.maker and pair[0] not in guesses:
                     guesses[pair[0]] = pair[1]
                     pending.append(pair)
+
+
+def _with_twin_channels(circuit: Circuit) -> set[str]:
+    """Tensors that hold each value twice, as the cosines of a rotary embedding do."""
+    found: set[str] = set()
+    for node in circuit.nodes:
+        if node.op in MOVES:
+            repeats = node.op == "Concat" and len(set(node.inputs)) < len(node.inputs)
+            picks = node.op in ("Gather", "GatherND", "Slice") and _repeats_columns(circuit, node.inputs[0])
+            has_twins = repeats or picks or not found.isdisjoint(node.inputs[:1])
+        else:
+            has_twins = node.op in _KEEPING_TWINS and not found.isdisjoint(node.inputs)
+            has_twins = has_twins and all(
+                name in found or circuit.constant(name, 1) is not None for name in node.inputs
+            )
+        found.update(node.outputs if has_twins else ())
+    return found
+
+
+def _repeats_columns(circuit: Circuit, name: str) -> bool:
+    dims = circuit.constants[name].dims if name in circuit.constants else ()
+    if len(dims) < 2 or 0 in dims or dims[-1] > _MAX_TABLE_WIDTH or not circuit.dtype_name(name).startswith("float"):
+        return False
+    last_row = circuit.snapshot.array(circuit.constants[name]).reshape(-1, dims[-1])[-1]
+    return 2 * len(np.unique(last_row)) <= len(last_row)
 
 
 def _op_before(circuit: Circuit, node: Node) -> str:
