@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from ..errors import InputError, RefusedError, ToolError
-from . import gpt2, surgery, terminal
+from . import bench, gpt2, surgery, terminal
 
 _INTERRUPTED = 130
 
@@ -47,7 +47,7 @@ def cli() -> None:
     """
 
 
-for command in (*surgery.COMMANDS, *gpt2.COMMANDS):
+for command in (*surgery.COMMANDS, bench.bench_command, *gpt2.COMMANDS):
     cli.add_command(command)
 
 

@@ -94,13 +94,13 @@ class Runtime:
     ) -> Values:
         """`afresh` restarts the model's random generators. `limit` shortens the time that a run may take."""
         session = self.session(model, feed, afresh, optimise)
-        outputs = self._worker.call("run", session.key, _packed(feed), timeout=min(session.timeout, limit))
+        outputs = self._worker.call("run", session.key, packed(feed), timeout=min(session.timeout, limit))
         return {name: _unpack(value) for name, value in outputs.items()}
 
     def give_same_bits(self, runs: Sequence[tuple[Snapshot, Values]], limit: float = math.inf) -> bool:
         """Whether the first outputs of two runs are equal arrays. They never leave the worker, which is quicker."""
         sessions = [self.session(model, feed) for model, feed in runs]
-        jobs = [(session.key, _packed(feed)) for session, (_, feed) in zip(sessions, runs)]
+        jobs = [(session.key, packed(feed)) for session, (_, feed) in zip(sessions, runs)]
         return self._worker.call("give_same_bits", jobs, timeout=min(2 * sessions[0].timeout, limit))
 
     def session(self, model: Snapshot, feed: Values, afresh: bool = False, optimise: bool = False) -> Session:
@@ -152,7 +152,7 @@ class Runtime:
         return session
 
 
-def _packed(feed: Values) -> Values:
+def packed(feed: Values) -> Values:
     return {name: _pack(value) for name, value in feed.items()}
 
 

@@ -11,6 +11,8 @@ import pickle
 import queue
 import sys
 import threading
+import time
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -88,6 +90,12 @@ class Server:
         self.sessions[key] = self.ort.InferenceSession(model, options, ["CPUExecutionProvider"], enable_fallback=False)
 
     def run(self, key: int, feed: dict[str, Any]) -> dict[str, Any]:
+        outputs, results = self.sessions[key].get_outputs(), self.runner(key, feed)()
+        if any(map(is_exotic, outputs)):
+            results = [value_to_raw(got) if is_exotic(out) else got.numpy() for out, got in zip(outputs, results)]
+        return {output.name: result for output, result in zip(outputs, results)}
+
+    def runner(self, key: int, feed: dict[str, Any]) -> Callable[[], list[Any]]:
         """A tensor of a type that NumPy lacks crosses the pipe as (ONNX type, shape, bytes)."""
         session = self.sessions[key]
         outputs = session.get_outputs()
@@ -96,13 +104,12 @@ class Server:
             name: self.raw_to_value(*value) if isinstance(value, tuple) else value for name, value in feed.items()
         }
         if not any(map(is_exotic, outputs)):
-            return dict(zip(names, session.run(names, values)))
+            return lambda: session.run(names, values)
         wrap = self.ort.OrtValue.ortvalue_from_numpy
         wrapped = {
             name: value if isinstance(value, self.ort.OrtValue) else wrap(value) for name, value in values.items()
         }
-        results = session.run_with_ort_values(names, wrapped)
-        return {out.name: value_to_raw(got) if is_exotic(out) else got.numpy() for out, got in zip(outputs, results)}
+        return lambda: session.run_with_ort_values(names, wrapped)
 
     def give_same_bits(self, jobs: list[tuple[int, dict[str, Any]]]) -> bool:
         first, second = (next(iter(self.run(*job).values())) for job in jobs)
@@ -113,6 +120,57 @@ class Server:
         value = self.ort.OrtValue.ortvalue_from_shape_and_type(shape, data_type)
         ctypes.memmove(value.data_ptr(), data, min(len(data), value.tensor_size_in_bytes()))
         return value
+
+    # For timing, in a worker that holds one model
+
+    def describe(self) -> tuple[str, list[str]]:
+        return self.ort.__version__, self.ort.get_available_providers()
+
+    def load_as_users_do(
+        self, path: str, weight_bytes: int, libraries: list[str], provider: str, threads: int
+    ) -> float:
+        """Returns the seconds that it took."""
+        options = self.ort.SessionOptions()
+        options.intra_op_num_threads, options.log_severity_level = threads, 4
+        for library in libraries:
+            options.register_custom_ops_library(library)
+        if provider == "CPUExecutionProvider":  # a GPU's driver reserves far more than it uses
+            cap_memory(3 * weight_bytes)
+        start = time.perf_counter()
+        self.sessions[0] = self.ort.InferenceSession(path, options, [provider], enable_fallback=False)
+        seconds = time.perf_counter() - start
+        if provider not in self.sessions[0].get_providers():
+            raise RuntimeError(f"{provider} is installed, but could not be started")
+        return seconds
+
+    def hold(self, feed: dict[str, Any]) -> None:
+        self.held = self.runner(0, feed)
+
+    def time_runs(self, seconds: float) -> list[float]:
+        """Run the held feed for this long, and at least once."""
+        times, end = list[float](), time.perf_counter() + seconds
+        while not times or time.perf_counter() < end:
+            start = time.perf_counter()
+            self.held()
+            times.append(time.perf_counter() - start)
+        wait_until_idle()
+        return times
+
+    def peak_bytes(self) -> int:
+        with suppress(OSError), open("/proc/self/status") as status:  # on Linux, getrusage counts the parent's too
+            return next(int(line.split()[1]) for line in status if line.startswith("VmHWM")) * 1024
+        import resource
+
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def wait_until_idle() -> None:
+    """ONNX Runtime's threads spin on after a run, and would take the cores from the model whose turn is next."""
+    for _ in range(100):
+        before = time.process_time()
+        time.sleep(0.005)
+        if time.process_time() - before < 0.0005:
+            return
 
 
 def is_exotic(output: Any) -> bool:
