@@ -35,7 +35,7 @@ def solve(graph: ir.Graph, dims_of: DimsOf, symbols: Symbols) -> bool:
             met.update(dims_of(node.outputs[0]) or ())
     found = [symbols.solve(dim, min(allowed)) for dim, allowed in sizes.items() if len(allowed) == 1]
     if symbols.is_trusting:
-        found += [symbols.solve(fed, computed) for node in graph for fed, computed in _appended(node, dims_of)]
+        found += [symbols.solve(*pair) for pair in _of_caches(graph, dims_of, symbols)]
     quotients = {dim: parts for dim, parts in symbols.quotients.items() if dim in met}
     return any([*found, *_solve_ratios(quotients, sizes, symbols)])
 
@@ -63,11 +63,21 @@ def _demands(node: ir.Node, dims_of: DimsOf, symbols: Symbols) -> Iterator[tuple
                 yield dim, {size} if is_op(node, "Concat") else {1, size}
 
 
-def _appended(node: ir.Node, dims_of: DimsOf) -> Iterator[tuple[Dim, Dim]]:
-    """The other dims of a cache that is fed, each with that of the result."""
-    if is_op(node, "Concat") and len(node.inputs) > 1 and (cache := node.inputs[0]) and cache.is_graph_input():
-        fed, result = dims_of(cache) or (), dims_of(node.outputs[0]) or ()
-        yield from (pair for axis, pair in enumerate(zip(fed, result), -len(fed)) if _meets_at(node, axis, [fed]))
+def _of_caches(graph: ir.Graph, dims_of: DimsOf, symbols: Symbols) -> list[tuple[Dim, Dim]]:
+    """Dims of the caches that are fed, each with what it must be equal to."""
+    pairs: list[tuple[Dim, Dim]] = []
+    for node in graph:
+        if is_op(node, "Concat") and len(node.inputs) > 1 and (cache := node.inputs[0]) and cache.is_graph_input():
+            fed, result = dims_of(cache) or (), dims_of(node.outputs[0]) or ()
+            pairs += [pair for axis, pair in enumerate(zip(fed, result), -len(fed)) if _meets_at(node, axis, [fed])]
+    # Cross-attention's cache is read as it is. Broadcasting it to the queries' rows would copy it at every step.
+    by_name = {name: computed for fed, computed in reversed(pairs) if (name := symbols.name(fed))}
+    batches = [dims[0] for value in graph.inputs if len(dims := dims_of(value) or ()) == 4 and _is_only_read(value)]
+    return pairs + [(batch, by_name[name]) for batch in batches if (name := symbols.name(batch)) in by_name]
+
+
+def _is_only_read(value: ir.Value) -> bool:
+    return all(is_op(node, "MatMul", "Transpose", "Reshape", "Shape", "Identity") for node in value.consumers())
 
 
 def _meets_at(node: ir.Node, axis: int, operands: list[Dims]) -> bool:

@@ -97,8 +97,8 @@ class Shapes:
     def trust(self) -> None:
         """Assume from now on what ONNX Runtime's Attention needs anyway, and analyse again.
 
-        That is: no input is empty, but for the length of a cache; an empty cache has as many rows as what is appended
-        to it; and where the -1 of a Reshape is a fixed number if the inputs' dims of one name are equal, it is.
+        That is: no input is empty, but for the length of a cache; every cache has as many rows as what is appended
+        to one; and where the -1 of a Reshape is a fixed number if the inputs' dims of one name are equal, it is.
         """
         if not self.symbols.is_trusting:
             self.symbols.is_trusting = True

@@ -10,7 +10,7 @@ import pytest
 from builders import copy, floats, gpt2_feed, inference_gpt2, model, session
 from random_graphs import RandomGraph, feeds
 
-from onnx_gpt2_tools.graph import shape_rules
+from onnx_gpt2_tools.graph import layer_rules
 from onnx_gpt2_tools.graph.polynomial import terms
 from onnx_gpt2_tools.graph.shapes import Shapes
 from onnx_gpt2_tools.graph.values import all_nodes, defined_values
@@ -123,7 +123,7 @@ def test_a_long_chain_of_ifs_does_not_exhaust_the_stack():
     assert Shapes(editable).dims(editable.graph.outputs[0]) == (4,)
 
 
-@pytest.mark.parametrize("op_type", sorted(name for name in shape_rules.RULES if onnx.defs.has(name)))
+@pytest.mark.parametrize("op_type", sorted(name for name in layer_rules.RULES if onnx.defs.has(name)))
 def test_a_node_that_cannot_run_is_no_error(op_type):
     """A branch that is never taken may hold any node."""
     chance = random.Random(op_type)
@@ -173,6 +173,6 @@ def test_a_node_that_cannot_run_is_no_error(op_type):
 
 
 def test_a_bug_in_a_rule_is_not_swallowed(monkeypatch):
-    monkeypatch.setitem(shape_rules.RULES, "Relu", lambda view, data: data.dims[5])
+    monkeypatch.setitem(layer_rules.RULES, "Relu", lambda view, data: data.dims[5])
     with pytest.raises(IndexError):
         analysed(model("(float[3] x) => (float[3] y) { y = Relu(x) }"))

@@ -86,7 +86,7 @@ class Channels:
         """Of an op that treats each entry alike."""
         if source is None or is_op(node, "Neg"):
             return None if source is None else -source
-        if not is_op(node, "Cast"):
+        if not (is_op(node, "Cast") and ir.DataType(attribute(node, "to")).is_floating_point()):
             return self._named(node, source)
         signs = np.array([sum(terms(formula).values()) for formula in source.flat], object).reshape(source.shape)
         return self._named(attribute(node, "to"), source * signs) * signs  # the same before a Neg as after it
@@ -112,10 +112,8 @@ class Channels:
         indices = self._indices(node, output, rank)
         if indices is None:
             return None
-        # A Gather of one channel drops an axis.
-        own = count + sum(
-            np.ndim(index) == 0 for axis, index in indices.items() if index is not None and axis >= -count - 1
-        )
+        dropped = [axis for axis, index in indices.items() if index is not None and np.ndim(index) == 0]
+        own = count + sum(axis >= -count - 1 for axis in dropped)  # by a Gather of one channel
         if (source := self.of(node.inputs[0], own)) is None:
             return None
         for axis, index in sorted(indices.items()):

@@ -61,7 +61,7 @@ class Heads:
         view: Heads | None = self
         while view:
             yield view
-            node = only_reader(view.value)
+            node = _next_step(view.value)
             if node is None or node.graph is not view.value.graph or node.inputs[0] is not view.value:
                 return
             if is_op(node, "Transpose"):
@@ -208,6 +208,17 @@ class Heads:
     def _plain(self, layout: Layout) -> Layout:
         """Without the letters of size 1, which may stand anywhere."""
         return tuple("".join(letter for letter in letters if self.sizes[letter] != 1) for letters in layout)
+
+
+def _next_step(value: ir.Value) -> ir.Node | None:
+    """The only reader of `value`, apart from a Shape that only goes into that reader's target."""
+    ends = set()
+    for node in value.consumers():
+        if is_op(node, "Shape"):
+            while is_op(node, "Shape", "Slice", "Concat") and (reader := only_reader(node.outputs[0])):
+                node = reader
+        ends.add(node)
+    return ends.pop() if len(ends) == 1 and not value.is_graph_output() else None
 
 
 def with_leading_dims(op: Builder, matrices: ir.Value, leading: list[int]) -> ir.Value:

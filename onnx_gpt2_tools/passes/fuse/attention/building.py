@@ -51,17 +51,19 @@ def build(block: Block, site: Site) -> Replacement:
 
 def _broadcast(site: Site, block: Block, operands: list[ir.Value], mask: ir.Value | None) -> list[ir.Value]:
     """MatMul and Add broadcast a batch of 1, and a single query, but Attention does not."""
-    op, shapes, covers, sizes = site.op, site.shapes, site.shapes.symbols.covers, block.operands.result.sizes
-    has_cache = bool(block.operands.caches)  # which fixes the batch of the keys and values
-    sources = [*operands, *([mask] if mask is not None and shapes.rank(mask) == 4 and not has_cache else [])]
-    widened = []
-    for index, value in enumerate(operands):
+    op, covers, sizes = site.op, site.shapes.symbols.covers, block.operands.result.sizes
+    query, *rest = operands
+
+    def with_rows_of(source: ir.Value, value: ir.Value) -> ir.Value:
+        own, other = ((site.dims(tensor) or ())[:1] for tensor in (value, source))
+        if covers(own, [sizes["b"]]) or covers(own, other):
+            return value
         ones = [1] * (len(block.operands.layout) - 1)
-        for source in sources if index == 0 or not has_cache else ():
-            own = (shapes.dims(value) or ())[:1]
-            if not covers(own, [sizes["b"]]) and not covers(own, (shapes.dims(source) or ())[:1]):
-                value = op.Expand(value, op.Concat(op.Shape(source, start=0, end=1), ones, axis=0))
-        if index == 0 and mask is not None and not covers((shapes.dims(value) or ())[-2:-1], [sizes["t"]]):
-            value = op.Expand(value, op.Concat(op.Shape(mask, start=-2, end=-1), [1], axis=0))
-        widened.append(value)
-    return widened
+        return op.Expand(value, op.Concat(op.Shape(source, start=0, end=1), ones, axis=0))
+
+    if mask is not None and not covers((site.dims(query) or ())[-2:-1], [sizes["t"]]):
+        query = op.Expand(query, op.Concat(op.Shape(mask, start=-2, end=-1), [1], axis=0))
+    has_cache = bool(block.operands.caches)  # which fixes the batch of the keys and values
+    for source in rest + ([mask] if mask is not None and site.shapes.rank(mask) == 4 and not has_cache else []):
+        query = with_rows_of(source, query)
+    return [query, *(value if has_cache else with_rows_of(query, value) for value in rest)]

@@ -1,0 +1,77 @@
+"""Puts published models for text, vision and speech into a folder, as their users export or download them.
+
+python benchmarks/real_models.py FOLDER [NAME]...      (needs .ci/interop-setup, and timm for DETR)
+"""
+
+import shutil
+import sys
+from pathlib import Path
+
+import torch
+import transformers
+
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+from exports import BATCH, TOKENS, export, export_decoder
+from published import published
+
+DOWNLOADED = ["minilm", "ocr-classifier", "ocr-detector", "ocr-reader", "piper", "silero"]
+
+
+def pretrained(name, kind=transformers.AutoModel, **options):
+    return kind.from_pretrained(name, dtype=torch.float32, **options)
+
+
+def text_encoder(net, path, dynamo):
+    inputs = {name: (torch.ones(2, 5, dtype=torch.long), TOKENS) for name in ("input_ids", "attention_mask")}
+    export(net, lambda net, ids, mask: net(input_ids=ids, attention_mask=mask)[0], inputs, path, dynamo)
+
+
+def t5_decoder(path):
+    inputs = {
+        "input_ids": (torch.ones(2, 5, dtype=torch.long), TOKENS),
+        "encoder_hidden_states": (torch.randn(2, 7, 512), {0: "batch", 1: "source"}),
+        "encoder_attention_mask": (torch.ones(2, 7, dtype=torch.long), {0: "batch", 1: "source"}),
+    }
+
+    def decode(net, ids, states, mask):
+        return net(ids, encoder_hidden_states=states, encoder_attention_mask=mask, use_cache=False)[0]
+
+    export(pretrained("google-t5/t5-small", attn_implementation="eager").decoder, decode, inputs, path, dynamo=True)
+
+
+def dense(net, name, shape, path, dynamo=False, axes=BATCH):
+    export(net, lambda net, x: net(x)[0], {name: (torch.randn(shape), axes)}, path, dynamo)
+
+
+def image_model(name, path, dynamo=False, kind=transformers.AutoModel):
+    dense(pretrained(name, kind), "pixel_values", (2, 3, 224, 224), path, dynamo)
+
+
+def decoder(name, path, dynamo):
+    export_decoder(pretrained(name, transformers.AutoModelForCausalLM), path, dynamo)
+
+
+EXPORTED = {
+    "gpt2": lambda path: decoder("openai-community/gpt2", path, dynamo=False),
+    "smollm2": lambda path: decoder("HuggingFaceTB/SmolLM2-135M-Instruct", path, dynamo=True),
+    "distilbert": lambda path: text_encoder(pretrained("distilbert/distilbert-base-uncased"), path, dynamo=True),
+    "t5-encoder": lambda path: text_encoder(pretrained("google-t5/t5-small").encoder, path, dynamo=False),
+    "t5-decoder": t5_decoder,
+    "vit": lambda path: image_model("google/vit-base-patch16-224", path, kind=transformers.ViTForImageClassification),
+    "dinov2": lambda path: image_model("facebook/dinov2-small", path, dynamo=True),
+    "detr": lambda path: image_model("facebook/detr-resnet-50", path, kind=transformers.DetrForObjectDetection),
+    "resnet50": lambda path: image_model("microsoft/resnet-50", path),
+    "whisper-encoder": lambda path: dense(pretrained("openai/whisper-tiny").encoder, "features", (2, 80, 3000), path),
+    "wav2vec2": lambda path: dense(
+        pretrained("facebook/wav2vec2-base-960h"), "input_values", (2, 16000), path, axes={0: "batch", 1: "samples"}
+    ),
+}
+
+if __name__ == "__main__":
+    folder, *names = sys.argv[1:]
+    for name in names or [*EXPORTED, *DOWNLOADED]:
+        target = Path(folder, f"{name}.onnx")
+        if name in EXPORTED:
+            EXPORTED[name](target)
+        else:
+            shutil.copyfile(published(name), target)
