@@ -1,4 +1,4 @@
-"""`optimize` beside onnxslim and ONNX Runtime's transformer optimizer: the nodes that each leaves, and how fast they run.
+"""`optimize` beside onnxslim and ONNX Runtime's transformer optimizer: the nodes that each leaves, and their speed.
 
 python benchmarks/optimize.py FOLDER [NAME]...      (real_models.py fills the folder)
 """

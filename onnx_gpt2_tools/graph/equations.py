@@ -36,8 +36,9 @@ def solve(graph: ir.Graph, dims_of: DimsOf, symbols: Symbols) -> bool:
     found = [symbols.solve(dim, min(allowed)) for dim, allowed in sizes.items() if len(allowed) == 1]
     if symbols.is_trusting:
         found += [symbols.solve(*pair) for pair in _of_caches(graph, dims_of, symbols)]
-    quotients = {dim: parts for dim, parts in symbols.quotients.items() if dim in met}
-    return any([*found, *_solve_ratios(quotients, sizes, symbols)])
+    multiples = _multiples({dim: parts for dim, parts in symbols.quotients.items() if dim in met})
+    found += [_solve_ratio(ratio, factors, sizes, symbols) for ratio, factors in multiples.items()]
+    return any(found)
 
 
 def _demands(node: ir.Node, dims_of: DimsOf, symbols: Symbols) -> Iterator[tuple[Dim, set[int]]]:
@@ -46,21 +47,23 @@ def _demands(node: ir.Node, dims_of: DimsOf, symbols: Symbols) -> Iterator[tuple
         left, right = map(dims_of, node.inputs)
         if left and right and len(right) > 1 and isinstance(rows := right[-2], int):
             yield left[-1], {rows}
-    if not symbols.quotients or not is_op(node, "Concat", "Split", *_BROADCASTING) or not node.outputs:
-        return
+    if symbols.quotients and node.inputs and node.outputs:
+        yield from (demand for demand in _meetings(node, dims_of) if demand[0] in symbols.quotients)
+
+
+def _meetings(node: ir.Node, dims_of: DimsOf) -> Iterator[tuple[Dim, set[int]]]:
+    """Dims that are split into fixed parts, or joined or broadcast with a fixed size."""
     if is_op(node, "Split"):
-        for dim, *parts in zip(*(dims_of(value) or () for value in (node.inputs[0], *node.outputs))):
-            if dim in symbols.quotients and all_fixed(parts):
-                yield dim, {sum(parts)}
+        columns = zip(*(dims_of(value) or () for value in (node.inputs[0], *node.outputs)))
+        yield from ((dim, {sum(parts)}) for dim, *parts in columns if all_fixed(parts))
+    if not is_op(node, "Concat", *_BROADCASTING):
         return
     result = dims_of(node.outputs[0]) or ()
     operands = [dims_of(value) or () for value in node.inputs[: 1 if is_op(node, "Expand") else None]]
     for axis, size in enumerate(result, -len(result)):
-        if not isinstance(size, int) or not _meets_at(node, axis, operands):
-            continue
-        for dim in (dims[axis] for dims in operands if len(dims) >= -axis):
-            if dim in symbols.quotients:
-                yield dim, {size} if is_op(node, "Concat") else {1, size}
+        if isinstance(size, int) and _meets_at(node, axis, operands):
+            allowed = {size} if is_op(node, "Concat") else {1, size}
+            yield from ((dims[axis], allowed) for dims in operands if len(dims) >= -axis)
 
 
 def _of_caches(graph: ir.Graph, dims_of: DimsOf, symbols: Symbols) -> list[tuple[Dim, Dim]]:
@@ -87,24 +90,28 @@ def _meets_at(node: ir.Node, axis: int, operands: list[Dims]) -> bool:
     return not is_op(node, "MatMul") or (axis < -2 and min(map(len, operands)) > 1)
 
 
-def _solve_ratios(
-    quotients: dict[Dim, tuple[Dim, Dim]], sizes: dict[Dim, set[int]], symbols: Symbols
-) -> Iterator[bool]:
-    """Quotients that are multiples of one ratio, as the heads of queries and of keys are, narrow it down together."""
+def _multiples(quotients: dict[Dim, tuple[Dim, Dim]]) -> dict[Ratio, dict[Dim, Fraction]]:
+    """Quotients that are multiples of one ratio, as the heads of queries and of keys are, with their factors."""
     multiples: dict[Ratio, dict[Dim, Fraction]] = {}
     for dim, (dividend, divisor) in quotients.items():
         if len(terms(dividend)) == len(terms(divisor)) == 1 and divisor != 0 != dividend:
             [(above, times)], [(below, over)] = terms(dividend).items(), terms(divisor).items()
             multiples.setdefault((above, below), {})[dim] = Fraction(times, over)
-    for (above, below), factors in multiples.items():
-        options = [{size / factor for size in sizes[dim]} for dim, factor in factors.items() if dim in sizes]
-        names = [Counter(symbols.name(symbol(number)) for number in key) for key in (above, below)]
-        if symbols.is_trusting and names[0] == names[1] and None not in names[0]:
-            options.append({Fraction(1)})
-        shared = set.intersection(*options) if options else set()
-        ratios = [ratio for ratio in shared if all((ratio * factor).denominator == 1 for factor in factors.values())]
-        if len(ratios) != 1:
-            continue
-        yield from (symbols.solve(dim, int(ratios[0] * factor)) for dim, factor in factors.items())
-        if ratios == [1] and len(above) == len(below) == 1:
-            yield symbols.solve(symbol(max(*above, *below)), symbol(min(*above, *below)))
+    return multiples
+
+
+def _solve_ratio(ratio: Ratio, factors: dict[Dim, Fraction], sizes: dict[Dim, set[int]], symbols: Symbols) -> bool:
+    """Each multiple narrows the ratio down, and must be a whole number."""
+    options = [{size / factor for size in sizes[dim]} for dim, factor in factors.items() if dim in sizes]
+    above, below = (Counter(symbols.name(symbol(number)) for number in key) for key in ratio)
+    if symbols.is_trusting and above == below and None not in above:
+        options.append({Fraction(1)})
+    shared = set.intersection(*options) if options else set()
+    left = [option for option in shared if all((option * factor).denominator == 1 for factor in factors.values())]
+    if len(left) != 1:
+        return False
+    found = [symbols.solve(dim, int(left[0] * factor)) for dim, factor in factors.items()]
+    if left == [1] and list(map(len, ratio)) == [1, 1]:
+        earlier, later = sorted(ratio)
+        found.append(symbols.solve(symbol(*later), symbol(*earlier)))
+    return any(found)

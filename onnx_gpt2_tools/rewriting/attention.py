@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -36,11 +36,11 @@ class GraphAccess(Generic[Node]):
     producer: Callable[[Any], Node | None]
     is_weight: Callable[[Any], bool]
 
-    def path_from(self, op_type: str, through: set[str], value: Any) -> list[Node] | None:
-        """The nodes from the nearest one of this type to `value`, if only those `through` lie between."""
+    def path_from(self, op_types: Container[str], through: set[str], value: Any) -> list[Node] | None:
+        """The nodes from the nearest one of these types to `value`, if only those `through` lie between."""
         paths = [[node]] if (node := self.producer(value)) is not None else []
         for path in paths:
-            if path[0].op_type == op_type:
+            if path[0].op_type in op_types:
                 return path
             if path[0].op_type in through and len(path) < _MAX_STEPS:
                 sources = map(self.producer, self.inputs(path[0])[path[0].op_type == "Where" :])
@@ -48,12 +48,14 @@ class GraphAccess(Generic[Node]):
         return None
 
 
-def find_attention(nodes: Iterable[Node], access: GraphAccess[Node]) -> Iterator[AttentionNodes[Node]]:
+def find_attention(
+    nodes: Iterable[Node], access: GraphAccess[Node], products: Container[str] = ("MatMul",)
+) -> Iterator[AttentionNodes[Node]]:
     for mix in nodes:
-        if mix.op_type != "MatMul" or len(operands := access.inputs(mix)) != 2:
+        if mix.op_type not in products or len(operands := access.inputs(mix)) != 2:
             continue
-        after = access.path_from("Softmax", _AFTER_SOFTMAX, operands[0])
+        after = access.path_from(["Softmax"], _AFTER_SOFTMAX, operands[0])
         scores = access.inputs(after[0]) if after else ()
-        before = access.path_from("MatMul", _BEFORE_SOFTMAX, scores[0]) if scores else None
+        before = access.path_from(products, _BEFORE_SOFTMAX, scores[0]) if scores else None
         if after and before and not any(map(access.is_weight, access.inputs(before[0]))):  # else it is a classifier
             yield AttentionNodes(before[0], before[1:], after[0], after[1:], mix)

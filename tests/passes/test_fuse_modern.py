@@ -156,6 +156,22 @@ def test_scores_that_are_flattened_and_restored_for_their_mask():
     assert not {"Transpose", "Reshape", "MatMul"} & ops(fused).keys()
 
 
+@pytest.mark.parametrize(
+    ("product", "mix", "is_fused"),
+    [
+        ("bqhd,bkhd->bhqk", "bhqk,bkhd->bqhd", True),
+        ("...id, ...jd -> ...ij", "...ij,...jd->...id", True),
+        ("bqhd,bkhd->bhqk", "bhqk,bqhd->bkhd", False),
+        ("bqhd,bkhe->bhqk", "bhqk,bkhd->bqhd", False),
+    ],
+)
+def test_attention_by_einsum(product, mix, is_fused):
+    body = f"""q = Reshape(x, four) n = Neg(x) k = Reshape(n, four) s = Einsum<equation="{product}">(q, k)
+        p = Softmax(s) o = Einsum<equation="{mix}">(p, q) y = Reshape(o, joined)"""
+    fused = transform(built(SINGLE, body), "fuse").model
+    assert ops(fused)["Einsum"] == (0 if is_fused else 2)
+
+
 def test_attention_of_three_dims_with_a_mask_for_each_row():
     signature = "(float[N, S, 4] q, float[N, T, 4] k, float[N, 1, T] added) => (float[N, S, 4] y)"
     original = built(

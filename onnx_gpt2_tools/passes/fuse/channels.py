@@ -7,26 +7,21 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable, Sequence
-from typing import Any, TypeGuard
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from ...graph.dims import Dim, all_fixed
+from ...graph.dims import all_fixed
 from ...graph.polynomial import Polynomial, symbol, terms
 from ...graph.shapes import Shapes
 from ...graph.values import attribute, constant, is_op, producer, scalar
 from ...storage.bits import digest
 from .heads import RESHAPES
+from .picks import MAX_CHANNELS, PICKING, taken_by
 
-PICKING = ("Slice", "Split", "Gather", "GatherND", "Concat", "Expand", "Tile", "Transpose")
 FOLLOWED = (*PICKING, *RESHAPES, "Neg", "Cast", "Cos", "Sin", "Add", "Sub", "Mul", "Div")
-_MAX_CHANNELS = 2048
 _MAX_DEPTH = 24
-
-
-def _is_few(dim: Dim) -> TypeGuard[int]:
-    return isinstance(dim, int) and dim <= _MAX_CHANNELS
 
 
 class Channels:
@@ -40,7 +35,7 @@ class Channels:
         """The formulas on the last `count` axes, if those are fixed. With `sums`, a sum of products is read too."""
         dims = self._shapes.dims(value) or ()
         shape: Any = dims[len(dims) - count :]
-        if value is None or len(dims) < count or not all_fixed(shape) or math.prod(shape) > _MAX_CHANNELS:
+        if value is None or len(dims) < count or not all_fixed(shape) or math.prod(shape) > MAX_CHANNELS:
             return None
         if (value, count, sums) not in self._known:
             self._depth += 1
@@ -109,7 +104,7 @@ class Channels:
             axis = attribute(node, "axis") % rank - rank
             parts: list[Any] = [self.of(part, count, sums) for part in node.inputs] if axis >= -count else [None]
             return None if any(part is None for part in parts) else np.concatenate(parts, axis)
-        indices = self._indices(node, output, rank)
+        indices = taken_by(node, output, self._shapes)
         if indices is None:
             return None
         dropped = [axis for axis, index in indices.items() if index is not None and np.ndim(index) == 0]
@@ -121,34 +116,3 @@ class Channels:
                 return None
             source = source.take(index, axis) if axis >= -own else source
         return self._named(output, source) if min(indices, default=0) < -own else source
-
-    def _indices(self, node: ir.Node, output: ir.Value, rank: int) -> dict[int, Any] | None:
-        """What is taken from each axis that the node changes, counted from the end. None where that is unknown."""
-        before, after = self._shapes.dims(node.inputs[0]) or (), self._shapes.dims(output) or ()
-        places = {axis: np.arange(dim) for axis, dim in enumerate(before, -rank) if _is_few(dim)}
-        axis = attribute(node, "axis", 0) % rank - rank
-        match node.op_type:
-            case "Slice":
-                bounds = self._shapes.view(node).slice_bounds()
-                cuts = {at - rank: cut for at, cut in (bounds or {}).items()}
-                known = {at: slice(*cut) for at, cut in cuts.items() if at in places and all_fixed(cut) and cut[2] > 0}
-                return None if bounds is None else dict.fromkeys(cuts) | {at: places[at][known[at]] for at in known}
-            case "Split":
-                sizes: Any = [(self._shapes.dims(part) or before)[axis] for part in node.outputs]
-                is_known = axis in places and all_fixed(sizes)
-                parts = np.split(places[axis], np.cumsum(sizes)) if is_known else [None] * len(sizes)
-                return {axis: parts[node.outputs.index(output)]}
-            case "Gather":
-                picks: Any = constant(node.inputs[1])
-                is_known = picks is not None and picks.ndim <= 1 and axis in places
-                return {axis: picks if is_known and np.isin(picks, [places[axis], ~places[axis]]).all() else None}
-            case "GatherND":
-                depth = (self._shapes.dims(node.inputs[1]) or [None])[-1]
-                reach = depth + attribute(node, "batch_dims", 0) if isinstance(depth, int) else rank
-                return dict.fromkeys(range(-rank, reach - rank))
-            case "Transpose":
-                return dict.fromkeys(
-                    at - rank for at, old in enumerate(self._shapes.permutation(node) or []) if at != old
-                )
-        grown = {at: after[at] for at in range(-len(after), 0) if at < -rank or after[at] != before[at]}  # Expand, Tile
-        return {at: np.resize(places[at], dim) if at in places and _is_few(dim) else None for at, dim in grown.items()}

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from functools import partial
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -13,8 +14,9 @@ from ...graph.polynomial import Polynomial, terms
 from ...graph.values import is_op, only_reader, producer, upstream
 from ...rewriting.rules import rule
 from ...rewriting.site import Replacement, Site, decline
-from .channels import FOLLOWED, PICKING, Channels
+from .channels import FOLLOWED, Channels
 from .heads import HEADS_FIRST, JOINED, PACKED, RESHAPES, TOKENS_FIRST, Heads, Layout, cheapest
+from .picks import PICKING
 from .target import require_op, require_unshared
 
 _MAX_PATTERN = 64
@@ -36,6 +38,7 @@ class _Table:
 
     value: ir.Value
     count: int
+    width: int
     columns: tuple[int, ...]
     is_negated: bool
     rows: Dims
@@ -47,9 +50,7 @@ def fuse_rotary(site: Site) -> Replacement:
 
     x * cos + Concat(-x[32:], x[:32]) * sin  ->  RotaryEmbedding(x, cos[:32], sin[:32])
     """
-    products = [node for value in site.inputs if (node := producer(value, "Mul"))]
-    factors = [value for node in products for value in node.inputs]
-    if len(products) < 2 or not any(producer(value, "Cast", "Neg", *PICKING, *RESHAPES) for value in factors):
+    if not _mixes_channels(site):
         return None
     site.shapes.trust()
     [channels] = site.space.shared.setdefault(Channels, [Channels(site.shapes)])
@@ -64,11 +65,14 @@ def fuse_rotary(site: Site) -> Replacement:
             if cos and sin and layout and turn.is_one_angle:
                 return _build(site, Heads.of(site.shapes, data, layout), result, turn.interleaved, cos, sin)
             reasons.append(_reason(turn))
-    return _near_miss(min(reasons)) if reasons else None
+    return decline(f"nearly RotaryEmbedding, but {min(reasons)}") if reasons else None
 
 
-def _near_miss(reason: str) -> NoReturn:
-    decline(f"nearly RotaryEmbedding, but {reason}")
+def _mixes_channels(site: Site) -> bool:
+    """A quick test: the node joins two products, of which one has a factor that was rearranged."""
+    products = [node for value in site.inputs if (node := producer(value, "Mul"))]
+    factors = (value for node in products for value in node.inputs)
+    return len(products) == 2 and any(producer(value, "Cast", "Neg", *PICKING, *RESHAPES) for value in factors)
 
 
 def _reason(turn: _Turn) -> str:
@@ -121,11 +125,12 @@ def _table(site: Site, channels: Channels, candidates: list[ir.Value], wanted: l
     for value in reversed(candidates):
         for count in (1, 2):
             found = channels.of(value, count)
-            places = {} if found is None else {formula: place for place, formula in reversed([*enumerate(found.flat)])}
+            formulas = [] if found is None else list(found.flat)
+            places = {formula: place for place, formula in reversed(list(enumerate(formulas)))}
             for sign in (1, -1):
                 if all(formula * sign in places for formula in wanted):
                     columns = tuple(places[formula * sign] for formula in wanted)
-                    return _Table(value, count, columns, sign < 0, (site.dims(value) or ())[:-count])
+                    return _Table(value, count, len(formulas), columns, sign < 0, (site.dims(value) or ())[:-count])
     return None
 
 
@@ -150,8 +155,8 @@ def _build(site: Site, given: Heads, result: ir.Value, interleaved: bool, cos: _
     site.move_to(result)
     op, rows = site.op, (turned.sizes["b"], turned.sizes["t"])
     data = cheapest(given.behind(), layout).build(op, layout)
-    cosines, sines = (
-        site.once((table, given.layout, rows), lambda table=table: [_per_token(site, table, given.layout, data)])[0]  # type: ignore[misc]
+    [cosines], [sines] = (
+        site.once((table, given.layout, rows), partial(_per_token, site, table, given.layout, data))
         for table in (cos, sin)
     )
     if not site.shapes.symbols.covers((given.sizes["b"], given.sizes["t"]), rows):  # the kernel broadcasts nothing
@@ -169,18 +174,17 @@ def _build(site: Site, given: Heads, result: ir.Value, interleaved: bool, cos: _
     return turned.restore(op, fused, layout)
 
 
-def _per_token(site: Site, table: _Table, layout: Layout, data: ir.Value) -> ir.Value:
+def _per_token(site: Site, table: _Table, layout: Layout, data: ir.Value) -> list[ir.Value]:
     """The table as [batch, tokens, pairs], with a row for each of the op's input `data`."""
     op, value = site.op, table.value
-    width = site.shapes.symbols.product((site.dims(value) or ())[-table.count :])
     if table.count > 1:
-        value = op.Reshape(value, [0] * len(table.rows) + [width])
-    if table.columns != tuple(range(width)):  # type: ignore[arg-type]
+        value = op.Reshape(value, [0] * len(table.rows) + [table.width])
+    if table.columns != tuple(range(table.width)):
         value = op.Gather(value, list(table.columns), axis=-1)
     if "h" in layout and (axis := layout.index("h") - len(layout)) >= -len(table.rows) - 1:
         value = op.Squeeze(value, [axis])
     value = op.Neg(value) if table.is_negated else value
-    rows = site.dim(data, 0), site.dim(data, -2)
-    if site.rank(value) == 3 and site.shapes.symbols.covers((site.dims(value) or ())[:2], rows):  # type: ignore[arg-type]
-        return value
-    return op.Expand(value, op.Concat(site.size(data, 0), site.size(data, -2), [1], axis=0))
+    dims = site.dims(data) or ()
+    if site.shapes.symbols.covers((site.dims(value) or ())[:-1], (dims[0], dims[-2])):
+        return [value]
+    return [op.Expand(value, op.Concat(site.size(data, 0), site.size(data, -2), [1], axis=0))]

@@ -165,7 +165,7 @@ def _with_twin_channels(circuit: Circuit) -> set[str]:
 
 
 def _repeats_columns(circuit: Circuit, name: str) -> bool:
-    dims = circuit.constants[name].dims if name in circuit.constants else ()
+    dims = list(circuit.constants[name].dims) if name in circuit.constants else []
     if len(dims) < 2 or 0 in dims or dims[-1] > _MAX_TABLE_WIDTH or not circuit.dtype_name(name).startswith("float"):
         return False
     last_row = circuit.snapshot.array(circuit.constants[name]).reshape(-1, dims[-1])[-1]

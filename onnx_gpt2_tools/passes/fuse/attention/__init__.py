@@ -22,7 +22,7 @@ class FuseAttention(Rewrite):
 
     def rewrite(self, space: Workspace) -> None:
         order, took_a_cache = {node: index for index, node in enumerate(space.nodes())}, False
-        for found in find_attention(order, _ACCESS):
+        for found in find_attention(order, _ACCESS, ("MatMul", "Einsum")):
             space.shapes.trust()
             try:
                 block = match(found, Site(space, found.softmax), order)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from dataclasses import dataclass
 from functools import partial
 from itertools import dropwhile, pairwise
@@ -11,13 +12,13 @@ import onnx_ir as ir
 
 from ....graph.polynomial import divide_exactly
 from ....graph.shapes import Shapes
-from ....graph.values import is_op, producer, scalar, walk
+from ....graph.values import attribute, is_op, producer, scalar, walk
 from ....rewriting.attention import AttentionNodes
 from ....rewriting.site import Site
-from ..heads import HEADS_FIRST, PACKED, Heads
+from ..heads import HEADS_FIRST, PACKED, Heads, Layout
 from ..target import require_float, require_op
 from .masks import needs_twins
-from .operands import Operands, choose, reads
+from .operands import Operands, choose
 from .scores import ScoreStep, check_only_moves, near_miss, read_steps
 
 _HALF, _SINGLE = ir.DataType.FLOAT16, ir.DataType.FLOAT
@@ -37,7 +38,7 @@ class Block:
 def match(found: AttentionNodes[ir.Node], softmax: Site, order: dict[ir.Node, int]) -> Block:
     """`order` numbers the nodes as they stood before any was fused."""
     shapes, packed_heads = softmax.shapes, _packed_heads(found, softmax.shapes)
-    query, key, value, result = _views(found, shapes, packed_heads)
+    query, key, result, value = _views(found, shapes, packed_heads)
     if softmax.attribute("axis") % softmax.rank() != softmax.rank() - 1:
         near_miss("its Softmax is not over the keys")
     guarded = _check_probabilities(found, shapes, packed_heads)
@@ -66,6 +67,8 @@ def match(found: AttentionNodes[ir.Node], softmax: Site, order: dict[ir.Node, in
 
 def _packed_heads(found: AttentionNodes[ir.Node], shapes: Shapes) -> int:
     """How many heads lie with the batch on the first axis of three. One is always right, but says least."""
+    if not is_op(found.product, "MatMul") or not is_op(found.mix, "MatMul"):
+        return 1
     first_dims = [(shapes.dims(value) or (None,))[0] for value in (*found.product.inputs, found.mix.inputs[1])]
     if shapes.rank(found.product.outputs[0]) != 3 and shapes.rank(found.mix.outputs[0]) != 3:
         return 1
@@ -79,14 +82,37 @@ def _packed_heads(found: AttentionNodes[ir.Node], shapes: Shapes) -> int:
 
 
 def _views(found: AttentionNodes[ir.Node], shapes: Shapes, packed_heads: int) -> list[Heads]:
-    """The queries, keys, values and result, as the two MatMuls have them."""
-    values = [*found.product.inputs, found.mix.inputs[1], found.mix.outputs[0]]
-    ranks = {shapes.rank(value) for value in (*values, found.product.outputs[0], found.mix.inputs[0])}
-    if ranks not in ({3}, {4}):
+    """The queries, keys, result and values, as the two products have them."""
+    rank = shapes.rank(found.product.outputs[0])
+    values = [*found.product.inputs, found.mix.outputs[0], found.mix.inputs[1]]
+    layouts = []
+    if rank in (3, 4) and shapes.rank(found.mix.inputs[0]) == rank:
+        query, key, scores = _terms(found.product, rank)
+        weights, value, result = _terms(found.mix, rank)
+        layouts = [*_layouts(scores, query, key), *_layouts(weights, result, value)]
+    if [len(layout) for layout in layouts] != [shapes.rank(value) for value in values]:
         near_miss("its tensors are not known to be [batch, heads, tokens, size], or to have three such dims")
-    layout = HEADS_FIRST if ranks == {4} else PACKED
-    layouts = [layout, (*layout[:-2], "d", "t"), layout, layout]
-    return [Heads.of(shapes, value, own, packed_heads) for value, own in zip(values, layouts)]
+    return [Heads.of(shapes, value, layout, packed_heads) for value, layout in zip(values, layouts)]
+
+
+def _terms(product: ir.Node, rank: int) -> list[str]:
+    """The labels of the axes of its two inputs and its output."""
+    equation = attribute(product, "equation", "{0}ij,{0}jk->{0}ik".format("bh"[: rank - 2]))
+    terms = re.split(",|->", equation.replace(" ", "").replace("...", "<>"[: rank - 2]))
+    return terms if len(terms) == 3 else ["", "", ""]
+
+
+def _layouts(scores: str, by_query: str, by_key: str) -> list[Layout]:
+    """Of a product's two other tensors, which have a place for each query and for each key. Empty if they do not."""
+    sizes = set(by_query) - set(scores)
+    if len(scores) < 3 or len(sizes) != 1:
+        return []
+    letters = dict(zip(scores, PACKED[:1] if len(scores) == 3 else HEADS_FIRST[:2])) | {sizes.pop(): "d"}
+    layouts = [
+        tuple((letters | {tokens: "t"}).get(label, "") for label in term)
+        for term, tokens in ((by_query, scores[-2]), (by_key, scores[-1]))
+    ]
+    return layouts if all(sorted(layout) == sorted([*letters.values(), "t"]) for layout in layouts) else []
 
 
 def _check_probabilities(found: AttentionNodes[ir.Node], shapes: Shapes, packed_heads: int) -> bool:
@@ -112,7 +138,7 @@ def _check_unshared(found: AttentionNodes[ir.Node]) -> None:
     path = [found.product, *found.before, found.softmax, *found.after, found.mix]
     for index, (node, following) in enumerate(pairwise(path)):
         [value] = node.outputs
-        own = (following, following.inputs[0].producer()) if _is_guard(following, value) else (following,)  # type: ignore[union-attr]
+        own = {following, producer(following.inputs[0], "IsNaN")}  # the latter of a guard
         if value.is_graph_output() or any(node not in own and not is_op(node, "Shape") for node in value.consumers()):
             near_miss(f"its {'scores' if index <= len(found.before) else 'probabilities'} are also used elsewhere")
 
@@ -135,7 +161,7 @@ def _may_append(is_uncast: bool, masks: list[ScoreStep], order: dict[ir.Node, in
     concats = {node for cache in operands.caches if (node := cache.value.producer()) and node.graph is graph}
     # A cache cannot be extended by more rows than it has. That of the keys has as many as that of the values.
     has_every_row = any(covers([cache.sizes["b"]], [operands.query.sizes["b"]]) for cache in operands.caches)
-    needed = [*reads(operands), *(step.value for step in masks)]
+    needed = [*operands.reads, *(step.value for step in masks)]
     return is_uncast and len(concats) == 2 and has_every_row and not _depends_on(needed, concats, order)
 
 

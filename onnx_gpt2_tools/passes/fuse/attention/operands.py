@@ -25,6 +25,10 @@ class Operands:
         return [cheapest(pair[0].behind(), HEADS_FIRST) for cache in self.caches if (pair := cache.cached())]
 
     @property
+    def reads(self) -> list[ir.Value]:
+        return [view.value for view in (self.query, self.key, self.value, *self.pasts)]
+
+    @property
     def cost(self) -> float:
         return sum(view.cost(self.layout) for view in (self.query, self.key, self.value, self.result))
 
@@ -37,7 +41,14 @@ def choose(query: Heads, key: Heads, value: Heads, result: Heads, may_append: Ca
     def best(keys: list[Heads], values: list[Heads], caches: tuple[Heads, ...] = ()) -> Operands:
         is_counted = isinstance(query.sizes["h"], int) and isinstance(keys[0].sizes["h"], int)
         options = [
-            Operands(layout, *(cheapest(views, layout) for views in (queries, keys, values, results)), caches)  # type: ignore[call-arg, arg-type]
+            Operands(
+                layout,
+                cheapest(queries, layout),
+                cheapest(keys, layout),
+                cheapest(values, layout),
+                cheapest(results, layout),
+                caches,
+            )
             for layout in ([JOINED] if is_counted else []) + [HEADS_FIRST]
         ]
         return min(options, key=lambda option: option.cost)
@@ -60,7 +71,3 @@ def _without_repeats(key: Heads, value: Heads, batch: Dim) -> tuple[list[Heads],
         if all(cheapest(views, HEADS_FIRST).cost(HEADS_FIRST) < 0 for views in fewer):
             return fewer
     return keys, values
-
-
-def reads(operands: Operands) -> list[ir.Value]:
-    return [view.value for view in (operands.query, operands.key, operands.value, *operands.pasts)]
