@@ -13,13 +13,13 @@ from ..graph.values import attribute, is_op, is_random, subgraphs
 from ..runtime.process import RunFailure
 from ..runtime.session import Runtime
 from .base import TIME_LIMIT
-from .workspace import Workspace
+from .workspace import Workspace, is_settled
 
 _MAX_NODES = 64
 
 
 def is_foldable(node: ir.Node) -> bool:
-    return not (node.domain or subgraphs(node) or is_random(node))
+    return not (node.domain or subgraphs(node) or is_random(node)) and is_settled(node)
 
 
 def evaluate(nodes: Sequence[ir.Node], space: Workspace, widened: bool = False) -> dict[ir.Value, np.ndarray]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import onnx
 import onnx_ir as ir
@@ -28,8 +28,11 @@ class Rule(Rewrite):
                 log.note(f"{name!r} is neither a standard op nor in the model; one of another domain is DOMAIN.{name}")
         return super().apply(model, log)
 
+    def nodes(self, space: Workspace) -> Iterator[ir.Node]:
+        return all_nodes(space.model) if self.in_functions else space.nodes()
+
     def rewrite(self, space: Workspace) -> None:
-        for node in all_nodes(space.model) if self.in_functions else space.nodes():
+        for node in self.nodes(space):
             if not self.op_types or full_op_type(node) in self.op_types:
                 try:
                     apply_and_log(self.function, space, node)

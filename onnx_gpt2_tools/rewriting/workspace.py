@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from ..graph.editor import Editor
 from ..graph.shapes import Shapes
-from ..graph.values import is_op, opset, walk
+from ..graph.values import attributes, is_op, nested_graphs, opset, walk
 from .base import Log
 
 
@@ -27,3 +27,21 @@ class Workspace:
     def nodes(self, *op_types: str) -> Iterator[ir.Node]:
         """Those of the main graph and its subgraphs."""
         return (node for node in walk(self.model.graph) if not op_types or is_op(node, *op_types))
+
+    def roots(self) -> list[ir.Graph]:
+        """The main graph, and each local function in which nodes of the model's opset may be written."""
+        functions = self.model.functions.values()
+        return [self.model.graph, *(body.graph for body in functions if body.opset_imports.get("") == self.opset)]
+
+    def settled_nodes(self, *op_types: str) -> Iterator[ir.Node]:
+        """Those of `roots` and their subgraphs that mean the same at every call."""
+        nodes = (node for root in self.roots() for node in walk(root) if root is self.model.graph or is_settled(node))
+        return (node for node in nodes if not op_types or is_op(node, *op_types))
+
+    def is_in_function(self, node: ir.Node) -> bool:
+        return any(node.graph in nested_graphs(function.graph) for function in self.model.functions.values())
+
+
+def is_settled(node: ir.Node) -> bool:
+    """Whether none of its attributes is left to the caller of a function."""
+    return not any(attribute.is_ref() for attribute in attributes(node))

@@ -7,10 +7,13 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from ...graph.values import all_nodes, describe
 from ...promise import Promise
 from ...rewriting.base import Log, Pass, Preset
 from ...rewriting.driver import Rewrite, rounds
-from .chains import merge_reshapes, merge_transposes
+from .broadcasts import remove_broadcasts, remove_zero_states
+from .casts import merge_casts
+from .chains import merge_concats, merge_reductions, merge_reshapes, merge_transposes
 from .constants import FoldConstants
 from .dead_code import RemoveDeadCode
 from .duplicates import MergeInitializers, MergeNodes
@@ -19,8 +22,10 @@ from .gemm import gemm_to_matmul
 from .ifs import inline_ifs
 from .int8_pairs import repeat_int8_pairs
 from .no_ops import remove_no_ops
+from .pads import merge_pads
 from .sequences import sequences_to_split
 from .shape_arithmetic import FoldShapes
+from .slices import merge_slices
 
 # Each member clears the way for those after it, so that most graphs settle in two rounds.
 MEMBERS: list[Rewrite] = [
@@ -33,8 +38,15 @@ MEMBERS: list[Rewrite] = [
     gemm_to_matmul,
     merge_reshapes,
     merge_transposes,
+    merge_slices,
+    merge_concats,
+    merge_casts,
+    merge_reductions,
+    remove_broadcasts,
+    remove_zero_states,
     MergeNodes(),
     FoldConstants(),
+    merge_pads,
     repeat_int8_pairs,
     inline_ifs,
 ]
@@ -57,5 +69,13 @@ class Cleanup(Preset):
         members = [member for member in MEMBERS if member.name not in self.skip]
         if not (yield from rounds(members, model, log)):
             log.note("stopped at the limit of rounds; run it again to go on")
-        if model.functions:
-            log.note("local functions are left as they are; put inline-functions first to work inside them")
+        _forget_refusals_of_gone_nodes(model, log)
+
+
+def _forget_refusals_of_gone_nodes(model: ir.Model, log: Log) -> None:
+    """A node that one rule declined may have been taken by another, or by the same one in a later round."""
+    left = set(map(describe, all_nodes(model))) if log.refusals else set()
+    for reason, nodes in list(log.refusals.items()):
+        log.refusals[reason] = {node: None for node in nodes if node in left}
+        if not log.refusals[reason]:
+            del log.refusals[reason]

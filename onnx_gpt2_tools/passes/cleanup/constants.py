@@ -17,6 +17,9 @@ from .duplicates import QUANTISATION_OPS
 from .ranges import make_range_bounds_scalar
 
 _MIN_GROWTH_BYTES = 8192  # a fold may add this much to the file, or a thousandth of the weights if that is more
+# Masks, grids and zeros are few, so each may add more: a hundredth of the weights, within these bounds.
+_GENERATORS = ("ConstantOfShape", "Expand", "EyeLike", "OneHot", "Range", "Tile")
+_MIN_GENERATED_BYTES, _MAX_GENERATED_BYTES = 32 << 10, 1 << 20
 _BATCH_NODES, _BATCH_BYTES = 500, 32 << 20
 _UNFOLDABLE = "onnx_gpt2_tools.unfoldable"
 _HALF = ir.DataType.FLOAT16
@@ -33,7 +36,7 @@ class FoldConstants(Rewrite):
 
     def rewrite(self, space: Workspace) -> None:
         folder = _Folder(space)
-        for node in space.nodes():
+        for node in space.settled_nodes():
             folder.consider(node)
         folder.flush()
         make_range_bounds_scalar.rewrite(space)
@@ -46,6 +49,7 @@ class _Folder:
         self._space = space
         weights = sum(_bytes(space, value) or 0 for value in space.model.graph.initializers.values())
         self._allowance = max(_MIN_GROWTH_BYTES, weights // 1000)
+        self._generated = max(self._allowance, _MIN_GENERATED_BYTES, min(weights // 100, _MAX_GENERATED_BYTES))
         self._batch: list[ir.Node] = []
         self._batch_outputs: set[ir.Value] = set()
         self._batch_bytes = 0
@@ -111,7 +115,8 @@ class _Folder:
         """The bytes that a result may take: what its inputs free, and the allowance unless it unties a weight."""
         shared = [value for value in held if only_reader(value) is not node]
         unties = any(size >= held[value] >= 256 and (self._space.shapes.rank(value) or 0) >= 2 for value in shared)
-        return sum(count for value, count in held.items() if value not in shared) + (0 if unties else self._allowance)
+        allowance = 0 if unties else self._generated if is_op(node, *_GENERATORS) else self._allowance
+        return sum(count for value, count in held.items() if value not in shared) + allowance
 
     def flush(self) -> None:
         batch, self._batch, self._batch_outputs, self._batch_bytes = self._batch, [], set(), 0
@@ -136,7 +141,7 @@ class _Folder:
         editor = self._space.editor
 
         def stored(site: Site, old: ir.Value) -> ir.Value:
-            if old.is_graph_output():
+            if old.is_graph_output() or self._space.is_in_function(node):
                 return site.op.Constant(value=ir.Tensor(results[old]))
             return editor.initializer(editor.fresh_name(f"{old.name}_folded"), ir.Tensor(results[old]))
 

@@ -3,11 +3,11 @@ empty dim, that -1 cannot be worked out. Folding must not leave such a target be
 
 from __future__ import annotations
 
-from ...rewriting.rules import rule
 from ...rewriting.site import Site
+from .functions import cleanup_rule
 
 
-@rule("Reshape", in_functions=False)
+@cleanup_rule("Reshape")
 def spell_out_copied_dims(site: Site) -> None:
     concat = site.producer(site.input(1), "Concat")
     if concat is None or site.attribute("allowzero"):

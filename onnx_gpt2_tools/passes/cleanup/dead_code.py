@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from ...graph.values import defined_values, is_used, subgraphs, walk
+from ...graph.values import defined_values, is_used, roots, subgraphs, walk
 from ...rewriting.driver import Rewrite
 from ...rewriting.workspace import Workspace
 
@@ -18,7 +18,8 @@ class RemoveDeadCode(Rewrite):
     def rewrite(self, space: Workspace) -> None:
         model = space.model
         annotated = _quantisation_parameters(model.graph)
-        self._sweep(model.graph, space, annotated)
+        for root in roots(model):
+            self._sweep(root, space, annotated)
         called: set[ir.OperatorIdentifier] = set()
         pending = [model.graph] if model.functions else []
         while pending:

@@ -26,7 +26,8 @@ class MergeNodes(Rewrite):
     """
 
     def rewrite(self, space: Workspace) -> None:
-        self._visit(space.model.graph, ChainMap(), space)
+        for root in space.roots():
+            self._visit(root, ChainMap(), space)
 
     def _visit(self, graph: ir.Graph, seen: ChainMap[Hashable, ir.Node], space: Workspace) -> None:
         for node in list(graph):

@@ -6,20 +6,20 @@ import onnx_ir as ir
 
 from ...graph.dims import Dims, reshape_target
 from ...graph.shapes import Shapes
-from ...graph.values import attribute, input_at, only_reader, producer
-from ...rewriting.rules import rule
+from ...graph.values import attribute, input_at, only_reader
 from ...rewriting.site import Replacement, Site
 from .chains import ignores_input_dims
+from .functions import cleanup_rule, settled_producer
 
 
-@rule("Reshape", in_functions=False)
+@cleanup_rule("Reshape")
 def gemm_to_matmul(site: Site) -> Replacement:
     """Apply a linear layer to its input as it is, without flattening and restoring it.
 
     Reshape(Gemm(Reshape(x, [-1, C]), w, b), [B, S, N])  ->  Add(MatMul(x, w), b)
     """
-    linear = producer(site.x, "Gemm", "MatMul")
-    flatten = producer(linear.inputs[0], "Reshape", "Flatten") if linear else None
+    linear = settled_producer(site.x, "Gemm", "MatMul")
+    flatten = settled_producer(linear.inputs[0], "Reshape", "Flatten") if linear else None
     if linear is None or flatten is None or only_reader(site.x) is None or not _is_plain_layer(linear, site.shapes):
         return None
     source, flat, product, wanted = map(site.dims, (flatten.inputs[0], *flatten.outputs, site.x, *site.node.outputs))

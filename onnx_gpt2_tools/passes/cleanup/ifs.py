@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from ...graph.values import is_random, walk
-from ...rewriting.rules import rule
 from ...rewriting.site import Replacement, Site, decline
+from .functions import cleanup_rule
 
 
-@rule("If", in_functions=False)
+@cleanup_rule("If")
 def inline_ifs(site: Site) -> Replacement:
     """Replace an If whose condition is constant by the branch that it takes.
 
@@ -19,5 +19,7 @@ def inline_ifs(site: Site) -> Replacement:
     taken, other = map(site.attribute, ("then_branch", "else_branch")[:: 1 if condition.item() else -1])
     if any(is_random(node) or node.op_identifier() in site.space.model.functions for node in walk(other)):
         decline("its other branch may hold a random op, and those are never removed")
+    if taken.initializers and site.space.is_in_function(site.node):
+        decline("its branch has initializers, which a function cannot hold")
     site.change = "constant If inlined"
     return site.splice(taken)

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from ...rewriting.rules import rule
 from ...rewriting.site import Replacement, Site
 from ..opset.rules.quantization import MOVERS, requantize_21
+from .functions import cleanup_rule
 
 
-@rule(*MOVERS, in_functions=False)
+@cleanup_rule(*MOVERS)
 def repeat_int8_pairs(site: Site) -> Replacement:
     """From opset 21, quantise again behind an op that only moves int8 values, or a default session rejects the model.
 

@@ -8,8 +8,8 @@ import onnx_ir as ir
 from ...graph.editor import can_become_output
 from ...graph.shapes import Shapes
 from ...graph.values import attribute, constant_tensor, input_at, is_op, is_random, is_used
-from ...rewriting.rules import rule
 from ...rewriting.site import Replacement, Site
+from .functions import cleanup_rule
 
 # The operand that changes nothing, and the positions at which it may stand.
 _NEUTRAL = {"Mul": (1, (0, 1)), "Div": (1, (1,)), "Pow": (1, (1,)), "Add": (0, (0, 1)), "Sub": (0, (1,))}
@@ -20,7 +20,7 @@ _SOMETIMES_IDLE = (
 _MAX_NEUTRAL_SIZE = 4096
 
 
-@rule(*_NEUTRAL, *_SOMETIMES_IDLE.split(), in_functions=False)
+@cleanup_rule(*_NEUTRAL, *_SOMETIMES_IDLE.split())
 def remove_no_ops(site: Site) -> Replacement:
     """Remove nodes that give back their input bit for bit. A float `x + 0.0` stays, since it turns -0.0 into 0.0.
 

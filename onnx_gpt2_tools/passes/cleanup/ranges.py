@@ -1,11 +1,11 @@
 """Range runs on one-value vectors, but shape inference rejects them once folding has made them constant."""
 
 from ...graph.values import constant
-from ...rewriting.rules import rule
 from ...rewriting.site import Site
+from .functions import cleanup_rule
 
 
-@rule("Range", in_functions=False)
+@cleanup_rule("Range")
 def make_range_bounds_scalar(site: Site) -> None:
     site.change = "Range bound made a scalar"
     bounds = zip(site.inputs, map(constant, site.inputs))

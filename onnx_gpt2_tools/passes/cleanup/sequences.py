@@ -5,20 +5,20 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from ...graph.shapes import Shapes
-from ...graph.values import attribute, constant, input_at, is_op, is_random, producer, scalar
-from ...rewriting.rules import rule
+from ...graph.values import all_nodes, attribute, constant, input_at, is_op, is_random, scalar
 from ...rewriting.site import Replacement, Site
+from .functions import cleanup_rule, settled_producer
 
 _MAX_PARTS = 1024
 
 
-@rule("SequenceAt", in_functions=False)
+@cleanup_rule("SequenceAt")
 def sequences_to_split(site: Site) -> Replacement:
     """Replace a sequence that is only read at fixed positions by the tensors in it.
 
     s = SplitToSequence(x, 768); q = SequenceAt(s, 0); k = SequenceAt(s, 1)  ->  q, k = Split(x, [768, 768])
     """
-    maker = producer(site.x, "SplitToSequence", "SequenceConstruct")
+    maker = settled_producer(site.x, "SplitToSequence", "SequenceConstruct")
     if maker is None or (positions := _positions_read(site.x)) is None:
         return None
     sizes = _sizes(maker, site.shapes) if maker.op_type == "SplitToSequence" else [1] * len(maker.inputs)
@@ -28,7 +28,7 @@ def sequences_to_split(site: Site) -> Replacement:
     if maker.op_type == "SplitToSequence":
         return _part(site, maker, sizes, position)
     unread = len({position % len(sizes) for position in positions.values()}) < len(sizes)
-    if unread and site.x not in site.space.shared and any(map(is_random, site.space.model.graph)):
+    if unread and site.x not in site.space.shared and any(map(is_random, all_nodes(site.space.model))):
         return None  # an unread item may be drawn at random, and random ops are never removed
     site.space.shared[site.x] = []  # so that the later readers, of fewer items, follow the first
     return maker.inputs[position]

@@ -13,9 +13,10 @@ from ...graph.values import constant_tensor, is_op, is_used, producer, subgraphs
 from ...rewriting.driver import Rewrite
 from ...rewriting.workspace import Workspace
 from .copied_dims import spell_out_copied_dims
+from .functions import learn_function_inputs
 from .ranges import make_range_bounds_scalar
 
-_PICKERS = ("Gather", "Slice", "Squeeze", "Unsqueeze", "Reshape")
+_PICKERS = ("Gather", "Slice", "Squeeze", "Unsqueeze", "Reshape", "Cast")
 
 
 class FoldShapes(Rewrite):
@@ -26,7 +27,9 @@ class FoldShapes(Rewrite):
 
     def rewrite(self, space: Workspace) -> None:
         space.shapes.analyse_all()  # before any edit, while the graph still shows why dims are equal
-        _ShapeFolder(space).visit(space.model.graph, ChainMap())
+        learn_function_inputs(space)
+        for root in space.roots():
+            _ShapeFolder(space).fold(root)
         make_range_bounds_scalar.rewrite(space)
         spell_out_copied_dims.rewrite(space)
 
@@ -37,6 +40,10 @@ class _ShapeFolder:
     def __init__(self, space: Workspace) -> None:
         self._space, self._shapes = space, space.shapes
         self._orphans: list[ir.Value | None] = []
+
+    def fold(self, root: ir.Graph) -> None:
+        self.visit(root, ChainMap())
+        self._space.editor.remove_if_unused(*self._orphans)  # not sooner: a later node may come to read one of them
 
     def visit(self, graph: ir.Graph, seen: ChainMap[Any, Any]) -> None:
         for value in graph.inputs:
@@ -51,8 +58,6 @@ class _ShapeFolder:
                     self._fix_target(node)
                 for value in node.outputs:
                     self._note_dims(value, seen)
-        if graph is self._space.model.graph:  # not sooner: a later node may come to read one of them
-            self._space.editor.remove_if_unused(*self._orphans)
 
     def _note_dims(self, value: ir.Value, seen: ChainMap[Any, Any]) -> None:
         for axis, dim in enumerate(self._shapes.dims(value) or ()):
@@ -81,6 +86,8 @@ class _ShapeFolder:
     def _read_at_origin(self, node: ir.Node, entries: tuple[Any, ...], seen: ChainMap[Any, Any]) -> ir.Value | None:
         """Read one dim straight from the first tensor that has it, so that nothing else is kept alive for its shape."""
         if len(entries) != 1 or entries[0] not in seen or not is_op(node, *_PICKERS):
+            return None
+        if self._shapes[node.outputs[0]].dtype != ir.DataType.INT64:
             return None
         origin, axis = seen[entries[0]]
         shape, steps = node, 0

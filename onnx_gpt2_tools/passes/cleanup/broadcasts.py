@@ -1,0 +1,56 @@
+"""Tensors that are generated at full size for a reader that does not need them to be."""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+
+from ...graph.values import attribute
+from ...rewriting.site import Site
+from .functions import cleanup_rule, settled_producer
+
+_ARITHMETIC = ("Add", "Sub", "Mul", "Div")
+_STATES = {"RNN": (5,), "GRU": (5,), "LSTM": (5, 6)}
+_MOVERS = ("Expand", "Slice", "Gather", "Split", "Squeeze", "Unsqueeze", "Reshape", "Transpose", "Tile")
+
+
+@cleanup_rule(*_ARITHMETIC)
+def remove_broadcasts(site: Site) -> None:
+    """Leave it to arithmetic to broadcast a constant, where its other operand has the full size.
+
+    Add(x, Expand(grid, Shape(x)))  ->  Add(x, grid)
+    """
+    for position, operand in enumerate(site.inputs if site.opset >= 7 and len(site.inputs) == 2 else ()):
+        maker = settled_producer(operand, "Expand", "ConstantOfShape")
+        if maker is None or (maker.op_type == "Expand" and site.shapes.tensor(maker.inputs[0]) is None):
+            continue
+        full, other = site.dims(operand), site.dims(site.input(1 - position))
+        if full is not None and other is not None and site.shapes.symbols.covers(other, full):
+            site.change = "needless broadcast removed"
+            small = maker.inputs[0] if maker.op_type == "Expand" else site.const(_fill(maker))
+            site.node.replace_input_with(position, small)
+
+
+def _fill(constant_of_shape: ir.Node) -> np.ndarray:
+    given = attribute(constant_of_shape, "value")
+    return np.zeros((), np.float32) if given is None else given.numpy().reshape(())
+
+
+@cleanup_rule(*_STATES)
+def remove_zero_states(site: Site) -> None:
+    """Leave out a recurrent layer's initial state if it is all zeros, which is the default.
+
+    GRU(x, w, r, b, "", Expand(0.0, shape))  ->  GRU(x, w, r, b)
+    """
+    states = [index for index in _STATES[site.node.op_type] if _is_zeros(site, site.input(index))]
+    if states:
+        site.change = "zero state left out"
+        site.set_inputs(*(None if index in states else value for index, value in enumerate(site.inputs)))
+
+
+def _is_zeros(site: Site, value: ir.Value | None) -> bool:
+    while mover := settled_producer(value, *_MOVERS):
+        value = mover.inputs[0]
+    maker = settled_producer(value, "ConstantOfShape")
+    array = site.constant(value) if maker is None else _fill(maker)
+    return array is not None and not any(array.tobytes())
