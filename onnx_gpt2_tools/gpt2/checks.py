@@ -9,13 +9,13 @@ import numpy as np
 import onnx
 
 from ..errors import MismatchError
+from ..protos.convention import Convention
 from ..runtime.process import RunFailure
 from ..runtime.session import Runtime
 from ..storage import reading
 from ..storage.bits import same_bits
 from ..text import listing
 from .agreement import require_agreement, sample_tokens
-from .convention import Convention
 from .formats import tflite_reading, tflite_writing
 from .model import GPT2, Config
 from .reference import Reference, softmax

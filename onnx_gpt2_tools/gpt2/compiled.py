@@ -10,8 +10,8 @@ import onnx_ir as ir
 
 from ..adapters import bridge
 from ..promise import Values
+from ..protos.convention import Cache
 from . import int8
-from .convention import Cache
 from .engines import Engine, Tokens
 from .formats.onnx_writing import FLOAT, INT, Graph
 from .model import GPT2

@@ -11,6 +11,7 @@ import numpy as np
 from .. import protos
 from ..errors import InputError, RefusedError
 from ..promise import Values
+from ..protos.convention import Convention
 from ..protos.random_ops import Dropout, random_ops
 from ..protos.roles import flattened, input_by_name
 from ..runtime.process import RunFailure, import_here
@@ -19,7 +20,6 @@ from ..storage import reading
 from ..storage.snapshot import Snapshot
 from ..text import listing
 from ..weights.files import optional
-from .convention import Convention
 from .engines import FileEngine, Limits, Run
 from .formats.onnx_weights import find_weights
 

@@ -85,6 +85,9 @@ class Server:
         options = self.options(libraries)
         options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
         options.intra_op_num_threads = threads
+        if optimise and (b"MatMulNBits" in model or b"DequantizeLinear" in model):
+            # Only with packed weights does MatMulNBits round its other input, as it will for the user.
+            options.add_session_config_entry("session.disable_prepacking", "0")
         if not optimise:
             options.graph_optimization_level = self.ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         self.sessions[key] = self.ort.InferenceSession(model, options, ["CPUExecutionProvider"], enable_fallback=False)

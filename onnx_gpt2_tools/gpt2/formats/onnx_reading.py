@@ -18,6 +18,7 @@ import onnx_ir as ir
 from ... import protos
 from ...errors import RefusedError
 from ...promise import Values
+from ...protos.convention import Convention
 from ...protos.inference import declared_types, infer
 from ...protos.roles import flattened
 from ...runtime.process import RunFailure
@@ -27,7 +28,6 @@ from ...storage.snapshot import Snapshot
 from ...text import listing
 from ...verification.randomness import repeatable
 from ..agreement import TOLERANCE, relative_error, sample_tokens
-from ..convention import Convention
 from ..engines import Run
 from ..model import ACTIVATIONS, GPT2, HEAD, POSITIONS, TOKENS, Config, Weights, assemble
 from ..reference import ACTIVATE, Reference, attend

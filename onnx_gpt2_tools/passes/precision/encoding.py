@@ -24,7 +24,7 @@ def encode(form: Form, samples: np.ndarray | None, fitted: bool) -> tuple[dict[s
 
     Outlying inputs are taken in float, as `exact` rows. The `factor` zeroes them for the rest, and may level those.
     """
-    matrix, tensors = form.matrix(), {}
+    matrix, tensors = form.matrix(), dict[str, ir.Tensor]()
     factor, gain, loud = np.ones(len(matrix), np.float32), None, np.zeros(0, np.int64)
     if samples is not None:
         factor[loud := outliers(samples)] = 0

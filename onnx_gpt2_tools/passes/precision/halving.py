@@ -7,6 +7,7 @@ masks, positions, statistics and whatever is computed from them stay in float32,
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -132,10 +133,10 @@ class Halving:
 
     def _convert(self, node: ir.Node, indices: list[int], emulate: bool) -> list[ir.Value]:
         """Returns the values that may now be unused."""
-        editor, left = self._space.editor, []
+        editor, left = self._space.editor, list[Any]()
         for index in (index for index in indices if index < len(node.inputs)):
-            left.append(old := node.inputs[index])
-            new = self._narrow(old, node)
+            left.append(node.inputs[index])
+            new = self._narrow(left[-1], node)
             node.replace_input_with(index, editor.before(node).Cast(new, to=int(FLOAT)) if emulate else new)
         for index in (index - len(node.inputs) for index in indices if index >= len(node.inputs)):
             value = node.outputs[index]
@@ -145,16 +146,13 @@ class Halving:
                 wide.name, value.name = value.name, editor.fresh_name(f"{value.name}.float16")
                 wide.doc_string = value.doc_string
                 wide.metadata_props.update(value.metadata_props)
-            node.append(
-                cast := ir.node(
-                    "Cast", [value], {"to": int(FLOAT)}, outputs=[wide], name=editor.fresh_name(f"{value.name}/Cast")
-                )
-            )
-            if emulate:
-                cast.replace_input_with(0, editor.before(cast).Cast(value, to=int(HALF)))
-            elif value.type is not None:
-                value.type = ir.TensorType(HALF)
-            self._narrowed[wide] = cast.inputs[0]
+            name = editor.fresh_name(f"{value.name}/Cast")
+            node.append(cast := ir.node("Cast", [value], {"to": int(FLOAT)}, outputs=[wide], name=name))
+            rounded = editor.before(cast).Cast(value, to=int(HALF)) if emulate else value
+            cast.replace_input_with(0, rounded)
+            if rounded.type is not None:
+                rounded.type = ir.TensorType(HALF)
+            self._narrowed[wide] = rounded
             left.append(wide)
         return left
 
@@ -174,7 +172,7 @@ def _last_layers(model: ir.Model, layers: Mapping[ir.Node, bool]) -> set[ir.Node
     seen, pending = set[ir.Node](), list[ir.Value | None](model.graph.outputs)
     while pending:
         value = pending.pop()
-        if (node := value and value.producer()) is not None and node not in seen:
+        if (node := value.producer() if value else None) is not None and node not in seen:
             seen.add(node)
             pending += (
                 [] if node in layers else [*node.inputs, *(end for body in subgraphs(node) for end in body.outputs)]

@@ -100,10 +100,10 @@ class Feeds:
         batched = {
             port.name: port.batch_axis
             for port in self.inputs
-            if np.ndim(feed.get(port.name)) > port.batch_axis
-            and isinstance(feed[port.name], np.ndarray)
+            if isinstance(value := feed.get(port.name), np.ndarray)
+            and value.ndim > port.batch_axis
+            and value.shape[port.batch_axis] > 1
             and port.sizes[port.batch_axis] is None
-            and feed[port.name].shape[port.batch_axis] > 1
         }
         return feed | {name: feed[name][(*[slice(None)] * axis, rows)] for name, axis in batched.items()}
 
@@ -134,7 +134,7 @@ class Feeds:
             value = feed.get(port.name)
             if tokens and port.role is Role.OTHER and isinstance(value, np.ndarray) and value.ndim == 1:
                 if is_float(value.dtype) and value.size <= _MAX_SETTINGS:
-                    feed[port.name] = self._maker.random.uniform(0.7, 1, value.shape).astype(value.dtype)
+                    feed[port.name] = np.asarray(self._maker.random.uniform(0.7, 1, value.shape), value.dtype)
                 elif "len" in port.name:
                     feed[port.name] = np.full_like(value, feed[tokens.name].shape[1])
         return feed

@@ -61,6 +61,7 @@ class Gauge:
 
     def tighten(self, missed: Quality) -> None:
         """For another attempt after a result was over its budget: aim lower, and judge on fresh feeds."""
+        self.tell(f"on other feeds the loss is {missed.loss:.2g}, so the layers are chosen again")
         self.margin *= min(max(0.8 * missed.budget / missed.loss, 0.1), 0.8)
         judged = self._sets.pop((Purpose.JUDGE, self.effort, self._has_chosen))
         if not self._settings.inputs:  # the user's feeds cannot be renewed, so they are never chosen by
@@ -101,8 +102,8 @@ class Gauge:
         if (key := (purpose, effort, self._has_chosen)) not in self._sets:
             with _refusing():
                 feeds = self.feeds.make(purpose, effort, self._has_chosen)
-                answer = self.reference.run if purpose is not Purpose.FIT else lambda feed: {}
-                self._sets[key] = [Run(feed, parked(answer(feed))) for feed in feeds]
+                is_compared = purpose is not Purpose.FIT
+                self._sets[key] = [Run(feed, parked(self.reference.run(feed)) if is_compared else {}) for feed in feeds]
         return self._sets[key]
 
     def observe(self, model: Snapshot, fitting: bool = False, extreme: bool = False) -> Iterator[Values]:
@@ -153,7 +154,7 @@ def _refusing() -> Iterator[None]:
 def _completed(feed: Values, inputs: list[Input]) -> Values:
     """With the mask, positions and empty cache that a pass may have added."""
     tokens = token_input(inputs)
-    if tokens is None or np.ndim(feed.get(tokens.name)) != 2:
+    if tokens is None or np.ndim(feed.get(tokens.name, 0)) != 2:
         return feed
     ones = np.ones_like(feed[tokens.name])
     for port in (port for port in inputs if port.name not in feed):

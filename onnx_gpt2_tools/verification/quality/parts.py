@@ -7,7 +7,7 @@ each is loaded in turn and run on every feed.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -66,24 +66,28 @@ def _copied_bytes(circuit: Circuit, node: Node) -> int:
 def _run_in_parts(program: Program, parts: list[list[Node]], feeds: Sequence[Values]) -> Iterator[Values]:
     circuit = program.circuit
     states = [circuit.defaults | feed for feed in feeds]
-    for number, nodes in enumerate(parts, 1):
+    for number, nodes in enumerate(parts[:-1], 1):
         later = {name for part in parts[number:] for node in part for name in node.reads}.union(circuit.outputs)
-        is_last = number == len(parts)
-        outputs = [name for node in nodes for name in node.outputs if name in later]
-        outputs += [name for name in circuit.outputs if is_last and name not in circuit.dependent]
-        types = {name: type_of(circuit, name, value) for name, value in states[0].items() if name not in circuit.inputs}
-        part = Program(circuit.extract(outputs, types, any_size=True), program.runtime, made_repeatable=True)
-        inputs = [info.name for info in part.source.proto.graph.input]
+        run = runner(program, [name for node in nodes for name in node.outputs if name in later], states[0])
         for index, state in enumerate(states):
-            found = part.run({name: state[name] for name in inputs if name in state}, optimise=True, as_written=True)
-            if is_last:
-                yield {name: (state | found)[name] for name in circuit.outputs}
-            else:
-                states[index] = {name: value for name, value in state.items() if name in later} | parked(found)
+            states[index] = {name: state[name] for name in later & state.keys()} | parked(run(state))
         program.runtime.release()
+    run = runner(program, [name for name in circuit.outputs if name not in states[0]], states[0])
+    yield from (state | run(state) for state in states)
 
 
-def type_of(circuit: Circuit, name: str, value: Any) -> onnx.TypeProto:
+def runner(
+    program: Program, outputs: list[str], known: Values, more: Sequence[onnx.NodeProto] = ()
+) -> Callable[[Values], Values]:
+    """A function from values like those `known` to these outputs. `more` nodes follow those of the graph."""
+    circuit = program.circuit
+    types = {name: _type_of(circuit, name, value) for name, value in known.items() if name not in circuit.inputs}
+    part = Program(circuit.extract(outputs, types, more, any_size=True), program.runtime, made_repeatable=True)
+    inputs = {info.name for info in part.source.proto.graph.input}
+    return lambda values: part.run({name: values[name] for name in inputs & values.keys()}, True, as_written=True)
+
+
+def _type_of(circuit: Circuit, name: str, value: Any) -> onnx.TypeProto:
     if not isinstance(value, np.ndarray):
         return circuit.types.get(name, onnx.TypeProto())
     return onnx.helper.make_tensor_type_proto(onnx.helper.np_dtype_to_tensor_dtype(value.dtype), [None] * value.ndim)

@@ -16,7 +16,7 @@ from ..circuit import Circuit
 from ..explain.divergence import counterparts
 from ..judges.compare import is_float
 from ..program import Program, tap
-from .parts import type_of
+from .parts import runner
 
 _VALUES_PER_RUN, _MAX_RUNS = 150, 12  # every value of a run is held at once
 _ROUNDING = 1e-5
@@ -40,8 +40,8 @@ def error_by_layer(reference: Program, candidate: Program, feed: Values) -> list
         with suppress(RunFailure):  # the verdict stands without this detail
             errors |= _errors(reference, candidate, pairs, names[start : start + step], feed)
         reference.runtime.release()
-    ends = set(pairs.values())
-    layers = [LayerError(_label(old, pairs[name], ends), error) for name, error in errors.items() if error > _ROUNDING]
+    cuts = set(pairs.values())
+    layers = [LayerError(_label(old, pairs[name], cuts), error) for name, error in errors.items() if error > _ROUNDING]
     return sorted(layers, key=lambda layer: -layer.error)
 
 
@@ -57,12 +57,8 @@ def _errors(
     copies = [onnx.NodeProto.FromString(node.proto.SerializeToString()) for node in nodes]
     for copy in copies:
         copy.output[:] = [name + _OWN if name in pairs else name for name in copy.output]
-    made = {name for copy in copies for name in copy.output}
-    types = {name: type_of(new, name, value) for name, value in given.items()}
-    model = new.extract([name + _OWN for name in names if name + _OWN in made], types, copies, any_size=True)
-    inputs = {info.name for info in model.proto.graph.input}
-    values = {name: value for name, value in (new.defaults | feed | given).items() if name in inputs}
-    own = Program(model, candidate.runtime, made_repeatable=True).run(values, optimise=True, as_written=True)
+    values = new.defaults | feed | given
+    own = runner(candidate, [name + _OWN for name in names], values, copies)(values)
     return {name: _relative_error(truth[pairs[name]], own[name + _OWN]) for name in names}
 
 

@@ -9,8 +9,8 @@ from contextlib import suppress
 import numpy as np
 
 from ...errors import RefusedError
-from ...gpt2.convention import Cache, Convention
 from ...promise import Values
+from ...protos.convention import Cache, Convention
 from ...protos.roles import Input, Role, with_role
 from ...runtime.process import Aborted, RunFailure
 from ...runtime.session import LoadFailure

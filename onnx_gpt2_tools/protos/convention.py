@@ -11,8 +11,8 @@ import onnx
 
 from .. import protos
 from ..errors import RefusedError
-from ..protos.roles import Input, Role, language_model_inputs, with_role
 from ..text import listing
+from .roles import Input, Role, language_model_inputs, with_role
 
 
 class Cache(NamedTuple):
