@@ -168,7 +168,9 @@ def test_the_json_report_has_the_fields_of_format_1(tmp_path):
     assert report.keys() == {"format_version", "model", "before", "verdict", "steps", "feeds", "failure"}
     [step] = report["steps"]
     assert (report["format_version"], report["verdict"], step["largest_error"]) == (1, "different", "inf")
-    assert " ".join(step) == "name verdict changes declined notes largest_error seconds comparisons after coverage"
+    assert (
+        " ".join(step) == "name verdict changes declined notes largest_error seconds comparisons after coverage quality"
+    )
     assert " ".join(step["comparisons"][0]) == "feed output error tolerance largest_error"
     assert " ".join(report["before"]) == "opset ops inputs outputs weight_bytes"
     assert " ".join(report["failure"]) == "message first_node along_graph replay"

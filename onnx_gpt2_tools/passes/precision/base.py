@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import ClassVar, Protocol
+from typing import ClassVar, NamedTuple, Protocol
 
 import onnx_ir as ir
+from threadpoolctl import threadpool_limits
 
 from ...adapters import bridge
 from ...closeness import CloseOutputs, LayerError, check_budget
@@ -17,10 +18,11 @@ from ...promise import Values
 from ...rewriting.base import Log, Pass
 from ...rewriting.inlining import inline_functions
 from ...storage.snapshot import Snapshot
-from .search import Layer, Plan, Search
+from .search import Plan, Search
 from .weights import Weight
 
 GAUGE = "onnx_gpt2_tools.gauge"  # in a model's `meta`
+_FULL_COST = 4
 _WORTHWHILE = 0.2  # the least share of the weights that must be lowered
 _TRIAL_BYTES, _BYTES_PER_NODE = 4e9, 200_000  # a trial's time follows the model's size, and its number of nodes
 _FEW_TRIALS, _MANY_TRIALS = 6, 60
@@ -39,6 +41,11 @@ class Gauge(Protocol):
     def loss(self, model: Snapshot) -> float: ...
 
 
+class Rung(NamedTuple):
+    name: str
+    cost: float  # in bytes for each value, or what its slowness is worth in those
+
+
 class Scheme(ABC):
     """The precisions that each weight of one model can have. A plan picks one for each, by its rung from the lowest."""
 
@@ -46,12 +53,12 @@ class Scheme(ABC):
     unreached: list[Weight]
 
     @abstractmethod
-    def precisions(self, index: int) -> Sequence[str]:
-        """Those of one weight, from the lowest, without its present one."""
+    def rungs(self, index: int) -> list[Rung]:
+        """Those of one weight, from the lowest, without its present precision."""
 
     @abstractmethod
-    def errors(self, plan: Plan) -> list[float]:
-        """The share by which each weight's result is off."""
+    def error(self, index: int, rung: int) -> float:
+        """The share by which its layer's result is off."""
 
     @abstractmethod
     def build(self, plan: Plan, log: Log | None = None) -> ir.Model:
@@ -81,7 +88,8 @@ class Lowering(Pass):
         scheme = self.scheme(model, gauge, log)
         if not scheme.weights:
             raise RefusedError(f"it has no weights that {self.name} would make smaller, among those that feeds reach.")
-        plan = self._search(scheme, gauge, bridge.from_ir(model))
+        with threadpool_limits(1):  # on a busy machine, BLAS's threads make many small products ten times slower
+            plan = self._search(scheme, gauge, bridge.from_ir(model))
         layers = _account(scheme, plan, log)
         bridge.take_over(model, scheme.build(plan, log))
         return CloseOutputs(self.budget, layers)
@@ -90,20 +98,23 @@ class Lowering(Pass):
         budget = max(self.budget, gauge.budget)
         spent = gauge.loss(model) if gauge.budget else 0.0
         target = spent + gauge.margin * max(0.0, budget - spent)
-        layers = [Layer(weight.size, len(scheme.precisions(index))) for index, weight in enumerate(scheme.weights)]
+        costs = [
+            [weight.size * cost for cost in (*(rung.cost for rung in scheme.rungs(index)), _FULL_COST)]
+            for index, weight in enumerate(scheme.weights)
+        ]
 
         def loss(plan: Plan) -> float:
             found = gauge.loss(bridge.from_ir(scheme.build(plan)))
-            raised = sum(map(bool, plan))
-            gauge.tell(f"{self.name}: trial {search.trials}, {raised} of {len(plan)} weights raised: loss {found:.2g}")
+            state = f"{plan.count(0)} of {len(plan)} weights at their lowest"
+            gauge.tell(f"{self.name}: trial {search.trials}, {state}: loss {found:.2g} (aim {target:.2g})")
             return max(0.0, found - spent)
 
         cost = model.weight_bytes() + _BYTES_PER_NODE * len(model.proto.graph.node)
         allowance = min(max(_TRIAL_BYTES / cost, _FEW_TRIALS), _MANY_TRIALS)
-        search = Search(layers, scheme.errors, loss, int(allowance))
+        search = Search(costs, scheme.error, loss, int(allowance))
         plan = search.find(target - spent)
-        lowered = sum(layer.size for layer, rung in zip(layers, plan) if rung < layer.rungs)
-        if lowered < _WORTHWHILE * sum(layer.size for layer in layers):
+        lowered = sum(rungs[-1] for rungs, rung in zip(costs, plan) if rung < len(rungs) - 1)
+        if lowered < _WORTHWHILE * sum(rungs[-1] for rungs in costs):
             raise RefusedError(
                 f"nothing worthwhile fits a budget of {budget:g}. With every layer lowered, the loss is "
                 f"{search.first_loss + spent:.2g}. Give real feeds with --inputs FEED.npz, or a larger budget, as in "
@@ -114,10 +125,11 @@ class Lowering(Pass):
 
 def _account(scheme: Scheme, plan: Plan, log: Log) -> tuple[LayerError, ...]:
     layers = []
-    for index, (weight, rung, error) in enumerate(zip(scheme.weights, plan, scheme.errors(plan))):
-        precisions = [*scheme.precisions(index), weight.dtype_name]
-        layers.append(LayerError(weight.label, error, precisions[rung]))
-        if rung < len(precisions) - 1:
+    for index, (weight, rung) in enumerate(zip(scheme.weights, plan)):
+        precisions = [*(step.name for step in scheme.rungs(index)), weight.dtype_name]
+        is_lowered = rung < len(precisions) - 1
+        layers.append(LayerError(weight.label, scheme.error(index, rung) if is_lowered else 0.0, precisions[rung]))
+        if is_lowered:
             log.changed(f"weight to {precisions[rung]}")
         if rung:
             log.declined(weight.uses[-1].node, f"at {precisions[rung]}, to stay within the budget")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -16,43 +17,64 @@ from .forms import Dynamic, Form, Stored
 from .rounding import levelling, outliers, quantise
 from .weights import FLOAT, Use, Weight
 
-_SAMPLE_ROWS, _SAMPLE_COLUMNS = 64, 256  # on which an error is estimated
+_SAMPLE_ROWS, _SAMPLE_COLUMNS = 128, 128  # on which an error is estimated
 
 
 def encode(form: Form, samples: np.ndarray | None, fitted: bool) -> tuple[dict[str, ir.Tensor], float]:
-    """The tensors to store, and the share by which the result is off. `samples` are rows of a product's input.
+    """The tensors to store, and the share by which the result is off. `samples` are rows of a product's input."""
+    matrix = form.matrix()
+    inputs = _Inputs.of(form, samples, len(matrix))
+    fit = samples * inputs.factor if fitted and samples is not None else None
+    codes, scales = quantise(matrix, form.grid, inputs.gain, fit)
+    error = _error(form, inputs, samples, *(_some_columns(part) for part in (matrix, codes, scales)))
+    tensors = dict(zip(("codes", "scales"), form.pack(codes, scales)))
+    if inputs.loud.size:
+        tensors |= {"outliers": ir.Tensor(inputs.loud), "exact": ir.Tensor(matrix[inputs.loud].astype(np.float32))}
+    if (inputs.factor != 1).any():
+        tensors["factor"] = ir.Tensor(inputs.factor)
+    return tensors, error
 
-    Outlying inputs are taken in float, as `exact` rows. The `factor` zeroes them for the rest, and may level those.
-    """
-    matrix, tensors = form.matrix(), dict[str, ir.Tensor]()
-    factor, gain, loud = np.ones(len(matrix), np.float32), None, np.zeros(0, np.int64)
-    if samples is not None:
-        factor[loud := outliers(samples)] = 0
-        if isinstance(form, Dynamic) and "lookup" not in form.weight.kinds:
-            gain = 1 / (levels := levelling(samples * factor))
-            factor *= levels
-        if loud.size:
-            tensors |= {"outliers": ir.Tensor(loud), "exact": ir.Tensor(matrix[loud].astype(np.float32))}
-        if loud.size or gain is not None:
-            tensors["factor"] = ir.Tensor(factor)
-    codes, scales = quantise(matrix, form.grid, gain, samples * factor if fitted and samples is not None else None)
 
-    columns = slice(None, None, -(-matrix.shape[1] // _SAMPLE_COLUMNS))
-    old = matrix[:, columns].astype(np.float32)
-    new = (codes[:, columns] * scales[:, columns].repeat(len(codes) // len(scales), axis=0))[: len(old)]
+def estimate(form: Form, samples: np.ndarray | None) -> float:
+    """The error that `encode` would give without fitting, from a few columns."""
+    matrix = _some_columns(form.matrix())
+    inputs = _Inputs.of(form, samples, len(matrix))
+    return _error(form, inputs, samples, matrix, *quantise(matrix, form.grid, inputs.gain))
+
+
+class _Inputs(NamedTuple):
+    """x @ W is taken as (x * factor) @ rounded(gain * W) + x[loud] @ W[loud]."""
+
+    loud: np.ndarray
+    factor: np.ndarray
+    gain: np.ndarray | None
+
+    @classmethod
+    def of(cls, form: Form, samples: np.ndarray | None, count: int) -> _Inputs:
+        factor = np.ones(count, np.float32)
+        if samples is None:
+            return cls(np.zeros(0, np.int64), factor, None)
+        factor[loud := outliers(samples, form.careful)] = 0
+        if "lookup" in form.weight.kinds:  # which needs the table as it is
+            return cls(loud, factor, None)
+        levels = levelling(samples * factor) if isinstance(form, Dynamic) else np.float32(1)
+        return cls(loud, factor * levels, factor / levels)
+
+
+def _some_columns(matrix: np.ndarray) -> np.ndarray:
+    return matrix[:, :: -(-matrix.shape[1] // _SAMPLE_COLUMNS)]
+
+
+def _error(
+    form: Form, inputs: _Inputs, samples: np.ndarray | None, old: np.ndarray, codes: np.ndarray, scales: np.ndarray
+) -> float:
+    old = old.astype(np.float32)
+    new = (codes * scales.repeat(len(codes) // len(scales), axis=0))[: len(old)]
     if samples is None:
-        old, new = old.T, new.T
-    else:
-        rows = samples[:: -(-len(samples) // _SAMPLE_ROWS)]
-        inputs = _as_rounded(rows * factor) if isinstance(form, Dynamic) else rows * factor
-        old, new = rows @ old, inputs @ new + rows[:, loud] @ old[loud]
-    tensors["codes"], tensors["scales"] = form.pack(codes, scales)
-    return tensors, relative_error(old, new)
-
-
-def _as_rounded(rows: np.ndarray) -> np.ndarray:
-    steps = np.abs(rows).max(axis=1, keepdims=True) / 127 + 1e-30
-    return np.rint(rows / steps) * steps
+        return relative_error(old.T, new.T)
+    rows = samples[:: -(-len(samples) // _SAMPLE_ROWS)]
+    rest = form.as_rounded(rows * inputs.factor) @ new
+    return relative_error(rows @ old, rest + rows[:, inputs.loud] @ old[inputs.loud])
 
 
 def install(space: Workspace, weight: Weight, form: Form, tensors: Mapping[str, ir.TensorProtocol]) -> None:
@@ -62,6 +84,10 @@ def install(space: Workspace, weight: Weight, form: Form, tensors: Mapping[str, 
         part: editor.initializer(editor.fresh_name(f"{weight.value.name}.{part}"), tensor)
         for part, tensor in tensors.items()
     }
+    homes = {use.node.graph for use in weight.uses}
+    if weight.is_matrix and len(homes) == 1 and (home := homes.pop()) not in (None, space.model.graph):
+        for value in stored.values():  # ONNX Runtime fuses a product only with weights of its own graph
+            home.register_initializer(space.model.graph.initializers.pop(value.name))  # type: ignore[union-attr, arg-type]
     if not (weight.is_matrix or isinstance(form, Dynamic)):
         assert weight.value.graph is not None
         site = Site(space, weight.value.producer() or weight.value.graph[0])

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,7 +12,7 @@ from ...adapters.tensors import on_disk
 from ...protos.noise import relative_error
 from ...rewriting.base import Log
 from ...rewriting.workspace import Workspace
-from .base import Gauge, Lowering, Scheme
+from .base import Gauge, Lowering, Rung, Scheme
 from .halving import Halving, fits
 from .search import Plan
 from .taps import Tap, observe
@@ -69,12 +68,11 @@ class _Halves(Scheme):
                 peaks[name] = max(peaks.get(name, 0.0), float(np.nan_to_num(rows, nan=np.inf).max()))
         return {name: peak for name, peak in peaks.items() if isinstance(name, str)}, numbers & peaks.keys()
 
-    def precisions(self, index: int) -> Sequence[str]:
-        return ["float16", "float16 with float32 arithmetic"]
+    def rungs(self, index: int) -> list[Rung]:
+        return [Rung("float16", 2), Rung("float16, computed in float32", 2.3)]
 
-    def errors(self, plan: Plan) -> list[float]:
-        # Arithmetic rounds the input and the result too.
-        return [error * (3**0.5, 1, 0)[rung] for error, rung in zip(self._errors, plan)]
+    def error(self, index: int, rung: int) -> float:
+        return self._errors[index] * (3**0.5, 1)[rung]  # arithmetic rounds the input and the result too
 
     def build(self, plan: Plan, log: Log | None = None) -> ir.Model:
         model = bridge.to_ir(self._source)

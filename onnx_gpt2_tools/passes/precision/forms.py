@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 import onnx_ir as ir
@@ -22,9 +23,16 @@ _MIDDLE = np.uint8(128)
 class Form(ABC):
     weight: Weight
     bits: int
+    careful: bool = False  # a product takes its loudest inputs in float, even if they are not outliers
+    slowness: ClassVar[float] = 0  # what that is worth, in bytes for each value
 
     def __str__(self) -> str:
         return f"int{self.bits}"
+
+    @property
+    def cost(self) -> float:
+        scales = 4 / self.grid.block if self.grid.block else 0
+        return self.bits / 8 + scales + 0.1 * self.careful + self.slowness
 
     @property
     @abstractmethod
@@ -49,6 +57,10 @@ class Form(ABC):
         )
         return np.ascontiguousarray(np.moveaxis(rows.reshape(len(rows), *others), 0, self.axis))
 
+    def as_rounded(self, rows: np.ndarray) -> np.ndarray:
+        """A product's input as its kernel sees it."""
+        return rows
+
     @abstractmethod
     def pack(self, codes: np.ndarray, scales: np.ndarray) -> tuple[ir.Tensor, ir.Tensor]:
         """The tensors to store, from what `quantise` gives."""
@@ -58,7 +70,9 @@ class Form(ABC):
         raise NotImplementedError
 
     def multiply(self, site: Site, x: ir.Value, stored: Stored) -> ir.Value:
-        [matrix] = site.once(stored["codes"], lambda: [self.whole(site, stored)])
+        # Beside the codes: ONNX Runtime does not load a subgraph that dequantises those of an outer graph.
+        home = site if (graph := stored["codes"].graph) in (None, site.node.graph) else Site(site.space, graph[0])  # type: ignore[index]
+        [matrix] = home.once(stored["codes"], lambda: [self.whole(home, stored)])
         return site.op.MatMul(x, matrix)
 
     def look_up(self, site: Site, indices: ir.Value, stored: Stored) -> ir.Value:
@@ -79,7 +93,8 @@ class Blocks(Form):
     @property
     def grid(self) -> Grid:
         # With 8 bits there is precision to spare, and fewer scales are faster.
-        block = 2 * BLOCK if self.bits == 8 and self.height % (2 * BLOCK) == 0 else BLOCK if self.height > 16 else 16
+        is_wide = self.bits == 8 and not self.careful
+        block = 2 * BLOCK if is_wide and self.height % (2 * BLOCK) == 0 else BLOCK if self.height > 16 else 16
         return Grid(self.bits, block, signed_scales=self.bits == 4)
 
     def pack(self, codes: np.ndarray, scales: np.ndarray) -> tuple[ir.Tensor, ir.Tensor]:
@@ -88,6 +103,10 @@ class Blocks(Form):
         rows = np.ascontiguousarray((codes[::2] | codes[1::2] << 4 if self.bits == 4 else codes).T)
         shape = (len(rows), len(scales), -1) if "product" in self.weight.kinds else rows.shape
         return ir.Tensor(rows.reshape(shape)), ir.Tensor(np.ascontiguousarray(scales.T))
+
+    def as_rounded(self, rows: np.ndarray) -> np.ndarray:
+        padded = np.pad(rows, ((0, 0), (0, -self.height % self.grid.block)))
+        return _in_bytes(padded.reshape(-1, self.grid.block)).reshape(len(rows), -1)[:, : self.height]
 
     def multiply(self, site: Site, x: ir.Value, stored: Stored) -> ir.Value:
         sizes = {
@@ -116,6 +135,8 @@ class Blocks(Form):
 @dataclass(frozen=True)
 class Channels(Form):
     """One scale for each result. Runtimes turn it to floats as they load it, so it is smaller and no faster."""
+
+    slowness = 0.5
 
     @property
     def grid(self) -> Grid:
@@ -150,6 +171,7 @@ class Dynamic(Channels):
     """
 
     portable: bool = False
+    slowness = 0.0
 
     def __str__(self) -> str:
         return "int8 with dynamic activations"
@@ -159,6 +181,9 @@ class Dynamic(Channels):
             return super().pack(codes, scales)
         unsigned = self._restored(codes.T).view(np.uint8) + _MIDDLE  # ConvInteger is four times as slow on signed ones
         return ir.Tensor(unsigned), ir.Tensor(self._restored(scales.T)[:, 0])
+
+    def as_rounded(self, rows: np.ndarray) -> np.ndarray:
+        return _in_bytes(rows)
 
     def multiply(self, site: Site, x: ir.Value, stored: Stored) -> ir.Value:
         op, (codes, scales) = site.op, self._as_multiplied(site, stored)
@@ -176,6 +201,11 @@ class Dynamic(Channels):
         result = op.Mul(op.Cast(sums, to=int(FLOAT)), op.Mul(peaks, stored["scales"]))
         bias = site.input(2)
         return op.Add(result, op.Reshape(site.cast(bias, FLOAT), [-1, *[1] * (rank - 2)])) if bias else result
+
+
+def _in_bytes(rows: np.ndarray) -> np.ndarray:
+    steps = np.abs(rows).max(axis=1, keepdims=True) / 127 + 1e-30
+    return np.rint(rows / steps) * steps
 
 
 def _rounded(site: Site, x: ir.Value, axes: list[int]) -> list[ir.Value]:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
+import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 import onnx_ir as ir
-from threadpoolctl import threadpool_limits
 
 from ...adapters import bridge
 from ...adapters.tensors import on_disk
@@ -21,8 +21,8 @@ from ...rewriting.base import Log
 from ...rewriting.workspace import Workspace
 from ...storage.snapshot import parked
 from ..opset import convert
-from .base import Gauge, Lowering, Scheme
-from .encoding import encode, install
+from .base import Gauge, Lowering, Rung, Scheme
+from .encoding import encode, estimate, install
 from .forms import BLOCK, Blocks, Channels, Dynamic, Form, Nibbles
 from .search import Plan
 from .taps import Tap, observe
@@ -32,6 +32,7 @@ _MIN_VALUES, _MIN_SHARE = 256, 0.01  # of the mean size: a smaller weight saves 
 _MIN_DYNAMIC_VALUES = 1 << 14  # in a smaller product, rounding the input takes longer than integers save
 _OLDEST_OPSET, _NIBBLES_OPSET = 11, 21
 _ROWS_PER_FEED = 1024
+_SECONDS_BETWEEN_LINES = 5
 
 
 @dataclass(frozen=True)
@@ -56,13 +57,16 @@ class Int8(Lowering):
     def _ladder(self, weight: Weight, packs: bool) -> list[Form]:
         is_product = weight.is_matrix and "product" in weight.kinds
         if weight.is_matrix and (packs or not is_product):
-            return [Blocks(weight, 8)]
+            return [Blocks(weight, 8), *[Blocks(weight, 8, careful=True)] * is_product]
         pays = self.mode == "auto" and weight.size >= _MIN_DYNAMIC_VALUES
         if is_product and (pays or self.mode == "dynamic"):
-            return [Dynamic(weight, 7, self.portable), Channels(weight, 8)]
+            return [
+                *(Dynamic(weight, 7, careful, self.portable) for careful in (False, True)),
+                Channels(weight, 8, careful=True),
+            ]
         if weight.kinds == {"convolution"} and self.mode == "dynamic":
             return [Dynamic(weight, 8), Channels(weight, 8)]
-        return [Channels(weight, 8)]
+        return [Channels(weight, 8), *[Channels(weight, 8, careful=True)] * is_product]
 
 
 @dataclass(frozen=True)
@@ -87,7 +91,8 @@ class Int4(Lowering):
 
     def _ladder(self, weight: Weight, has_nibbles: bool) -> list[Form]:
         if weight.is_matrix and not (self.portable and "product" in weight.kinds):
-            return [Blocks(weight, 4), Blocks(weight, 8)]
+            careful = [False, True] if "product" in weight.kinds else [False]
+            return [Blocks(weight, bits, choice) for bits in (4, 8) for choice in careful]
         is_long = weight.tensor.shape.numpy()[weight.uses[-1].summed_axis] >= BLOCK // 2
         return [Nibbles(weight, 4)] * (has_nibbles and is_long and "lookup" not in weight.kinds) + [Channels(weight, 8)]
 
@@ -135,21 +140,29 @@ class _Integers(Scheme):
             del seen, thinned
         return dict(samples)
 
-    def precisions(self, index: int) -> Sequence[str]:
-        return [str(form) for form in self._ladders[index]]
+    def rungs(self, index: int) -> list[Rung]:
+        ladder = self._ladders[index]
+        return [Rung(f"{form}{', loudest inputs in float' * form.careful}", form.cost) for form in ladder]
+
+    def error(self, index: int, rung: int) -> float:
+        if (form := self._ladders[index][rung]) not in self._errors:
+            self._errors[form] = estimate(form, self._inputs(form))
+        return self._errors[form]
 
     def _forms(self, plan: Plan) -> list[Form | None]:
         """They are encoded when first asked for."""
         forms = [ladder[rung] if rung < len(ladder) else None for ladder, rung in zip(self._ladders, plan)]
         new = [form for form in forms if form and form not in self._tensors]
         if new:
-            self._gauge.tell(f"rounding {len(new)} weights")
-            with threadpool_limits(1):  # on a busy machine, BLAS's threads make many small products ten times slower
-                self._tensors |= zip(new, on_disk(self._encoded(new)))
+            self._tensors |= zip(new, on_disk(self._encoded(new)))
         return forms
 
     def _encoded(self, forms: list[Form]) -> Iterator[dict[str, ir.Tensor]]:
-        for form in forms:
+        told = time.monotonic()
+        for done, form in enumerate(forms):
+            if time.monotonic() - told > _SECONDS_BETWEEN_LINES:
+                self._gauge.tell(f"rounded {done} of {len(forms)} weights")
+                told = time.monotonic()
             tensors, self._errors[form] = encode(form, self._inputs(form), self._fitted and form.bits == 4)
             yield tensors
 
@@ -165,9 +178,6 @@ class _Integers(Scheme):
         )
         rows = rows[np.isfinite(rows).all(axis=1)]
         return rows if len(rows) else None
-
-    def errors(self, plan: Plan) -> list[float]:
-        return [self._errors[form] if form else 0.0 for form in self._forms(plan)]
 
     def build(self, plan: Plan, log: Log | None = None) -> ir.Model:
         model = bridge.to_ir(self._source)

@@ -9,7 +9,7 @@ import numpy as np
 _PART_VALUES, _FITTED_PART_VALUES = 1 << 18, 1 << 22  # the first fits the cache; the second spares turns of a loop
 _MAX_COUPLED = 2048  # inputs whose errors make up for each other; the work grows with the cube
 _LAZY_ROWS = 32
-_OUTLIER_ENERGY, _OUTLIER_SHARE, _INPUTS_PER_OUTLIER = 16, 0.8, 64
+_OUTLIER_ENERGY, _OUTLIER_SHARE, _INPUTS_PER_OUTLIER = 16, 0.6, 64
 
 
 @dataclass(frozen=True)
@@ -92,12 +92,13 @@ def _compensated(values: np.ndarray, scales: np.ndarray, coupling: np.ndarray, g
     return values - errors
 
 
-def outliers(samples: np.ndarray) -> np.ndarray:
-    """The few inputs, if any, that are so loud that their share of the error would drown that of all others."""
+def outliers(samples: np.ndarray, careful: bool) -> np.ndarray:
+    """The few loudest inputs. Unless `careful`, only if their share of the error would drown that of all others."""
     energies = np.square(samples).mean(axis=0)
     loudest = np.argsort(-energies)[: max(1, len(energies) // _INPUTS_PER_OUTLIER)]
     found = loudest[energies[loudest] > _OUTLIER_ENERGY * np.median(energies)]
-    return np.sort(found if energies[found].sum() > _OUTLIER_SHARE * energies.sum() else found[:0])
+    is_drowning = energies[found].sum() > _OUTLIER_SHARE * energies.sum()
+    return np.sort(loudest if careful else found if is_drowning else found[:0])
 
 
 def levelling(samples: np.ndarray) -> np.ndarray:

@@ -7,42 +7,42 @@ split in two, until the trials run out. Within a group, the blame is shared by e
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 import numpy as np
 
-Plan = list[int]  # for each layer, its rung
+Plan = list[int]  # for each layer, its rung: 0 for the lowest precision, and the last for the one that it had
 _RUINOUS = 1e4  # stands for an infinite loss
-_LATER_STEP_COST = 6  # the step to full precision costs so many times the first
-_SURPRISE = 1.5
-
-
-class Layer(NamedTuple):
-    size: int
-    rungs: int  # below full precision, which is the rung of this number
+_LARGE = 8  # times the target
+_SURPRISE = 1.5  # a loss of so many times the one expected means that the blame was wrong
 
 
 class Search:
     def __init__(
-        self, layers: list[Layer], errors: Callable[[Plan], list[float]], loss: Callable[[Plan], float], allowance: int
+        self,
+        costs: list[list[float]],
+        error: Callable[[int, int], float],
+        loss: Callable[[Plan], float],
+        allowance: int,
     ) -> None:
-        """`allowance` is the number of trials to spend on sharing out the blame."""
-        self._layers, self._errors, self._loss, self._allowance = layers, errors, loss, allowance
-        self._sizes = np.array([layer.size for layer in layers], float)
+        """Each layer has a cost and an `error` at each rung. `allowance` trials may go to sharing out the blame."""
+        self._costs, self._error, self._loss, self._allowance = costs, error, loss, allowance
+        self._exact = [len(rungs) - 1 for rungs in costs]
+        self._sizes = np.array([rungs[-1] for rungs in costs], float)
         self.trials, self.first_loss = 0, 0.0
 
     def find(self, target: float) -> Plan:
         """The last plan tried is the one returned, unless it leaves every layer as it was."""
-        plan, exact = [0] * len(self._layers), [layer.rungs for layer in self._layers]
+        plan = [0] * len(self._costs)
         self.first_loss = loss = self._try(plan)
-        blame, goal = np.zeros(len(plan)), target
+        weights, goal = np.zeros(len(plan)), target  # how much loss each layer's noise makes
         while loss > target:
-            if loss > _SURPRISE * blame.sum():
-                blame = self._blame(plan, loss, target)
-            blame *= loss / blame.sum()
+            powers = np.array([self._power(*step) for step in enumerate(plan)])
+            if loss > _SURPRISE * (weights @ powers):
+                weights = self._blame(plan, powers, loss, target) / np.maximum(powers, 1e-30)
+            weights *= loss / (weights @ powers)
             goal *= 0.93
-            plan, blame = self._raised(plan, blame, goal)
-            if plan == exact:
+            plan = self._raised(plan, weights, loss - goal)
+            if plan == self._exact:
                 break
             loss = self._try(plan)
         return plan
@@ -52,18 +52,17 @@ class Search:
         loss = self._loss(plan)
         return loss if loss < _RUINOUS else _RUINOUS
 
-    def _powers(self, plan: Plan) -> np.ndarray:
-        """Each layer's own noise. None that is lowered counts as harmless."""
-        is_lowered = np.array([rung < layer.rungs for rung, layer in zip(plan, self._layers)])
-        return (np.square(self._errors(plan)) + 1e-12) * is_lowered
+    def _power(self, layer: int, rung: int) -> float:
+        """The layer's own noise. No rung below the last counts as harmless."""
+        steps = self._exact[layer] - rung
+        return min(self._error(layer, rung), 10) ** 2 + 1e-12 * steps if steps else 0.0
 
-    def _blame(self, plan: Plan, loss: float, target: float) -> np.ndarray:
-        powers = self._powers(plan)
+    def _blame(self, plan: Plan, powers: np.ndarray, loss: float, target: float) -> np.ndarray:
         groups = [(loss, np.flatnonzero(powers))]
         last_trial, self._allowance = self.trials + self._allowance, self._allowance // 2
 
         def alone(members: np.ndarray) -> float:
-            return self._try([rung if at in members else self._layers[at].rungs for at, rung in enumerate(plan)])
+            return self._try([rung if at in members else self._exact[at] for at, rung in enumerate(plan)])
 
         while self.trials < last_trial:
             groups.sort(key=lambda group: group[0] * (len(group[1]) > 1))
@@ -72,8 +71,9 @@ class Search:
             total, members = groups.pop()
             first, second = self._halves(members, powers)
             part = alone(first)
-            # A small remainder is lost in the noise, so it is measured too.
-            groups += [(part, first), (total - part if part < 0.7 * total < _RUINOUS / 2 else alone(second), second)]
+            # Large losses do not add up, and a small remainder is lost in the noise.
+            can_subtract = total < _LARGE * target and part < 0.7 * total
+            groups += [(part, first), (total - part if can_subtract else alone(second), second)]
         blame = np.zeros(len(plan))
         for found, members in groups:
             blame[members] = (found + 1e-6 * loss) * powers[members] / powers[members].sum()
@@ -88,21 +88,26 @@ class Search:
         middle = int(np.searchsorted(np.add(*shares)[order].cumsum(), 1)) + 1
         return np.split(members[order], [middle])
 
-    def _raised(self, plan: Plan, blame: np.ndarray, goal: float) -> tuple[Plan, np.ndarray]:
-        """The plan whose loss should be `goal`, and its blame. Each layer goes up one rung at most."""
-        higher = [min(rung + 1, layer.rungs) for rung, layer in zip(plan, self._layers)]
-        powers = self._powers(plan)
-        # Where the first rung's fault is not in its weights, the next has as large an error, and may yet be harmless.
-        gains = blame * (1 - np.minimum(self._powers(higher) / np.maximum(powers, 1e-30), 0.25))
-        worth = gains / (self._sizes * np.where(np.array(plan) > 0, _LATER_STEP_COST, 1))
-        chosen, excess = list[int](), blame.sum() - goal
-        for index in np.argsort(-worth)[: np.count_nonzero(gains)]:
-            if excess > 0:
-                chosen.append(index)
-                excess -= gains[index]
-        for index in chosen[-2::-1]:  # a large last step may make earlier ones needless
-            if excess + gains[index] <= 0:
-                chosen.remove(index)
-                excess += gains[index]
-        is_chosen = np.isin(np.arange(len(plan)), chosen)
-        return np.where(is_chosen, higher, plan).tolist(), blame - gains * is_chosen
+    def _raised(self, plan: Plan, weights: np.ndarray, excess: float) -> Plan:
+        """Take the steps that gain most for their cost, until the loss should have fallen by `excess`."""
+
+        def gain(layer: int, old: int, new: int) -> float:
+            return weights[layer] * (self._power(layer, old) - self._power(layer, new))
+
+        def best_step(layer: int) -> tuple[float, int]:
+            old, costs = raised[layer], self._costs[layer]
+            steps = ((gain(layer, old, new) / (costs[new] - costs[old]), new) for new in range(old + 1, len(costs)))
+            return max(steps, default=(0.0, old))
+
+        raised, taken = list(plan), list[tuple[int, int, int]]()
+        steps = [best_step(layer) for layer in range(len(plan))]
+        while excess > 0 and max(steps)[0] > 0:
+            layer = steps.index(max(steps))
+            taken.append((layer, raised[layer], steps[layer][1]))
+            excess -= gain(*taken[-1])
+            raised[layer] = steps[layer][1]
+            steps[layer] = best_step(layer)
+        for layer, old, new in taken[-2::-1]:  # a large last step may make earlier ones needless
+            if raised[layer] == new and excess + gain(layer, old, new) <= 0:
+                raised[layer], excess = old, excess + gain(layer, old, new)
+        return raised if taken else self._exact

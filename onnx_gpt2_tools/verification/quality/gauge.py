@@ -39,7 +39,7 @@ class Gauge:
     ) -> None:
         self.tell, self.effort, self.margin = tell, 1, _MARGIN
         self.budget = 0.0  # until a pass gives up exactness
-        self.last_loss = 0.0
+        self.last_loss = self._trial_loss = 0.0
         self._original, self._runtime, self._settings = model, runtime, settings
         self._mappings: list[Callable[[Values], Values]] = []
         self._has_chosen = False
@@ -62,7 +62,8 @@ class Gauge:
     def tighten(self, missed: Quality) -> None:
         """For another attempt after a result was over its budget: aim lower, and judge on fresh feeds."""
         self.tell(f"on other feeds the loss is {missed.loss:.2g}, so the layers are chosen again")
-        self.margin *= min(max(0.8 * missed.budget / missed.loss, 0.1), 0.8)
+        reached = min(self.margin, self._trial_loss / missed.budget)
+        self.margin = reached * max(0.8 * missed.budget / missed.loss, 0.1)
         judged = self._sets.pop((Purpose.JUDGE, self.effort, self._has_chosen))
         if not self._settings.inputs:  # the user's feeds cannot be renewed, so they are never chosen by
             self.runs(Purpose.TRIAL).extend(judged)
@@ -118,10 +119,11 @@ class Gauge:
         """On the trial feeds. A model that does not run has no finite one."""
         runs = self.runs(Purpose.TRIAL)
         try:
-            return self.measure(model, runs, self.budget)[0].loss
+            self._trial_loss = self.measure(model, runs, self.budget)[0].loss
         except RunFailure as failure:
             self.tell(f"it does not run: {failure}")
-            return math.inf
+            self._trial_loss = math.inf
+        return self._trial_loss
 
     def measure(
         self, model: Snapshot, runs: list[Run], budget: float, hard: Sequence[Run] = ()
