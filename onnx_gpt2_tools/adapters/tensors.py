@@ -91,13 +91,13 @@ def on_disk(groups: Iterable[Mapping[str, ir.Tensor]]) -> list[dict[str, ir.Tens
     kept: list[dict[str, ir.TensorProtocol]] = []
     moved = []
 
-    def blocks() -> Iterator[bytes]:
+    def blocks() -> Iterator[bytes | memoryview]:
         for group in groups:
             kept.append({})
             for name, tensor in group.items():
                 if belongs_on_disk(tensor.dtype, shape := [*tensor.shape.numpy()]):
                     moved.append((kept[-1], name, tensor.dtype, shape))
-                    yield tensor.tobytes()
+                    yield np.ascontiguousarray(tensor.numpy()).data if tensor.dtype.bitwidth >= 8 else tensor.tobytes()
                 else:
                     kept[-1][name] = tensor
 

@@ -142,7 +142,7 @@ class _Integers(Scheme):
 
     def rungs(self, index: int) -> list[Rung]:
         ladder = self._ladders[index]
-        return [Rung(f"{form}{', loudest inputs in float' * form.careful}", form.cost) for form in ladder]
+        return [Rung(f"{form}{' (loudest inputs in float)' * form.careful}", form.cost) for form in ladder]
 
     def error(self, index: int, rung: int) -> float:
         if (form := self._ladders[index][rung]) not in self._errors:

@@ -27,7 +27,7 @@ from .text import Writer
 _TOKENS = 384  # in one set, at an effort of 1
 _SYNTHETIC_FEEDS, _TINY_FEEDS, _TINY_VALUES = 4, 32, 1024
 _MAX_SETTINGS = 4  # so few floats are settings, such as a speed, and not data
-_STYLES = [Style(integers="tame", padding=padding, landmarks=True) for padding in ("none", "right")]
+_STYLES = [Style(integers="tame", padding="none", landmarks=True), Style(integers="tame")]
 
 
 class Purpose(Enum):
@@ -123,20 +123,21 @@ class Feeds:
             if shapes not in tried and maker.fits(shapes):
                 tried.append(shapes)
                 self._shapes = [shapes]
-                yield Feed(self._with_settings(maker.make(shapes, _STYLES[turn % 2], turn)))
+                yield Feed(self._lifelike(maker.make(shapes, _STYLES[turn % 2], turn)))
         self._shapes = []
         yield from chain.from_iterable(chain(maker.groups(), maker.rescue_groups()))
 
-    def _with_settings(self, feed: Values) -> Values:
-        """Vectors of a few floats beside other inputs scale something, and text is as long as its input says."""
-        tokens = self._maker.tokens
-        for port in self.inputs if tokens else ():
-            value = feed.get(port.name)
-            if tokens and port.role is Role.OTHER and isinstance(value, np.ndarray) and value.ndim == 1:
-                if is_float(value.dtype) and value.size <= _MAX_SETTINGS:
-                    feed[port.name] = np.asarray(self._maker.random.uniform(0.7, 1, value.shape), value.dtype)
-                elif "len" in port.name:
-                    feed[port.name] = np.full_like(value, feed[tokens.name].shape[1])
+    def _lifelike(self, feed: Values) -> Values:
+        tokens, random = self._maker.tokens, self._maker.random
+        for port in (port for port in self.inputs if port.role is Role.OTHER):
+            if not isinstance(value := feed.get(port.name), np.ndarray):
+                continue
+            if value.ndim == 4 and is_float(value.dtype):
+                feed[port.name] = _picture(value, random)
+            elif tokens and value.ndim == 1 and is_float(value.dtype) and value.size <= _MAX_SETTINGS:
+                feed[port.name] = np.asarray(random.uniform(0.7, 1, value.shape), value.dtype)
+            elif tokens and value.ndim == 1 and "len" in port.name:
+                feed[port.name] = np.full_like(value, feed[tokens.name].shape[1])
         return feed
 
     def _plans(self) -> Iterator[Plan]:
@@ -149,7 +150,19 @@ class Feeds:
             row = sum(int(np.prod(shape)) for shape in sizes.resolve(self.inputs, Plan(1, (16,))).values())
             yield Plan(max(1, min(64, (1 << 15) // max(1, row))), (16,))
         yield from sizes.fallbacks(Plan(4, (32, 24, 16), past=8))
+        yield from sizes.rescues([], 0)
 
 
 def _is_data(value: object) -> bool:
     return isinstance(value, np.ndarray) and is_float(value.dtype) and value.size > _MAX_SETTINGS
+
+
+def _picture(noise: np.ndarray, random: np.random.Generator) -> np.ndarray:
+    """Patches of every size, as in a photograph. White noise averages out in the first layers, and tests no later one."""
+    is_spatial = [axis > 0 and size >= 16 for axis, size in enumerate(noise.shape)]
+    layers = [noise / 3]
+    for patch in (2, 4, 8, 16, 32, 64):
+        places = [np.arange(size) // (patch if spatial else 1) for size, spatial in zip(noise.shape, is_spatial)]
+        shape = [-(-size // patch) if spatial else size for size, spatial in zip(noise.shape, is_spatial)]
+        layers.append(random.standard_normal(shape, np.float32)[np.ix_(*places)])
+    return (sum(layers) / np.sqrt(6)).astype(noise.dtype)
