@@ -142,7 +142,8 @@ class Editor:
         """Give the node that makes `value` the name and metadata of `node`, which is about to go."""
         heir = value.producer()
         assert heir is not None
-        heir.name, heir.doc_string = node.name, node.doc_string or heir.doc_string
+        heir.name, node.name = node.name, heir.name  # a reader of its shape may keep it a while
+        heir.doc_string = node.doc_string or heir.doc_string
         heir.metadata_props.update(node.metadata_props)
 
     def redirect(self, old: ir.Value, new: ir.Value) -> None:

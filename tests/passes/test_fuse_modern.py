@@ -79,6 +79,11 @@ def test_a_norm_is_fused_only_up_to_a_step_that_is_shared():
     assert ops(fused) == {"RMSNormalization": 1, "Mul": 1, "Max": 1}
 
 
+def test_norms_of_one_tensor_each_take_their_scale():
+    body = f"{ROOT} n = Div(x, s) k = Mul(n, g) other = Neg(g) j = Mul(n, other) y = Max(k, j)"
+    assert ops(transform(built(SINGLE, body), "fuse").model) == {"RMSNormalization": 2, "Max": 1}
+
+
 REPEATS = {
     "expand": "{0}u = Unsqueeze({0}w, v2) {0}e = Expand({0}u, twice) {0} = Reshape({0}e, regroup)",
     "tile": "{0}u = Unsqueeze({0}w, v2) {0}e = Tile({0}u, twice) {0} = Reshape({0}e, regroup)",

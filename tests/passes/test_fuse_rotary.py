@@ -5,7 +5,7 @@ from onnx import helper
 
 from onnx_gpt2_tools import transform
 
-LISTS = {f"v{number}": [number] for number in (0, 1, 2, 3, 4, 8)} | {"last": [-1], "end": [2**62]}
+LISTS = {f"v{number}": [number] for number in (0, 1, 2, 3, 4, 6, 8)} | {"last": [-1], "end": [2**62]}
 LISTS |= {"heads": [0, 0, 2, 8], "pairs": [0, 0, 0, 4, 2], "whole": [0, 0, 0, 8], "twice": [0, 0, 1, 1, 2, 2, 3, 3]}
 LISTS |= {"swap": [4, 5, 6, 7, 0, 1, 2, 3], "zero": 0, "one": 1, "both": [1, 3]}
 ANGLES = np.outer(np.arange(4096), 0.1 ** np.arange(4)).astype("f")
@@ -75,6 +75,13 @@ def test_a_rotation_however_it_is_spelt(name):
     if "rest" in body:  # which the original cannot broadcast
         del broadcasts[2:]
     assert_same_outputs(rotation(body), fused, feed(), feed(tokens=0, positions=0), *broadcasts)
+
+
+def test_a_head_is_cut_from_a_packed_tensor():
+    body = f"{HALF.replace('rates', 'few')} a = Slice(x, v4, v6, last) b = Slice(x, v6, v8, last) {TWO_SUMS}"
+    text = f"(float[B, S, 16] hidden, int64[B, S] position_ids) => (float[B, 2, S, 4] y) {{ {SPLIT} {body} y = Concat<axis=3>(low, high) }}"
+    fused = transform(model(text, 23, **WEIGHTS), "fuse").model
+    assert (ops(fused)["RotaryEmbedding"], ops(fused)["Slice"]) == (1, 1)
 
 
 def test_layers_share_their_tables():

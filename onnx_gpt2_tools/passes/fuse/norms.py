@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,11 +14,13 @@ from ...graph.dims import Dims, all_fixed
 from ...graph.polynomial import terms
 from ...graph.shapes import Shapes
 from ...graph.values import attribute, is_op, producer, scalar
+from ...rewriting.driver import apply_and_log
 from ...rewriting.formulas import Formulas, subjects
 from ...rewriting.rules import rule
 from ...rewriting.site import Replacement, Site, decline, require
 from .target import require_float, require_op, require_unshared, shared_step
 
+Match = list[ir.Value]  # the result, then its scale and bias as far as it has them
 _SINCE = {"LayerNormalization": 17, "RMSNormalization": 23}
 
 
@@ -36,10 +39,10 @@ def fuse_layer_norm(site: Site) -> Replacement:
         return None
     inverse = formulas.new_symbol()
     epsilon = _name_deviation(formulas, variance, inverse)
-    match = _longest_match(formulas, (x - mean) * inverse, data, axes, shapes, with_bias=True)
-    if epsilon is None or not match:
+    matches = _longest_matches(formulas, (x - mean) * inverse, data, axes, shapes, with_bias=True)
+    if epsilon is None or not matches:
         decline("nearly LayerNormalization, but it does not divide by Sqrt(variance + epsilon)")
-    return _build(site, "LayerNormalization", data, match, axes, epsilon)
+    return _replace_all(site, "LayerNormalization", data, matches, axes, epsilon)
 
 
 @rule("ReduceMean", "ReduceSum", in_functions=False)
@@ -54,13 +57,13 @@ def fuse_rms_norm(site: Site) -> Replacement:
     if not readings:
         return None
     # Of x and its widened copy, take x unless only the copy has the type of the scale.
-    data, match, epsilon = max(reversed(readings), key=lambda reading: len(reading[1]))
-    require(match, "nearly RMSNormalization, but it does not divide by Sqrt(mean square + epsilon)")
-    return _build(site, "RMSNormalization", data, match, axes, epsilon)
+    data, matches, epsilon = max(reversed(readings), key=lambda reading: max(map(len, reading[1]), default=0))
+    require(matches, "nearly RMSNormalization, but it does not divide by Sqrt(mean square + epsilon)")
+    return _replace_all(site, "RMSNormalization", data, matches, axes, epsilon)
 
 
-def _as_rms_norm(site: Site, data: ir.Value, axes: list[int]) -> tuple[ir.Value, list[ir.Value], float] | None:
-    """The subject, its longest match and epsilon, if the root of its mean square is taken."""
+def _as_rms_norm(site: Site, data: ir.Value, axes: list[int]) -> tuple[ir.Value, list[Match], float] | None:
+    """The subject, its longest matches and epsilon, if the root of its mean square is taken."""
     formulas = Formulas(data, site.shapes)
     x = formulas.name(data)
     if not formulas.matches(formulas.of.get(site.x), x * x) or _is_centred(data, axes, site.shapes):
@@ -72,7 +75,7 @@ def _as_rms_norm(site: Site, data: ir.Value, axes: list[int]) -> tuple[ir.Value,
     formulas.name(site.node.outputs[0], mean_square * math.prod(sizes))
     if (epsilon := _name_deviation(formulas, mean_square, inverse)) is None:
         return None
-    return data, _longest_match(formulas, x * inverse, data, axes, site.shapes, with_bias=False), epsilon
+    return data, _longest_matches(formulas, x * inverse, data, axes, site.shapes, with_bias=False), epsilon
 
 
 def _is_centred(data: ir.Value, axes: list[int], shapes: Shapes) -> bool:
@@ -83,22 +86,27 @@ def _is_centred(data: ir.Value, axes: list[int], shapes: Shapes) -> bool:
     return bool(difference and mean and mean.inputs[0] is difference.inputs[0] and _axes(mean, shapes) == axes)
 
 
-def _build(
-    site: Site, op_type: str, data: ir.Value, match: list[ir.Value], axes: list[int], epsilon: float
+def _replace_all(
+    site: Site, op_type: str, data: ir.Value, matches: list[Match], axes: list[int], epsilon: float
 ) -> ir.Value:
-    result = match[0]
-    weights: list[Any] = match[1:]
+    """Norms of one tensor, with scales of their own, share all their other steps once the graph is cleaned."""
     require(axes == list(range(-len(axes), 0)), f"nearly {op_type}, but not over the last axes")
-    require_unshared(op_type, data, result)
-    dtype = site.shapes[data].dtype or next((value.dtype for value in weights), None)
-    if not weights:
-        covered: Any = (site.dims(data) or ())[axes[0] :]
-        require(covered and all_fixed(covered), f"{op_type} needs a scale, whose size is not known here")
-        weights = [np.ones(covered, require_float(op_type, dtype).numpy())]
+    require_unshared(op_type, data, *(match[0] for match in matches))
+    dtype = require_float(op_type, site.shapes[data].dtype or next((value.dtype for value in matches[0][1:]), None))
+    covered: Any = (site.dims(data) or ())[axes[0] :]
+    has_size = len(matches[0]) > 1 or (covered and all_fixed(covered))
+    require(has_size, f"{op_type} needs a scale, whose size is not known here")
     require_op(site, op_type, _SINCE[op_type], dtype)
-    site.change = f"{op_type} fused"
-    site.move_to(result)
-    return site.add(op_type, [data, *weights], axis=axes[0], epsilon=epsilon)[0]
+
+    def build(match: Match, site: Site) -> ir.Value:
+        site.change = f"{op_type} fused"
+        site.move_to(match[0])
+        weights: list[Any] = [*match[1:]] or [np.ones(covered, dtype.numpy())]
+        return site.add(op_type, [data, *weights], axis=axes[0], epsilon=epsilon)[0]
+
+    for match in matches[1:]:
+        apply_and_log(partial(build, match), site.space, site.node)
+    return build(matches[0], site)
 
 
 def _axes(mean: ir.Node, shapes: Shapes) -> list[int] | None:
@@ -139,10 +147,10 @@ def _name_variance(formulas: Formulas, x: Any, mean: Any, axes: list[int], shape
     return square and formulas.name(square) - mean * mean
 
 
-def _longest_match(
+def _longest_matches(
     formulas: Formulas, normalised: Any, data: ir.Value, axes: list[int], shapes: Shapes, with_bias: bool
-) -> list[ir.Value]:
-    """The result, then its scale and bias as far as it has them and shares no step. Empty if there is none."""
+) -> list[Match]:
+    """Those that take in the most, and leave no step that something else needs. Else the shortest, if there is one."""
     dims = shapes.dims(data)
     weights = {
         key: value
@@ -150,10 +158,18 @@ def _longest_match(
         if _spans(value, dims and dims[axes[0] :], len(axes), len(dims or axes), shapes)
         and shapes[data].dtype in (None, shapes[value].dtype)
     }
-    options = [(normalised * g + b, [weights[g], weights[b]]) for g in weights for b in weights if with_bias]
-    options += [(normalised * g, [weights[g]]) for g in weights] + [(normalised, [])]
-    matches = [[found[0], *used] for formula, used in options if (found := formulas.results(formula))]
-    return next((match for match in matches if not shared_step(data, match[0])), matches[-1] if matches else [])
+    tiers: list[list[tuple[Any, list[ir.Value]]]] = [
+        [(normalised * g + b, [weights[g], weights[b]]) for g in weights for b in weights if with_bias],
+        [(normalised * g, [weights[g]]) for g in weights],
+        [(normalised, [])],
+    ]
+    shortest: list[Match] = []
+    for options in tiers:
+        matches = [[found[0], *used] for formula, used in options if (found := formulas.results(formula))]
+        if matches and not shared_step(data, *(match[0] for match in matches)):
+            return matches
+        shortest = matches or shortest
+    return shortest
 
 
 def _spans(weight: ir.Value, covered: Dims | None, count: int, rank: int, shapes: Shapes) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import partial
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,7 @@ _MAX_PATTERN = 64
 class _Turn:
     """For each pair (a, b): a * cos - b * sin, and b * cos + a * sin."""
 
+    start: int  # of the head, among the channels of a tensor that may be wider
     interleaved: bool
     cosines: list[Any]
     sines: list[Any]
@@ -63,7 +65,7 @@ def fuse_rotary(site: Site) -> Replacement:
             cos, sin = (_table(site, channels, behind, wanted) for wanted in (turn.cosines, turn.sines))
             layout = _layout(site, data, cos, sin) if cos and sin else None
             if cos and sin and layout and turn.is_one_angle:
-                return _build(site, Heads.of(site.shapes, data, layout), result, turn.interleaved, cos, sin)
+                return _build(site, _head(site, data, result, turn, layout), result, turn.interleaved, cos, sin)
             reasons.append(_reason(turn))
     return decline(f"nearly RotaryEmbedding, but {min(reasons)}") if reasons else None
 
@@ -89,22 +91,28 @@ def _rearranged_into(value: ir.Value) -> list[ir.Value]:
 
 
 def _turn(data: np.ndarray | None, result: np.ndarray | None) -> _Turn | None:
-    """How the first channels of `data` are turned, if `result` is that and keeps the rest."""
-    if data is None or result is None or len(data) != len(result):
+    """How the first channels of a head in `data` are turned, if `result` is that and keeps the rest."""
+    if data is None or result is None or not len(result):
+        return None
+    read = {number for key in terms(result[0]) for number in key}
+    start = next((place for place, formula in enumerate(data) if read.issuperset(*terms(formula))), len(data))
+    if len(data := data[start : start + len(result)]) < len(result):
         return None
     width = len(np.trim_zeros(data != result, "b"))
     if not width or width % 2:
         return None
-    for interleaved in (False, True):
-        firsts, seconds = np.arange(width).reshape(-1, 2).T if interleaved else np.arange(width).reshape(2, -1)
-        pairs = [(data[first], data[second]) for first, second in zip(firsts, seconds)]
-        if not _weights(result[0], *pairs[0]):
-            continue
-        lower = [_weights(formula, a, -b) for formula, (a, b) in zip(result[firsts], pairs)]
-        upper = [_weights(formula, b, a) for formula, (a, b) in zip(result[seconds], pairs)]
-        if all(lower) and all(upper):
-            return _Turn(interleaved, [cos for cos, _ in lower], [sin for _, sin in lower], lower == upper)
+    orders = {False: np.arange(width).reshape(2, -1), True: np.arange(width).reshape(-1, 2).T}
+    for interleaved, (firsts, seconds) in orders.items():
+        lower = _of_pairs(result[firsts], data[firsts], -data[seconds])
+        if lower and (upper := _of_pairs(result[seconds], data[seconds], data[firsts])):
+            return _Turn(start, interleaved, [cos for cos, _ in lower], [sin for _, sin in lower], lower == upper)
     return None
+
+
+def _of_pairs(formulas: np.ndarray, own: np.ndarray, others: np.ndarray) -> list[list[Any]]:
+    """The weights of each formula, if every one has them."""
+    found = list(takewhile(bool, map(_weights, formulas, own, others)))
+    return found if len(found) == len(formulas) else []
 
 
 def _weights(formula: Any, own: Any, other: Any) -> list[Any]:
@@ -145,14 +153,21 @@ def _layout(site: Site, data: ir.Value, cos: _Table, sin: _Table) -> Layout | No
     return HEADS_FIRST if rows[1] == 1 else TOKENS_FIRST if rows[2] == 1 else None
 
 
-def _build(site: Site, given: Heads, result: ir.Value, interleaved: bool, cos: _Table, sin: _Table) -> ir.Value:
-    require_unshared("RotaryEmbedding", given.value, result)
+def _head(site: Site, data: ir.Value, result: ir.Value, turn: _Turn, layout: Layout) -> Heads:
+    """Moves the site to the result. Queries, keys and values may lie side by side in `data`."""
+    require_unshared("RotaryEmbedding", data, result)
     require_op(site, "RotaryEmbedding", 23, site.shapes[result].dtype)
+    site.change = "RotaryEmbedding fused"
+    site.move_to(result)
+    if (size := site.dim(result, -1) or 0) != site.dim(data, -1):
+        data = site.op.Slice(data, [turn.start], [turn.start + size], [-1])
+    return Heads.of(site.shapes, data, layout)
+
+
+def _build(site: Site, given: Heads, result: ir.Value, interleaved: bool, cos: _Table, sin: _Table) -> ir.Value:
     turned = Heads.of(site.shapes, result, given.layout)
     is_joined = isinstance(given.sizes["h"], int) and cheapest(given.behind(), JOINED).cost(JOINED) <= 1
     layout = JOINED if is_joined else HEADS_FIRST
-    site.change = "RotaryEmbedding fused"
-    site.move_to(result)
     op, rows = site.op, (turned.sizes["b"], turned.sizes["t"])
     data = cheapest(given.behind(), layout).build(op, layout)
     [cosines], [sines] = (

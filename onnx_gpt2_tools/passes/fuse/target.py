@@ -32,14 +32,14 @@ def require_op(site: Site, op_type: str, since: int, dtype: ir.DataType | None) 
         decline(f"the installed ONNX Runtime has no kernel for {op_type} in opset {site.opset}{advice}")
 
 
-def shared_step(source: ir.Value, result: ir.Value) -> ir.Node | None:
-    """A node that computes on the way from `source` to `result`, and whose output is needed elsewhere too."""
-    behind = set(upstream(result, (*_MOVING, *_COMPUTING), _MAX_PATTERN))
+def shared_step(source: ir.Value, *results: ir.Value) -> ir.Node | None:
+    """A node that computes on the way from `source` to `results`, and whose output is needed elsewhere too."""
+    behind = {value for result in results for value in upstream(result, (*_MOVING, *_COMPUTING), _MAX_PATTERN)}
     reached, is_computed = [source], {source: False}
     for value in reached:
         readers = [node for node in value.consumers() if not is_op(node, "Shape")]
         inner = [node for node in readers if not behind.isdisjoint(node.outputs)]
-        if value is not result and is_computed[value] and (len(inner) < len(readers) or value.is_graph_output()):
+        if value not in results and is_computed[value] and (len(inner) < len(readers) or value.is_graph_output()):
             return producer(value, *_MOVING, *_COMPUTING)
         for node in inner:
             for output in behind.intersection(node.outputs).difference(is_computed):
@@ -48,6 +48,6 @@ def shared_step(source: ir.Value, result: ir.Value) -> ir.Node | None:
     return None
 
 
-def require_unshared(op_type: str, source: ir.Value, result: ir.Value) -> None:
-    if node := shared_step(source, result):
+def require_unshared(op_type: str, source: ir.Value, *results: ir.Value) -> None:
+    if node := shared_step(source, *results):
         decline(f"nearly {op_type}, but what its {node.op_type} gives is also used elsewhere")
