@@ -7,16 +7,24 @@ import build_legacy_gpt2
 import numpy as np
 import onnx
 import onnxruntime as ort
+import pytest
 from onnx import helper, numpy_helper
 
 from onnx_gpt2_tools import Pass, protos, transform
+from onnx_gpt2_tools.passes.opset import newest_opset
 
 ort.set_default_logger_severity(4)
 legacy_gpt2 = build_legacy_gpt2.build
 
 
+def skip_unless_installed(*opsets):
+    if max(opsets) > newest_opset():
+        pytest.skip(f"the installed ONNX Runtime ends before opset {max(opsets)}")
+
+
 def model(text, opset=17, ir_version=None, domains="", **weights):
     """A model from ONNX's text form, with `weights` as further initializers."""
+    skip_unless_installed(opset)
     ir_version = ir_version or helper.find_min_ir_version_for([helper.make_opsetid("", opset)])
     proto = onnx.parser.parse_model(f'<ir_version: {ir_version}, opset_import: ["" : {opset} {domains}]> g {text}')
     proto.graph.initializer.extend(numpy_helper.from_array(np.asarray(array), name) for name, array in weights.items())

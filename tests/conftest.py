@@ -3,8 +3,10 @@ import tempfile
 
 import pytest
 from click.testing import CliRunner
+from old_stack import reason_to_skip
 
 from onnx_gpt2_tools.cli import cli
+from onnx_gpt2_tools.runtime.builds import is_older_than
 from onnx_gpt2_tools.runtime.process import NO_TELEMETRY
 
 os.environ.update(NO_TELEMETRY)  # the tests use ONNX Runtime directly, too
@@ -22,3 +24,8 @@ def scratch(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("scratch")
     monkeypatch.setattr(tempfile, "tempdir", str(folder))
     return folder
+
+
+def pytest_runtest_setup(item):
+    if is_older_than(1, 32) and (reason := reason_to_skip(item.name)):
+        pytest.skip(reason)

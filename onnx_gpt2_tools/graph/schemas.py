@@ -61,7 +61,15 @@ def fits(node: ir.Node, opset: int) -> bool:
 def _parameters(op_type: str, opset: int) -> list[list[tuple[str, frozenset[str]]]]:
     found = schema(op_type, opset)
     sides = (found.inputs, found.outputs) if found else ([], [])
-    return [[(port.type_str if port.is_homogeneous else "", frozenset(port.types)) for port in side] for side in sides]
+    # `port.types` would say the same, but onnx 1.20 cannot hand it to Python.
+    allowed = {kind.type_param_str: kind.allowed_type_strs for kind in (found.type_constraints if found else ())}
+    return [
+        [
+            (port.type_str if port.is_homogeneous else "", frozenset(allowed.get(port.type_str, [port.type_str])))
+            for port in side
+        ]
+        for side in sides
+    ]
 
 
 def slots(node: ir.Node, opset: int) -> Iterator[tuple[ir.Value, str, frozenset[str]]]:

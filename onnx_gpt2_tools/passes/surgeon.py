@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING
 import onnx_ir as ir
 
 from ..adapters import bridge
-from ..errors import InputError
 from ..promise import Promise
 from ..rewriting.base import Log, Pass
 
@@ -25,10 +24,8 @@ class SurgeonPass(Pass):
         """Edit `graph` in place. It is sorted afterwards, so `toposort` is not needed."""
 
     def apply(self, model: ir.Model, log: Log) -> Promise | None:
-        try:
-            from ..adapters.surgeon import from_surgeon, to_surgeon
-        except ImportError as error:
-            raise InputError(f"{self.name} needs the `graphsurgeon` extra: pip install onnx-graphsurgeon") from error
+        from ..adapters.surgeon import from_surgeon, to_surgeon  # graphsurgeon is slow to import
+
         before = bridge.from_ir(model)
         graph = to_surgeon(before)
         limit = sys.getrecursionlimit()

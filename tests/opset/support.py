@@ -4,6 +4,7 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 import pytest
+from builders import skip_unless_installed
 
 from onnx_gpt2_tools import protos
 from onnx_gpt2_tools.adapters import bridge
@@ -17,6 +18,7 @@ ort.set_default_logger_severity(4)
 
 def model(opset, graph, ir_version=None):
     """`graph` is ONNX text from the signature on, and may be followed by functions of the domain `local`."""
+    skip_unless_installed(0 if ir_version else opset)
     imports = [onnx.helper.make_opsetid("", opset)]
     version = ir_version or max(onnx.helper.find_min_ir_version_for(imports), 8 if "local." in graph else 4)
     others = "".join(f', "{domain}": 1' for domain in ("local", "com.microsoft") if f"{domain}." in graph)
@@ -72,6 +74,7 @@ def assert_agree(got, wanted):
 
 def same(source, target, *feeds, reference=run):
     """Convert, and check that the result is valid and agrees with the original on each `feed_for(**feed)`."""
+    skip_unless_installed(target)
     result = converted(source, target)
     assert protos.opset(result) == target
     onnx.checker.check_model(result, full_check=True)

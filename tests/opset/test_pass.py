@@ -66,7 +66,7 @@ def test_the_same_opset_changes_nothing():
 
 
 def test_gaps_in_the_runtime(monkeypatch):
-    monkeypatch.setattr(runtime, "has_kernel", lambda op_type, opset: False)
+    monkeypatch.setattr(runtime, "has_kernel", lambda op_type, opset: opset < (28 if "Linear" in op_type else 22))
     log = Log()
     latest = converted(model(13, QUANTIZED), None, log)
     assert (protos.opset(latest), ops(latest)) == (27, ["QuantizeLinear", "DequantizeLinear"])
@@ -82,7 +82,7 @@ def test_an_ordinary_conversion_does_not_import_the_runtime():
 import sys, onnx, onnx_ir
 from onnx_gpt2_tools.rewriting.base import Log
 from onnx_gpt2_tools.passes.opset import Opset
-Opset(23).apply(onnx_ir.from_onnx_text(sys.argv[1]), Log())
+Opset(21).apply(onnx_ir.from_onnx_text(sys.argv[1]), Log())
 print("onnxruntime" in sys.modules)"""
     text = onnx.printer.to_text(model(9, RELU))
     assert subprocess.check_output([sys.executable, "-c", code, text], text=True).strip() == "False"

@@ -54,14 +54,12 @@ def test_a_version_missing_from_the_table_is_refused(monkeypatch):
     assert "newer than the table" in message
 
 
-def test_the_gaps_in_the_runtime_are_all_listed():
-    target = runtime.ALWAYS_RUNS
-    assert runtime.newest_opset() >= target
-    lost = {
-        name
+def test_the_runtime_loses_no_kernel_before_it_is_asked():
+    lost = [
+        (name, opset)
         for name, opset in VERSIONS
-        if opset <= target and runtime.has_kernel(name, opset - 1) and not runtime.has_kernel(name, opset)
+        if opset <= runtime.ALWAYS_RUNS and runtime.has_kernel(name, opset - 1) and not runtime.has_kernel(name, opset)
         if not (schema := schemas.schema(name, opset)).deprecated
         if not (schema.has_function or schema.has_context_dependent_function)
-    }
-    assert lost <= set(" ".join(runtime.GAPS.values()).split())
+    ]
+    assert lost == []

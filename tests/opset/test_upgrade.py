@@ -3,6 +3,7 @@ import onnx
 import pytest
 from opset.support import assert_agree, converted, feed_for, listing, model, ops, refusal, run, same
 
+from onnx_gpt2_tools.passes.opset import newest_opset
 from onnx_gpt2_tools.rewriting.base import Log
 
 IMAGE = "(float[N,2,H,W] x) => (float[?,?,?,?] y)"
@@ -66,7 +67,7 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_each_rule_keeps_the_outputs_at_every_later_opset(name):
     opset, text = CASES[name]
-    for target in range(max(opset + 1, 10 if name != "group norm" else 21), 29):
+    for target in range(max(opset + 1, 10 if name != "group norm" else 21), min(28, newest_opset()) + 1):
         same(model(opset, text), target, {"C": 6})
 
 

@@ -5,7 +5,7 @@ import random
 import numpy as np
 import onnx
 import pytest
-from builders import session
+from builders import session, skip_unless_installed
 from random_graphs import EdgyGraph, RandomGraph, feeds
 
 from onnx_gpt2_tools import RefusedError, transform
@@ -33,6 +33,7 @@ def test_outputs_are_kept_at_the_edges(seed):
     chance = random.Random(-seed)
     opset = f"opset{chance.choice([13, 17, 18, 21, 23, 25])}"
     passes = chance.choice([["cleanup"], [opset], [opset, "cleanup"], ["opset23", "fuse"], ["opset24", "fuse", opset]])
+    skip_unless_installed(0, *(int(name[5:]) for name in passes if name.startswith("opset")))
     try:
         compared = compare(EdgyGraph(seed).model(), passes)
     except RefusedError as error:

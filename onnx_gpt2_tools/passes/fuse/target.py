@@ -5,7 +5,7 @@ import onnx_ir as ir
 from ...graph.values import is_op, producer, upstream
 from ...rewriting.formulas import ARITHMETIC
 from ...rewriting.site import Site, decline
-from ..opset.runtime import ALWAYS_FAST, has_kernel, last_kernel
+from ..opset.runtime import ALWAYS_RUNS, has_kernel, last_kernel
 
 _MOVING = ("Cast", "Slice", "Split", "Gather", "Concat", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
 _COMPUTING = (*(name for name in ARITHMETIC if name != "Cast"), "Sqrt", "Erf", "Tanh", "ReduceMean", "ReduceSum")
@@ -24,7 +24,7 @@ def require_op(site: Site, op_type: str, since: int, dtype: ir.DataType | None) 
     if site.opset < since:
         site.space.log.wanted_opsets.add(since)
         decline(f"{op_type} needs opset {since}; put opset{since} before fuse")
-    if site.opset > ALWAYS_FAST and not has_kernel(op_type, site.opset):  # it would be slower than the original
+    if site.opset > ALWAYS_RUNS and not has_kernel(op_type, site.opset):  # it would be slower than the original
         advice = ""
         if last := last_kernel(op_type, since, site.opset):
             site.space.log.wanted_opsets.add(last)

@@ -6,20 +6,11 @@ from functools import cache
 from typing import Any
 
 from ...graph import schemas
+from ...runtime.builds import is_older_than
 from ...runtime.process import import_here
 
 NEWEST_IN_TABLE = 29
-ALWAYS_RUNS = 28  # in the oldest ONNX Runtime that this package accepts
-ALWAYS_FAST = 24  # up to here, that release loses no kernel but in the gaps below
-
-# From these opsets on, that release lacks operators that it runs in older ones.
-GAPS = {
-    22: """Bernoulli GlobalLpPool MaxRoiPool Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike
-        RoiAlign""",
-    25: "Swish",
-    28: "DequantizeLinear Optional OptionalGetElement OptionalHasElement QuantizeLinear",
-}
-_GAP_FROM = {op_type: opset for opset, names in GAPS.items() for op_type in names.split()}
+ALWAYS_RUNS = 21  # up to here, every ONNX Runtime that this package accepts has all its kernels
 _BINDINGS = "onnxruntime.capi.onnxruntime_pybind11_state"
 _RUNS_AS = {"Bernoulli": "RandomUniformLike"}
 
@@ -33,14 +24,23 @@ def newest_opset() -> int:
 
 def gap(op_type: str, source: int, target: int) -> int | None:
     """The opset, on the way up from `source` to `target`, from which the runtime no longer runs this operator."""
-    opset = _GAP_FROM.get(op_type, 0)
-    return opset if source < opset <= target and not has_kernel(_RUNS_AS.get(op_type, op_type), target) else None
+    schema, kernel = schemas.schema(op_type, target), _RUNS_AS.get(op_type, op_type)
+    if op_type == "Swish" and source < 25 <= target and not has_kernel(op_type, target):
+        return 25  # its definition there does not load
+    if op_type == "QuantizeLinear" and source < 23 <= target and is_older_than(1, 24):
+        return 23  # its kernel there is listed, but never chosen
+    if schema is None or schema.deprecated or schema.since_version <= max(source, ALWAYS_RUNS):
+        return None
+    if (_has_body(schema) and op_type not in _RUNS_AS) or has_kernel(kernel, target):
+        return None
+    last = last_kernel(kernel, max(source, ALWAYS_RUNS), target)
+    return last and last + 1
 
 
 def loses_kernel(op_type: str, source: int, target: int) -> int | None:
     """The last opset with a kernel, if an upgrade leaves the runtime only this operator's definition to run."""
     schema = schemas.schema(op_type, target)
-    if schema is None or schema.since_version <= max(source, ALWAYS_FAST) or not _has_body(schema):
+    if schema is None or schema.since_version <= max(source, ALWAYS_RUNS) or not _has_body(schema):
         return None
     return None if has_kernel(op_type, target) else last_kernel(op_type, source, target)
 

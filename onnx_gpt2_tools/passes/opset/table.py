@@ -234,7 +234,7 @@ RULES: dict[int, dict[str, Change]] = {
 UNVERSIONED = """TrainableDropout SimplifiedLayerNormalization MemcpyFromHost MemcpyToHost DisentangledAttention_TRT
     EfficientNMS_TRT MultilevelCropAndResize_TRT PyramidROIAlign_TRT"""
 
-# For an upgrade into one of the runtime's gaps (see `runtime.GAPS`).
+# For an upgrade into one of the runtime's gaps (see `runtime.gap`).
 STAND_INS: dict[str, RuleFunction] = {
     "DequantizeLinear": quantization.as_arithmetic,
     "QuantizeLinear": quantization.as_arithmetic,

@@ -13,6 +13,7 @@ import numpy as np
 import onnx
 
 from ...promise import Values
+from ...runtime.builds import is_older_than
 from ...runtime.process import Aborted, RunFailure
 from ...runtime.session import LoadFailure, Runtime
 from ..circuit import Node
@@ -180,7 +181,9 @@ class Trial:
         attends = any(
             node.op in ("Softmax", "LogSoftmax", "Attention") for side in self.region.sides for node in side.nodes
         )
-        return 3.0 if masks and attends else 10.0 if "16" in self._yardstick.precision else math.inf
+        # That kernel takes a variance as E[x^2] - E[x]^2. The optimiser of those releases gives it to both sides.
+        loses_digits = any(self._changed("LayerNormalization")) and is_older_than(1, 27)
+        return 3.0 if (masks and attends) or loses_digits else 10.0 if "16" in self._yardstick.precision else math.inf
 
     @cached_property
     def _yardstick(self) -> Yardstick:

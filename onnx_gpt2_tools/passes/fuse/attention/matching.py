@@ -15,6 +15,7 @@ from ....graph.shapes import Shapes
 from ....graph.values import attribute, is_op, producer, scalar, walk
 from ....rewriting.attention import AttentionNodes
 from ....rewriting.site import Site
+from ....runtime.builds import is_older_than
 from ..heads import HEADS_FIRST, PACKED, Heads, Layout
 from ..target import require_float, require_op
 from .masks import needs_twins
@@ -61,8 +62,18 @@ def match(found: AttentionNodes[ir.Node], softmax: Site, order: dict[ir.Node, in
     for view in (query, key, result, operands.key, operands.value):  # ONNX Runtime's kernel fails on none
         if shapes.symbols.may_vanish(view.sizes["b"], view.sizes["t"]):
             near_miss("its batch or tokens may be empty when no input is, and ONNX Runtime's kernel would then fail")
+    _check_runtime(operands, masks, softcap)
     require_op(softmax, "Attention", 23, dtype)
     return Block(operands, masks, scale, softcap, dtype, shapes[softmax.x].dtype, guarded)
+
+
+def _check_runtime(operands: Operands, masks: list[ScoreStep], softcap: float | None) -> None:
+    if masks and softcap and is_older_than(1, 27):
+        near_miss("ONNX Runtime before 1.27 caps the scores after their mask")
+    shapes = operands.query.shapes
+    by_head = any(step.packed_heads or (shapes.dims(step.value) or ())[-3:-2] not in ((), (1,)) for step in masks)
+    if by_head and operands.query.sizes["h"] != operands.key.sizes["h"] and is_older_than(1, 25):
+        near_miss("ONNX Runtime before 1.25 takes no mask for each head beside grouped heads")
 
 
 def _packed_heads(found: AttentionNodes[ir.Node], shapes: Shapes) -> int:

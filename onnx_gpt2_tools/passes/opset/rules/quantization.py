@@ -8,6 +8,7 @@ from onnx_ir import DataType as T
 
 from ....graph.values import is_op, is_random
 from ....rewriting.site import Replacement, Site, require
+from ..runtime import gap
 
 MOVERS = ("MaxPool", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
 _NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1}
@@ -73,7 +74,7 @@ def requantize_21(s: Site) -> Replacement:
     if source is None or all(is_op(reader, "QuantizeLinear") for reader in _readers(s.node.outputs[0])):
         return None
     _, scale, zero = source.first_inputs(3)
-    if not s.has_type(zero, T.INT8) or s.dims(scale) not in ((), (1,)):
+    if not s.has_type(zero, T.INT8) or s.dims(scale) not in ((), (1,)) or gap("QuantizeLinear", 21, s.space.opset):
         return None
     step, offset = s.folded(scale), s.folded(zero)
     if step is None or offset is None or not _survives_requantizing(step, offset):
