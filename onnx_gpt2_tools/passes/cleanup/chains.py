@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import onnx_ir as ir
 
@@ -140,7 +141,7 @@ def merge_concats(site: Site) -> None:
     Concat(Concat(a, b), c)  ->  Concat(a, b, c)
     """
     rank, axis = len(site.dims(site.node.outputs[0]) or ()), site.attribute("axis")
-    parts = []
+    parts: list[Any] = []
     for part in site.inputs:
         inner = settled_producer(part, "Concat")
         same_axis = inner and axis is not None and attribute(inner, "axis") in (axis, axis - rank, axis + rank)
@@ -167,4 +168,5 @@ def merge_reductions(site: Site) -> Replacement:
     if {axis % rank for axis in reduced} != {axis % rank for axis in axes}:
         return None
     site.change = f"{site.node.op_type} merged into a reduction"
-    return site.add(reduction.op_type, reduction.inputs, **{**reduction.attributes, "keepdims": int(keeps)})
+    changed: dict[str, Any] = {**reduction.attributes, "keepdims": int(keeps)}
+    return site.add(reduction.op_type, reduction.inputs, **changed)

@@ -78,38 +78,46 @@ def _sources(value: ir.Value) -> list[ir.Value]:
 
 
 def _fused(site: Site, data: ir.Value, line: ir.Value, top: float, is_swish: bool) -> ir.Value | None:
+    """The fused ops, if `data` is the x of a formula around the node and they are fewer than what they replace."""
     formulas = Formulas(data, site.shapes)
     x = formulas.name(data)
-    if (coefficients := _slope_and_offset(formulas.of.get(line), x)) is None:
+    if (coefficients := _alpha_and_beta(site, formulas.of.get(line), x, top)) is None:
         return None
-    alpha, beta = (coefficient / top for coefficient in coefficients)
-    if is_op_already := site.node.op_type == "HardSigmoid":
-        alpha, beta = alpha * site.attribute("alpha"), beta * site.attribute("alpha") + site.attribute("beta")
+    alpha, beta = coefficients
     gate = formulas.name(site.node.outputs[0]) * (1 / top)
     if not (results := formulas.results(x * gate if is_swish else gate)):
         return None
-    is_standard = formulas.matches(alpha * x + beta, x * (1 / 6) + 0.5)
-    as_one = is_swish and is_standard and site.opset >= _SINCE
+    if is_standard := formulas.matches(alpha * x + beta, x * (1 / 6) + 0.5):
+        alpha, beta = 1 / 6, 0.5
+    is_hard_swish = is_swish and is_standard
+    needs_mul = is_swish and not (is_hard_swish and site.opset >= _SINCE)
     replaced = _nodes_between(data, results[0])
-    if len(replaced) <= (1 if as_one or not is_swish else 2):
-        is_too_old = is_op_already and is_swish and is_standard
-        require(not is_too_old, f"HardSwish needs opset {_SINCE}; put opset{_SINCE} before fuse")
+    if len(replaced) <= 1 + needs_mul:
+        require(not is_hard_swish, f"HardSwish needs opset {_SINCE}; put opset{_SINCE} before fuse")
         return None
-    inner = [value for node in replaced for value in node.outputs if value is not results[0]]
-    if any(value.is_graph_output() or not replaced.issuperset(value.consumers()) for value in inner):
+    if _is_read_elsewhere(replaced, results[0]):
         require(not is_swish and data is not line, "a step of its formula is read elsewhere too")
         return None  # a nearer source may do
     site.move_to(results[0])
-    site.change = "HardSwish fused" if as_one else "HardSigmoid fused"
-    if as_one:
+    if is_swish and not needs_mul:
+        site.change = "HardSwish fused"
         return site.op.HardSwish(data)
-    sigmoid = site.op.HardSigmoid(data, alpha=1 / 6 if is_standard else alpha, beta=0.5 if is_standard else beta)
-    return site.op.Mul(data, sigmoid) if is_swish else sigmoid
+    site.change, sigmoid = "HardSigmoid fused", site.op.HardSigmoid(data, alpha=alpha, beta=beta)
+    return site.op.Mul(data, sigmoid) if needs_mul else sigmoid
 
 
-def _slope_and_offset(formula: Any, x: Any) -> tuple[float, float] | None:
-    [key], found = terms(x), terms(formula) if formula is not None else {}
-    return (float(found[key]), float(found.get((), 0))) if key in found and found.keys() <= {key, ()} else None
+def _alpha_and_beta(site: Site, line: Any, x: Any, top: float) -> tuple[float, float] | None:
+    """Those of the HardSigmoid of x that the node computes, up to the factor `top`."""
+    [key], found = terms(x), terms(line) if line is not None else {}
+    if key not in found or not found.keys() <= {key, ()}:
+        return None
+    slope, offset = site.attribute("alpha", 1 / top), site.attribute("beta", 0.0)
+    return found[key] * slope, found.get((), 0) * slope + offset
+
+
+def _is_read_elsewhere(nodes: set[ir.Node], result: ir.Value) -> bool:
+    inner = (value for node in nodes for value in node.outputs if value is not result)
+    return any(value.is_graph_output() or not nodes.issuperset(value.consumers()) for value in inner)
 
 
 def _nodes_between(data: ir.Value, result: ir.Value) -> set[ir.Node]:

@@ -12,7 +12,6 @@ from ....rewriting.site import Site, require
 from .affine import Channels, stored
 
 LINEAR = ("Conv", "ConvTranspose", "Gemm", "MatMul")
-NORMALISATIONS = ("BatchNormalization", "InstanceNormalization")
 _FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.DOUBLE)
 _CHUNK = 1 << 20  # values
 
@@ -38,7 +37,9 @@ class Layer:
         is_whole = is_whole and 0 not in dims and groups > 0 and dims[0] % groups == 0
         require(is_whole, f"the {self.op_type}'s weight is not one matrix or kernel")
         self._view = (groups, dims[0] // groups, math.prod(dims[1:2]), math.prod(dims[2:]))
-        by_rows = self.op_type in ("Conv", *NORMALISATIONS) or (self.op_type == "Gemm" and site.attribute("transB"))
+        by_rows = self.op_type in ("Conv", "BatchNormalization") or (
+            self.op_type == "Gemm" and site.attribute("transB")
+        )
         self._output_axis = 1 if by_rows else 2
         self._rank = len(dims) if self.is_conv else 2 if self.op_type == "Gemm" else site.shapes.rank(site.x)
         require(self.is_matrix or self._rank, "the rank of its input is unknown")
@@ -66,9 +67,9 @@ class Layer:
 
     def response(self, shift: np.ndarray) -> np.ndarray:
         """What each output channel gains if each input channel is shifted."""
-        letter, other = "rc"[:: 1 if self._output_axis == 2 else -1]
+        summed, kept = ("r", "c") if self._output_axis == 2 else ("c", "r")
         weight = self.tensor.numpy().reshape(self._view)
-        gains = np.einsum(f"grck,g{letter}->g{other}", weight, shift.reshape(self._view[0], -1), dtype=np.float64)
+        gains = np.einsum(f"grck,g{summed}->g{kept}", weight, shift.reshape(self._view[0], -1), dtype=np.float64)
         return gains.ravel() * self.site.attribute("alpha", 1)
 
     def scaled(self, factors: np.ndarray) -> ir.TensorProtocol:

@@ -13,7 +13,7 @@ from ....graph.values import is_op, only_reader, use_count
 from ....rewriting.rules import rule
 from ....rewriting.site import Declined, Replacement, Site, require
 from .affine import Affine, affine_input, affine_of
-from .layer import LINEAR, NORMALISATIONS, Layer, is_quantised
+from .layer import LINEAR, Layer, is_quantised
 
 _MAX_INPUT_SHIFT = 16  # a larger one cancels against the input, which loses digits once both are summed apart
 
@@ -26,7 +26,7 @@ class _Run:
     totals: list[Affine] = field(default_factory=list)
 
 
-@rule(*LINEAR, *NORMALISATIONS, in_functions=False)
+@rule(*LINEAR, "BatchNormalization", in_functions=False)
 def fuse_scales(site: Site) -> Replacement:
     """Fold BatchNormalization, and Mul, Div, Add and Sub by constants, into the layer that they follow.
 
@@ -42,7 +42,7 @@ def fuse_scales(site: Site) -> Replacement:
     return None
 
 
-@rule("Conv", "Gemm", "MatMul", "ConvTranspose", in_functions=False)
+@rule(*LINEAR, in_functions=False)
 def fuse_input_scales(site: Site) -> Replacement:
     """Fold the same into the layer that they lead to. A shift folds only where the layer does not pad.
 
@@ -187,9 +187,7 @@ def _rebuilt(layer: Layer, data: ir.Value | None, scale: np.ndarray, bias: np.nd
     weight = _scaled_weight(layer, scale, of_input) if (scale != 1).any() else layer.weight
     offset = None
     if bias.any() or site.input(2) is not None:
-        name = editor.fresh_name(
-            f"{(site.input(2) or layer.weight).name}_fused_bias".replace("bias_fused_bias", "bias_fused")
-        )
+        name = editor.fresh_name(f"{site.input(2).name}_fused" if site.input(2) else f"{layer.weight.name}_bias")
         site.constants.append(offset := editor.initializer(name, ir.Tensor(bias.astype(layer.tensor.dtype.numpy()))))
     if layer.op_type == "MatMul":
         product = site.op.MatMul(data, weight)
@@ -206,7 +204,7 @@ def _scaled_weight(layer: Layer, scale: np.ndarray, of_input: bool) -> ir.Value:
         others = [node for node, index in layer.weight.uses() if node is not site.node or index != 1]
         is_own = not layer.weight.is_graph_output() and all(_scales_alike(layer, node, factors) for node in others)
         require(
-            is_own or layer.op_type in NORMALISATIONS,
+            is_own or layer.op_type not in LINEAR,
             f"the {layer.op_type}'s weight is shared, and would be stored twice",
         )
         site.space.shared[key] = [
