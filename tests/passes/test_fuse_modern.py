@@ -79,6 +79,11 @@ def test_a_norm_is_fused_only_up_to_a_step_that_is_shared():
     assert ops(fused) == {"RMSNormalization": 1, "Mul": 1, "Max": 1}
 
 
+def test_norms_of_one_tensor_each_take_their_scale():
+    body = f"{ROOT} n = Div(x, s) k = Mul(n, g) other = Neg(g) j = Mul(n, other) y = Max(k, j)"
+    assert ops(transform(built(SINGLE, body), "fuse").model) == {"RMSNormalization": 2, "Max": 1}
+
+
 REPEATS = {
     "expand": "{0}u = Unsqueeze({0}w, v2) {0}e = Expand({0}u, twice) {0} = Reshape({0}e, regroup)",
     "tile": "{0}u = Unsqueeze({0}w, v2) {0}e = Tile({0}u, twice) {0} = Reshape({0}e, regroup)",
@@ -154,6 +159,22 @@ def test_scores_that_are_flattened_and_restored_for_their_mask():
     fused = transform(built(f"({inputs}) => (float[B, S, 8] y)", body), "fuse").model
     assert settings(nodes(fused, "Attention")[0])["q_num_heads"] == 4
     assert not {"Transpose", "Reshape", "MatMul"} & ops(fused).keys()
+
+
+@pytest.mark.parametrize(
+    ("product", "mix", "is_fused"),
+    [
+        ("bqhd,bkhd->bhqk", "bhqk,bkhd->bqhd", True),
+        ("...id, ...jd -> ...ij", "...ij,...jd->...id", True),
+        ("bqhd,bkhd->bhqk", "bhqk,bqhd->bkhd", False),
+        ("bqhd,bkhe->bhqk", "bhqk,bkhd->bqhd", False),
+    ],
+)
+def test_attention_by_einsum(product, mix, is_fused):
+    body = f"""q = Reshape(x, four) n = Neg(x) k = Reshape(n, four) s = Einsum<equation="{product}">(q, k)
+        p = Softmax(s) o = Einsum<equation="{mix}">(p, q) y = Reshape(o, joined)"""
+    fused = transform(built(SINGLE, body), "fuse").model
+    assert ops(fused)["Einsum"] == (0 if is_fused else 2)
 
 
 def test_attention_of_three_dims_with_a_mask_for_each_row():

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from functools import partial
+from itertools import takewhile
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -13,8 +15,9 @@ from ...graph.polynomial import Polynomial, terms
 from ...graph.values import is_op, only_reader, producer, upstream
 from ...rewriting.rules import rule
 from ...rewriting.site import Replacement, Site, decline
-from .channels import FOLLOWED, PICKING, Channels
+from .channels import FOLLOWED, Channels
 from .heads import HEADS_FIRST, JOINED, PACKED, RESHAPES, TOKENS_FIRST, Heads, Layout, cheapest
+from .picks import PICKING
 from .target import require_op, require_unshared
 
 _MAX_PATTERN = 64
@@ -24,6 +27,7 @@ _MAX_PATTERN = 64
 class _Turn:
     """For each pair (a, b): a * cos - b * sin, and b * cos + a * sin."""
 
+    start: int  # of the head, among the channels of a tensor that may be wider
     interleaved: bool
     cosines: list[Any]
     sines: list[Any]
@@ -36,6 +40,7 @@ class _Table:
 
     value: ir.Value
     count: int
+    width: int
     columns: tuple[int, ...]
     is_negated: bool
     rows: Dims
@@ -47,9 +52,7 @@ def fuse_rotary(site: Site) -> Replacement:
 
     x * cos + Concat(-x[32:], x[:32]) * sin  ->  RotaryEmbedding(x, cos[:32], sin[:32])
     """
-    products = [node for value in site.inputs if (node := producer(value, "Mul"))]
-    factors = [value for node in products for value in node.inputs]
-    if len(products) < 2 or not any(producer(value, "Cast", "Neg", *PICKING, *RESHAPES) for value in factors):
+    if not _mixes_channels(site):
         return None
     site.shapes.trust()
     [channels] = site.space.shared.setdefault(Channels, [Channels(site.shapes)])
@@ -62,13 +65,16 @@ def fuse_rotary(site: Site) -> Replacement:
             cos, sin = (_table(site, channels, behind, wanted) for wanted in (turn.cosines, turn.sines))
             layout = _layout(site, data, cos, sin) if cos and sin else None
             if cos and sin and layout and turn.is_one_angle:
-                return _build(site, Heads.of(site.shapes, data, layout), result, turn.interleaved, cos, sin)
+                return _build(site, _head(site, data, result, turn, layout), result, turn.interleaved, cos, sin)
             reasons.append(_reason(turn))
-    return _near_miss(min(reasons)) if reasons else None
+    return decline(f"nearly RotaryEmbedding, but {min(reasons)}") if reasons else None
 
 
-def _near_miss(reason: str) -> NoReturn:
-    decline(f"nearly RotaryEmbedding, but {reason}")
+def _mixes_channels(site: Site) -> bool:
+    """A quick test: the node joins two products, of which one has a factor that was rearranged."""
+    products = [node for value in site.inputs if (node := producer(value, "Mul"))]
+    factors = (value for node in products for value in node.inputs)
+    return len(products) == 2 and any(producer(value, "Cast", "Neg", *PICKING, *RESHAPES) for value in factors)
 
 
 def _reason(turn: _Turn) -> str:
@@ -85,22 +91,28 @@ def _rearranged_into(value: ir.Value) -> list[ir.Value]:
 
 
 def _turn(data: np.ndarray | None, result: np.ndarray | None) -> _Turn | None:
-    """How the first channels of `data` are turned, if `result` is that and keeps the rest."""
-    if data is None or result is None or len(data) != len(result):
+    """How the first channels of a head in `data` are turned, if `result` is that and keeps the rest."""
+    if data is None or result is None or not len(result):
+        return None
+    read = {number for key in terms(result[0]) for number in key}
+    start = next((place for place, formula in enumerate(data) if read.issuperset(*terms(formula))), len(data))
+    if len(data := data[start : start + len(result)]) < len(result):
         return None
     width = len(np.trim_zeros(data != result, "b"))
     if not width or width % 2:
         return None
-    for interleaved in (False, True):
-        firsts, seconds = np.arange(width).reshape(-1, 2).T if interleaved else np.arange(width).reshape(2, -1)
-        pairs = [(data[first], data[second]) for first, second in zip(firsts, seconds)]
-        if not _weights(result[0], *pairs[0]):
-            continue
-        lower = [_weights(formula, a, -b) for formula, (a, b) in zip(result[firsts], pairs)]
-        upper = [_weights(formula, b, a) for formula, (a, b) in zip(result[seconds], pairs)]
-        if all(lower) and all(upper):
-            return _Turn(interleaved, [cos for cos, _ in lower], [sin for _, sin in lower], lower == upper)
+    orders = {False: np.arange(width).reshape(2, -1), True: np.arange(width).reshape(-1, 2).T}
+    for interleaved, (firsts, seconds) in orders.items():
+        lower = _of_pairs(result[firsts], data[firsts], -data[seconds])
+        if lower and (upper := _of_pairs(result[seconds], data[seconds], data[firsts])):
+            return _Turn(start, interleaved, [cos for cos, _ in lower], [sin for _, sin in lower], lower == upper)
     return None
+
+
+def _of_pairs(formulas: np.ndarray, own: np.ndarray, others: np.ndarray) -> list[list[Any]]:
+    """The weights of each formula, if every one has them."""
+    found = list(takewhile(bool, map(_weights, formulas, own, others)))
+    return found if len(found) == len(formulas) else []
 
 
 def _weights(formula: Any, own: Any, other: Any) -> list[Any]:
@@ -121,11 +133,12 @@ def _table(site: Site, channels: Channels, candidates: list[ir.Value], wanted: l
     for value in reversed(candidates):
         for count in (1, 2):
             found = channels.of(value, count)
-            places = {} if found is None else {formula: place for place, formula in reversed([*enumerate(found.flat)])}
+            formulas = [] if found is None else list(found.flat)
+            places = {formula: place for place, formula in reversed(list(enumerate(formulas)))}
             for sign in (1, -1):
                 if all(formula * sign in places for formula in wanted):
                     columns = tuple(places[formula * sign] for formula in wanted)
-                    return _Table(value, count, columns, sign < 0, (site.dims(value) or ())[:-count])
+                    return _Table(value, count, len(formulas), columns, sign < 0, (site.dims(value) or ())[:-count])
     return None
 
 
@@ -140,18 +153,25 @@ def _layout(site: Site, data: ir.Value, cos: _Table, sin: _Table) -> Layout | No
     return HEADS_FIRST if rows[1] == 1 else TOKENS_FIRST if rows[2] == 1 else None
 
 
-def _build(site: Site, given: Heads, result: ir.Value, interleaved: bool, cos: _Table, sin: _Table) -> ir.Value:
-    require_unshared("RotaryEmbedding", given.value, result)
+def _head(site: Site, data: ir.Value, result: ir.Value, turn: _Turn, layout: Layout) -> Heads:
+    """Moves the site to the result. Queries, keys and values may lie side by side in `data`."""
+    require_unshared("RotaryEmbedding", data, result)
     require_op(site, "RotaryEmbedding", 23, site.shapes[result].dtype)
+    site.change = "RotaryEmbedding fused"
+    site.move_to(result)
+    if (size := site.dim(result, -1) or 0) != site.dim(data, -1):
+        data = site.op.Slice(data, [turn.start], [turn.start + size], [-1])
+    return Heads.of(site.shapes, data, layout)
+
+
+def _build(site: Site, given: Heads, result: ir.Value, interleaved: bool, cos: _Table, sin: _Table) -> ir.Value:
     turned = Heads.of(site.shapes, result, given.layout)
     is_joined = isinstance(given.sizes["h"], int) and cheapest(given.behind(), JOINED).cost(JOINED) <= 1
     layout = JOINED if is_joined else HEADS_FIRST
-    site.change = "RotaryEmbedding fused"
-    site.move_to(result)
     op, rows = site.op, (turned.sizes["b"], turned.sizes["t"])
     data = cheapest(given.behind(), layout).build(op, layout)
-    cosines, sines = (
-        site.once((table, given.layout, rows), lambda table=table: [_per_token(site, table, given.layout, data)])[0]  # type: ignore[misc]
+    [cosines], [sines] = (
+        site.once((table, given.layout, rows), partial(_per_token, site, table, given.layout, data))
         for table in (cos, sin)
     )
     if not site.shapes.symbols.covers((given.sizes["b"], given.sizes["t"]), rows):  # the kernel broadcasts nothing
@@ -169,18 +189,17 @@ def _build(site: Site, given: Heads, result: ir.Value, interleaved: bool, cos: _
     return turned.restore(op, fused, layout)
 
 
-def _per_token(site: Site, table: _Table, layout: Layout, data: ir.Value) -> ir.Value:
+def _per_token(site: Site, table: _Table, layout: Layout, data: ir.Value) -> list[ir.Value]:
     """The table as [batch, tokens, pairs], with a row for each of the op's input `data`."""
     op, value = site.op, table.value
-    width = site.shapes.symbols.product((site.dims(value) or ())[-table.count :])
     if table.count > 1:
-        value = op.Reshape(value, [0] * len(table.rows) + [width])
-    if table.columns != tuple(range(width)):  # type: ignore[arg-type]
+        value = op.Reshape(value, [0] * len(table.rows) + [table.width])
+    if table.columns != tuple(range(table.width)):
         value = op.Gather(value, list(table.columns), axis=-1)
     if "h" in layout and (axis := layout.index("h") - len(layout)) >= -len(table.rows) - 1:
         value = op.Squeeze(value, [axis])
     value = op.Neg(value) if table.is_negated else value
-    rows = site.dim(data, 0), site.dim(data, -2)
-    if site.rank(value) == 3 and site.shapes.symbols.covers((site.dims(value) or ())[:2], rows):  # type: ignore[arg-type]
-        return value
-    return op.Expand(value, op.Concat(site.size(data, 0), site.size(data, -2), [1], axis=0))
+    dims = site.dims(data) or ()
+    if site.shapes.symbols.covers((site.dims(value) or ())[:-1], (dims[0], dims[-2])):
+        return [value]
+    return [op.Expand(value, op.Concat(site.size(data, 0), site.size(data, -2), [1], axis=0))]
