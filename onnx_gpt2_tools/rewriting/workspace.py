@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator
+from functools import cached_property
 from typing import Any
 
 import onnx_ir as ir
@@ -39,7 +40,11 @@ class Workspace:
         return (node for node in nodes if not op_types or is_op(node, *op_types))
 
     def is_in_function(self, node: ir.Node) -> bool:
-        return any(node.graph in nested_graphs(function.graph) for function in self.model.functions.values())
+        return node.graph in self._function_graphs
+
+    @cached_property
+    def _function_graphs(self) -> set[ir.Graph]:
+        return {graph for function in self.model.functions.values() for graph in nested_graphs(function.graph)}
 
 
 def is_settled(node: ir.Node) -> bool:

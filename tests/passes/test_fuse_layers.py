@@ -10,7 +10,10 @@ BN = "gain, offset, mean, variance"
 WEIGHTS = {"w": floats(4, 4, 3, 3), "halves": floats(4, 2, 3, 3, seed=1), "m": floats(4, 4, seed=2), "b": floats(4)}
 WEIGHTS |= {name: floats(4, seed=seed) for seed, name in enumerate(["gain", "offset", "mean"], 3)}
 WEIGHTS |= {"variance": 0.5 + floats(4, seed=6) ** 2, "c": 2 + floats(4, 1, 1, seed=7), "zeros": np.zeros(4, "f")}
-WEIGHTS |= {name: np.float32(number) for name, number in dict(k0=0, k3=3, k5=5, k6=6, big=1e4, sixth=1 / 6).items()}
+WEIGHTS |= {
+    name: np.float32(number)
+    for name, number in {"k0": 0, "k3": 3, "k5": 5, "k6": 6, "big": 1e4, "sixth": 1 / 6}.items()
+}
 WEIGHTS |= {"q": np.arange(144).astype(np.int8).reshape(4, 4, 3, 3), "deep": floats(1, 1, 1, 1, 1), "column": [4, 1, 4]}
 IMAGE, ROWS, TEXT = (2, 4, 6, 6), (3, 4), (2, 4, 4)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 
 import numpy as np
 import onnx_ir as ir
@@ -13,7 +12,6 @@ from .affine import Channels, stored
 
 LINEAR = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.DOUBLE)
-_CHUNK = 1 << 20  # values
 
 
 def is_quantised(site: Site, value: ir.Value | None) -> bool:
@@ -75,27 +73,17 @@ class Layer:
     def scaled(self, factors: np.ndarray) -> ir.TensorProtocol:
         """The weight times `factors`. It is computed whenever it is read, so that one weight at most is in memory."""
         tensor, view, dtype = self.tensor, self._view, self.tensor.dtype.numpy()
-        for weights, scale in self._chunks(factors):
-            before = np.abs(weights).max(axis=(3, self._axis(True)), keepdims=True)
-            after = np.abs(weights * scale).max(axis=(3, self._axis(True)), keepdims=True)
-            self.check_range(after)
-            tiny = np.finfo(dtype).tiny
-            loses_digits = dtype == np.float16 and ((after > 0) & (after < tiny) & (after < before)).any()
-            require(not loses_digits, "the fused weights would be too small for float16")
+        weight, others = tensor.numpy().reshape(view), tuple(axis for axis in range(4) if factors.shape[axis] == 1)
+        before = np.maximum(weight.max(others, keepdims=True), -weight.min(others, keepdims=True))  # by channel
+        self.check_range(after := before * np.abs(factors))
+        loses_digits = dtype == np.float16 and ((after > 0) & (after < np.minimum(before, np.finfo(dtype).tiny))).any()
+        require(not loses_digits, "the fused weights would be too small for float16")
 
         def compute() -> ir.Tensor:
-            result = np.multiply(tensor.numpy().reshape(view), factors, out=np.empty(view, dtype), casting="same_kind")
+            result = np.multiply(weight, factors, out=np.empty(view, dtype), casting="same_kind")
             return ir.Tensor(result.reshape(tensor.shape.numpy()))
 
         return ir.LazyTensor(compute, tensor.dtype, ir.Shape(tensor.shape.numpy()))
-
-    def _chunks(self, factors: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Whole output channels of the weight, with their factors."""
-        weight, axis = self.tensor.numpy().reshape(self._view), self._output_axis
-        count = min(self._view[axis], 1 + weight.size // _CHUNK)
-        return zip(
-            np.array_split(weight, count, axis), np.array_split(np.broadcast_to(factors, self._view), count, axis)
-        )
 
     def check_range(self, values: np.ndarray) -> None:
         dtype = self.tensor.dtype.numpy()
