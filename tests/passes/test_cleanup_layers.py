@@ -121,6 +121,9 @@ SMALL |= {"w": floats(1, 6, 6), "r": floats(1, 6, 2), "state": [1, 4, 2], "zero"
         ("a = ReduceSum<keepdims=0>(x, v1) y = Unsqueeze(a, v1)", "ReduceSum"),
         ("a = ReduceMax(x, v1) y = Squeeze(a, v1)", "ReduceMax"),
         ("a = ReduceSum<keepdims=0>(x, v1) y = Unsqueeze(a, v0)", "ReduceSum Unsqueeze"),
+        ('s = Shape(x) z = Resize<mode="linear">(x, "", "", s) y = Neg(z)', "Neg"),
+        ('s = Constant<value_floats=[1.0, 1.0, 1.0]>() z = Resize(x, "", s) y = Neg(z)', "Neg"),
+        ('s = Constant<value_floats=[1.0, 1.0, 1.1]>() z = Resize(x, "", s) y = Neg(z)', "Resize Neg"),
         ("s = Shape(x) e = Expand(row, s) y = Sub(e, x)", "Sub"),
         ("s = Shape(x) e = Expand(row, s) y = Sub(e, row)", "Shape Expand Sub"),
         (

@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from ...graph.editor import can_become_output
 from ...graph.shapes import Shapes
-from ...graph.values import attribute, constant_tensor, input_at, is_op, is_random, is_used
+from ...graph.values import attribute, constant, constant_tensor, input_at, is_op, is_random, is_used
 from ...rewriting.site import Replacement, Site
 from .functions import cleanup_rule
 
@@ -15,7 +15,7 @@ from .functions import cleanup_rule
 _NEUTRAL = {"Mul": (1, (0, 1)), "Div": (1, (1,)), "Pow": (1, (1,)), "Add": (0, (0, 1)), "Sub": (0, (1,))}
 _NEUTRAL |= {"And": (1, (0, 1)), "Or": (0, (0, 1))}
 _SOMETIMES_IDLE = (
-    "Cast CastLike Concat Dropout Expand Flatten Identity Max Min Pad Reshape Slice Split Sum Tile Transpose"
+    "Cast CastLike Concat Dropout Expand Flatten Identity Max Min Pad Reshape Resize Slice Split Sum Tile Transpose"
 )
 _MAX_NEUTRAL_SIZE = 4096
 
@@ -62,11 +62,22 @@ def _returns_first_input(node: ir.Node, shapes: Shapes) -> bool:
         case "Pad":
             pads = shapes.view(node).integers("pads", 1)
             return bool(pads) and not any(pads or ())
+        case "Resize":
+            return _keeps_every_pixel(node, shapes)
         case "Cast" | "CastLike":
             dtype = shapes[node.inputs[0]].dtype
             saturates = dtype is not None and dtype.name.startswith("FLOAT8")
             return dtype is not None and dtype == shapes[node.outputs[0]].dtype and not saturates
     return _keeps_layout(node, shapes)
+
+
+def _keeps_every_pixel(resize: ir.Node, shapes: Shapes) -> bool:
+    if str(attribute(resize, "coordinate_transformation_mode")).startswith("tf_"):
+        return False  # these crop or shift
+    if (sizes := shapes[input_at(resize, 3)].content) is not None and sizes.size:
+        return attribute(resize, "axes") is None and tuple(sizes.flat) == shapes.dims(resize.inputs[0])
+    scales = constant(input_at(resize, 1 if shapes.opset < 11 else 2))
+    return scales is not None and scales.size > 0 and bool((scales == 1).all())
 
 
 def _keeps_layout(node: ir.Node, shapes: Shapes) -> bool:
