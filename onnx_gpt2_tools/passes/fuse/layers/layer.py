@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 
 import numpy as np
 import onnx_ir as ir
@@ -12,9 +11,7 @@ from ....rewriting.site import Site, require
 from .affine import Channels, stored
 
 LINEAR = ("Conv", "ConvTranspose", "Gemm", "MatMul")
-NORMALISATIONS = ("BatchNormalization", "InstanceNormalization")
 _FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.DOUBLE)
-_CHUNK = 1 << 20  # values
 
 
 def is_quantised(site: Site, value: ir.Value | None) -> bool:
@@ -38,7 +35,9 @@ class Layer:
         is_whole = is_whole and 0 not in dims and groups > 0 and dims[0] % groups == 0
         require(is_whole, f"the {self.op_type}'s weight is not one matrix or kernel")
         self._view = (groups, dims[0] // groups, math.prod(dims[1:2]), math.prod(dims[2:]))
-        by_rows = self.op_type in ("Conv", *NORMALISATIONS) or (self.op_type == "Gemm" and site.attribute("transB"))
+        by_rows = self.op_type in ("Conv", "BatchNormalization") or (
+            self.op_type == "Gemm" and site.attribute("transB")
+        )
         self._output_axis = 1 if by_rows else 2
         self._rank = len(dims) if self.is_conv else 2 if self.op_type == "Gemm" else site.shapes.rank(site.x)
         require(self.is_matrix or self._rank, "the rank of its input is unknown")
@@ -66,35 +65,25 @@ class Layer:
 
     def response(self, shift: np.ndarray) -> np.ndarray:
         """What each output channel gains if each input channel is shifted."""
-        letter, other = "rc"[:: 1 if self._output_axis == 2 else -1]
+        summed, kept = ("r", "c") if self._output_axis == 2 else ("c", "r")
         weight = self.tensor.numpy().reshape(self._view)
-        gains = np.einsum(f"grck,g{letter}->g{other}", weight, shift.reshape(self._view[0], -1), dtype=np.float64)
+        gains = np.einsum(f"grck,g{summed}->g{kept}", weight, shift.reshape(self._view[0], -1), dtype=np.float64)
         return gains.ravel() * self.site.attribute("alpha", 1)
 
     def scaled(self, factors: np.ndarray) -> ir.TensorProtocol:
         """The weight times `factors`. It is computed whenever it is read, so that one weight at most is in memory."""
         tensor, view, dtype = self.tensor, self._view, self.tensor.dtype.numpy()
-        for weights, scale in self._chunks(factors):
-            before = np.abs(weights).max(axis=(3, self._axis(True)), keepdims=True)
-            after = np.abs(weights * scale).max(axis=(3, self._axis(True)), keepdims=True)
-            self.check_range(after)
-            tiny = np.finfo(dtype).tiny
-            loses_digits = dtype == np.float16 and ((after > 0) & (after < tiny) & (after < before)).any()
-            require(not loses_digits, "the fused weights would be too small for float16")
+        weight, others = tensor.numpy().reshape(view), tuple(axis for axis in range(4) if factors.shape[axis] == 1)
+        before = np.maximum(weight.max(others, keepdims=True), -weight.min(others, keepdims=True))  # by channel
+        self.check_range(after := before * np.abs(factors))
+        loses_digits = dtype == np.float16 and ((after > 0) & (after < np.minimum(before, np.finfo(dtype).tiny))).any()
+        require(not loses_digits, "the fused weights would be too small for float16")
 
         def compute() -> ir.Tensor:
-            result = np.multiply(tensor.numpy().reshape(view), factors, out=np.empty(view, dtype), casting="same_kind")
+            result = np.multiply(weight, factors, out=np.empty(view, dtype), casting="same_kind")
             return ir.Tensor(result.reshape(tensor.shape.numpy()))
 
         return ir.LazyTensor(compute, tensor.dtype, ir.Shape(tensor.shape.numpy()))
-
-    def _chunks(self, factors: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Whole output channels of the weight, with their factors."""
-        weight, axis = self.tensor.numpy().reshape(self._view), self._output_axis
-        count = min(self._view[axis], 1 + weight.size // _CHUNK)
-        return zip(
-            np.array_split(weight, count, axis), np.array_split(np.broadcast_to(factors, self._view), count, axis)
-        )
 
     def check_range(self, values: np.ndarray) -> None:
         dtype = self.tensor.dtype.numpy()
