@@ -2,7 +2,7 @@
 
 SKIPPED = {
     "it needs a newer opset": """test_every_operator_version_is_in test_gaps_in_the_runtime test_an_upgrade_says_when_it
-        test_a_type_that_cannot_be_found test_attention_is_fused_only_where""",
+        test_attention_is_fused_only_where""",
     "onnx's parser takes no quoted dims": """test_static_shapes_with_sums test_dims_that_share_a_name_are_pinned
         test_the_mask_and_the_positions_continue""",
     "onnx's inference crashes on its malformed layers": "test_attention_among_other_layers",

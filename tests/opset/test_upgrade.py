@@ -169,8 +169,8 @@ def test_types_are_found_behind_a_custom_operator():
 
 
 def test_a_type_that_cannot_be_found_is_matched_at_run_time_or_refused():
-    text = """(float[3] x) => (float[3] y)
-        { a = com.microsoft.QuickGelu(x) b = Clip<min=0.1>(a) y = com.microsoft.QuickGelu(b) }"""
+    text = """(float[3, 3] x) => (float[3, 3] y)
+        { a = com.microsoft.Trilu(x) b = Clip<min=0.1>(a) y = com.microsoft.Trilu(b) }"""
     same(model(10, text), 15)
     assert "element type of 'a' is unknown" in refusal(model(10, text), 14)
 
