@@ -84,6 +84,15 @@ def test_a_head_is_cut_from_a_packed_tensor():
     assert (ops(fused)["RotaryEmbedding"], ops(fused)["Slice"]) == (1, 1)
 
 
+def test_pairs_that_never_stand_as_whole_heads():
+    body = f"""{HALF.replace("both", "after")} z = Reshape(hidden, split_pairs) a = Gather<axis=-1>(z, zero)
+        b = Gather<axis=-1>(z, one) {TWO_SUMS} {STACK} y = Reshape(st, grouped)"""
+    text = f"(float[B, S, 16] hidden, int64[B, S] position_ids) => (float[B, S, 2, 1, 8] y) {{ {body} }}"
+    lists = {"after": [2, 3], "split_pairs": [0, 0, 2, 4, 2], "grouped": [0, 0, 2, 1, 8]}
+    [node] = nodes(transform(model(text, 23, **WEIGHTS, **lists), "fuse").model, "RotaryEmbedding")
+    assert {given.name: given.i for given in node.attribute} == {"interleaved": 1, "num_heads": 2}
+
+
 def test_layers_share_their_tables():
     again = "a2 = Slice(y, v0, v4, last) b2 = Slice(y, v4, end, last) n2 = Neg(b2) r2 = Concat<axis=-1>(n2, a2)"
     body = f"{FULL} {ROTATE_HALF} {again} yc = Mul(y, c) ys = Mul(r2, s) y2 = Add(yc, ys)"

@@ -5,7 +5,9 @@ A channel is one place on the last axes. Two channels with the same formula are 
 
 from __future__ import annotations
 
+import itertools
 import math
+from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -27,7 +29,7 @@ _MAX_DEPTH = 24
 class Channels:
     def __init__(self, shapes: Shapes) -> None:
         self._shapes = shapes
-        self._symbols: dict[Hashable, Polynomial] = {}
+        self._symbols: dict[Hashable, Polynomial] = defaultdict(map(symbol, itertools.count()).__next__)
         self._known: dict[tuple[ir.Value, int, bool], np.ndarray] = {}
         self._depth = 0
 
@@ -50,7 +52,7 @@ class Channels:
 
     def _named(self, key: Hashable, labels: np.ndarray) -> np.ndarray:
         """New symbols, which are equal where the labels are."""
-        names = [self._symbols.setdefault((key, label), symbol(len(self._symbols))) for label in labels.flat]
+        names = [self._symbols[key, label] for label in labels.flat]
         return np.array(names, object).reshape(labels.shape)
 
     def _twins(self, value: ir.Value, shape: Sequence[int]) -> np.ndarray:

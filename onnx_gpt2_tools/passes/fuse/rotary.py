@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import takewhile
 from typing import Any
@@ -11,6 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ...graph.dims import Dims
+from ...graph.editor import Builder
 from ...graph.polynomial import Polynomial, terms
 from ...graph.values import is_op, only_reader, producer, upstream
 from ...rewriting.rules import rule
@@ -35,15 +36,24 @@ class _Turn:
 
 
 @dataclass(frozen=True)
-class _Table:
-    """Some columns of a value, on its last `count` axes."""
+class _Reading:
+    """A value, taken as rows of channels. Pairs of neighbours often have an axis of their own."""
 
     value: ir.Value
-    count: int
-    width: int
+    rows: Dims
+    shape: tuple[int, ...]  # of the channels
+    formulas: np.ndarray = field(compare=False)  # flat
+
+    def flattened(self, op: Builder) -> ir.Value:
+        target = [0] * len(self.rows) + [len(self.formulas)]
+        return self.value if len(self.shape) == 1 else op.Reshape(self.value, target)
+
+
+@dataclass(frozen=True)
+class _Table:
+    source: _Reading
     columns: tuple[int, ...]
     is_negated: bool
-    rows: Dims
 
 
 @rule("Add", "Sub", in_functions=False)
@@ -57,17 +67,32 @@ def fuse_rotary(site: Site) -> Replacement:
     site.shapes.trust()
     [channels] = site.space.shared.setdefault(Channels, [Channels(site.shapes)])
     reasons = []
-    for result in reversed(_rearranged_into(site.node.outputs[0])):
-        behind = upstream(result, FOLLOWED, _MAX_PATTERN)
-        for data in (value for value in behind if site.shapes.rank(value) == site.shapes.rank(result)):
-            if not (turn := _turn(channels.of(data), channels.of(result, sums=True))):
+    for result in _readings(site, channels, _rearranged_into(site.node.outputs[0])[::-1], sums=True):
+        behind = _readings(site, channels, upstream(result.value, FOLLOWED, _MAX_PATTERN))
+        for data in sorted(behind, key=_channel_axes):
+            if len(data.rows) != len(result.rows) or not (turn := _turn(data.formulas, result.formulas)):
                 continue
-            cos, sin = (_table(site, channels, behind, wanted) for wanted in (turn.cosines, turn.sines))
-            layout = _layout(site, data, cos, sin) if cos and sin else None
+            cos, sin = _table(behind, turn.cosines), _table(behind, turn.sines)
+            layout = _layout(data, cos, sin) if cos and sin else None
             if cos and sin and layout and turn.is_one_angle:
-                return _build(site, _head(site, data, result, turn, layout), result, turn.interleaved, cos, sin)
+                given = Heads.of(site.shapes, _head(site, data, result, turn), layout)
+                return _build(site, given, result, turn.interleaved, cos, sin)
             reasons.append(_reason(turn))
     return decline(f"nearly RotaryEmbedding, but {min(reasons)}") if reasons else None
+
+
+def _readings(site: Site, channels: Channels, values: list[ir.Value], sums: bool = False) -> list[_Reading]:
+    return [
+        _Reading(value, (site.dims(value) or ())[:-count], found.shape, found.ravel())
+        for value in values
+        for count in ((1, 2) if {site.dim(value, -1), site.dim(value, -2)} & {1, 2} else (1,))
+        if (found := channels.of(value, count, sums)) is not None and found.size
+    ]
+
+
+def _channel_axes(reading: _Reading) -> int:
+    """A reading with one needs no Reshape."""
+    return len(reading.shape)
 
 
 def _mixes_channels(site: Site) -> bool:
@@ -90,10 +115,8 @@ def _rearranged_into(value: ir.Value) -> list[ir.Value]:
     return found
 
 
-def _turn(data: np.ndarray | None, result: np.ndarray | None) -> _Turn | None:
+def _turn(data: np.ndarray, result: np.ndarray) -> _Turn | None:
     """How the first channels of a head in `data` are turned, if `result` is that and keeps the rest."""
-    if data is None or result is None or not len(result):
-        return None
     read = {number for key in terms(result[0]) for number in key}
     start = next((place for place, formula in enumerate(data) if read.issuperset(*terms(formula))), len(data))
     if len(data := data[start : start + len(result)]) < len(result):
@@ -128,48 +151,43 @@ def _weights(formula: Any, own: Any, other: Any) -> list[Any]:
     return found if len(found) == 2 and formula == own * found[0] + other * found[1] else []
 
 
-def _table(site: Site, channels: Channels, candidates: list[ir.Value], wanted: list[Any]) -> _Table | None:
-    """The furthest back of the candidates that has every wanted channel, or the negative of each."""
-    for value in reversed(candidates):
-        for count in (1, 2):
-            found = channels.of(value, count)
-            formulas = [] if found is None else list(found.flat)
-            places = {formula: place for place, formula in reversed(list(enumerate(formulas)))}
-            for sign in (1, -1):
-                if all(formula * sign in places for formula in wanted):
-                    columns = tuple(places[formula * sign] for formula in wanted)
-                    return _Table(value, count, len(formulas), columns, sign < 0, (site.dims(value) or ())[:-count])
+def _table(candidates: list[_Reading], wanted: list[Any]) -> _Table | None:
+    """The narrowest of the candidates that has every wanted channel, or the negative of each."""
+    signed = wanted, [-formula for formula in wanted]
+    for source in sorted(candidates, key=lambda reading: (len(reading.formulas), _channel_axes(reading))):
+        places = {formula: place for place, formula in reversed(list(enumerate(source.formulas)))}
+        for is_negated, formulas in enumerate(signed):
+            if all(formula in places for formula in formulas):
+                return _Table(source, tuple(places[formula] for formula in formulas), bool(is_negated))
     return None
 
 
-def _layout(site: Site, data: ir.Value, cos: _Table, sin: _Table) -> Layout | None:
+def _layout(data: _Reading, cos: _Table, sin: _Table) -> Layout | None:
     """The heads lie on an axis along which the angles are all alike."""
-    rank = site.rank(data)
-    if cos.rows != sin.rows or rank not in (3, 4) or len(cos.rows) >= rank:
+    rows = cos.source.rows
+    if rows != sin.source.rows or len(data.rows) not in (2, 3) or len(rows) > len(data.rows):
         return None
-    if rank == 3:
+    if len(data.rows) == 2:
         return PACKED
-    rows = (1,) * (3 - len(cos.rows)) + cos.rows
+    rows = (1,) * (3 - len(rows)) + rows
     return HEADS_FIRST if rows[1] == 1 else TOKENS_FIRST if rows[2] == 1 else None
 
 
-def _head(site: Site, data: ir.Value, result: ir.Value, turn: _Turn, layout: Layout) -> Heads:
+def _head(site: Site, data: _Reading, result: _Reading, turn: _Turn) -> ir.Value:
     """Moves the site to the result. Queries, keys and values may lie side by side in `data`."""
-    require_unshared("RotaryEmbedding", data, result)
-    require_op(site, "RotaryEmbedding", 23, site.shapes[result].dtype)
+    require_unshared("RotaryEmbedding", data.value, result.value)
+    require_op(site, "RotaryEmbedding", 23, site.shapes[result.value].dtype)
     site.change = "RotaryEmbedding fused"
-    site.move_to(result)
-    if (size := site.dim(result, -1) or 0) != site.dim(data, -1):
-        data = site.op.Slice(data, [turn.start], [turn.start + size], [-1])
-    return Heads.of(site.shapes, data, layout)
+    site.move_to(result.value)
+    whole, size = data.flattened(site.op), len(result.formulas)
+    return whole if size == len(data.formulas) else site.op.Slice(whole, [turn.start], [turn.start + size], [-1])
 
 
-def _build(site: Site, given: Heads, result: ir.Value, interleaved: bool, cos: _Table, sin: _Table) -> ir.Value:
-    turned = Heads.of(site.shapes, result, given.layout)
-    is_joined = isinstance(given.sizes["h"], int) and cheapest(given.behind(), JOINED).cost(JOINED) <= 1
+def _build(site: Site, given: Heads, result: _Reading, interleaved: bool, cos: _Table, sin: _Table) -> ir.Value:
+    op, is_joined = site.op, isinstance(given.sizes["h"], int) and cheapest(given.behind(), JOINED).cost(JOINED) <= 1
     layout = JOINED if is_joined else HEADS_FIRST
-    op, rows = site.op, (turned.sizes["b"], turned.sizes["t"])
     data = cheapest(given.behind(), layout).build(op, layout)
+    rows = result.rows[0], result.rows[given.layout.index("t")]
     [cosines], [sines] = (
         site.once((table, given.layout, rows), partial(_per_token, site, table, given.layout, data))
         for table in (cos, sin)
@@ -186,17 +204,17 @@ def _build(site: Site, given: Heads, result: ir.Value, interleaved: bool, cos: _
         num_heads=given.sizes["h"] if is_joined else None,
         rotary_embedding_dim=None if width == given.sizes["d"] else width,
     )
-    return turned.restore(op, fused, layout)
+    turned = replace(given, sizes=given.sizes | dict(zip("bt", rows))).restore(op, fused, layout)
+    return turned if len(result.shape) == 1 else op.Reshape(turned, [0] * len(result.rows) + [*result.shape])
 
 
 def _per_token(site: Site, table: _Table, layout: Layout, data: ir.Value) -> list[ir.Value]:
     """The table as [batch, tokens, pairs], with a row for each of the op's input `data`."""
-    op, value = site.op, table.value
-    if table.count > 1:
-        value = op.Reshape(value, [0] * len(table.rows) + [table.width])
-    if table.columns != tuple(range(table.width)):
+    op, source = site.op, table.source
+    value = source.flattened(op)
+    if table.columns != tuple(range(len(source.formulas))):
         value = op.Gather(value, list(table.columns), axis=-1)
-    if "h" in layout and (axis := layout.index("h") - len(layout)) >= -len(table.rows) - 1:
+    if "h" in layout and (axis := layout.index("h") - len(layout)) >= -len(source.rows) - 1:
         value = op.Squeeze(value, [axis])
     value = op.Neg(value) if table.is_negated else value
     dims = site.dims(data) or ()
