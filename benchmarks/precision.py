@@ -4,8 +4,9 @@
     precision.py encoder MODEL.onnx TOKENIZER HELLASWAG.jsonl [NAME]...    size, least pooled cosine and speed
     precision.py seq2seq MODEL.onnx TOKENIZER HELLASWAG.jsonl [NAME]...    size and KL of T5
 
-A NAME is a pipeline, one of the peers below, or a file that is already made. TOKENIZER is a name on the Hugging Face hub.
-Speeds are ratios to MODEL's, taken in turns, on one thread under the default optimiser. It shares no measure with the tool.
+A NAME is a pipeline, one of the peers below, or a file that is already made. TOKENIZER is a name on the Hugging Face
+hub. Speeds are ratios to MODEL's, taken in turns, on one thread under the default optimiser. No measure here is the
+tool's own.
 """
 
 import json

@@ -51,7 +51,10 @@ def noise(before, after, feed):
 
 
 def kl(before, after, feed):
-    old, new = (logits - np.logaddexp.reduce(logits, -1, keepdims=True) for logits in (answer(before, feed).astype(float), answer(after, feed).astype(float)))
+    old, new = (
+        logits - np.logaddexp.reduce(logits, -1, keepdims=True)
+        for logits in (answer(before, feed).astype(float), answer(after, feed).astype(float))
+    )
     return (np.exp(old) * (old - new)).sum(-1).mean()
 
 

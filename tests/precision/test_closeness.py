@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 import pytest
-from builders import Edit, copy, floats, model, ops, saved, swap_op
+from builders import Edit, copy, floats, inference_gpt2, model, ops, saved, swap_op
 from precision.lowering import answer, decoder, kl, mlp, noise, text_feed, weight
 
 from onnx_gpt2_tools import CloseOutputs, InputError, MismatchError, NewInterface, assert_equivalent, transform
@@ -46,7 +46,10 @@ def test_neither_an_offset_nor_a_single_logit_hides_an_error():
 
 def test_probabilities_and_labels_have_their_own_measures():
     def classifier(by):
-        return model("(float[N, 16] x) => (float[N, 16] p, int64[N, 1] label) { z = Add(x, by) p = Softmax(z) label = ArgMax<axis = 1>(z) }", by=np.float32(by))
+        return model(
+            "(float[N, 16] x) => (float[N, 16] p, int64[N, 1] label) { z = Add(x, by) p = Softmax(z) label = ArgMax<axis = 1>(z) }",
+            by=np.float32(by),
+        )
 
     feed, by = {"x": floats(500, 16)}, floats(16, seed=1) / 5
     found = {output.output: output for output in measured(classifier(0), classifier(by), feed).outputs}
@@ -70,7 +73,10 @@ def test_padded_tokens_are_left_out_but_a_new_nan_never_is():
 
 def test_an_overflow_on_a_hard_feed_fails_whatever_the_budget():
     def squashed(to):
-        return model(f"(float[N, 16] x) => (float[N, 16] y) {{ a = Mul(x, big) b = Cast<to = {to}>(a) y = Cast<to = 1>(b) }}", big=np.float32(8000))
+        return model(
+            f"(float[N, 16] x) => (float[N, 16] y) {{ a = Mul(x, big) b = Cast<to = {to}>(a) y = Cast<to = 1>(b) }}",
+            big=np.float32(8000),
+        )
 
     with pytest.raises(MismatchError, match="new NaN or infinity"):
         measured(squashed(1), squashed(10))
@@ -135,7 +141,17 @@ def test_lossy_passes_share_one_budget_even_across_a_new_interface():
             transform(mlp(), [scaling(1.08, 0.005), between, scaling(1.08, 0.005)])
 
 
-@pytest.mark.parametrize("passes", ["float16,int8", "int8,float16", "float16,int4", "optimize,int8,optimize", "float16,optimize", "int4,cleanup,opset21"])
+@pytest.mark.parametrize(
+    "passes",
+    [
+        "float16,int8",
+        "int8,float16",
+        "float16,int4",
+        "optimize,int8,optimize",
+        "float16,optimize",
+        "int4,cleanup,opset21",
+    ],
+)
 def test_passes_compose(tmp_path, passes):
     original = onnx.load(decoder(tmp_path))
     result = transform(original, passes)
@@ -164,7 +180,9 @@ def test_no_feed_is_both_chosen_by_and_judged_on(monkeypatch, given):
         return measure(self, model, runs, *rest)
 
     monkeypatch.setattr(Gauge, "measure", spy)
-    feeds = [{"x": floats(1, 128)}] if given == "one row" else [{"x": floats(8, 128, seed=seed)} for seed in range(given)]
+    feeds = (
+        [{"x": floats(1, 128)}] if given == "one row" else [{"x": floats(8, 128, seed=seed)} for seed in range(given)]
+    )
     assert transform(mlp(), "int8", inputs=feeds).report.quality.feeds == ("given" if feeds else "synthetic")
     *trials, judged = seen
     assert judged and trials and judged.isdisjoint(set().union(*trials))
@@ -181,9 +199,15 @@ def test_a_pass_chooses_again_if_its_feeds_were_kinder_than_the_judges():
 
 def test_a_language_model_samples_text_that_it_finds_likely(tmp_path, monkeypatch):
     original, feeds, measure = onnx.load(decoder(tmp_path)), [], Gauge.measure
-    monkeypatch.setattr(Gauge, "measure", lambda self, model, runs, *rest: feeds.extend(run.feed for run in runs) or measure(self, model, runs, *rest))
+    monkeypatch.setattr(
+        Gauge,
+        "measure",
+        lambda self, model, runs, *rest: feeds.extend(run.feed for run in runs) or measure(self, model, runs, *rest),
+    )
     assert measured(original, original).feeds == "sampled"
-    assert any(feed["past_key_values.0.key"].size for feed in feeds) and not all(feed["attention_mask"].all() for feed in feeds)
+    assert any(feed["past_key_values.0.key"].size for feed in feeds) and not all(
+        feed["attention_mask"].all() for feed in feeds
+    )
     logits, ids = answer(original, feeds[-1])[:, :-1], feeds[-1]["input_ids"][:, 1:, None]
     assert np.take_along_axis(logits, ids, -1).mean() > logits.mean() + logits.std() / 2
 
@@ -209,12 +233,19 @@ def test_it_is_judged_with_the_kernels_that_users_get():
     text = "(float[N, 32] x) => (float[N, 32] y) { y = MatMul(x, w) }"
     exact = np.eye(32, dtype="f") * (np.arange(32) > 0)
     packed = model(
-        text.replace("MatMul(x, w)", "com.microsoft.MatMulNBits<K = 32, N = 32, bits = 8, block_size = 32, accuracy_level = 4>(x, w, s)"),
-        domains=', "com.microsoft" : 1', w=(exact + 128).astype(np.uint8)[:, None], s=np.ones((32, 1), "f"),
+        text.replace(
+            "MatMul(x, w)",
+            "com.microsoft.MatMulNBits<K = 32, N = 32, bits = 8, block_size = 32, accuracy_level = 4>(x, w, s)",
+        ),
+        domains=', "com.microsoft" : 1',
+        w=(exact + 128).astype(np.uint8)[:, None],
+        s=np.ones((32, 1), "f"),
     )
     feed = {"x": floats(64, 32) + np.float32([1000, *[0] * 31])}
     original = model(text, w=exact)
-    assert measured(original, packed, feed).outputs[0].snr == pytest.approx(-10 * math.log10(2 * noise(original, packed, feed)), abs=0.1)
+    assert measured(original, packed, feed).outputs[0].snr == pytest.approx(
+        -10 * math.log10(2 * noise(original, packed, feed)), abs=0.1
+    )
 
 
 def test_the_table_and_the_page_show_size_quality_and_layers(tmp_path, command):
@@ -223,7 +254,10 @@ def test_the_table_and_the_page_show_size_quality_and_layers(tmp_path, command):
     result = command("transform", saved(proto, tmp_path / "m.onnx"), "-p", "int8", "--report", tmp_path / "r.html")
     page = (tmp_path / "r.html").read_text()
     for shown in (result.stdout, page):
-        assert all(word in shown for word in ("196.6 kB", "cosine 0.99", "SNR", "synthetic", "where the error enters", "second"))
+        assert all(
+            word in shown
+            for word in ("196.6 kB", "cosine 0.99", "SNR", "synthetic", "where the error enters", "second")
+        )
         assert "\x1b" not in shown
     assert "<b>" not in page and "Error by layer" in page
     assert "trial 1" in result.stderr and ops(onnx.load(tmp_path / "m_transformed.onnx"))["MatMul"] == 0
@@ -232,3 +266,18 @@ def test_the_table_and_the_page_show_size_quality_and_layers(tmp_path, command):
 def test_a_promise_needs_a_sound_budget():
     with pytest.raises(InputError, match="finite number above 0"):
         CloseOutputs(math.nan)
+
+
+def test_a_detector_that_finds_nothing_is_measured_by_its_scores():
+    def detector(share):
+        text = "(float[N, 64] x) => (float[N, 64] y) { a = MatMul(x, w) scores = Sub(a, prior) y = Sigmoid(scores) }"
+        return model(text, w=weight(64, 64) + share * weight(64, 64, seed=1), prior=np.float32(25))
+
+    assert measured(detector(0), detector(0.3)).loss > 0.03
+    assert ops(transform(detector(0), "int8:mode=weights").model)["MatMulNBits"] == 1
+
+
+@pytest.mark.parametrize("pins", ["", "batch=1", "batch=2:sequence=12"])
+def test_a_model_without_a_cache_samples_text_at_any_fixed_size(pins):
+    passes = f"static-shapes:{pins},int8" if pins else "int8"
+    assert transform(inference_gpt2(), passes).report.quality.feeds == "sampled"

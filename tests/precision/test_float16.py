@@ -25,7 +25,11 @@ def assert_right_in_true_float16(original, *feeds, **options):
 
 def halved(proto):
     types = declared_types(onnx.shape_inference.infer_shapes(proto).graph)
-    return {node.name for node in proto.graph.node if node.op_type != "Cast" and types[node.output[0]].tensor_type.elem_type == HALF}
+    return {
+        node.name
+        for node in proto.graph.node
+        if node.op_type != "Cast" and types[node.output[0]].tensor_type.elem_type == HALF
+    }
 
 
 def test_a_plain_model_computes_in_float16_behind_its_old_interface():
@@ -46,11 +50,18 @@ def test_layers_that_would_overflow_stay_in_float32(verify):
     result = assert_right_in_true_float16(original, {"x": floats(9, 64) * 3}, verify=verify)
     assert halved(result.model) == {"calm", "last"}
     assert size(result.model) == size(original) / 2
-    assert "MatMul node 'up'" in result.report.steps[0].declined["in float32, since its values are near or past float16's range"]
+    assert (
+        "MatMul node 'up'"
+        in result.report.steps[0].declined["in float32, since its values are near or past float16's range"]
+    )
 
 
 def test_the_users_own_feeds_show_an_overflow_that_noise_would_not():
-    original = model("(float[N, 64] x) => (float[N, 64] y) { a = MatMul(x, w) b = Mul(a, tiny) y = MatMul(b, w) }", w=weight(64, 64), tiny=np.float32(1e-3))
+    original = model(
+        "(float[N, 64] x) => (float[N, 64] y) { a = MatMul(x, w) b = Mul(a, tiny) y = MatMul(b, w) }",
+        w=weight(64, 64),
+        tiny=np.float32(1e-3),
+    )
     feeds = [{"x": floats(9, 64, seed=seed) * 40_000} for seed in range(3)]
     assert_right_in_true_float16(original, feeds[2], inputs=feeds[:2], verify=False)
 
@@ -58,7 +69,10 @@ def test_the_users_own_feeds_show_an_overflow_that_noise_would_not():
 def test_weights_beyond_its_range_stay():
     original = mlp(w1=weight(128, 128) * 1e-9, w2=weight(128, 128) * 1e9)
     result = assert_right_in_true_float16(original, {"x": floats(9, 128)})
-    assert result.report.steps[0].declined["its weights are out of float16's range"] == ["MatMul node 'first'", "MatMul node 'second'"]
+    assert result.report.steps[0].declined["its weights are out of float16's range"] == [
+        "MatMul node 'first'",
+        "MatMul node 'second'",
+    ]
 
 
 @pytest.mark.parametrize("guard", ["Add", "Max"])
@@ -71,7 +85,13 @@ def test_a_tiny_epsilon_survives(guard):
 
 
 @pytest.mark.parametrize("low", [np.finfo(np.float32).min, -1e9, -65504.0])
-@pytest.mark.parametrize("masking", ["gone = Sub(one, row) bias = Mul(gone, low) scores = Add(raw, bias)", "seen = Cast<to = 9>(row) scores = Where(seen, raw, low)"])
+@pytest.mark.parametrize(
+    "masking",
+    [
+        "gone = Sub(one, row) bias = Mul(gone, low) scores = Add(raw, bias)",
+        "seen = Cast<to = 9>(row) scores = Where(seen, raw, low)",
+    ],
+)
 def test_a_masking_constant_survives_a_row_that_is_masked_whole(masking, low):
     text = f"""(float[B, S, 32] x, int64[B, S] attention_mask) => (float[B, S, 32] y) {{
         q = MatMul(x, w)   k = Transpose<perm = [0, 2, 1]>(q)   raw = MatMul(q, k)
@@ -88,7 +108,9 @@ def test_positions_stay_exact_past_any_length_that_was_tried():
         waves = Cos(angles)   a = MatMul(x, w)   y = Mul(a, waves)
     }"""
     original = model(text, w=weight(32, 32), last=[2], rates=np.geomspace(1, 1e-3, 32, dtype="f")[None])
-    assert_right_in_true_float16(original, {"x": floats(1, 4, 32), "position_ids": np.array([[4097, 5001, 30_001, 70_001]])})
+    assert_right_in_true_float16(
+        original, {"x": floats(1, 4, 32), "position_ids": np.array([[4097, 5001, 30_001, 70_001]])}
+    )
 
 
 def test_large_logits_leave_the_head_unrounded(tmp_path):

@@ -4,13 +4,29 @@ import onnx
 import pytest
 from builders import floats, model, nodes, ops, run
 from precision.lowering import (
-    answer, assert_valid_with_same_interface, decoder, kl, mlp, noise, size, text_feed, weight,
+    answer,
+    assert_valid_with_same_interface,
+    decoder,
+    kl,
+    mlp,
+    noise,
+    size,
+    text_feed,
+    weight,
 )
 
 from onnx_gpt2_tools import InputError, RefusedError, gpt2, protos, transform
 
 BUDGETS = {"int8": 0.005, "int4": 0.05, "float16": 1e-4}
-WAYS = ["int8", "int8:mode=weights", "int8:mode=dynamic", "int8:portable=true", "int8:mode=weights:portable=true", "int4", "int4:portable=true"]
+WAYS = [
+    "int8",
+    "int8:mode=weights",
+    "int8:mode=dynamic",
+    "int8:portable=true",
+    "int8:mode=weights:portable=true",
+    "int4",
+    "int4:portable=true",
+]
 
 
 @pytest.fixture(scope="module")
@@ -28,7 +44,16 @@ def test_a_decoder_shrinks_within_its_budget_and_stays_tied(tied, passes):
     assert_valid_with_same_interface(tied, result.model)
     assert 0 < kl(tied, result.model, text_feed()) < budget(passes)
     assert size(result.model) < 0.36 * size(tied)
-    assert len([tensor for tensor in result.model.graph.initializer if np.prod(tensor.dims) > 261 * 30 and 261 in tensor.dims]) == 1
+    assert (
+        len(
+            [
+                tensor
+                for tensor in result.model.graph.initializer
+                if np.prod(tensor.dims) > 261 * 30 and 261 in tensor.dims
+            ]
+        )
+        == 1
+    )
     assert result.report.quality.feeds == "sampled"
     assert ("portable" not in passes) == any(node.domain for node in result.model.graph.node)
 
@@ -85,7 +110,11 @@ def test_a_budget_that_nothing_fits_is_refused_and_a_smaller_one_is_kept():
     with pytest.raises(RefusedError, match="nothing worthwhile fits a budget of 1e-09"):
         transform(mlp(), "int8:budget=1e-9")
     feed = {"x": floats(200, 128, seed=9)}
-    assert noise(mlp(), transform(mlp(), "int4:budget=0.002").model, feed) < 0.002 < noise(mlp(), transform(mlp(), "int4").model, feed)
+    assert (
+        noise(mlp(), transform(mlp(), "int4:budget=0.002").model, feed)
+        < 0.002
+        < noise(mlp(), transform(mlp(), "int4").model, feed)
+    )
 
 
 @pytest.mark.parametrize("text", ["0", "-1", "nan", "inf", "much"])
@@ -132,7 +161,18 @@ def random_layer(random):
         (f"float[N, {k}, 6, 6] x", f"y = Conv<group = {k}>(x, w)", (k, 1, 5, 5), image),
         (f"float[N, {k}, 6, 6] x", "y = ConvTranspose(x, w, b)", (k, n, 2, 2), image),
     ]
-    return [(model(f"({port}) => (y) {{ {body} }}", opset=int(random.choice([12, 13, 18, 21])), w=weight(*shape), b=floats(n) / 10), feed) for port, body, shape, feed in kinds]
+    return [
+        (
+            model(
+                f"({port}) => (y) {{ {body} }}",
+                opset=int(random.choice([12, 13, 18, 21])),
+                w=weight(*shape),
+                b=floats(n) / 10,
+            ),
+            feed,
+        )
+        for port, body, shape, feed in kinds
+    ]
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -189,7 +229,9 @@ def test_weights_in_functions_and_constant_nodes_are_lowered(passes):
     text = """(float[N, 64] x) => (float[N, 64] y) { y = local.Dense(x, w) }
         <domain: "local", opset_import: ["" : 17]> Dense (a, m) => (b) { b = MatMul(a, m) }"""
     original = model(text, domains=', "local" : 1')
-    original.graph.node.insert(0, onnx.helper.make_node("Constant", [], ["w"], value=onnx.numpy_helper.from_array(weight(64, 64))))
+    original.graph.node.insert(
+        0, onnx.helper.make_node("Constant", [], ["w"], value=onnx.numpy_helper.from_array(weight(64, 64)))
+    )
     result = transform(original, passes).model
     assert size(result) <= size(original) / 2
     assert noise(original, result, {"x": floats(50, 64)}) < budget(passes)

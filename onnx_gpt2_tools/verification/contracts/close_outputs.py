@@ -54,4 +54,4 @@ def check_quality(check: Check) -> None:
 
 
 def _case(gauge: Gauge, feed: dict[str, object]) -> Case:
-    return Case("a measured feed", (Run(feed, {}),), feed, source=gauge.reference.source)
+    return Case("a measured feed", (Run(feed, {}),), feed, source=gauge.original)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from enum import Enum
 from functools import cached_property
@@ -60,11 +60,11 @@ class Feeds:
             return "given and sampled" if self._writer else "given"
         return "sampled" if self._writer else "synthetic"
 
-    def make(self, purpose: Purpose, effort: int, share_given: bool) -> list[Values]:
+    def make(self, purpose: Purpose, effort: int, share_given: bool, tell: Callable[[str], None]) -> list[Values]:
         """Generated feeds are fresh each time. Without `share_given`, all the user's feeds are for this purpose."""
         given = self._halves[purpose is Purpose.JUDGE] if share_given else self._given
         if self._writer:
-            return [*given, *self._writer.feeds(_TOKENS * effort)]
+            return [*given, *self._writer.feeds(_TOKENS * effort, tell)]
         return given or self._synthetic(effort)
 
     def extreme(self) -> list[Values]:
@@ -158,7 +158,7 @@ def _is_data(value: object) -> bool:
 
 
 def _picture(noise: np.ndarray, random: np.random.Generator) -> np.ndarray:
-    """Patches of every size, as in a photograph. White noise averages out in the first layers, and tests no later one."""
+    """Patches of every size, as in a photograph. White noise would average out in the first layers."""
     is_spatial = [axis > 0 and size >= 16 for axis, size in enumerate(noise.shape)]
     layers = [noise / 3]
     for patch in (2, 4, 8, 16, 32, 64):

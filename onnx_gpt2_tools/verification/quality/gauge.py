@@ -24,7 +24,7 @@ from ..interface import accepts
 from ..program import Program
 from ..settings import Settings
 from .feeds import Feeds, Purpose
-from .measures import Tally
+from .measures import Tally, with_scores
 from .parts import run_optimised
 
 _MARGIN = 0.75
@@ -51,6 +51,11 @@ class Gauge:
         for name in ("reference", "feeds"):
             vars(self).pop(name, None)
 
+    @property
+    def original(self) -> Snapshot:
+        """The model that others are measured against."""
+        return self._model
+
     def follow(self, promise: Promise, model: Snapshot) -> None:
         """Take note of a pass. Past a change of interface the old answers are of no use, so the loss is carried."""
         if isinstance(promise, CloseOutputs):
@@ -70,7 +75,7 @@ class Gauge:
 
     @cached_property
     def reference(self) -> Program:
-        return Program(self._model, self._runtime, dropout_off=True)
+        return Program(with_scores(self._model), self._runtime, dropout_off=True)
 
     @cached_property
     def feeds(self) -> Feeds:
@@ -94,7 +99,7 @@ class Gauge:
         return [feed for feed in feeds if required <= feed.keys() and accepts(model, feed)]
 
     def program(self, model: Snapshot) -> Program:
-        return Program(model, self._runtime, self.reference, dropout_off=True)
+        return Program(with_scores(model), self._runtime, self.reference, dropout_off=True)
 
     def runs(self, purpose: Purpose) -> list[Run]:
         """The feeds for a purpose, with the answers of the last exact model."""
@@ -102,7 +107,7 @@ class Gauge:
         effort = self.effort * (_FIT_EFFORT if purpose is Purpose.FIT else 1)
         if (key := (purpose, effort, self._has_chosen)) not in self._sets:
             with _refusing():
-                feeds = self.feeds.make(purpose, effort, self._has_chosen)
+                feeds = self.feeds.make(purpose, effort, self._has_chosen, self.tell)
                 is_compared = purpose is not Purpose.FIT
                 self._sets[key] = [Run(feed, parked(self.reference.run(feed)) if is_compared else {}) for feed in feeds]
         return self._sets[key]

@@ -8,11 +8,13 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import onnx
 
 from ...promise import Values
 from ...protos.noise import MASKING
 from ...protos.roles import Input, Role, token_input, with_role
 from ...report.record import OutputQuality
+from ...storage.snapshot import Snapshot
 from ..judges.compare import arrays_in, is_float
 from ..judges.padding import at_tokens, padding_mask
 
@@ -21,6 +23,7 @@ _MIN_VALUES = 8  # fewer have neither a direction nor a spread
 _FLOOR = -80.0  # of a log-probability, so that a token which both models rule out counts for nothing
 _FORGIVEN_TIES = 2
 _CACHE_WEIGHT = 0.1
+_SCORES, _SILENT = " before its Sigmoid", 0.05
 _NOT_FINITE = "has a new NaN or infinity"
 
 
@@ -123,8 +126,15 @@ class Tally:
 
     def add(self, feed: Values, expected: Values, actual: Values) -> None:
         for name, value in expected.items():
-            if problem := unmeasurable(value, actual.get(name)):
+            if name not in actual:  # scores, where the other model has no Sigmoid of its own
+                continue
+            if problem := unmeasurable(value, actual[name]):
                 self._problems.setdefault(name, problem)
+                continue
+            if (
+                name + _SCORES in expected.keys() & actual.keys()
+                and max(np.max(side[name], initial=0) for side in (expected, actual)) < _SILENT
+            ):
                 continue
             for old, new in zip(arrays_in(value), arrays_in(actual[name])):
                 if old.size:
@@ -151,7 +161,7 @@ class Tally:
     def _measure_for(self, name: str, values: np.ndarray) -> _Labels | _Scores | _Signal:
         if not is_float(values.dtype):
             return _Labels()
-        if values.shape[-1] > 1 and values.ndim in (2, 3):
+        if values.shape[-1] > 1 and not name.endswith(_SCORES) and values.ndim in (2, 3):
             if values.min() >= 0 and np.allclose(values.sum(axis=-1, dtype=np.float64), 1, atol=2e-3):
                 return _Scores(are_probabilities=True)
             if are_logits(name, values, self._inputs):
@@ -164,6 +174,25 @@ class Tally:
         found = {name: measure.result(str(name)) for name, measure in self._measures.items()}
         found |= {name: OutputQuality(str(name), math.inf, problem=why) for name, why in self._problems.items()}
         return sorted(found.values(), key=lambda output: -output.loss)
+
+
+def with_scores(model: Snapshot) -> Snapshot:
+    """The model with a further output for each that a Sigmoid gives.
+
+    Where a detector finds nothing, its probabilities are all but zero and hold only rounding. Its scores still tell.
+    """
+    makers, added = {name: node for node in model.proto.graph.node for name in node.output}, []
+    for info in model.proto.graph.output:
+        node = makers.get(info.name)
+        while node is not None and node.op_type in ("Cast", "Identity") and node.input:
+            node = makers.get(node.input[0])
+        if node is not None and node.op_type == "Sigmoid" and info.name + _SCORES not in makers:
+            added.append(onnx.helper.make_node("Identity", node.input, [info.name + _SCORES]))
+    if added:
+        model = model.copy()
+        model.proto.graph.node.extend(added)
+        model.proto.graph.output.extend(onnx.ValueInfoProto(name=node.output[0]) for node in added)
+    return model
 
 
 def are_logits(name: str, values: np.ndarray, inputs: list[Input]) -> bool:

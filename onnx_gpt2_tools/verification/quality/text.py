@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 import numpy as np
@@ -18,7 +18,8 @@ from ..program import Program
 from .measures import are_logits
 
 _CACHED_PASSAGES, _PASSAGES = (32, 24), (16, 16)  # how many are sampled at once, and their length
-_LENGTHS = (64, 32, 16, 8, 4)  # of a feed's rows, which are passages joined as documents are in training
+_RUN_OVERHEAD = 12  # reading the weights takes as long as so many tokens do
+_LENGTHS = (128, 64, 32, 16, 8, 4)  # of a row, in which passages are joined as documents are in training
 _WORK_PER_TOKEN = 4e9  # tokens run times the weights' bytes, for each token that is asked for
 _MIN_TOKENS = 128
 
@@ -37,11 +38,15 @@ class Writer:
         looks_ahead = old.ndim == 3 and old.shape[1] > 1 and not np.allclose(old[:, :2], new[:, :2], 1e-3, 1e-3)
         if looks_ahead or old.shape[-1] < 0.9 * (convention.tokens.limit or 0):
             raise LookupError
-        if convention.batch == 1 and convention.tokens.sizes[:-1] == (None,):
-            convention.batch = None  # only the mask is pinned, and it may broadcast
-            convention.batch = None if self._takes(probe) else 1
-        lengths = [convention.length] if convention.length else _LENGTHS
-        self._length = next((size for size in lengths if self._takes(np.zeros((1, size), np.int64))), probe.shape[1])
+        # Without a cache or a free batch, each token would cost a whole run. Passages then share a row as they grow.
+        shares_rows = convention.batch and not convention.caches and old.ndim == 3 and old.shape[1] > 1
+        lengths = [convention.length] if convention.length else _LENGTHS[not shares_rows :]
+        longest = next((size for size in lengths if self._takes(np.zeros((1, size), np.int64))), probe.shape[1])
+        self._length = convention.length or min(longest, _LENGTHS[1])
+        rows, length = _CACHED_PASSAGES if convention.caches else _PASSAGES
+        self._passage = min(length, longest)
+        self._per_row = longest // self._passage if shares_rows else 1
+        self._rows = convention.batch or rows
 
     @classmethod
     def of(cls, program: Program, inputs: list[Input]) -> Writer | None:
@@ -63,17 +68,18 @@ class Writer:
             return False
         return True
 
-    def feeds(self, count: int) -> Iterator[Values]:
+    def feeds(self, count: int, tell: Callable[[str], None]) -> Iterator[Values]:
         """About `count` fresh tokens, or fewer where each is dear. One feed has masked ones, and one a filled cache."""
         convention = self._convention
-        rows, length = _CACHED_PASSAGES if convention.caches else _PASSAGES
-        rows, length, batch = convention.batch or rows, min(length, self._length), convention.batch or 2
-        runs_per_token = (1 if convention.caches else convention.length or length / 2) + 12 / rows
+        batch, passages = convention.batch or 2, self._rows * self._per_row
+        run_length = convention.length or (1 if convention.caches else self._per_row * self._passage / 2)
+        runs_per_token = (self._rows * run_length + _RUN_OVERHEAD) / passages
         affordable = count * _WORK_PER_TOKEN / (runs_per_token * max(1, self._program.source.weight_bytes()))
         size = batch * self._length
         count = size * math.ceil(max(min(count, affordable), _MIN_TOKENS) / size)
         while len(self._unused) < count:
-            self._unused = np.append(self._unused, self._passages(rows, length))
+            tell(f"sampling text: {len(self._unused):,} of {count:,} tokens")
+            self._unused = np.append(self._unused, self._passages(passages))
         text, self._unused = np.split(self._unused, [count])
         for number, tokens in enumerate(text.reshape(-1, batch, self._length)):
             if number == 1 and convention.caches:
@@ -89,16 +95,17 @@ class Writer:
                 feed[mask.name][0, self._length // 4 : self._length // 3 + 1] = 0
         return feed
 
-    def _passages(self, rows: int, length: int) -> np.ndarray:
+    def _passages(self, count: int) -> np.ndarray:
         """Each begins with a random token, and goes on at a temperature of 1."""
-        tokens, cache = self._random.integers(self._vocabulary, size=(rows, length)), None
-        for known in range(1, length):
+        tokens, cache = self._random.integers(self._vocabulary, size=(count, self._passage)), None
+        for known in range(1, self._passage):
             new = tokens[:, cache.length if cache else 0 : known]
-            outputs = self._run(new, cache)
+            outputs = self._run(new.reshape(self._rows, -1), cache)
             cache = self._convention.cache(outputs, known) if self._convention.caches else None
-            logits = outputs[self._logits].reshape(rows, -1, outputs[self._logits].shape[-1])
-            last = np.nan_to_num(logits[:, min(new.shape[1], logits.shape[1]) - 1, : self._vocabulary].astype("f"))
+            logits = outputs[self._logits].reshape(self._rows, -1, outputs[self._logits].shape[-1])
+            ends = np.minimum(np.arange(1, self._per_row + 1) * new.shape[1], logits.shape[1]) - 1
+            last = np.nan_to_num(logits[:, ends, : self._vocabulary].reshape(count, -1).astype(np.float32), copy=False)
             with np.errstate(over="ignore"):
                 sums = np.exp(last - last.max(axis=1, keepdims=True)).cumsum(axis=1)
-            tokens[:, known] = (sums < sums[:, -1:] * self._random.random((rows, 1), np.float32)).sum(axis=1)
+            tokens[:, known] = (sums < sums[:, -1:] * self._random.random((count, 1), np.float32)).sum(axis=1)
         return tokens
