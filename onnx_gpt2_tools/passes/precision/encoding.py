@@ -87,7 +87,7 @@ def install(space: Workspace, weight: Weight, form: Form, tensors: Mapping[str, 
     homes = {use.node.graph for use in weight.uses}
     if weight.is_matrix and len(homes) == 1 and (home := homes.pop()) not in (None, space.model.graph):
         for value in stored.values():  # ONNX Runtime fuses a product only with weights of its own graph
-            home.register_initializer(space.model.graph.initializers.pop(value.name))  # type: ignore[union-attr, arg-type]
+            home.register_initializer(space.model.graph.initializers.pop(value.name))  # type: ignore[arg-type]
     if not (weight.is_matrix or isinstance(form, Dynamic)):
         assert weight.value.graph is not None
         site = Site(space, weight.value.producer() or weight.value.graph[0])

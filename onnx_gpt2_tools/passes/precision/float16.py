@@ -13,7 +13,7 @@ from ...protos.noise import relative_error
 from ...rewriting.base import Log
 from ...rewriting.workspace import Workspace
 from .base import Gauge, Lowering, Rung, Scheme
-from .halving import Halving, fits
+from .halving import COMPUTED, KEPT, Halving, fits
 from .search import Plan
 from .taps import Tap, observe
 from .weights import FLOAT, Weight, find_weights
@@ -53,8 +53,9 @@ class _Halves(Scheme):
         """The largest magnitude of each value that could be halved, by its name, and the weights that are reached."""
 
         def taps(model: ir.Model) -> list[Tap]:
-            weights = [weight for weight in find_weights(model) if weight.number in numbers]
-            found = Halving(Workspace(model, Log()), weights, weights, None).values()
+            rungs = {weight: COMPUTED if weight.number in numbers else KEPT for weight in find_weights(model)}
+            weights = [weight for weight in rungs if weight.number in numbers]
+            found = Halving(Workspace(model, Log()), rungs, None).values()
             reach = [
                 Tap((weight.number, index), use.node, None)
                 for weight in weights
@@ -77,12 +78,10 @@ class _Halves(Scheme):
     def build(self, plan: Plan, log: Log | None = None) -> ir.Model:
         model = bridge.to_ir(self._source)
         found = find_weights(model)
-        stored = {
-            found[weight.number]: half[""] for weight, half, rung in zip(self.weights, self._tensors, plan) if rung < 2
-        }
-        computed = [found[weight.number] for weight, rung in zip(self.weights, plan) if rung == 0]
-        halving = Halving(Workspace(model, log or Log()), list(stored), computed, self._peaks)
-        halving.apply(stored, emulate=log is None)
+        rungs = dict.fromkeys(found, KEPT) | {found[weight.number]: rung for weight, rung in zip(self.weights, plan)}
+        halves = {found[weight.number]: half[""] for weight, half in zip(self.weights, self._tensors)}
+        halving = Halving(Workspace(model, log or Log()), rungs, self._peaks)
+        halving.apply({weight: half for weight, half in halves.items() if rungs[weight] != KEPT}, emulate=log is None)
         return model
 
 

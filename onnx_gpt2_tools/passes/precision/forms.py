@@ -71,7 +71,7 @@ class Form(ABC):
 
     def multiply(self, site: Site, x: ir.Value, stored: Stored) -> ir.Value:
         # Beside the codes: ONNX Runtime does not load a subgraph that dequantises those of an outer graph.
-        home = site if (graph := stored["codes"].graph) in (None, site.node.graph) else Site(site.space, graph[0])  # type: ignore[index]
+        home = site if (graph := stored["codes"].graph) in (None, site.node.graph) else Site(site.space, graph[0])
         [matrix] = home.once(stored["codes"], lambda: [self.whole(home, stored)])
         return site.op.MatMul(x, matrix)
 

@@ -6,7 +6,7 @@ masks, positions, statistics and whatever is computed from them stay in float32,
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from ...graph.values import is_op, subgraphs
 from ...rewriting.workspace import Workspace
 from .weights import FLOAT, HALF, Weight, peak
 
+COMPUTED, STORED, KEPT = range(3)  # what is float16 of a layer: its arithmetic too, only its weight, or nothing
 _LARGEST = 65504 / 8  # other inputs may give larger values than any feed did
 _SMALLEST = 2.0**-12  # as a tensor's largest value: most of the others are then subnormal
 _LARGEST_RESULT = 32  # from here, steps of 1/32 would show in logits
@@ -33,30 +34,26 @@ def fits(largest: float) -> bool:
 
 
 class Halving:
-    def __init__(
-        self, space: Workspace, stored: Sequence[Weight], computed: Sequence[Weight], peaks: Mapping[str, float] | None
-    ) -> None:
-        """The `stored` weights become float16, and the layers of those `computed` too. Without `peaks`, all fits."""
+    def __init__(self, space: Workspace, rungs: Mapping[Weight, int], peaks: Mapping[str, float] | None) -> None:
+        """`rungs` has every weight of the model. Without `peaks`, every value is taken to fit."""
         self._space, self._peaks = space, peaks
         self._nodes: dict[ir.Node, list[ir.Value]] = {}  # each with its inputs and outputs that change type
         self._narrowed: dict[object, ir.Value] = {}
-        self._weights = {weight.value for weight in stored}
-        layers = {
-            use.node: weight in computed for weight in stored for use in weight.uses if not is_op(use.node, "Gather")
-        }
+        self._weights = {weight.value for weight, rung in rungs.items() if rung != KEPT}
+        layers = {use.node for weight in rungs for use in weight.uses if not is_op(use.node, "Gather")}
+        wide = {use.node for weight, rung in rungs.items() for use in weight.uses if rung != COMPUTED} & layers
         last, half = _last_layers(space.model, layers), set(self._weights)
         for node in space.nodes(*_MOVERS, *_ARITHMETIC):
-            if half.isdisjoint(node.inputs) or not layers.get(node, True) or not (floats := self._floats(node)):
+            if half.isdisjoint(node.inputs) or node in wide or not (floats := self._floats(node)):
                 continue
-            computed_inputs = [value for value in node.inputs if value in floats and not self._is_constant(value)]
-            is_division = is_op(node, "Div") and not self._is_constant(node.inputs[1])  # by what may be tiny
-            if (
-                (node in layers or half.issuperset(computed_inputs))
-                and not is_division
-                and self._all_fit(node, floats, node in last)
-            ):
+            if (node in layers or self._follows(node, floats, half)) and self._all_fit(node, floats, node in last):
                 self._nodes[node] = floats
                 half.update(value for value in node.outputs if value in floats)
+
+    def _follows(self, node: ir.Node, floats: list[ir.Value], half: set[ir.Value]) -> bool:
+        if is_op(node, "Div") and not self._is_constant(node.inputs[1]):  # which may be tiny on another feed
+            return False
+        return all(value in half or self._is_constant(value) for value in node.inputs if value in floats)
 
     def _is_constant(self, value: ir.Value | None) -> bool:
         return self._space.shapes.tensor(value) is not None
@@ -167,7 +164,7 @@ class Halving:
         return self._narrowed[value, reader.graph]
 
 
-def _last_layers(model: ir.Model, layers: Mapping[ir.Node, bool]) -> set[ir.Node]:
+def _last_layers(model: ir.Model, layers: set[ir.Node]) -> set[ir.Node]:
     """Those whose results reach an output with no other layer between."""
     seen, pending = set[ir.Node](), list[ir.Value | None](model.graph.outputs)
     while pending:
@@ -177,4 +174,4 @@ def _last_layers(model: ir.Model, layers: Mapping[ir.Node, bool]) -> set[ir.Node
             pending += (
                 [] if node in layers else [*node.inputs, *(end for body in subgraphs(node) for end in body.outputs)]
             )
-    return seen & layers.keys()
+    return seen & layers

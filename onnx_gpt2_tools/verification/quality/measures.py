@@ -130,15 +130,10 @@ class Tally:
                 continue
             if problem := unmeasurable(value, actual[name]):
                 self._problems.setdefault(name, problem)
-                continue
-            if (
-                name + _SCORES in expected.keys() & actual.keys()
-                and max(np.max(side[name], initial=0) for side in (expected, actual)) < _SILENT
-            ):
-                continue
-            for old, new in zip(arrays_in(value), arrays_in(actual[name])):
-                if old.size:
-                    self._add(name, feed, np.atleast_1d(old), np.atleast_1d(new))
+            elif not _is_silent(name, expected, actual):
+                for old, new in zip(arrays_in(value), arrays_in(actual[name])):
+                    if old.size:
+                        self._add(name, feed, np.atleast_1d(old), np.atleast_1d(new))
 
     def add_hard(self, expected: Values, actual: Values) -> None:
         """On a feed unlike real ones, a size that the model computes may differ, and only overflow counts."""
@@ -193,6 +188,10 @@ def with_scores(model: Snapshot) -> Snapshot:
         model.proto.graph.node.extend(added)
         model.proto.graph.output.extend(onnx.ValueInfoProto(name=node.output[0]) for node in added)
     return model
+
+
+def _is_silent(name: str, *answers: Values) -> bool:
+    return all(name + _SCORES in outputs and np.max(outputs[name], initial=0) < _SILENT for outputs in answers)
 
 
 def are_logits(name: str, values: np.ndarray, inputs: list[Input]) -> bool:
