@@ -36,11 +36,9 @@ class Program:
         self.repeatable = source if made_repeatable else repeatable(source, self._seeds, dropout_off)
         self._stateful = has_generators(source.proto)
 
-    def run(self, feed: Values, optimise: bool = False, limit: float = math.inf, as_written: bool = False) -> Values:
-        """Unless `as_written`, a large tied head is run in a form that saves memory."""
+    def run(self, feed: Values, optimise: bool = False, limit: float = math.inf) -> Values:
         try:
-            model = self.repeatable if as_written else self._model
-            return self.runtime.run(model, feed, self._stateful, optimise, limit)
+            return self.runtime.run(self._model, feed, self._stateful, optimise, limit)
         except (Aborted, LoadFailure):
             raise
         except RunFailure:

@@ -245,3 +245,15 @@ def test_other_kinds_of_model_hold_on_feeds_written_for_them(family, passes):
     assert size(result) < size(original)
     assert noise(original, result, feeds[0]) < 2 * budget(passes)
     assert all(np.isfinite(run(result, feed)[0]).all() for feed in feeds)
+
+
+@pytest.mark.parametrize("passes", BUDGETS)
+def test_a_layer_that_decides_a_length_stays(passes):
+    text = """(float[1, 64] x) => (float[T, 64] y) {
+        [durations] a = MatMul(x, w1)   b = Abs(a)   c = Ceil(b)   total = ReduceSum(c)   d = Cast<to = 7>(total)
+        length = Reshape(d, any)   shape = Concat<axis = 0>(length, one)   frame = MatMul(x, w2)   y = Expand(frame, shape)
+    }"""
+    original = model(text, w1=weight(64, 64), w2=weight(64, 64, seed=1), any=[-1], one=[1])
+    result = transform(original, passes)
+    assert result.report.steps[0].declined["its result decides a size"] == ["MatMul node 'durations'"]
+    assert noise(original, result.model, {"x": floats(1, 64)}) < budget(passes)

@@ -18,10 +18,11 @@ from ...promise import Values
 from ...rewriting.base import Log, Pass
 from ...rewriting.inlining import inline_functions
 from ...storage.snapshot import Snapshot
-from .search import Plan, Search
+from .search import RUINOUS, Plan, Search
 from .weights import Weight
 
 GAUGE = "onnx_gpt2_tools.gauge"  # in a model's `meta`
+_RUINED = "an output changes its shape, is no longer finite or is far off"
 _FULL_COST = 4
 _WORTHWHILE = 0.2  # the least share of the weights that must be lowered
 _TRIAL_BYTES, _BYTES_PER_NODE = 4e9, 200_000  # a trial's time follows the model's size, and its number of nodes
@@ -115,10 +116,10 @@ class Lowering(Pass):
         plan = search.find(target - spent)
         lowered = sum(rungs[-1] for rungs, rung in zip(costs, plan) if rung < len(rungs) - 1)
         if lowered < _WORTHWHILE * sum(rungs[-1] for rungs in costs):
+            outcome = f"the loss is {search.first_loss + spent:.2g}" if search.first_loss < RUINOUS else _RUINED
             raise RefusedError(
-                f"nothing worthwhile fits a budget of {budget:g}. With every layer lowered, the loss is "
-                f"{search.first_loss + spent:.2g}. Give real feeds with --inputs FEED.npz, or a larger budget, as in "
-                f"{self.name}:budget={budget * 4:g}."
+                f"nothing worthwhile fits a budget of {budget:g}. With every layer lowered, {outcome}. "
+                f"Give real feeds with --inputs FEED.npz, or a larger budget, as in {self.name}:budget={budget * 4:g}."
             )
         return plan
 

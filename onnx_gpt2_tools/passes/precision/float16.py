@@ -16,7 +16,7 @@ from .base import Gauge, Lowering, Rung, Scheme
 from .halving import COMPUTED, KEPT, Halving, fits
 from .search import Plan
 from .taps import Tap, observe
-from .weights import FLOAT, Weight, find_weights
+from .weights import FLOAT, Weight, find_weights, lowerable
 
 _SAMPLE_VALUES = 1 << 14
 
@@ -39,7 +39,7 @@ class Float16(Lowering):
 class _Halves(Scheme):
     def __init__(self, model: ir.Model, gauge: Gauge, log: Log) -> None:
         self._source = bridge.from_ir(model)
-        weights = [weight for weight in find_weights(model) if weight.tensor.dtype == FLOAT]
+        weights = [weight for weight in lowerable(model, log) if weight.tensor.dtype == FLOAT]
         for weight in (weight for weight in weights if not fits(weight.peak)):
             log.declined(weight.uses[-1].node, "its weights are out of float16's range")
         weights = [weight for weight in weights if fits(weight.peak)]

@@ -26,7 +26,7 @@ from .encoding import encode, estimate, install
 from .forms import BLOCK, Blocks, Channels, Dynamic, Form, Nibbles
 from .search import Plan
 from .taps import Tap, observe
-from .weights import SCALES, Weight, find_weights
+from .weights import SCALES, Weight, find_weights, lowerable
 
 _MIN_VALUES, _MIN_SHARE = 256, 0.01  # of the mean size: a smaller weight saves too little for the risk
 _MIN_DYNAMIC_VALUES = 1 << 14  # in a smaller product, rounding the input takes longer than integers save
@@ -52,7 +52,7 @@ class Int8(Lowering):
         _require_opset(model, _OLDEST_OPSET, log)
         decodes = bool(with_role(describe_inputs(bridge.from_ir(model).proto), Role.CACHE))
         packs = not self.portable and (self.mode == "weights" or (self.mode == "auto" and decodes))
-        return _Integers(model, [self._ladder(weight, packs) for weight in _weights(model)], gauge, fitted=False)
+        return _Integers(model, [self._ladder(weight, packs) for weight in _weights(model, log)], gauge, fitted=False)
 
     def _ladder(self, weight: Weight, packs: bool) -> list[Form]:
         is_product = weight.is_matrix and "product" in weight.kinds
@@ -82,11 +82,11 @@ class Int4(Lowering):
     effort = 2
 
     def scheme(self, model: ir.Model, gauge: Gauge, log: Log) -> Scheme:
-        weights = _weights(model)
+        weights = _weights(model, Log())
         standard = sum(weight.size for weight in weights if isinstance(self._ladder(weight, True)[0], Nibbles))
         is_needed = 4 * standard > sum(weight.size for weight in weights)
         _require_opset(model, _NIBBLES_OPSET if is_needed else _OLDEST_OPSET, log)
-        ladders = [self._ladder(weight, opset(model) >= _NIBBLES_OPSET) for weight in _weights(model)]
+        ladders = [self._ladder(weight, opset(model) >= _NIBBLES_OPSET) for weight in _weights(model, log)]
         return _Integers(model, ladders, gauge, fitted=True)
 
     def _ladder(self, weight: Weight, has_nibbles: bool) -> list[Form]:
@@ -102,9 +102,9 @@ def _require_opset(model: ir.Model, version: int, log: Log) -> None:
         convert(model, version, log)
 
 
-def _weights(model: ir.Model) -> list[Weight]:
+def _weights(model: ir.Model, log: Log) -> list[Weight]:
     """Those that can be made smaller. One with a value like a masking constant has no scale that suits the rest."""
-    found = [weight for weight in find_weights(model) if not str(weight.value.name).endswith(SCALES)]
+    found = [weight for weight in lowerable(model, log) if not str(weight.value.name).endswith(SCALES)]
     least = max(_MIN_VALUES, _MIN_SHARE * sum(weight.size for weight in found) / max(1, len(found)))
     return [weight for weight in found if weight.size >= least and weight.peak < MASKING]
 

@@ -11,8 +11,8 @@ from collections.abc import Callable
 import numpy as np
 
 Plan = list[int]  # for each layer, its rung: 0 for the lowest precision, and the last for the one that it had
-_RUINOUS = 1e4  # stands for an infinite loss
-_LARGE = 8  # times the target
+RUINOUS = 1e4  # stands for an infinite loss
+_NEAR, _LARGE = 1.25, 8  # times the target
 _SURPRISE = 1.5  # a loss of so many times the one expected means that the blame was wrong
 
 
@@ -37,6 +37,10 @@ class Search:
         weights, goal = np.zeros(len(plan)), target  # how much loss each layer's noise makes
         while loss > target:
             powers = np.array([self._power(*step) for step in enumerate(plan)])
+            if self.trials == 1 and loss < _NEAR * target:  # one guess is cheaper than finding out
+                plan = self._raised(plan, np.full(len(plan), loss / powers.sum()), loss - target / _NEAR)
+                loss = self._try(plan)
+                continue
             if loss > _SURPRISE * (weights @ powers):
                 weights = self._blame(plan, powers, loss, target) / np.maximum(powers, 1e-30)
             weights *= loss / (weights @ powers)
@@ -50,7 +54,7 @@ class Search:
     def _try(self, plan: Plan) -> float:
         self.trials += 1
         loss = self._loss(plan)
-        return loss if loss < _RUINOUS else _RUINOUS
+        return loss if loss < RUINOUS else RUINOUS
 
     def _power(self, layer: int, rung: int) -> float:
         """The layer's own noise. No rung below the last counts as harmless."""

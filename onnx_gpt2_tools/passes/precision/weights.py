@@ -23,9 +23,12 @@ from ...graph.values import (
     walk,
 )
 from ...protos.random_ops import VALUE_INPUTS
+from ...rewriting.base import Log
 
 FLOAT, HALF = ir.DataType.FLOAT, ir.DataType.FLOAT16
 SCALES = ".scales"  # how the names of the scales that these passes store end
+_SIZE_INPUTS = dict.fromkeys(["Expand", "Reshape", "Tile"], slice(1, 2))
+_SIZE_INPUTS |= dict.fromkeys(["ConstantOfShape", "Range"], slice(None))
 
 
 class _Slot(NamedTuple):
@@ -112,6 +115,24 @@ def find_weights(model: ir.Model) -> list[Weight]:
             # Whatever else reads it must find it as it was.
             others = [Use(layers[0].node, -1, "other")] * (len(layers) < len(uses))
             weights.append(Weight(value, tensor, others + sorted(layers, key=_importance), len(weights)))
+    return weights
+
+
+def lowerable(model: ir.Model, log: Log) -> list[Weight]:
+    """Without those whose results decide a size, such as a sound's length. Outputs of two sizes cannot be compared."""
+    sizing = set[ir.Node]()
+    pending = [value for node in walk(model.graph) for value in node.inputs[_SIZE_INPUTS.get(node.op_type, slice(0))]]
+    while pending:
+        value = pending.pop()
+        if (node := value.producer() if value else None) is not None and node not in sizing:
+            sizing.add(node)
+            pending += node.inputs[: VALUE_INPUTS.get(node.op_type)]
+    weights = []
+    for weight in find_weights(model):
+        if node := next((use.node for use in weight.uses if use.node in sizing), None):
+            log.declined(node, "its result decides a size")
+        else:
+            weights.append(weight)
     return weights
 
 

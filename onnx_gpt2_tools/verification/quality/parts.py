@@ -34,7 +34,7 @@ def run_optimised(program: Program, feeds: Sequence[Values]) -> Iterator[Values]
             runtime.release()
             yield from _run_in_parts(program, parts, feeds)
         else:
-            yield from (program.run(feed, optimise=True, as_written=True) for feed in feeds)
+            yield from (program.run(feed, optimise=True) for feed in feeds)
     finally:
         runtime.release()
 
@@ -84,7 +84,7 @@ def runner(
     types = {name: _type_of(circuit, name, value) for name, value in known.items() if name not in circuit.inputs}
     part = Program(circuit.extract(outputs, types, more, any_size=True), program.runtime, made_repeatable=True)
     inputs = {info.name for info in part.source.proto.graph.input}
-    return lambda values: part.run({name: values[name] for name in inputs & values.keys()}, True, as_written=True)
+    return lambda values: part.run({name: values[name] for name in inputs & values.keys()}, optimise=True)
 
 
 def _type_of(circuit: Circuit, name: str, value: Any) -> onnx.TypeProto:

@@ -22,6 +22,7 @@ _RUN_OVERHEAD = 12  # reading the weights takes as long as so many tokens do
 _LENGTHS = (128, 64, 32, 16, 8, 4)  # of a row, in which passages are joined as documents are in training
 _WORK_PER_TOKEN = 4e9  # tokens run times the weights' bytes, for each token that is asked for
 _MIN_TOKENS = 128
+_PROBE = np.array([[1, 2, 1], [1, 2, 0]])
 
 
 class Writer:
@@ -29,19 +30,12 @@ class Writer:
         """Raises RunFailure or LookupError, unless the model predicts the next token."""
         self._program, self._inputs, self._convention = program, inputs, convention
         self._random, self._unused = np.random.default_rng(0), np.zeros(0, np.int64)
-        probe = np.array([[1, 2, 1], [1, 2, 0]])
-        first, second = (self._run(row[None]) for row in probe)
-        scores = (name for name in convention.results if np.ndim(first[name]) in (2, 3))
-        self._logits = [name for name in scores if are_logits(name, first[name], inputs)][0]  # noqa: RUF015
-        old, new = first[self._logits], second[self._logits]
-        self._vocabulary = min(old.shape[-1], convention.tokens.limit or old.shape[-1])
-        looks_ahead = old.ndim == 3 and old.shape[1] > 1 and not np.allclose(old[:, :2], new[:, :2], 1e-3, 1e-3)
-        if looks_ahead or old.shape[-1] < 0.9 * (convention.tokens.limit or 0):
-            raise LookupError
+        self._logits, (_, *positions, width) = self._find_logits()
+        self._vocabulary = min(width, convention.tokens.limit or width)
         # Without a cache or a free batch, each token would cost a whole run. Passages then share a row as they grow.
-        shares_rows = convention.batch and not convention.caches and old.ndim == 3 and old.shape[1] > 1
+        shares_rows = convention.batch and not convention.caches and math.prod(positions) > 1
         lengths = [convention.length] if convention.length else _LENGTHS[not shares_rows :]
-        longest = next((size for size in lengths if self._takes(np.zeros((1, size), np.int64))), probe.shape[1])
+        longest = next((size for size in lengths if self._takes(np.zeros((1, size), np.int64))), _PROBE.shape[1])
         self._length = convention.length or min(longest, _LENGTHS[1])
         rows, length = _CACHED_PASSAGES if convention.caches else _PASSAGES
         self._passage = min(length, longest)
@@ -55,6 +49,17 @@ class Writer:
             if (convention.length or 3) >= 3:
                 return cls(program, inputs, convention)
         return None
+
+    def _find_logits(self) -> tuple[str, tuple[int, ...]]:
+        """The name and shape of an output that scores the whole vocabulary, and sees no later token."""
+        first, second = (self._run(row[None]) for row in _PROBE)
+        for name in self._convention.results:
+            old, new = first[name], second[name]
+            if np.ndim(old) in (2, 3) and are_logits(name, old, self._inputs):
+                looks_ahead = old[0].size > old.shape[-1] and not np.allclose(old[:, :2], new[:, :2], 1e-3, 1e-3)
+                if not looks_ahead and old.shape[-1] >= 0.9 * (self._convention.tokens.limit or 0):
+                    return name, old.shape
+        raise LookupError
 
     def _run(self, tokens: np.ndarray, cache: Cache | None = None) -> Values:
         return self._program.run(self._convention.feed(tokens, cache))
