@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import signal
 import sys
+import warnings
 from typing import Any
 
 import click
@@ -62,6 +63,7 @@ def main() -> None:
     if sys.platform != "win32" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup ignores it
         signal.signal(signal.SIGHUP, _hang_up)
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    warnings.showwarning = lambda message, *_, **__: terminal.progress(f"Warning: {message}")
     gc.set_threshold(200_000)  # imports and graphs make many objects, and next to no garbage
     try:
         cli()

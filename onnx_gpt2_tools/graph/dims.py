@@ -44,6 +44,7 @@ class Symbols:
         self._parts: dict[Dim, frozenset[Dim]] = {}  # a broadcast -> the dims that met in it
         self._table_slices: dict[Dim, tuple[int, Dim, Dim]] = {}  # a slice's length -> the table's size, start and end
         self._unless_zero: dict[Dim, Dim] = {}
+        self._broadcasts: dict[Hashable, Dims] = {}
         self._solved: dict[Dim, Dim] = {}
         self.names: dict[Dim, str] = {}  # as the model's inputs declare them
         self.is_trusting = False  # see `Shapes.trust`
@@ -80,6 +81,7 @@ class Symbols:
         is_circular = dim in (equal, *self._parts.get(equal, ())) or equal in self._solved
         if is_new := self.is_free(dim) and not is_circular:
             self._solved[dim] = equal
+            self._broadcasts.clear()
         return is_new
 
     def product(self, dims: Sequence[Dim]) -> Dim:
@@ -123,10 +125,15 @@ class Symbols:
         return self.quotient([left], [right], rounds=True)
 
     def broadcast_shapes(self, *shapes: Dims | None) -> Dims | None:
-        known = [dims[::-1] for dims in shapes if dims is not None]
+        known = [dims for dims in shapes if dims is not None]
         if len(known) < len(shapes):
             return None
-        columns = list(zip_longest(*known, fillvalue=1))[::-1]
+        if shapes not in self._broadcasts:  # layer after layer asks the same
+            self._broadcasts[shapes] = self._broadcast_shapes(known)
+        return self._broadcasts[shapes]
+
+    def _broadcast_shapes(self, shapes: list[Dims]) -> Dims:
+        columns = list(zip_longest(*map(reversed, shapes), fillvalue=1))[::-1]
         limits = dict(filter(None, (self._limit(dim, column) for column in columns for dim in column)))
         return tuple(self.broadcast(*(self._uncut(dim, limits) for dim in column)) for column in columns)
 
@@ -142,7 +149,7 @@ class Symbols:
         return end - start if end in limits and limits[end] <= size else dim
 
     def broadcast(self, *dims: Dim) -> Dim:
-        if all(dim == dims[0] for dim in dims):
+        if dims.count(dims[0]) == len(dims):
             return dims[0]
         for dim in dims:
             if isinstance(dim, int) and dim != 1:

@@ -11,6 +11,7 @@ import onnx_ir as ir
 from ..storage.bits import digest
 
 DISGUISE = "onnx_gpt2_tools.disguised"  # the doc string of a sparse tensor, for which onnx-ir has no form
+_GRAPH, _GRAPHS = ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS
 _LITERAL_TYPES = {"value_float": np.float32, "value_int": np.int64}  # of a Constant, and likewise in the plural
 
 
@@ -38,7 +39,9 @@ def attribute_values(node: ir.Node, one: ir.AttributeType, several: ir.Attribute
 
 
 def subgraphs(node: ir.Node) -> list[ir.Graph]:
-    return attribute_values(node, ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS)
+    if not node.attributes.data:  # most have none, and every walk asks
+        return []
+    return attribute_values(node, _GRAPH, _GRAPHS)
 
 
 def defined_values(graph: ir.Graph) -> list[ir.Value]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import warnings
 from contextlib import suppress
 from functools import cache
 from importlib import metadata
@@ -25,13 +26,14 @@ def is_older_than(*release: int) -> bool:
     return any(tuple(map(int, re.findall(r"\d+", version))) < release for version in installed_builds().values())
 
 
-def clash() -> str | None:
-    """What to tell a user who has two builds."""
+@cache
+def warn_of_clash() -> None:
+    """Once in a process."""
     builds = installed_builds()
-    if len(builds) < 2:
-        return None
-    wanted = next(name for name in builds if name != PLAIN)
-    return (
-        f"{' and '.join(builds)} are both installed. One has overwritten the other, so an execution provider may be "
-        f"gone. To repair it: pip uninstall -y {' '.join(builds)} && pip install {wanted}=={builds[wanted]}"
-    )
+    if len(builds) > 1:
+        wanted = next(name for name in builds if name != PLAIN)
+        warnings.warn(
+            f"{' and '.join(builds)} are both installed. One has overwritten the other, so an execution provider may "
+            f"be gone. To repair it: pip uninstall -y {' '.join(builds)} && pip install {wanted}=={builds[wanted]}",
+            stacklevel=1,
+        )

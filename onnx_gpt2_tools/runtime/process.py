@@ -15,6 +15,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from .builds import warn_of_clash
+
 # ONNX Runtime's official builds otherwise report on each model they load. It reads this when it is imported.
 NO_TELEMETRY = {"ORT_DISABLE_TELEMETRY": "1"}
 _idle: list[Worker] = []
@@ -34,6 +36,7 @@ class Aborted(RunFailure):
 
 class Worker:
     def __init__(self) -> None:
+        warn_of_clash()
         self._owner = os.getpid()
         self._process = subprocess.Popen(
             [sys.executable, "-P", str(Path(__file__).with_name("worker.py")), *map(str, sys.path)],
@@ -85,6 +88,7 @@ class Worker:
 
 def import_here(module: str = "onnxruntime") -> ModuleType:
     """ONNX Runtime in this process, for what cannot go through a worker."""
+    warn_of_clash()
     for name, value in NO_TELEMETRY.items():
         os.environ.setdefault(name, value)
     return importlib.import_module(module)

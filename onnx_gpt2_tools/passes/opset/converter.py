@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from functools import cache
 
 import onnx_ir as ir
 
@@ -28,6 +29,8 @@ class Converter:
     def __init__(self, model: ir.Model, target: int, log: Log) -> None:
         self.model, self.target, self.log = model, target, log
         self.source = opset(model) or max(graph.opset_imports.get("", 0) for graph in roots(model)) or target
+        self._step = cache(self._find_step)
+        self._has_quantisers = any(is_op(node, "DequantizeLinear") for node in all_nodes(model))
         self._done: set[ir.Node] = set()
         self._blockers: dict[tuple[int, str], dict[str, None]] = defaultdict(dict)  # (opset, reason) -> what
 
@@ -96,7 +99,7 @@ class Converter:
     def _convert_graph(self, space: Workspace, graph: ir.Graph, origin: str = "") -> None:
         for node in list(graph):
             self._convert(space, node, origin)
-        if self.source < 21 <= self.target:
+        if self.source < 21 <= self.target and self._has_quantisers:
             for node in [node for node in graph if is_op(node, *MOVERS)]:
                 if apply_at(site := Site(space, node), requantize_21):
                     self._done.update(site.added)
@@ -118,7 +121,7 @@ class Converter:
 
     def _convert_operator(self, space: Workspace, node: ir.Node, origin: str) -> None:
         op_type, edited = node.op_type, False
-        while node.graph is not None and (step := self._step(node, space.shapes.version(node))):
+        while node.graph is not None and (step := self._step(node.op_type, space.shapes.version(node))):
             node.version, version, rule = step
             site, name = Site(space, node, version), origin or describe(node)
             try:
@@ -137,9 +140,9 @@ class Converter:
         if edited and not origin:
             self.log.changed(f"{op_type} rewritten")
 
-    def _step(self, node: ir.Node, version: int) -> tuple[int, int, RuleFunction | None] | None:
-        step = table.step(node.op_type, version, self.target)
-        gap = runtime.gap(node.op_type, max(version, self.source), self.target)
+    def _find_step(self, op_type: str, version: int) -> tuple[int, int, RuleFunction | None] | None:
+        step = table.step(op_type, version, self.target)
+        gap = runtime.gap(op_type, max(version, self.source), self.target)
         return (gap - 1, gap, _bridge_gap) if gap and (step is None or step[1] >= gap) else step
 
     def _refusal(self) -> str:
