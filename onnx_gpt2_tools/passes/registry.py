@@ -29,6 +29,8 @@ from .fuse import MEMBERS as FUSE_MEMBERS
 from .fuse import Fuse
 from .inline_functions import InlineFunctions
 from .interface import PASSES as INTERFACE_PASSES
+from .interface.inputs import Int32Inputs, Rename
+from .interface.last_token import LastToken
 from .interface.repair_shapes import RepairShapes
 from .opset import Opset
 from .optimize import Optimize
@@ -44,6 +46,9 @@ _BUILT_IN: list[Entry] = [
     Dropout,
     StripDropout,
     *INTERFACE_PASSES,
+    LastToken,
+    Rename,
+    Int32Inputs,
     *PRECISION_PASSES,
     InlineFunctions,
     RepairShapes,
@@ -59,6 +64,8 @@ def catalogue(files: Iterable[str | os.PathLike[str]] = (), plugins: bool = True
     known: Catalogue = {Optimize.name: Optimize, OPSET_NAME: Opset}
     known |= {kind.name: kind for kind in _BUILT_IN}
     extra = [(kind.name, kind) for file in files for kind in _passes_in_file(Path(file))]
+    for name, _ in extra:  # a new built-in pass must not take the name of one that a user loads
+        known.pop(name, None)
     for entry in entry_points(group=ENTRY_POINT_GROUP) if plugins else ():
         try:
             kind = _as_entry(entry.load(), entry.name)
