@@ -17,7 +17,8 @@ from onnx import numpy_helper
 from .. import protos
 from ..errors import InputError
 from ..promise import Values
-from ..storage.snapshot import Snapshot, once_per_snapshot, point_at
+from ..storage.datafile import common_folder
+from ..storage.snapshot import Snapshot, inline, once_per_snapshot, point_at
 from . import process
 from .process import RunFailure
 
@@ -47,12 +48,16 @@ def serialise(snapshot: Snapshot) -> tuple[bytes, str]:
     """The model's bytes, and the folder to which its weights' locations are relative."""
     if not snapshot.files:
         return snapshot.proto.SerializeToString(), os.curdir
-    folder = os.path.commonpath([file.path.parent for file in snapshot.files.values()])
+    folder = common_folder(snapshot.files.values())
     proto = snapshot.copy().proto
     for tensor in protos.tensors(proto):
-        if (stored := snapshot.range(tensor)) is not None:
+        if (stored := snapshot.range(tensor)) is None:
+            continue
+        if stored.file.path.is_relative_to(folder):
             point_at(tensor, stored.file.path.relative_to(folder).as_posix(), stored.offset, stored.length)
-    return proto.SerializeToString(), folder
+        else:  # on another drive
+            inline(tensor, stored)
+    return proto.SerializeToString(), str(folder)
 
 
 class Runtime:

@@ -6,31 +6,41 @@ import mmap
 import os
 import tempfile
 import weakref
+from collections import Counter
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from ..errors import InputError
 
 ALIGNMENT = 64
 _COPY_BYTES = 16 << 20
+_discarded: dict[Path, tuple[list[Any], int]] = {}  # temporary files that are still mapped: their handles and owner
 
 
 class DataFile:
-    """An open file that tensors point into."""
+    """An open file that tensors point into. A temporary one is deleted when nothing does."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, is_temporary: bool = False) -> None:
         self.path = path.resolve()
         self._file = self.path.open("rb")
-        weakref.finalize(self, self._file.close)
+        self._handles: list[BinaryIO | mmap.mmap] = [self._file]
+        if is_temporary:
+            weakref.finalize(self, _discard, self.path, self._handles, os.getpid())
+        else:
+            weakref.finalize(self, self._file.close)
         self._stamp = self._current_stamp()
         self.size = self._stamp[0]
 
     @cached_property
     def data(self) -> mmap.mmap | bytes:
-        return mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ) if self.size else b""
+        if not self.size:
+            return b""
+        self._handles.append(mapping := mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ))
+        return mapping
 
     @property
     def location(self) -> str:
@@ -88,7 +98,7 @@ class Spill:
         descriptor, name = tempfile.mkstemp(prefix="onnx-gpt2-", suffix=".weights")
         self._path = Path(name)
         self._writer = os.fdopen(descriptor, "wb")
-        self._remove = weakref.finalize(self, _remove, self._path, os.getpid())
+        self._remove = weakref.finalize(self, _discard, self._path, [self._writer], os.getpid())
 
     def append(self, data: bytes | memoryview) -> tuple[int, int]:
         """The offset and length at which `data` now lies."""
@@ -103,12 +113,44 @@ class Spill:
 
     def finish(self) -> DataFile:
         self._writer.close()
-        file = DataFile(self._path)
+        file = DataFile(self._path, is_temporary=True)
         self._remove.detach()
-        weakref.finalize(file, _remove, self._path, os.getpid())
         return file
 
 
-def _remove(path: Path, owner: int) -> None:
+def _discard(path: Path, handles: list[Any], owner: int) -> None:
+    """Windows deletes no open file. One that an array still looks into waits for a later call, or for the exit."""
+    _discarded[path] = handles, owner
+    for waiting, (own_handles, own_owner) in _discarded.copy().items():
+        with suppress(BufferError, OSError):
+            for handle in own_handles:
+                handle.close()
+            _delete(waiting, own_owner)
+
+
+def _delete(path: Path, owner: int) -> None:
     if os.getpid() == owner:  # a forked data loader must not delete its parent's file
         path.unlink(missing_ok=True)
+    _discarded.pop(path, None)
+
+
+def _delete_the_rest() -> None:
+    for path, (_, owner) in _discarded.copy().items():
+        with suppress(OSError):
+            _delete(path, owner)
+
+
+weakref.finalize(DataFile, _delete_the_rest)  # at the exit, after each file's own finalizer
+
+
+def common_folder(files: Collection[DataFile]) -> Path:
+    """That of the files on the drive which holds the most, since no folder spans two of Windows' drives."""
+    sizes: Counter[str] = Counter()
+    for file in files:
+        sizes[_drive(file.path)] += file.size
+    [(drive, _)] = sizes.most_common(1)
+    return Path(os.path.commonpath([file.path.parent for file in files if _drive(file.path) == drive]))
+
+
+def _drive(path: Path) -> str:
+    return path.anchor

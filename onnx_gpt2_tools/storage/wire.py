@@ -88,20 +88,30 @@ def fields(data: Buffer, start: int, end: int) -> Iterator[Field]:
 
 
 def replace_tensors(
-    model: Buffer, worth_entering: Callable[[Field], bool], replace: Callable[[Field], list[Chunk]]
+    model: Buffer,
+    worth_entering: Callable[[Field], bool],
+    replace: Callable[[Field], list[Chunk]],
+    kind: str = "model",
+    within: Field | None = None,
+    depth: int = 0,
 ) -> list[Chunk]:
-    """A serialised model in pieces, with `replace(field)` as the payload of each tensor that is reached."""
+    """A serialised model in pieces, with `replace(field)` as the payload of each tensor that is reached.
 
-    def rewrite(kind: str, start: int, end: int, depth: int) -> list[Chunk]:
-        if depth > MAX_MESSAGE_DEPTH:
-            raise WireError(f"messages are nested more than {MAX_MESSAGE_DEPTH} deep")
-        chunks: list[Chunk] = []
-        for field in fields(model, start, end):
-            inner = _TOWARDS_TENSORS[kind].get(field.number)
-            if inner and field.wire_type == DELIMITED and worth_entering(field):
-                body = replace(field) if inner == "tensor" else rewrite(inner, field.payload, field.end, depth + 1)
-                chunks += [model[start : field.start], delimited_header(field.number, sum(map(len, body))), *body]
-                start = field.end
-        return [*chunks, model[start:end]]
-
-    return rewrite("model", 0, len(model), 0)
+    It calls itself for inner messages. An inner function would form a cycle, which would keep the file open.
+    """
+    if depth > MAX_MESSAGE_DEPTH:
+        raise WireError(f"messages are nested more than {MAX_MESSAGE_DEPTH} deep")
+    start, end = (within.payload, within.end) if within else (0, len(model))
+    chunks: list[Chunk] = []
+    for field in fields(model, start, end):
+        inner = _TOWARDS_TENSORS[kind].get(field.number)
+        if inner and field.wire_type == DELIMITED and worth_entering(field):
+            is_tensor = inner == "tensor"
+            body = (
+                replace(field)
+                if is_tensor
+                else replace_tensors(model, worth_entering, replace, inner, field, depth + 1)
+            )
+            chunks += [model[start : field.start], delimited_header(field.number, sum(map(len, body))), *body]
+            start = field.end
+    return [*chunks, model[start:end]]

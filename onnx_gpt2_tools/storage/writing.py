@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import filecmp
 import itertools
-import os
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
@@ -16,7 +15,7 @@ import onnx
 from .. import protos
 from ..errors import InputError, RefusedError
 from . import atomic, wire
-from .datafile import ALIGNMENT, Range
+from .datafile import ALIGNMENT, Range, common_folder
 from .reading import PathLike, data_paths
 from .snapshot import Origin, Snapshot, external_entries, may_hold_dims, point_at, raw_bytes
 
@@ -62,11 +61,11 @@ def save_without_weights(models: Mapping[Path, Snapshot]) -> Path | None:
     found = [
         (tensor, _in_lasting_file(copy, tensor)) for copy in copies.values() for tensor in protos.tensors(copy.proto)
     ]
-    folders = {stored.file.path.parent for _, stored in found if stored}
+    files = {stored.file for _, stored in found if stored}
     # One level up, so that no location is a bare name, which one of the targets might have too.
-    root = Path(os.path.commonpath(folders)).parent if folders else None
+    root = common_folder(files).parent if files else None
     for tensor, stored in found:
-        if stored and root:
+        if stored and root and stored.file.path.is_relative_to(root):
             point_at(tensor, stored.file.path.relative_to(root).as_posix(), stored.offset, stored.length)
     for target, copy in copies.items():
         with atomic.writing(target) as file:
