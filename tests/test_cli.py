@@ -10,7 +10,9 @@ from pathlib import Path
 import onnx
 import pytest
 from builders import floats, inference_gpt2, legacy_gpt2, model, saved
+from click.shell_completion import ShellComplete
 
+from onnx_gpt2_tools.cli import cli
 from onnx_gpt2_tools.passes.registry import catalogue
 
 ROOT = Path(__file__).parents[1]
@@ -169,3 +171,17 @@ def test_inspect_works_without_the_data_file(tmp_path, command):
 def test_the_training_pipeline_example(tmp_path):
     subprocess.run([sys.executable, ROOT / "examples/training_pipeline.py", tmp_path / "out.onnx"], check=True)
     assert sum(node.op_type == "Attention" for node in onnx.load(tmp_path / "out.onnx").graph.node) == 2
+
+
+@pytest.mark.parametrize(
+    ("words", "typed", "offered"),
+    [
+        ([], "tr", ["transform"]),
+        (["transform", "m.onnx", "--passes"], "opset12,opt", ["opset12,optimize"]),
+        (["transform", "m.onnx", "-p"], "opset13", ["opset13"]),
+    ],
+)
+def test_the_shell_completes_commands_and_passes(words, typed, offered):
+    completer = ShellComplete(cli, {}, "onnx-gpt2", "_ONNX_GPT2_COMPLETE")
+    assert [item.value for item in completer.get_completions(words, typed)] == offered
+    assert [item.type for item in completer.get_completions(["verify"], "m")] == ["file"]

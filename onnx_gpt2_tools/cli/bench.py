@@ -8,12 +8,12 @@ from typing import Any
 import click
 
 from ..text import byte_size
-from . import terminal
+from . import completion, terminal
 from .findings import FILE
 
 
 @click.command("bench")
-@click.argument("models", nargs=-1, required=True, metavar="MODEL [MODEL]...")
+@click.argument("models", nargs=-1, required=True, metavar="MODEL [MODEL]...", shell_complete=completion.files)
 @click.option("--inputs", type=FILE, multiple=True, metavar="FEED.npz", help="Time this feed instead. Repeatable.")
 @click.option("--threads", type=int, metavar="N", help="For each model. By default, ONNX Runtime takes one a core.")
 @click.option("--provider", default="CPU", metavar="P", help="An execution provider, such as CUDA. By default, CPU.")

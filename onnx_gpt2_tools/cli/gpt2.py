@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from ..text import printable
-from . import terminal
+from . import completion, terminal
 from .bars import progress_bar
 from .weights import extract, inject
 
@@ -33,7 +33,7 @@ _json = click.option("--json", "as_json", is_flag=True, help="Print one JSON obj
 
 
 @click.command()
-@click.argument("source")
+@click.argument("source", shell_complete=completion.files)
 @click.option("--to", required=True, type=click.Choice(["onnx", "hf", "openai", "tfjs", "disco", "tflite"]))
 @click.option(
     "-o", "--output", required=True, metavar="OUT", help="A folder for hf, openai and tfjs; otherwise a file."
@@ -57,7 +57,7 @@ def convert(source: str, to: str, output: str, **options: Any) -> None:
 
 
 @click.command()
-@click.argument("source")
+@click.argument("source", shell_complete=completion.files)
 @click.argument("prompt")
 @click.option("-n", "--tokens", type=int, help="The most new tokens. By default 40, or as many as fit.")
 @click.option("--temperature", type=float, help="Sample, at this temperature.")
@@ -91,7 +91,7 @@ def generate(source: str, prompt: str, tokenizer: str | None, engine: str, as_js
 
 
 @click.command()
-@click.argument("source")
+@click.argument("source", shell_complete=completion.files)
 @click.argument("other", required=False)
 @click.option("--data", required=True, metavar="FILE", help="HellaSwag's rows, as JSON Lines or a JSON array.")
 @click.option("--rule", type=click.Choice(["lm-eval", "llm.c", "disco"]), default="lm-eval", show_default=True)

@@ -8,11 +8,11 @@ from typing import Any
 import click
 
 from ..text import byte_size, listing
-from . import terminal
+from . import completion, terminal
 
 
 @click.command("inspect")
-@click.argument("model")
+@click.argument("model", shell_complete=completion.files)
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def inspect_command(model: str, as_json: bool) -> None:
     """Describe MODEL, say what is wrong with it, and give the command that mends it."""

@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from ..runtime import process
-from . import terminal
+from . import completion, terminal
 from .findings import FILE, error_text, feeds_used, reporting_failure, show_steps, verification_options
 from .inspect import inspect_command
 
@@ -20,9 +20,15 @@ _load_option = click.option(
 
 
 @click.command("transform")
-@click.argument("model")
+@click.argument("model", shell_complete=completion.files)
 @click.option(
-    "--passes", "-p", "pipeline", required=True, metavar="LIST", help="Comma-separated, as in opset12,dropout."
+    "--passes",
+    "-p",
+    "pipeline",
+    required=True,
+    metavar="LIST",
+    shell_complete=completion.pass_names,
+    help="Comma-separated, as in opset12,dropout.",
 )
 @click.option("--output", "-o", type=FILE, help="By default NAME_opsetN.onnx or NAME_transformed.onnx, beside MODEL.")
 @click.option(
@@ -72,8 +78,8 @@ def transform_command(
 
 
 @click.command()
-@click.argument("a")
-@click.argument("b")
+@click.argument("a", shell_complete=completion.files)
+@click.argument("b", shell_complete=completion.files)
 @click.option("--strict", is_flag=True, help="B must also keep A's declared dims, and add no error to onnx's checks.")
 @click.option(
     "--weights-in",

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import click
 
-from . import terminal
+from . import completion, terminal
 from .bars import progress_bar
 
 
 @click.command()
-@click.argument("model")
+@click.argument("model", shell_complete=completion.files)
 @click.option("-o", "--output", required=True, metavar="WEIGHTS", help="A .jsonl, .npz or .safetensors file.")
 @click.option(
     "--only", multiple=True, metavar="PATTERN", help="Just the names that match, such as '*.bias'. Repeatable."
@@ -24,7 +24,7 @@ def extract(model: str, output: str, only: tuple[str, ...]) -> None:
 
 
 @click.command()
-@click.argument("model")
+@click.argument("model", shell_complete=completion.files)
 @click.argument("file", metavar="WEIGHTS")
 @click.option("-o", "--output", required=True, metavar="OUT", help="The model to write.")
 def inject(model: str, file: str, output: str) -> None:
