@@ -281,3 +281,15 @@ def test_a_detector_that_finds_nothing_is_measured_by_its_scores():
 def test_a_model_without_a_cache_samples_text_at_any_fixed_size(pins):
     passes = f"static-shapes:{pins},int8" if pins else "int8"
     assert transform(inference_gpt2(), passes).report.quality.feeds == "sampled"
+
+
+def test_another_tool_may_have_changed_the_interface_to_float16():
+    text = "({0}[N, 64] x) => ({0}[N, 64] y) {{ [dense] y = MatMul(x, w) }}"
+    wide, narrow = (
+        model(text.format("float"), w=weight(64, 64)),
+        model(text.format("float16"), w=weight(64, 64).astype("e")),
+    )
+    quality = assert_equivalent(wide, narrow, approximate=True).quality
+    assert 0 < quality.loss < 1e-6 and quality.layers[0].layer == "MatMul node 'dense'"
+    with pytest.raises(MismatchError, match="float16"):
+        assert_equivalent(wide, narrow, approximate=True, strict=True)

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import onnx
+
+from ... import protos
 from ...closeness import CloseOutputs
 from ...errors import RefusedError
 from ...report.record import TriedFeed
 from ...runtime.process import RunFailure
 from ...runtime.session import LoadFailure
+from .. import interface
 from ..cases import Case, Run
 from ..check import Check, Difference
 from ..feeds.maker import describe_feed
@@ -19,8 +23,22 @@ from .base import Contract
 
 
 class CloseOutputsContract(Contract, promise=CloseOutputs):
+    def interface_problem(self, declared: onnx.ModelProto, strict: bool) -> str | None:
+        """Other tools often change the interface to float16 too, which only a strict check holds against them."""
+        if strict:
+            return super().interface_problem(declared, strict)
+        return interface.difference(_with_one_float(self.baseline.model.proto), _with_one_float(declared), False)
+
     def stages(self, usual: list[Stage]) -> list[Stage]:
         return [check_form, check_random_ops, check_quality]
+
+
+def _with_one_float(model: onnx.ModelProto) -> onnx.ModelProto:
+    copy = onnx.ModelProto.FromString(model.SerializeToString())
+    for info in (*copy.graph.input, *copy.graph.output):
+        if "float" in protos.dtype_name(info.type.tensor_type.elem_type):
+            info.type.tensor_type.elem_type = onnx.TensorProto.FLOAT
+    return copy
 
 
 def check_quality(check: Check) -> None:

@@ -25,7 +25,7 @@ from ..program import Program
 from ..settings import Settings
 from .feeds import Feeds, Purpose
 from .measures import Tally, with_scores
-from .parts import run_optimised
+from .parts import in_types_of, run_optimised
 
 _MARGIN = 0.75
 _FIT_EFFORT = 2  # times that of the other sets
@@ -136,7 +136,8 @@ class Gauge:
         """With the feed to blame. On `hard` feeds there must only be no new NaN or infinity. Raises RunFailure."""
         tally, blamed = Tally(self.feeds.inputs), runs[0].feed
         everything = [*runs, *hard]
-        for number, outputs in enumerate(run_optimised(self.program(model), [run.feed for run in everything])):
+        feeds = [in_types_of(model, run.feed) for run in everything]
+        for number, outputs in enumerate(run_optimised(self.program(model), feeds)):
             run, was_sound = everything[number], tally.is_sound
             tally.add(run.feed, run.expected, outputs) if number < len(runs) else tally.add_hard(run.expected, outputs)
             blamed = run.feed if was_sound and not tally.is_sound else blamed

@@ -15,8 +15,9 @@ import onnx
 
 from ... import protos
 from ...promise import Values
-from ...storage.snapshot import parked
+from ...storage.snapshot import Snapshot, parked
 from ..circuit import Circuit, Node
+from ..feeds.files import read_feed
 from ..program import Program
 
 PART_BYTES = 200 << 20
@@ -37,6 +38,12 @@ def run_optimised(program: Program, feeds: Sequence[Values]) -> Iterator[Values]
             yield from (program.run(feed, optimise=True) for feed in feeds)
     finally:
         runtime.release()
+
+
+def in_types_of(model: Snapshot, feed: Values) -> Values:
+    """The feed for a model whose inputs may be of narrower floats."""
+    with np.errstate(over="ignore"):
+        return read_feed(feed, model.proto, "a feed")
 
 
 def _parts(circuit: Circuit) -> list[list[Node]]:

@@ -16,7 +16,7 @@ from ..circuit import Circuit
 from ..explain.divergence import counterparts
 from ..judges.compare import is_float
 from ..program import Program, tap
-from .parts import runner
+from .parts import in_types_of, runner
 
 _VALUES_PER_RUN, _MAX_RUNS = 150, 12  # every value of a run is held at once
 _ROUNDING = 1e-5
@@ -57,7 +57,7 @@ def _errors(
     copies = [onnx.NodeProto.FromString(node.proto.SerializeToString()) for node in nodes]
     for copy in copies:
         copy.output[:] = [name + _OWN if name in pairs else name for name in copy.output]
-    values = new.defaults | feed | given
+    values = new.defaults | in_types_of(candidate.source, feed) | given
     own = runner(candidate, [name + _OWN for name in names], values, copies)(values)
     return {name: _relative_error(truth[pairs[name]], own[name + _OWN]) for name in names}
 
