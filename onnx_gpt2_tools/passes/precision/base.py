@@ -33,9 +33,12 @@ class Gauge(Protocol):
     """The pipeline's instrument, which runs models on realistic feeds. A pass never sees those it will be judged on."""
 
     budget: float  # of the lossy passes so far
-    margin: float  # the share of the budget to aim at: the rest allows for other feeds than those that were tried
     effort: int  # how many times the usual number of feeds to use
     tell: Callable[[str], None]
+
+    @property
+    def margin(self) -> float:
+        """The share of the budget to aim at: the rest allows for other feeds than those that were tried."""
 
     def observe(self, model: Snapshot, fitting: bool = False, extreme: bool = False) -> Iterator[Values]: ...
 

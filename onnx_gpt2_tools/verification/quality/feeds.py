@@ -20,7 +20,7 @@ from ..feeds import sizes
 from ..feeds.maker import Feed, FeedMaker, Group
 from ..feeds.ordinary import Style
 from ..feeds.sizes import Plan, Shapes
-from ..judges.compare import is_float
+from ..judges.compare import arrays_in, is_float
 from ..program import Program
 from .text import Writer
 
@@ -66,6 +66,13 @@ class Feeds:
         if self._writer:
             return [*given, *self._writer.feeds(_TOKENS * effort, tell)]
         return given or self._synthetic(effort)
+
+    def share_of_a_set(self, feeds: list[Values]) -> float:
+        """How much these hold, as a share of what a generated set should."""
+        if tokens := self._maker.tokens:
+            return sum(np.size(feed[tokens.name]) for feed in feeds) / (0.9 * _TOKENS)
+        firsts = (np.shape(next(arrays_in(list(feed.values())), ())) for feed in feeds)
+        return sum(shape[0] if len(shape) > 1 else 1 for shape in firsts) / _SYNTHETIC_FEEDS
 
     def extreme(self) -> list[Values]:
         """Loud, quiet and padded ones, as for an exact pass, to show how large values can get."""

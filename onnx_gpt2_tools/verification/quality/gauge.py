@@ -37,7 +37,7 @@ class Gauge:
     def __init__(
         self, model: Snapshot, runtime: Runtime, settings: Settings, tell: Callable[[str], None] = lambda message: None
     ) -> None:
-        self.tell, self.effort, self.margin = tell, 1, _MARGIN
+        self.tell, self.effort, self._margin = tell, 1, _MARGIN
         self.budget = 0.0  # until a pass gives up exactness
         self.last_loss = self._trial_loss = 0.0
         self._original, self._runtime, self._settings = model, runtime, settings
@@ -64,11 +64,17 @@ class Gauge:
             self._mappings += [promise.feed] if isinstance(promise, NewInterface) else []
             self._anchor(model)
 
+    @property
+    def margin(self) -> float:
+        """The share of the budget to aim at. The fewer the feeds, the less their loss says about others."""
+        share = self.feeds.share_of_a_set([run.feed for run in self.runs(Purpose.TRIAL)])
+        return self._margin * min(max(math.sqrt(share), 0.55), 1)
+
     def tighten(self, missed: Quality) -> None:
         """For another attempt after a result was over its budget: aim lower, and judge on fresh feeds."""
         self.tell(f"on other feeds the loss is {missed.loss:.2g}, so the layers are chosen again")
-        reached = min(self.margin, self._trial_loss / missed.budget)
-        self.margin = reached * max(0.8 * missed.budget / missed.loss, 0.1)
+        reached = min(self.margin, max(self._trial_loss / missed.budget, 1e-3))
+        self._margin *= reached / self.margin * max(0.8 * missed.budget / missed.loss, 0.1)
         judged = self._sets.pop((Purpose.JUDGE, self.effort, self._has_chosen))
         if not self._settings.inputs:  # the user's feeds cannot be renewed, so they are never chosen by
             self.runs(Purpose.TRIAL).extend(judged)
