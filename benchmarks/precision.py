@@ -16,6 +16,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import onnx
 import onnxruntime as ort
 from measure import TOOL, measure, python
 from tokenizers import Tokenizer
@@ -32,10 +33,14 @@ onnx.save(convert_float_to_float16(onnx.load(sys.argv[1]), keep_io_types=True), 
 ROWS, LENGTH, PAST, ROUNDS = 12, 128, 64, 15
 
 
-def load(path):
+def load(path, folder=None):
     options = ort.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
-    return ort.InferenceSession(path, options)
+    if folder:
+        options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder))
+    session = ort.InferenceSession(path, options)
+    session.path = path
+    return session
 
 
 def feed(session, ids, past=0, **others):
@@ -101,7 +106,20 @@ def encoder(original, session, tokenizer, rows):
 def seq2seq(original, session, tokenizer, rows):
     texts = (np.array([tokenizer.encode(f"summarize: {row}").ids]) for row in rows[:40])
     starts = ((ids, np.pad(ids[:, 2:-1], ((0, 0), (1, 0)))) for ids in texts)
-    return divergence(original, session, [feed(original, ids, decoder_input_ids=start) for ids, start in starts])
+    feeds = [feed(original, ids, decoder_input_ids=start) for ids, start in starts]
+    return divergence(original, session, feeds) | {"largest float16": f"{largest_half(session.path, feeds):,.0f}"}
+
+
+def largest_half(path, feeds):
+    """Among inner values. The CPU computes them in float32, where an overflow shows only if they are made outputs."""
+    model = onnx.shape_inference.infer_shapes(onnx.load(path, load_external_data=False))
+    made = {name for node in model.graph.node if node.op_type not in ("Transpose", "Constant") for name in node.output}
+    halves = [info for info in model.graph.value_info if info.type.tensor_type.elem_type == onnx.TensorProto.FLOAT16]
+    model.graph.ClearField("output")
+    model.graph.output.extend(info for info in halves if info.name in made)
+    session = load(model.SerializeToString(), Path(path).parent) if model.graph.output else None
+    values = (value for given in feeds for value in (session.run(None, given) if session else ()))
+    return max((float(np.abs(value.astype("f")).max()) for value in values), default=0)
 
 
 def main(kind, model, tokenizer_name, data, *names):

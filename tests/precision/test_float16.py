@@ -119,3 +119,12 @@ def test_large_logits_leave_the_head_unrounded(tmp_path):
     assert kl(original, result.model, text_feed()) < 1e-4
     assert size(result.model) < 0.52 * size(original)
     assert any("too coarse" in reason for reason in result.report.steps[0].declined)
+
+
+def test_an_overflow_at_one_special_token_is_found():
+    """As in T5, whose values are a hundred times larger at a full stop and at the end of the text."""
+    table = floats(30_000, 16)
+    table[5] *= 1000
+    text = "(int64[B, S] input_ids) => (float[B, S, 16] y) { e = Gather(table, input_ids) a = MatMul(e, up) b = Tanh(a) c = Mul(a, b) d = Mul(c, small) y = MatMul(d, w) }"
+    original = model(text, table=table, up=weight(16, 16) * 100, w=weight(16, 16, seed=1), small=np.float32(1e-3))
+    assert_right_in_true_float16(original, {"input_ids": np.array([[700, 5, 9000]])}, verify=False)

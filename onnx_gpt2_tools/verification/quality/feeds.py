@@ -12,7 +12,7 @@ import numpy as np
 
 from ...errors import RefusedError
 from ...promise import Values
-from ...protos.roles import Role
+from ...protos.roles import Role, with_role
 from ...report.record import FeedKind
 from ...runtime.process import RunFailure
 from ..cases import CaseFinder, Run
@@ -27,6 +27,7 @@ from .text import Writer
 _TOKENS = 384  # in one set, at an effort of 1
 _SYNTHETIC_FEEDS, _TINY_FEEDS, _TINY_VALUES = 4, 32, 1024
 _MAX_SETTINGS = 4  # so few floats are settings, such as a speed, and not data
+_COMMON_SHARE = 0.25
 _STYLES = [Style(integers="tame", padding="none", landmarks=True), Style(integers="tame")]
 
 
@@ -78,7 +79,21 @@ class Feeds:
         """Loud, quiet and padded ones, as for an exact pass, to show how large values can get."""
         if self._given and self._only_given:
             return []
-        return [case.feed for case in self._finder().generated(self._maker, required=False)]
+        feeds = [case.feed for case in self._finder().generated(self._maker, required=False)]
+        if not (feeds and self._maker.tokens):
+            return feeds
+        return feeds + [
+            self._with_common_tokens(feed, 1) for feed in (feeds[-1:] if self._writer else self._synthetic(1))
+        ]
+
+    def _with_common_tokens(self, feed: Values, share: float) -> Values:
+        """Vocabularies begin with special tokens and punctuation, at which a model's values are by far the largest."""
+        random, changed = self._maker.random, {}
+        for port in with_role(self.inputs, Role.TOKENS):
+            if port.limit and isinstance(ids := feed.get(port.name), np.ndarray):
+                common = np.floor((port.limit + 1) ** random.random(ids.shape)) - 1
+                changed[port.name] = np.where(random.random(ids.shape) < share, common, ids).astype(ids.dtype)
+        return feed | changed
 
     def _finder(self) -> CaseFinder:
         return CaseFinder(lambda feed: (Run(feed, self._program.run(feed)),), [])
@@ -145,7 +160,7 @@ class Feeds:
                 feed[port.name] = np.asarray(random.uniform(0.7, 1, value.shape), value.dtype)
             elif tokens and value.ndim == 1 and "len" in port.name:
                 feed[port.name] = np.full_like(value, feed[tokens.name].shape[1])
-        return feed
+        return self._with_common_tokens(feed, _COMMON_SHARE)
 
     def _plans(self) -> Iterator[Plan]:
         """Larger sizes than an exact check needs, since a mean is wanted."""

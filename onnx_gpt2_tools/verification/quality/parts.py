@@ -75,23 +75,38 @@ def _run_in_parts(program: Program, parts: list[list[Node]], feeds: Sequence[Val
     states = [circuit.defaults | feed for feed in feeds]
     for number, nodes in enumerate(parts[:-1], 1):
         later = {name for part in parts[number:] for node in part for name in node.reads}.union(circuit.outputs)
-        run = runner(program, [name for node in nodes for name in node.outputs if name in later], states[0])
+        run = runner(
+            program,
+            [name for node in nodes for name in node.outputs if name in later],
+            states[0],
+            optimise=_may_optimise(circuit, nodes),
+        )
         for index, state in enumerate(states):
             states[index] = {name: state[name] for name in later & state.keys()} | parked(run(state))
         program.runtime.release()
-    run = runner(program, [name for name in circuit.outputs if name not in states[0]], states[0])
+    run = runner(
+        program,
+        [name for name in circuit.outputs if name not in states[0]],
+        states[0],
+        optimise=_may_optimise(circuit, parts[-1]),
+    )
     yield from (state | run(state) for state in states)
 
 
+def _may_optimise(circuit: Circuit, nodes: list[Node]) -> bool:
+    """Not a float layer too large for any part. Its kernel is the same either way."""
+    return all(node.op in _PACKING or _copied_bytes(circuit, node) <= 2 * PART_BYTES for node in nodes)
+
+
 def runner(
-    program: Program, outputs: list[str], known: Values, more: Sequence[onnx.NodeProto] = ()
+    program: Program, outputs: list[str], known: Values, more: Sequence[onnx.NodeProto] = (), optimise: bool = True
 ) -> Callable[[Values], Values]:
     """A function from values like those `known` to these outputs. `more` nodes follow those of the graph."""
     circuit = program.circuit
     types = {name: _type_of(circuit, name, value) for name, value in known.items() if name not in circuit.inputs}
     part = Program(circuit.extract(outputs, types, more, any_size=True), program.runtime, made_repeatable=True)
     inputs = {info.name for info in part.source.proto.graph.input}
-    return lambda values: part.run({name: values[name] for name in inputs & values.keys()}, optimise=True)
+    return lambda values: part.run({name: values[name] for name in inputs & values.keys()}, optimise)
 
 
 def _type_of(circuit: Circuit, name: str, value: Any) -> onnx.TypeProto:
