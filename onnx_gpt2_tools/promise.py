@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,6 +36,36 @@ class NewInputDims(Promise):
     """The inputs take other sizes than before. With `row_by_row`, a batch gives what its rows gave one at a time."""
 
     row_by_row: bool = False
+
+
+@dataclass(frozen=True)
+class BatchAxis:
+    """An output's `axis` is `outer` x the rows x `inner`, of which one is -1 for the rest."""
+
+    axis: int
+    outer: int = -1
+    inner: int = 1
+    is_new: bool = False  # the old output lacks this axis
+
+
+@dataclass(frozen=True)
+class AnyBatch(Promise):
+    """Any number of rows gives what the old model gave for them in groups of `size`."""
+
+    size: int
+    inputs: Mapping[str, int]  # those that hold the rows, each with its axis
+    outputs: Mapping[str, BatchAxis]  # likewise; the others are as they were
+
+
+@dataclass(frozen=True)
+class WithCache(Promise):
+    """A text that is fed in pieces, with the cache handed on, gives what the old model gave for the whole of it."""
+
+    caches: Mapping[str, str]  # each new input, with the output that is fed to it in the next run
+    inputs: Mapping[str, int]  # those that hold the new tokens, each with its axis; the text's own is first
+    mask: str | None  # the input that covers past and new tokens
+    outputs: Mapping[str, tuple[int, int | None]]  # the axis of the new tokens, and that of all tokens if there is one
+    counted_positions: bool = False  # the past positions are taken to count up to the first new one
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,9 @@
 
 from ...rewriting.base import Pass
 from .attention_mask import AttentionMask
+from .batch import DynamicBatch
+from .cache import AddCache
 from .cut import Cut
 from .static_shapes import StaticShapes
 
-PASSES: list[type[Pass]] = [AttentionMask, StaticShapes, Cut]
+PASSES: list[type[Pass]] = [AttentionMask, DynamicBatch, AddCache, StaticShapes, Cut]

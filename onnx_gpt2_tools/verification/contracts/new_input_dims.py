@@ -47,7 +47,9 @@ class NewInputDimsContract(Contract, promise=NewInputDims):
 
     def on_difference(self, problem: str, case: Case) -> None:
         if self.promise.row_by_row and case.name not in {old.name for old in self.baseline.cases}:
-            raise RefusedError(f"the graph hard-codes its batch size, so its rows are not independent: {problem}")
+            raise RefusedError(
+                f"the graph hard-codes its batch size: {problem}\nUse dynamic-batch, which frees the graph too."
+            )
 
 
 def _relaxed(before: Snapshot, after: onnx.ModelProto) -> Snapshot:

@@ -1,0 +1,59 @@
+"""The `add-cache` pass."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from ....errors import RefusedError
+from ....promise import WithCache
+from ....rewriting.base import Log, Pass
+from ..flow.preparing import prepare
+from ..flow.trace import Tracer, tracing
+from .causality import check_masks, check_prefixes
+from .rewriting import CacheRewriter
+from .text import Measures, readings
+from .tokens import Tokens
+
+_LEAST_OPSET = 10  # for a Slice with computed bounds
+
+
+@dataclass(frozen=True)
+class AddCache(Pass):
+    """Give a causal decoder a key/value cache, with Optimum's names, so that each step reads only its new tokens.
+
+    The first step takes an empty cache, and an attention mask covers past and new tokens.
+
+        logits = f(input_ids)  ->  logits, present.0.key, ... = f(input_ids, past_key_values.0.key, ...)
+    """
+
+    def apply(self, model: ir.Model, log: Log) -> WithCache:
+        prepare(model, log, _LEAST_OPSET)
+        with tracing(model) as tracer:
+            tokens = _follow(tracer)
+            check_masks(tokens)
+            check_prefixes(tokens)
+            return CacheRewriter(tokens, log).rewrite()
+
+
+def _follow(tracer: Tracer) -> Tokens:
+    """The usual reading of the graph is tried first, and it is the one that a refusal is about."""
+    refusals: list[tuple[RefusedError, Tokens]] = []
+    for text in readings(tracer.inputs):
+        if text.fixed_length == 1:
+            continue
+        measures = Measures(tracer, text)
+        for tokens in (Tokens(measures), Tokens(measures, keys_on_left=True)):
+            try:
+                tokens.follow()
+            except RefusedError as refusal:
+                refusals.append((refusal, tokens))
+                continue
+            if tokens.attentions:
+                return tokens
+    if not refusals:
+        raise RefusedError("it is not a causal decoder: no token attends to another, so there is nothing to cache.")
+    error, tokens = max(refusals, key=lambda refusal: len(refusal[1].attentions))
+    check_masks(tokens)  # an encoder's pooling is not the heart of the matter
+    raise error

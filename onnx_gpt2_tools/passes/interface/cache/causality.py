@@ -1,0 +1,82 @@
+"""Shows on the traces that nothing about a token depends on those that come after it."""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+
+from ....errors import RefusedError
+from ....graph.values import attribute, describe, full_op_type, input_at
+from ..flow.building import stated_sizes
+from ..flow.places import Place, operands
+from ..flow.trace import MASKING, is_close
+from .fused import FUSED
+from .text import LENGTH
+from .tokens import Marks, Tokens
+
+_NO_WEIGHT = 1e-9
+_HIDING = 30  # a score that is lowered by this much gets about no weight
+
+
+def check_masks(tokens: Tokens) -> None:
+    """However a mask is spelt, it must leave no weight on a later token."""
+    trace, length = tokens.trace, tokens.measures.length
+    marked = [(value, tokens.marks[value]) for value in tokens.must_be_causal if value in tokens.marks]
+    wanted = [(value, tuple(place.axis for place in marks.places().values())) for value, marks in marked]
+    for (value, marks), weights in zip(marked, trace.magnitudes(wanted) if wanted else ()):
+        if np.triu(_by_tokens(weights, marks, length), 1).max() > _NO_WEIGHT * np.nanmax(weights, initial=0):
+            raise _sees_later(tokens.must_be_causal[value])
+    masks = {}
+    for node in (node for node in tokens.attentions if isinstance(node, ir.Node)):
+        form = FUSED[full_op_type(node)]
+        if not attribute(node, form.causal):
+            if (mask := input_at(node, form.masks[-1])) is None:
+                raise _sees_later(node)
+            masks[mask] = node
+    for node, content in zip(masks.values(), trace.contents(list(masks))):
+        bias = np.where(content, 0, -MASKING) if content.dtype == bool else content.astype(np.float64)
+        bias = np.broadcast_to(bias, (*bias.shape[:-2], length, length))
+        if np.triu(bias > bias.max(-1, keepdims=True) - _HIDING, 1).any():
+            raise _sees_later(node)
+
+
+def _by_tokens(weights: np.ndarray, marks: Marks, length: int) -> np.ndarray:
+    """[query, key], from a tensor that has no other dims but 1."""
+    assert marks.new and marks.whole
+    first, second = sorted((marks.new, marks.whole), key=lambda place: place.count_before(weights.shape))
+    before, upto = first.count_before(weights.shape), second.count_before(weights.shape)
+    table = weights.reshape(before, length, upto // (before * length), length, -1).sum((0, 2, 4))
+    return np.nan_to_num(table if first == marks.new else table.T, nan=0)
+
+
+def _sees_later(node: ir.Node) -> RefusedError:
+    return RefusedError(
+        f"it is not causal: in {describe(node)} tokens attend to later ones, so no cache can give the same outputs."
+    )
+
+
+def check_prefixes(tokens: Tokens) -> None:
+    """What is cached was worked out for a shorter text. So what a token meets must not change as the text grows."""
+    if (shorter := tokens.measures.varied.get(LENGTH)) is None:
+        return
+    met: dict[ir.Value, tuple[ir.Node, Place | None]] = {}
+    for node, step in tokens.steps.items():
+        for index, value in operands(node).items():
+            marks = step.inputs.get(index, Marks())
+            is_setting = value is stated_sizes(node) or (index and node.op_type in ("Slice", "Trilu")) or step.is_indexed
+            is_bias = marks.whole and _spans(tokens, value, marks.whole)  # a softmax hides a shift of all its scores
+            if value in tokens.varying and value not in tokens.marks and not (is_setting or is_bias):
+                met[value] = node, marks.new if marks.new and _spans(tokens, value, marks.new) else None
+    for (node, place), long, short in zip(met.values(), tokens.trace.contents(list(met)), shorter.contents(list(met))):
+        if place:
+            long, short = (array.reshape(place.count_before(long.shape), -1) for array in (long, short))
+            long = long[:, : short.shape[1]]
+        if long.shape == short.shape and not is_close(long, short):
+            raise RefusedError(
+                f"it is not causal: what {describe(node)} does to a token depends on the length of the whole text, "
+                "so a cache would go stale."
+            )
+
+
+def _spans(tokens: Tokens, value: ir.Value, place: Place) -> bool:
+    return place.axis >= 0 and tokens.trace.dims(value)[place.axis] > 1

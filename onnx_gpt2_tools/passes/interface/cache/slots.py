@@ -1,0 +1,113 @@
+"""Finds the best tensor to keep of an attention's keys or values, and puts the cache in there."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from ....graph.values import is_op
+from ..flow.building import Building, Size
+from ..flow.lanes import Traced, lanes
+from ..flow.places import RESHAPES, Place, places_after_reshape
+from .pieces import Pieces
+from .text import BATCH
+from .tokens import Marks, Tokens
+
+_MOVES = ("Transpose", "Expand", "Tile", "Identity", "Cast", "Gather", *RESHAPES)
+
+
+@dataclass(frozen=True)
+class Slot:
+    """A tensor to keep, and the nodes that lead from it to where it is read."""
+
+    value: ir.Value
+    perm: tuple[int, ...]  # to [batch, any axes of heads, tokens, size]
+    heads: int
+    size: int
+    chain: tuple[ir.Node, ...]
+
+
+def best_slot(value: ir.Value, features: int, tokens: Tokens) -> Slot:
+    """Before heads are repeated and, where it can be, in the cache's own layout and before any scaling."""
+    options = list(_slots(value, features, tokens))
+    return min(reversed(options), key=lambda slot: (slot.heads, len(slot.perm) != 4, slot.perm != (0, 1, 2, 3)))
+
+
+def _slots(value: ir.Value, features: int, tokens: Tokens) -> Iterator[Slot]:
+    measures, chain = tokens.measures, list[ir.Node]()
+    while (marks := tokens.marks.get(value)) and marks.new and marks.new.is_alone:
+        dims = tokens.trace.dims(value)
+        rest = [axis for axis in range(len(dims)) if axis not in (marks.new.axis, features)]
+        rest.sort(key=lambda axis: (not measures.grows(value, axis, BATCH), dims[axis] != measures.batch))
+        heads = math.prod(dims[axis] for axis in rest) // measures.batch
+        yield Slot(value, (*rest[:1], *sorted(rest[1:]), marks.new.axis, features), heads, dims[features], tuple(chain))
+        node = value.producer()
+        if node is None or (before := _axis_before(Traced(node, tokens.trace), features, tokens)) is None:
+            return
+        chain.insert(0, node)
+        value, features = _source(node, tokens), before
+
+
+def _source(node: ir.Node, tokens: Tokens) -> ir.Value:
+    return next(value for value in node.inputs if value in tokens.marks)  # type: ignore[return-value]
+
+
+def _axis_before(at: Traced, axis: int, tokens: Tokens) -> int | None:
+    """Where the node's input has this axis of its output, if the node only moves, repeats or scales that input."""
+    node, source = at.node, _source(at.node, tokens)
+    others = [value for value in node.inputs if value is not source and value is not None]
+    is_scale = is_op(node, "Mul", "Div") and all(math.prod(at.trace.dims(other)) == 1 for other in others)
+    is_move = (is_op(node, *_MOVES) and node.inputs[0] is source) or (is_op(node, "Concat") and not others)
+    dims = at.trace.dims(source)
+    if not (is_scale or is_move) or any(other in tokens.marks for other in others) or math.prod(dims) > math.prod(at.result):
+        return None
+    if tokens.steps[node].is_indexed or any(other in tokens.varying for other in others if node.op_type == "Gather"):
+        return None
+    if is_op(node, *RESHAPES):
+        found = places_after_reshape(Place(axis), at.result[axis], at.result, dims)
+        return next((place.axis for place in reversed(found) if place.is_alone), None)
+    index = node.inputs.index(source)
+    found_axes = (lane.inputs.get(index, -1) for lane in lanes(node, at.trace) or () if lane.outputs[0] == axis)
+    return next((before for before in found_axes if before >= 0 and dims[before] == at.result[axis]), None)
+
+
+def is_grouped(slot: Slot, repeated: ir.Value, tokens: Tokens) -> bool:
+    """Whether each head of the slot is merely repeated, as an Attention node would do by itself."""
+    if slot.perm != (0, 1, 2, 3) or len(dims := tokens.trace.dims(repeated)) != 4 or dims[1] == slot.heads:
+        return False
+    few, many = tokens.trace.contents([slot.value, repeated])
+    return few.dtype == many.dtype and np.array_equal(np.repeat(few, dims[1] // slot.heads, axis=1), many)
+
+
+def join(slot: Slot, past: ir.Value, tokens: Tokens, pieces: Pieces, build: Building) -> tuple[ir.Value, ir.Value]:
+    """The new cache, and what the end of the slot's chain gives for all tokens."""
+    trace, batch = tokens.trace, pieces.symbols[BATCH]
+    dims = [trace.dims(slot.value)[axis] for axis in slot.perm]
+    is_regrouped = dims != [tokens.measures.batch, slot.heads, tokens.measures.length, slot.size]
+    new = build.transpose(slot.value, slot.perm)
+    if is_regrouped:
+        new = build.reshape(new, [batch, slot.heads, pieces.new, slot.size])
+    whole = present = build.op.Concat(past, new, axis=2)
+    if is_regrouped:
+        sizes: list[Size] = pieces.sure_dims(slot.value, _all_tokens(slot.value, tokens))
+        whole = build.reshape(whole, [sizes[axis] for axis in slot.perm])
+    whole = build.transpose(whole, np.argsort(slot.perm).tolist())
+    for node in slot.chain:
+        at = Traced(node, trace)
+        if node.op_type == "Transpose":
+            whole = build.transpose(whole, at.attribute("perm", range(at.rank())[::-1]))
+            continue
+        copy, source = build.copy(node), _source(node, tokens)
+        pieces.fit(copy, at, _all_tokens(node.outputs[0], tokens))
+        for index in (index for index, value in enumerate(node.inputs) if value is source):
+            build.set_input(copy, index, whole)
+        whole = copy.outputs[0]
+    return present, whole
+
+
+def _all_tokens(value: ir.Value, tokens: Tokens) -> Marks:
+    return Marks(whole=tokens.marks[value].new)

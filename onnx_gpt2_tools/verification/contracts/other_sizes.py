@@ -1,0 +1,44 @@
+"""What the contracts share whose candidates work on other sizes than the old model: more rows, or fewer tokens."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ...promise import Promise, Values
+from ..changes.matching import Matcher
+from ..check import Check
+from ..judges.compare import Yardstick, compare
+from ..stages import Stage
+from ..stages.changes import examine_changes
+from .base import Contract
+
+
+class _AtOtherSizes(Promise):
+    pass
+
+
+class OtherSizesContract(Contract, promise=_AtOtherSizes):
+    """No inner tensor has a counterpart of its own size, so only whole-model runs can judge."""
+
+    def stages(self, usual: list[Stage]) -> list[Stage]:
+        return [_count_changes if stage is examine_changes else stage for stage in usual]
+
+    def shared_ends(self) -> tuple[dict[str, str], dict[str, str]]:
+        """With no output in common, no difference is excused on the strength of a region."""
+        return super().shared_ends()[0], {}
+
+
+def _count_changes(check: Check) -> None:
+    if check.contract.settings.only_inputs:
+        check.coverage.only_inputs = True
+        return
+    old, new = check.sides.old, check.sides.new
+    match = Matcher(check.sides).match({name: name for name in new.maker if name in old.maker})
+    total = len(check.model.proto.graph.node)
+    check.coverage.exercised = min(total, len(match.new.unlike(match.old)))
+    check.coverage.identical = total - check.coverage.exercised
+
+
+def differ_plainly(ours: Values, theirs: dict[str, Any]) -> bool:
+    """By far more than rounding."""
+    return not all(compare(ours[name], theirs[name], Yardstick(precision="float16")).passes for name in theirs)
