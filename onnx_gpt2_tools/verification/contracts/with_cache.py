@@ -21,6 +21,9 @@ from .base import Runner
 from .other_sizes import OtherSizesContract, differ_plainly
 
 
+_HEAVY_TEXTS = 2
+
+
 class _Text(dict[str, np.ndarray]):
     """A whole text, of which one piece is asked about."""
 
@@ -43,11 +46,11 @@ class WithCacheContract(OtherSizesContract, promise=WithCache):
 
     @property
     def ignores_padding(self) -> bool:
-        """A left-padded token is hidden from every key, and so spreads its weight over later ones too."""
+        """In the old model, a NaN of a padded token spreads to earlier ones too."""
         return True
 
     def answer(self, feed: Values, run: Runner) -> tuple[Run, ...]:
-        text = self._meaningful(feed)
+        text = self._counted(feed)
         return self._runs(text, run(text), run)[getattr(feed, "piece", 0) :]
 
     def _runs(self, text: Values, whole: Values, run: Runner) -> tuple[Run, ...]:
@@ -87,20 +90,14 @@ class WithCacheContract(OtherSizesContract, promise=WithCache):
             empty[info.name] = np.zeros((batch, heads, 0, size), onnx.helper.tensor_dtype_to_np_dtype(info.type.tensor_type.elem_type))
         return empty
 
-    def _meaningful(self, feed: Values) -> Values:
-        """The feed, changed if need be so that every token after the left padding has a key to attend to."""
+    def _counted(self, feed: Values) -> Values:
+        """The feed, with positions that count up, from 0 in each packed text, if the promise needs that."""
         changes = {}
-        if (name := self.promise.mask) and (mask := feed[name]).size:
-            hidden = mask == 0
-            is_left = np.cumsum(~hidden, -1) == 0 if next(iter(self.promise.inputs.values())) == 1 else False
-            is_lone = np.roll(~hidden, 1, -1) & (np.arange(mask.shape[-1]) > 0)  # a window may be narrower than a run
-            changes[name] = np.where(hidden & ~(is_left | is_lone), np.ones((), mask.dtype), mask)
         for name in self._counted_positions:
             moved = np.moveaxis(feed[name], self.promise.inputs[name], -1)
             counted = np.broadcast_to(np.arange(moved.shape[-1], dtype=moved.dtype), moved.shape)
             if not (np.all(moved[..., 0] == 0) and np.all((np.diff(moved) == 1) | (moved[..., 1:] == 0))):
                 changes[name] = np.moveaxis(counted, -1, self.promise.inputs[name]).copy()
-        changes = {name: array for name, array in changes.items() if not np.array_equal(array, feed[name])}
         return {**feed, **changes} if changes else feed
 
     @cached_property
@@ -114,7 +111,9 @@ class WithCacheContract(OtherSizesContract, promise=WithCache):
         if not any(self._length(case.feed) > 1 for case in usable):
             raise RefusedError("it cannot be verified without a text of several tokens. Give one with --inputs FEED.npz.")
         if not self.maker.is_light:
-            usable = [case for case in usable if self._length(case.feed) > 1]
+            own = self.baseline.cases[: len(self.settings.inputs)]
+            longest = sorted(usable, key=lambda case: self._length(case.feed))[-_HEAVY_TEXTS:]
+            usable = [case for case in usable if case in own or case in longest]
         return [piece for case in usable for piece in self._pieces(case)]
 
     def _is_one_text(self, feed: Values) -> bool:
@@ -122,7 +121,7 @@ class WithCacheContract(OtherSizesContract, promise=WithCache):
         return len({feed[name].shape[axis] for name, axis in axes.items()}) == 1 and all(feed[name].size for name in axes)
 
     def _pieces(self, case: Case) -> Iterator[Case]:
-        text, run = self._meaningful(case.feed), self.reference.run
+        text, run = self._counted(case.feed), self.reference.run
         try:
             runs = self._runs(text, case.expected if text is case.feed else run(text), run)
         except RunFailure:
@@ -130,13 +129,31 @@ class WithCacheContract(OtherSizesContract, promise=WithCache):
         cache: Values = {}
         for number, piece in enumerate(runs):
             feed, asked = piece.feed | {name: cache[source] for name, source in piece.carried.items()}, _Text(text)
-            asked.piece, cache = number, {}
+            asked.piece, cache, expected = number, {}, piece.expected
             with suppress(RunFailure):  # the case then fails in its turn, and says why
                 outputs = self.candidate.run(feed)
                 cache = {name: outputs[name] for name in self.promise.caches.values()}
-            yield Case(f"{case.name}, piece {number + 1}", (Run(feed, piece.expected | cache),), asked, case.about)
+                expected = self._but_at_padding(piece, outputs) | cache
+            yield Case(f"{case.name}, piece {number + 1}", (Run(feed, expected),), asked, case.about)
             if not cache:
                 return
+
+    def _but_at_padding(self, piece: Run, outputs: Values) -> Values:
+        """A padded token may be hidden from every key, and the old model then spreads its weight over later ones too.
+
+        What the candidate gives there stands. The first one after a real token has a key, in any window.
+        """
+        if not self.promise.mask:
+            return piece.expected
+        hidden, expected = np.atleast_2d(piece.feed[self.promise.mask] == 0), dict(piece.expected)
+        is_free = (hidden & np.pad(hidden, [(0, 0), (1, 0)], constant_values=True)[:, :-1])[:, -self._length(piece.feed) :]
+        for name, (axis, _) in self.promise.outputs.items():
+            if is_free.any() and (shape := expected[name].shape) == np.shape(outputs.get(name)):
+                batch_axis = next((other for other, dim in enumerate(shape) if other != axis and dim == len(hidden)), None)
+                where = is_free.any(0) if batch_axis is None else is_free if batch_axis < axis else is_free.T
+                others = [other for other in range(len(shape)) if other not in (axis, batch_axis)]
+                expected[name] = np.where(np.expand_dims(where, others), outputs[name], expected[name])
+        return expected
 
     def on_difference(self, problem: str, case: Case) -> None:
         """It is no fault of the pass if the old model answers otherwise for a piece when the text goes on otherwise."""

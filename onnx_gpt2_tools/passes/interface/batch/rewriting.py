@@ -52,8 +52,10 @@ class RowRewriter:
             if value.is_graph_input():
                 relabel(value, place.axis, name)
                 self._log.changed("input freed")
-            elif not value.is_graph_output():
+            elif place.axis < 0 and not value.is_graph_output():
                 value.shape = None
+            elif not value.is_graph_output():
+                relabel(value, place.axis, name if place.is_alone else None)
         self._build.finish()
         return AnyBatch(rows.size, rows.axes, outputs)
 

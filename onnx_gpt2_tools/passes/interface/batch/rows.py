@@ -17,8 +17,7 @@ import onnx_ir as ir
 
 from ....errors import RefusedError
 from ....graph.values import describe, is_op, is_random, is_used, subgraphs
-from ..flow.lanes import Lane, Traced, lanes
-from ..flow.layer_lanes import SCALED_AS_A_WHOLE
+from ..flow.lanes import SCALED_AS_A_WHOLE, Lane, Traced, lanes
 from ..flow.places import EXTRA_AXIS, RESHAPES, Place, flattened_axis, operands, places_after_reshape
 from ..flow.trace import Sizes, Trace, is_close
 from ..flow import indexing
@@ -85,7 +84,7 @@ class Rows:
     def _plan(self, at: Traced, batched: dict[int, Place]) -> Step:
         node = at.node
         if node.op_type in SCALED_AS_A_WHOLE:
-            raise _not_independent(node, "takes one scale from all of them. Free the batch before quantising")
+            raise _not_independent(node, "takes one scale from all of them. Start from the float model")
         found = lanes(node, self.trace)
         for lane in found or ():
             if all(lane.inputs.get(index) == place.axis for index, place in batched.items()):

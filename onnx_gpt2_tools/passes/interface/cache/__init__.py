@@ -9,6 +9,7 @@ import onnx_ir as ir
 from ....errors import RefusedError
 from ....promise import WithCache
 from ....rewriting.base import Log, Pass
+from ....runtime.process import RunFailure
 from ..flow.preparing import prepare
 from ..flow.trace import Tracer, tracing
 from .causality import check_masks, check_prefixes
@@ -31,19 +32,20 @@ class AddCache(Pass):
     def apply(self, model: ir.Model, log: Log) -> WithCache:
         prepare(model, log, _LEAST_OPSET)
         with tracing(model) as tracer:
-            tokens = _follow(tracer)
-            check_masks(tokens)
-            check_prefixes(tokens)
+            try:
+                tokens = _follow(tracer, tries_sizes=False)
+            except (RefusedError, RunFailure):  # which may be only because the model does not run at those sizes
+                tokens = _follow(tracer, tries_sizes=True)
             return CacheRewriter(tokens, log).rewrite()
 
 
-def _follow(tracer: Tracer) -> Tokens:
+def _follow(tracer: Tracer, tries_sizes: bool) -> Tokens:
     """The usual reading of the graph is tried first, and it is the one that a refusal is about."""
     refusals: list[tuple[RefusedError, Tokens]] = []
     for text in readings(tracer.inputs):
         if text.fixed_length == 1:
             continue
-        measures = Measures(tracer, text)
+        measures = Measures(tracer, text, tries_sizes)
         for tokens in (Tokens(measures), Tokens(measures, keys_on_left=True)):
             try:
                 tokens.follow()
@@ -51,6 +53,8 @@ def _follow(tracer: Tracer) -> Tokens:
                 refusals.append((refusal, tokens))
                 continue
             if tokens.attentions:
+                check_masks(tokens)
+                check_prefixes(tokens)
                 return tokens
     if not refusals:
         raise RefusedError("it is not a causal decoder: no token attends to another, so there is nothing to cache.")

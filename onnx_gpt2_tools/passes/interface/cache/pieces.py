@@ -67,11 +67,11 @@ class Pieces:
             raise RefusedError(f"the dims of {value.name!r} are not plain multiples of its inputs', so a cache cannot be fitted.")
         return dims
 
-    def fit(self, node: ir.Node, at: Traced, marks: Marks) -> None:
-        """Give `node`, which is the traced one or a copy of it, the settings for an output with these marks."""
+    def fit(self, node: ir.Node, at: Traced, source: Marks, marks: Marks) -> None:
+        """Give `node`, the traced one or a copy, the settings for a first input and an output with these marks."""
         build, axes = self._build, {place.axis for place in marks.places().values()}
         if stated_sizes(node) is not None or (is_op(node, "Squeeze") and not at.axes(1)):
-            build.resize(node, self.sure_dims(at.node.outputs[0], marks))
+            build.resize(node, self.sure_dims(at.node.outputs[0], marks), self.dims(operands(at.node)[0], source) or ())
         elif is_op(node, "Slice") and not axes.isdisjoint(at.sliced_axes()):
             bounds = build.bounds(at)
             for axis in axes & bounds.keys():
@@ -98,7 +98,7 @@ class Pieces:
                 self._known[value, marks] = self._cut(value, marks)
             else:
                 copy = self._build.copy(node)
-                self.fit(copy, Traced(node, self._trace), marks)
+                self.fit(copy, Traced(node, self._trace), inputs.get(0, Marks()), marks)
                 for index, wanted in inputs.items():
                     self._build.set_input(copy, index, self.part(operands(node)[index], wanted, depth + 1))
                 self._known[value, marks] = copy.outputs[0]

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 import onnx_ir as ir
 
 from ....errors import RefusedError
 from ....graph.shapes import Shapes
-from ....graph.values import attribute, full_op_type, is_op
+from ....graph.values import full_op_type, is_op
 from ....promise import WithCache
 from ....rewriting.base import Log
 from ..flow import indexing
@@ -19,9 +19,10 @@ from ..flow.lanes import Traced
 from ..flow.places import operands
 from .fused import FUSED
 from .pieces import Pieces
-from .slots import Slot, best_slot, is_grouped, join
+from .slots import Slot, best_slot, fused_operand, fused_slots, join
 from .tokens import Marks, Operand, Step, Tokens
 
+Edit = tuple[ir.Node, int, ir.Value]  # an input to set
 _PAST = "past"
 _END = 2**63 - 1
 _CACHE_NAME = re.compile(r"(past_key_values|present)\.\d+\.(key|value)")
@@ -58,6 +59,7 @@ class CacheRewriter:
             self._build.set_input(node, index, value)
         outputs = self._declare_outputs()
         self._declare_inputs()
+        self._forget_lengths()
         self._build.finish(*dropped)
         is_counted = any(history.graph is not None for history in self._pieces.histories)
         if is_counted:
@@ -83,7 +85,7 @@ class CacheRewriter:
         layers: dict[Hashable, tuple[list[ir.Node | tuple[Operand, Operand]], Slot, Slot, int]] = {}
         for attention in self._tokens.attentions:
             if isinstance(attention, ir.Node):
-                keys, values = self._fused_slots(attention)
+                keys, values = fused_slots(attention, self._tokens)
             else:
                 keys, values = (best_slot(operands(of.node)[of.index], of.features, self._tokens) for of in attention)
             key = attention if isinstance(attention, ir.Node) else (keys.value, values.value)
@@ -92,18 +94,6 @@ class CacheRewriter:
                 self._pasts += [self._past(len(layers) - 1, "key", keys), self._past(len(layers) - 1, "value", values)]
             layers[key][0].append(attention)
         return list(layers.values())
-
-    def _fused_slots(self, node: ir.Node) -> list[Slot]:
-        given, form = [operands(node)[index] for index in (1, 2)], FUSED[full_op_type(node)]
-        if node.domain == "" and all(len(self._trace.dims(value)) == 4 for value in given):
-            slots = [best_slot(value, 3, self._tokens) for value in given]
-            if slots[0].heads == slots[1].heads and all(is_grouped(*pair, self._tokens) for pair in zip(slots, given)):
-                return slots
-        slots = []
-        for value, dims in zip(given, map(self._trace.dims, given)):
-            heads = dims[1] if len(dims) == 4 else attribute(node, form.heads)
-            slots.append(Slot(value, (), heads, dims[-1] // (1 if len(dims) == 4 else heads), ()))
-        return slots
 
     def _past(self, layer: int, kind: str, slot: Slot) -> ir.Value:
         if (type_ := self._shapes.type(slot.value)) is None:
@@ -126,32 +116,39 @@ class CacheRewriter:
 
     def _cache_layer(
         self, attentions: list[ir.Node | tuple[Operand, Operand]], keys: Slot, values: Slot, layer: int
-    ) -> list[tuple[ir.Node, int, ir.Value]]:
+    ) -> list[Edit]:
         """Returns the inputs that are to be set once nothing more is asked of the trace."""
-        pasts, edits = self._pasts[2 * layer : 2 * layer + 2], []
-        presents: list[ir.Value] = []
+        pasts, edits = self._pasts[2 * layer : 2 * layer + 2], list[Edit]()
         for attention in attentions:
             self._log.changed("attention given a cache")
             if isinstance(attention, ir.Node):
-                form = FUSED[full_op_type(attention)]
-                edits += [(attention, *pair) for pair in zip((1, 2, form.past, form.past + 1), (keys.value, values.value, *pasts))]
-                if form.heads in attention.attributes:
-                    attention.attributes[form.heads] = ir.AttrInt64(form.heads, keys.heads)
-                attention.resize_outputs(max(3, len(attention.outputs)))
-                presents = list(attention.outputs[1:3])
-                continue
-            presents = []
-            for operand, past in zip(attention, pasts):
-                self._build.node = operand.node
-                slot = best_slot(operands(operand.node)[operand.index], operand.features, self._tokens)
-                present, whole = join(slot, past, self._tokens, self._pieces, self._build)
-                presents.append(present)
-                edits.append((operand.node, operand.index, whole))
+                presents = self._cache_fused(attention, (keys, values), pasts, edits)
+            else:
+                presents = [self._cache_operand(operand, past, edits) for operand, past in zip(attention, pasts)]
         for present, past, slot in zip(presents, pasts, (keys, values)):
             present.name, present.type = str(past.name).replace("past_key_values", "present"), past.type
             present.shape = ir.Shape([self._batch, slot.heads, f"{_PAST} + {self._length}", slot.size])
             self._presents[present.name] = present
         return edits
+
+    def _cache_operand(self, operand: Operand, past: ir.Value, edits: list[Edit]) -> ir.Value:
+        self._build.node = operand.node
+        slot = best_slot(operands(operand.node)[operand.index], operand.features, self._tokens)
+        present, whole = join(slot, past, self._tokens, self._pieces, self._build)
+        edits.append((operand.node, operand.index, whole))
+        return present
+
+    def _cache_fused(self, node: ir.Node, slots: Sequence[Slot], pasts: list[ir.Value], edits: list[Edit]) -> list[ir.Value]:
+        self._build.node, form = node, FUSED[full_op_type(node)]
+        for index, (slot, past) in enumerate(zip(slots, pasts)):
+            dims = self._trace.dims(node.inputs[1 + index])
+            edits += [(node, 1 + index, new := fused_operand(slot, len(dims), self._build)), (node, form.past + index, past)]
+            if len(dims) == 3 and not new.is_graph_input():  # onnx's inference takes a width that it does not know for 0
+                new.type, new.shape = past.type, ir.Shape([None, None, slot.heads * slot.size])
+        if form.heads in node.attributes:
+            node.attributes[form.heads] = ir.AttrInt64(form.heads, slots[0].heads)
+        node.resize_outputs(max(3, len(node.outputs)))
+        return list(node.outputs[1:3])
 
     def _fit(self, at: Traced, step: Step) -> None:
         node, build = at.node, self._build
@@ -163,7 +160,7 @@ class CacheRewriter:
         if step.is_indexed and (data := step.inputs[0].new):
             indices = build.op.Cast(parts[1], to=int(ir.DataType.INT64))
             parts[1] = build.op.Sub(indices, build.op.Mul(self._pieces.past, indexing.row_steps(at, data)))
-        self._pieces.fit(node, at, step.output)
+        self._pieces.fit(node, at, self._tokens.marks.get(operands(node)[0]) or step.inputs.get(0, Marks()), step.output)
         for index, value in parts.items():
             build.set_input(node, index, value)
 
@@ -187,10 +184,16 @@ class CacheRewriter:
             if marks.whole:
                 relabel(value, marks.whole.axis, f"{_PAST} + {self._length}")
         self._graph.outputs.extend(self._presents.values())
-        for value in (value for node in self._graph for value in node.outputs if not value.is_graph_output()):
-            if value in self._tokens.varying:
-                value.shape = None  # its dims' names would mislead a runtime's optimiser
         return axes
+
+    def _forget_lengths(self) -> None:
+        """Dims that were declared for the whole text would mislead a runtime's optimiser."""
+        for value in self._tokens.varying:
+            if value.shape is not None and not (value.is_graph_input() or value.is_graph_output()):
+                marked = {place.axis for place in self._tokens.marks.get(value, Marks()).places().values()}
+                value.shape = ir.Shape(
+                    [dim if isinstance(dim, int) and axis not in marked else None for axis, dim in enumerate(value.shape)]
+                )
 
     def _declare_inputs(self) -> None:
         text, values = self._text, self._trace.tracer.values

@@ -9,10 +9,11 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from ....graph.values import is_op
+from ....graph.values import attribute, full_op_type, is_op, producer
 from ..flow.building import Building, Size
 from ..flow.lanes import Traced, lanes
-from ..flow.places import RESHAPES, Place, places_after_reshape
+from ..flow.places import RESHAPES, Place, operands, places_after_reshape
+from .fused import FUSED
 from .pieces import Pieces
 from .text import BATCH
 from .tokens import Marks, Tokens
@@ -75,12 +76,38 @@ def _axis_before(at: Traced, axis: int, tokens: Tokens) -> int | None:
     return next((before for before in found_axes if before >= 0 and dims[before] == at.result[axis]), None)
 
 
-def is_grouped(slot: Slot, repeated: ir.Value, tokens: Tokens) -> bool:
-    """Whether each head of the slot is merely repeated, as an Attention node would do by itself."""
-    if slot.perm != (0, 1, 2, 3) or len(dims := tokens.trace.dims(repeated)) != 4 or dims[1] == slot.heads:
-        return False
-    few, many = tokens.trace.contents([slot.value, repeated])
-    return few.dtype == many.dtype and np.array_equal(np.repeat(few, dims[1] // slot.heads, axis=1), many)
+def fused_slots(node: ir.Node, tokens: Tokens) -> list[Slot]:
+    """For the keys and the values. If their heads are merely repeated, a standard Attention can do that by itself."""
+    given = []
+    for value in (operands(node)[index] for index in (1, 2)):
+        dims = tokens.trace.dims(value)
+        heads = dims[1] if len(dims) == 4 else attribute(node, FUSED[full_op_type(node)].heads)
+        given.append(Slot(value, (), heads, dims[-1] // (1 if len(dims) == 4 else heads), ()))
+    keys, values = (None if node.domain else _before_repeating(slot, tokens) for slot in given)
+    return [keys, values] if keys and values and keys.heads == values.heads else given
+
+
+def _before_repeating(given: Slot, tokens: Tokens) -> Slot | None:
+    trace, split = tokens.trace, given.value
+    while len(trace.dims(split)) == 3 and (merge := producer(split, "Reshape", "Expand", "Identity")):
+        split = operands(merge)[0]
+    if len(dims := trace.dims(split)) != 4 or dims[-1] != given.size or split not in tokens.marks:
+        return None
+    slot = best_slot(split, 3, tokens)
+    if slot.heads == given.heads or len(slot.perm) != 4:
+        return None
+    few, many = trace.contents([slot.value, given.value])
+    many = many if many.ndim == 4 else many.reshape(*many.shape[:2], given.heads, -1).swapaxes(1, 2)
+    repeated = np.repeat(few.transpose(slot.perm), given.heads // slot.heads, axis=1)
+    return slot if few.dtype == many.dtype and np.array_equal(repeated, many) else None
+
+
+def fused_operand(slot: Slot, rank: int, build: Building) -> ir.Value:
+    """The slot's tensor, as an Attention with inputs of this rank reads it."""
+    if not slot.perm:
+        return slot.value
+    value = build.transpose(slot.value, slot.perm)
+    return value if rank == 4 else build.op.Reshape(build.transpose(value, (0, 2, 1, 3)), [0, 0, slot.heads * slot.size])
 
 
 def join(slot: Slot, past: ir.Value, tokens: Tokens, pieces: Pieces, build: Building) -> tuple[ir.Value, ir.Value]:
@@ -102,7 +129,7 @@ def join(slot: Slot, past: ir.Value, tokens: Tokens, pieces: Pieces, build: Buil
             whole = build.transpose(whole, at.attribute("perm", range(at.rank())[::-1]))
             continue
         copy, source = build.copy(node), _source(node, tokens)
-        pieces.fit(copy, at, _all_tokens(node.outputs[0], tokens))
+        pieces.fit(copy, at, _all_tokens(source, tokens), _all_tokens(node.outputs[0], tokens))
         for index in (index for index, value in enumerate(node.inputs) if value is source):
             build.set_input(copy, index, whole)
         whole = copy.outputs[0]

@@ -92,7 +92,8 @@ class Monomial:
 class Measures:
     """One trace, and one more for each free dim at another size."""
 
-    def __init__(self, tracer: Tracer, text: Text) -> None:
+    def __init__(self, tracer: Tracer, text: Text, tries_sizes: bool) -> None:
+        """Unless it `tries_sizes`, the model is taken to run at the usual ones."""
         self.text, self._tracer = text, tracer
         self.sources = {  # an input and an axis at which each symbol can be read
             text.symbol(port, axis): (port.name, axis)
@@ -100,7 +101,7 @@ class Measures:
             for axis, size in enumerate(port.sizes)
             if size is None
         }
-        self.sizes = self._sizes_that_run()
+        self.sizes = self._choose_sizes(tries_sizes)
         self.length, self.batch = self.sizes[LENGTH], self.sizes[BATCH]
         self.trace = Trace(tracer, self._feed(self.sizes))
         fixed = {LENGTH: text.fixed_length, BATCH: self._fixed_batch() or self.batch == 1}
@@ -113,11 +114,13 @@ class Measures:
     def _fixed_batch(self) -> int | None:
         return 1 if self.text.batch_axis is None else self.text.tokens.sizes[self.text.batch_axis]
 
-    def _sizes_that_run(self) -> dict[Hashable, int]:
+    def _choose_sizes(self, tries_sizes: bool) -> dict[Hashable, int]:
         failures = []
         for batch, length in dict.fromkeys((self._fixed_batch() or b, self.text.fixed_length or n) for b, n in _SIZES):
             sizes = dict.fromkeys(self.sources, _OTHER_SIZE) | {BATCH: batch, LENGTH: length}
-            if (failure := self._tracer.failure_on(self._feed(sizes))) is None:
+            shorter = [] if self.text.fixed_length else [sizes | {LENGTH: _VARIED[length]}]
+            runs = (self._tracer.failure_on(self._feed(tried)) for tried in [sizes, *shorter] if tries_sizes)
+            if (failure := next(filter(None, runs), None)) is None:
                 return sizes
             failures.append(failure)
         raise does_not_run(failures[0])

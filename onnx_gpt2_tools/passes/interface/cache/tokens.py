@@ -13,8 +13,7 @@ import onnx_ir as ir
 from ....errors import RefusedError
 from ....graph.values import constant, describe, full_op_type, input_at, is_op, is_used, subgraphs
 from ..flow import indexing
-from ..flow.lanes import Lane, Traced, lanes
-from ..flow.layer_lanes import SCALED_AS_A_WHOLE
+from ..flow.lanes import SCALED_AS_A_WHOLE, Lane, Traced, lanes
 from ..flow.places import RESHAPES, Place, operands, places_after_reshape
 from .fused import FUSED
 from .text import LENGTH, Measures
@@ -88,9 +87,8 @@ class Tokens:
             self._of_last_token.update(node.outputs)
         elif marked:
             self.steps[node] = step = self._plan(at, marked)
-            results = node.outputs[: 1 if node.op_type in SCALED_AS_A_WHOLE or full_op_type(node) in FUSED else None]
+            results = node.outputs[: 1 if full_op_type(node) in FUSED else None]
             self.marks |= dict.fromkeys(results, step.output)
-            self.varying.difference_update(node.outputs[len(results) :])  # a quantiser's scale is no setting
             keys = {self._keys[value] for value in given.values() if value in self._keys}
             if len(keys) > 1:
                 raise RefusedError(f"{describe(node)} joins scores from two sets of keys, and a cache holds one for each layer.")
@@ -253,6 +251,11 @@ def _mixes(node: ir.Node) -> RefusedError:
 
 
 def _cannot_follow(node: ir.Node) -> RefusedError:
+    if node.op_type in SCALED_AS_A_WHOLE:
+        return RefusedError(
+            f"it is not quite causal: {describe(node)} takes one scale from all tokens, so no cache can give the same "
+            "outputs. Start from the float model, with add-cache,int8."
+        )
     if subgraphs(node):
         return RefusedError(f"the tokens go into a subgraph of {describe(node)}, where they cannot be followed for a cache.")
     return RefusedError(f"it is not known whether {describe(node)} keeps the tokens apart, as a cache needs.")

@@ -133,10 +133,12 @@ class Building:
             return self.op.Range(0, self.op.Squeeze(size, axes=[0]), 1)
         return self.op.Reshape(self.op.NonZero(self.op.ConstantOfShape(size, value=ir.tensor([True]))), [-1])
 
-    def target(self, sizes: Sequence[Size]) -> ir.Value:
-        """For a Reshape, which can work one size out by itself."""
-        computed = [size for size in sizes if not isinstance(size, int) or size <= 0]
-        return self.vector([-1 if size is computed[0] else size for size in sizes] if len(computed) == 1 else sizes)
+    def target(self, sizes: Sequence[Size], source: Sequence[Size] = ()) -> ir.Value:
+        """For a Reshape, which can copy a dim and work one out. Shape inference sees through only a constant one."""
+        copied = {axis for axis, (old, new) in enumerate(zip(source, sizes)) if old is new and not isinstance(new, int)}
+        open_axes = [axis for axis, size in enumerate(sizes) if not (isinstance(size, int) and size >= 0) and axis not in copied]
+        entries = {**dict.fromkeys(copied, 0), **dict.fromkeys(open_axes, -1)} if len(open_axes) <= 1 else {}
+        return self.vector([entries.get(axis, size) for axis, size in enumerate(sizes)])
 
     def reshape(self, value: ir.Value, sizes: Sequence[Size]) -> ir.Value:
         return self.op.Reshape(value, self.target(sizes))
@@ -148,15 +150,15 @@ class Building:
 
     # Nodes
 
-    def resize(self, node: ir.Node, sizes: Sequence[Size]) -> None:
-        """Make a node that states or reshapes to its output's dims give these."""
-        if node.op_type == "Reshape":
-            self.set_input(node, 1, self.target(sizes))
-        elif node.op_type in SIZE_INPUT:
+    def resize(self, node: ir.Node, sizes: Sequence[Size], source: Sequence[Size] = ()) -> None:
+        """Make a node that states or reshapes to its output's dims give these. `source` is its input's, if known."""
+        if node.op_type in SIZE_INPUT and node.op_type != "Reshape":
             listed = [sizes[axis] for axis in attribute(node, "axes", range(len(sizes)))]
             self.set_input(node, SIZE_INPUT[node.op_type], self.vector(listed))
+        elif 0 in sizes:
+            self.set_input(node, 1, self.vector(sizes))
         else:
-            self.become(node, "Reshape", [node.inputs[0], self.target(sizes)])
+            self.become(node, "Reshape", [node.inputs[0], self.target(sizes, source)])
 
     def bounds(self, at: Traced) -> dict[int, list[Size]]:
         """The start, end and step of a Slice on each axis that it names."""

@@ -67,6 +67,8 @@ class Traced:
         return [axis for axis in range(EXTRA_AXIS, self.rank()) if axis not in axes]
 
 
+# Their one scale is worked out from the whole tensor, so every slice has a say in how the others are rounded.
+SCALED_AS_A_WHOLE = ("DynamicQuantizeLinear", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM")
 Rule = Callable[[Traced], Iterable[Lane]]
 RULES: dict[str, Rule] = {}
 

@@ -8,12 +8,8 @@ from ....graph.values import input_at
 from .lanes import Lane, Traced, aligned, labelled, lanes_of, uses_output
 from .places import EXTRA_AXIS
 
-# Their one scale is worked out from the whole tensor, so every slice has a say in how the others are rounded.
-SCALED_AS_A_WHOLE = ("DynamicQuantizeLinear", "DynamicQuantizeMatMul")
-
-
 @lanes_of(
-    "MatMul MatMulInteger QLinearMatMul", microsoft="FusedMatMul MatMulIntegerToFloat DynamicQuantizeMatMul"
+    "MatMul MatMulInteger QLinearMatMul", microsoft="FusedMatMul MatMulIntegerToFloat"
 )
 def _matmul(at: Traced) -> Iterator[Lane]:
     right, rank = 3 if at.node.op_type == "QLinearMatMul" else 1, len(at.result)
@@ -56,11 +52,6 @@ def _einsum(at: Traced) -> list[Lane]:
 @lanes_of("", microsoft="MatMulNBits MatMulBnb4")
 def _on_last_axis(at: Traced) -> list[Lane]:
     return at.straight(range(EXTRA_AXIS, at.rank() - 1))
-
-
-@lanes_of("DynamicQuantizeLinear")
-def _dynamic_quantise(at: Traced) -> list[Lane]:
-    return [Lane({0: axis}, [axis]) for axis in range(at.rank())]
 
 
 @lanes_of("LayerNormalization RMSNormalization SimplifiedLayerNormalization")
