@@ -68,9 +68,9 @@ def convert(source: str, to: str, output: str, **options: Any) -> None:
 @_engine
 @_json
 def generate(source: str, prompt: str, tokenizer: str | None, engine: str, as_json: bool, **options: Any) -> None:
-    """Continue a text with GPT-2, greedily unless told to sample.
+    """Continue a text, greedily unless told to sample.
 
-    SOURCE is anything that `convert` reads.
+    SOURCE is any causal language model in ONNX, with or without a cache, or a GPT-2 that `convert` reads.
     """
     from .. import gpt2
 

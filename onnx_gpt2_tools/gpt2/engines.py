@@ -24,6 +24,7 @@ class Limits:
     vocabulary: int
     context: int | None  # the most tokens it can read, if known
     fixed: bool = False  # the context is the file's fixed length, and the weights may allow more
+    may_be_gpt2: bool = True  # else a vocabulary of about GPT-2's size says nothing about its tokenizer
 
     def remedy(self, needed: int) -> str:
         advice = f"`convert --to tflite --length {needed}` or more, or `--to onnx` for any length"

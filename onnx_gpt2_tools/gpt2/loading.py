@@ -51,7 +51,7 @@ def load(
         found = sources.recognise(source)
         files = found.tokenizer() if tokenizer is None else tokenizers.named(tokenizer)
         start, limits, declared = _from_source(found, engine)
-    text = _tokenizer(files, limits.vocabulary, "The model" if isinstance(source, GPT2) else source, notify)
+    text = _tokenizer(files, limits, "The model" if isinstance(source, GPT2) else source, notify)
     stops = frozenset(stop for stop in (text.end_of_text, *declared) if stop is not None and stop < limits.vocabulary)
     return LanguageModel(start, limits, text, stops)
 
@@ -81,10 +81,11 @@ def _from_source(found: sources.Source, engine: str) -> tuple[Start, Limits, lis
     return start, limits, declared_stops(*(read_object(path) for path in beside if path.is_file()))
 
 
-def _tokenizer(files: tokenizers.Files, vocabulary: int, where: object, notify: Notify | None) -> tokenizers.Tokenizer:
+def _tokenizer(files: tokenizers.Files, limits: Limits, where: object, notify: Notify | None) -> tokenizers.Tokenizer:
     """The one that these files make. With no files, GPT-2's own if that fits."""
+    vocabulary = limits.vocabulary
     if not files:
-        if vocabulary not in tokenizers.GPT2_VOCABULARY:
+        if vocabulary not in tokenizers.GPT2_VOCABULARY[: None if limits.may_be_gpt2 else 1]:
             raise InputError(
                 f"{where} has no tokenizer beside it, "
                 f"and its {vocabulary:,} tokens are not GPT-2's 50,257. Name its own with --tokenizer FOLDER_OR_ID."

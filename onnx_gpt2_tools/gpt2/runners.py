@@ -21,7 +21,7 @@ from ..text import listing
 from ..weights.files import optional
 from .convention import Convention
 from .engines import FileEngine, Limits, Run
-from .formats.onnx_weights import find_weights
+from .formats.onnx_weights import FoundWeights, find_weights
 
 
 def in_onnx_runtime(snapshot: Snapshot, where: object) -> Run:
@@ -112,8 +112,15 @@ def open_onnx(source: reading.PathLike) -> FileEngine:
     output = _logits_output(convention, outputs, weights.tokens, source)
     positions = None if weights.positions is None else len(weights.positions)
     context = min(filter(None, (positions, convention.capacity)), default=None)
-    limits = Limits(outputs[output].shape[-1], context, fixed=context != positions)
+    limits = Limits(outputs[output].shape[-1], context, context != positions, _may_be_gpt2(weights))
     return FileEngine(in_onnx_runtime(snapshot, source), convention, output, limits, source)
+
+
+def _may_be_gpt2(weights: FoundWeights) -> bool:
+    """Pythia's and OPT's vocabularies are of a size that GPT-2's is padded to."""
+    first = next((layer.weight for layer in weights.sublayers if layer.kind == "linear"), None)
+    has_positions = weights.positions is not None or weights.positions_folded
+    return first is None or (has_positions and first.shape[1] == 3 * first.shape[0])
 
 
 def open_tflite(path: Path) -> FileEngine:

@@ -147,6 +147,12 @@ class Tokenizer:
             raise InputError(f"The token {token!r} has the id {max(tokens)}, past the model's vocabulary.")
         return tokens
 
+    def start(self) -> list[int]:
+        """What the tokenizer puts before every text, as Llama's and Gemma's do. The model was trained to find it there."""
+        plain, framed = (self._inner.encode("a", add_special_tokens=adds).ids for adds in (False, True))
+        before = framed[: framed.index(plain[0])] if plain and plain[0] in framed else []
+        return [token for token in before if token < self._vocabulary]
+
     def decode(self, tokens: list[int]) -> str:
         return self._inner.decode(tokens, skip_special_tokens=False)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -10,7 +11,7 @@ from .. import protos
 from ..errors import RefusedError
 from ..storage.snapshot import Snapshot
 from .architecture import spelt_out_attention
-from .diagnosis import Finding
+from .diagnosis import Finding, limitations
 
 if TYPE_CHECKING:
     from .rehearsal import Gains, Rehearsal
@@ -36,6 +37,21 @@ def advise(snapshot: Snapshot, findings: list[Finding]) -> list[Finding]:
     except RefusedError as error:
         findings = _refused(findings, _WITHIN_OPTIMIZE.difference(accepted), error)
         return findings + [_unfusable(blocks, str(error))] * bool(blocks)
+
+
+def offers(snapshot: Snapshot, findings: list[Finding]) -> Iterator[Finding]:
+    """What changes how the model is called, and so is no part of the remedy. Each is tried after the repairs it needs."""
+    if any(finding.kind == "damaged" for finding in findings):
+        return
+    from .rehearsal import Rehearsal
+
+    snapshot = snapshot.copy()
+    protos.sort(snapshot.proto)
+    repairs = [name for name in _ORDER[:-1] if any(name in finding.passes for finding in findings)]
+    for finding in limitations(snapshot.proto):
+        with suppress(RefusedError):
+            Rehearsal(snapshot).run(passes := (*repairs, *finding.passes))
+            yield replace(finding, passes=passes)
 
 
 def remedy(findings: list[Finding]) -> list[str]:

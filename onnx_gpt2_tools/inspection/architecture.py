@@ -116,6 +116,12 @@ def spelt_out_attention(model: onnx.ModelProto) -> int:
     return len(_Connections(model).score_products())
 
 
+def has_attention(model: onnx.ModelProto) -> bool:
+    """Also if it is written with Einsum, which `fuse` does not consider."""
+    used = {node.op_type for node in protos.nodes(model)}
+    return bool(used & _FUSED or {"Einsum", "Softmax"} <= used or spelt_out_attention(model))
+
+
 def recognise(model: onnx.ModelProto) -> dict[str, Any] | None:
     graph = _Connections(model)
     blocks = graph.score_products() + [node for node in graph.nodes if node.op_type in _FUSED]

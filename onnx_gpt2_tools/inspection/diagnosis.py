@@ -13,11 +13,11 @@ from .. import protos
 from ..protos.inference import contradictions
 from ..protos.mask_dims import mended_dims
 from ..protos.random_ops import Dropout, random_ops
-from ..protos.roles import describe_inputs, find_mask
+from ..protos.roles import Role, describe_inputs, find_mask, token_input, with_role
 from ..storage.bits import same_bits
 from ..storage.snapshot import Snapshot
 from ..text import byte_size, listing
-from .architecture import embedding_tables
+from .architecture import embedding_tables, has_attention
 
 _SAMPLED_ROWS = 32
 
@@ -44,6 +44,19 @@ def diagnose(snapshot: Snapshot, damage: list[str]) -> list[Finding]:
         except (ValueError, IndexError, TypeError) as error:
             findings.append(Finding("damaged", f"Part of the graph is malformed, and was not examined: {error}"))
     return findings
+
+
+def limitations(model: onnx.ModelProto) -> Iterator[Finding]:
+    """What is no fault, but may be had without a new export. Only a trial of the pass can tell."""
+    try:
+        inputs = [port for port in describe_inputs(model) if port.dims]
+    except (ValueError, IndexError, TypeError):
+        return
+    main = token_input(inputs) or next((port for port in inputs if len(port.sizes) > 1), None)
+    if main and (size := main.sizes[0]):
+        yield Finding("fixed-batch", f"It takes only a batch of {size:,}, and could take any.", ("dynamic-batch",))
+    if has_attention(model) and not with_role(inputs, Role.CACHE):
+        yield Finding("no-cache", "It reads the whole text for each new token, and could keep a cache.", ("add-cache",))
 
 
 def _operators(snapshot: Snapshot) -> Iterator[Finding]:

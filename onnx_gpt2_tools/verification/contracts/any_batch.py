@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from itertools import cycle
@@ -50,7 +49,7 @@ class AnyBatchContract(OtherSizesContract, promise=AnyBatch):
     def _joined(self, groups: list[Values], count: int) -> Values:
         """An output without the batch is the last group's, which differs from the first's if rows do reach it."""
         return groups[-1] | {
-            name: _join([group[name] for group in groups], place, self.promise.size, count)
+            name: _join([group[name] for group in groups], place, self.promise.size, np.arange(count))
             for name, place in self.promise.outputs.items()
         }
 
@@ -100,26 +99,33 @@ class AnyBatchContract(OtherSizesContract, promise=AnyBatch):
 
     def on_difference(self, problem: str, case: Case) -> None:
         """It is no fault of the pass if the old model answers otherwise for the same rows in another order."""
-        order = np.roll(np.arange(self._count(case.feed) or 0), 1)
-        with suppress(RunFailure):
-            [usual], [turned] = (self.answer(feed, self.reference.run) for feed in (case.feed, self._rows(case.feed, order)))
-            expected = {
-                name: _join([usual.expected[name]], replace(place, is_new=False), len(order), len(order), order)
-                for name, place in self.promise.outputs.items()
-            }
-            if differ_plainly(turned.expected, expected):
-                raise RefusedError(f"its rows are not independent, since their order changes their results: {problem}")
+        if self.promise.size > 1 and (count := self._count(case.feed)) and self._depends_on_order(case.feed, count):
+            raise RefusedError(
+                f"its rows are not independent, since their order changes their results: {problem}\n"
+                "If no real feed is like this one, give some with --inputs FEED.npz --only-inputs."
+            )
+
+    def _depends_on_order(self, feed: Values, count: int) -> bool:
+        order = np.roll(np.arange(count), 1)
+        try:
+            [usual], [turned] = (self.answer(rows, self.reference.run) for rows in (feed, self._rows(feed, order)))
+        except RunFailure:  # it ran on the usual order
+            return True
+        expected = {
+            name: _join([usual.expected[name]], replace(place, is_new=False), count, order)
+            for name, place in self.promise.outputs.items()
+        }
+        return differ_plainly(turned.expected, expected)
 
 
-def _join(parts: list[Any], place: BatchAxis, size: int, count: int, order: np.ndarray | None = None) -> Any:
-    """The first `count` rows of outputs that hold `size` rows each."""
+def _join(parts: list[Any], place: BatchAxis, size: int, rows: np.ndarray) -> Any:
+    """These rows of outputs that hold `size` rows each."""
     if isinstance(parts[0], list):
-        return [row for part in parts for row in part][:count]
+        return [parts[row // size][row % size] for row in rows]
     parts = [part[None] if place.is_new else part for part in parts]
     if len({part.shape for part in parts}) > 1:
         raise RunFailure("the dims of an output differ from row to row")
     before, dim, after = parts[0].shape[: place.axis], parts[0].shape[place.axis], parts[0].shape[place.axis + 1 :]
     outer, inner = (dim // (size * abs(place.outer * place.inner)) if part < 0 else part for part in (place.outer, place.inner))
-    rows = np.concatenate([part.reshape(*before, outer, size, inner, *after) for part in parts], place.axis + 1)
-    rows = rows.take(np.arange(count) if order is None else order, place.axis + 1)
-    return rows.reshape(*before, outer * count * inner, *after)
+    split = np.concatenate([part.reshape(*before, outer, size, inner, *after) for part in parts], place.axis + 1)
+    return split.take(rows, place.axis + 1).reshape(*before, outer * len(rows) * inner, *after)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -96,7 +97,8 @@ class DynamicBatch(Pass):
         refusals = []
         for choice in [axes] if self.inputs else _choices(axes, feed, size):
             try:
-                return Rows(Trace(tracer, _with_equal_rows(feed, choice)), choice, size)
+                rows = Rows(Trace(tracer, _with_equal_rows(feed, choice)), choice, size)
+                return rows if self.inputs else _with_inputs_as_read(rows)
             except RefusedError as refusal:
                 refusals.append(refusal)
         taken = listing(f"axis {axis} of {name!r}" for name, axis in axes.items())
@@ -113,6 +115,21 @@ def _choices(axes: Axes, feed: Values, size: int) -> Iterator[Axes]:
         yield from ({name: axis for name, axis in start.items() if name != other} for other in others[:8])
     if len(others) > 1:
         yield {main: axes[main]}
+
+
+def _with_inputs_as_read(rows: Rows) -> Rows:
+    """A batch of 1 fits any dim of 1, so a further input has it where its reader does. A broadcast number has none."""
+    axes, (_, *others) = dict(rows.axes), rows.axes
+    for name in others:
+        value = rows.trace.tracer.values[name]
+        wanted = [rows.steps[node].inputs.get(index) for node, index in value.uses() if node in rows.steps]
+        if wanted and wanted[0] and wanted[0].is_alone and wanted[0].axis >= 0:
+            axes[name] = wanted[0].axis
+        elif wanted and wanted[0] and rows.trace.dims(value) == (1,):
+            del axes[name]
+    with suppress(RefusedError):
+        return rows if axes == rows.axes else Rows(rows.trace, axes, rows.size)
+    return rows
 
 
 def _with_equal_rows(feed: Values, axes: Axes) -> Values:

@@ -14,7 +14,7 @@ from ....promise import AnyBatch, BatchAxis
 from ....rewriting.base import Log
 from ..flow.building import Building, Size, relabel, stated_sizes
 from ..flow.lanes import Traced, reduced_axes
-from ..flow.places import EXTRA_AXIS, Place
+from ..flow.places import EXTRA_AXIS, Place, operands
 from ..flow import indexing
 from .moving import Mover
 from .rows import Kind, Rows, Step
@@ -168,16 +168,17 @@ class RowRewriter:
     def _offset_indices(self, at: Traced, step: Step, indices: ir.Value) -> ir.Value:
         """Every row now has the first row's indices. Each gets its own offset."""
         build, data, place = self._build, step.inputs[0], step.inputs[1]
-        assert at.node.inputs[0] is not None
-        op, dims = build.op, self._mover.old_dims(at.node.inputs[0])
-        dims[data.axis] = row = build.over(dims[data.axis], self._rows.size)
-        indexed = [data.axis] if at.node.op_type == "Gather" else range(at.dims(1)[-1])
-        limits = build.vector([dims[axis] for axis in indexed])
-        steps = build.vector([row if axis == data.axis else 0 for axis in indexed])
+        op, is_gather = build.op, at.node.op_type == "Gather"
+        row = build.over(self._mover.old_dims(operands(at.node)[0])[data.axis], self._rows.size)
+        given = indices if is_gather else op.Gather(indices, [data.axis], axis=at.rank(1) - 1)
         numbers = self._mover.row_numbers(place, self._extent(at, step, 1))
-        numbers = op.Reshape(numbers, [-1] + [1] * (at.rank(1) - 1 - place.axis))
+        offsets = op.Reshape(op.Mul(numbers, build.vector([row])), [-1] + [1] * (at.rank(1) - 1 - place.axis))
+        # The lookup counts a negative index from the end of its row, and fails on one that would leave it.
+        moved = op.Add(op.Gather(build.count(row), given), offsets)
         self._log.changed("indices given their rows")
-        return op.Add(op.Mod(op.Cast(indices, to=int(ir.DataType.INT64)), limits), op.Mul(numbers, steps))
+        if is_gather:
+            return moved
+        return op.Add(indices, op.Mul(op.Sub(moved, given), np.sign(indexing.row_steps(at, data))))
 
     def _count_past_the_batch(self, at: Traced) -> None:
         """The node's inputs have gained a first axis."""

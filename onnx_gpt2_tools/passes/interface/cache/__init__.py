@@ -12,7 +12,7 @@ from ....rewriting.base import Log, Pass
 from ....runtime.process import RunFailure
 from ..flow.preparing import prepare
 from ..flow.trace import Tracer, tracing
-from .causality import check_masks, check_prefixes
+from .causality import NotCausal, check_masks, check_prefixes
 from .rewriting import CacheRewriter
 from .text import Measures, readings
 from .tokens import Tokens
@@ -34,6 +34,8 @@ class AddCache(Pass):
         with tracing(model) as tracer:
             try:
                 tokens = _follow(tracer, tries_sizes=False)
+            except NotCausal:
+                raise
             except (RefusedError, RunFailure):  # which may be only because the model does not run at those sizes
                 tokens = _follow(tracer, tries_sizes=True)
             return CacheRewriter(tokens, log).rewrite()

@@ -18,6 +18,11 @@ _NO_WEIGHT = 1e-9
 _HIDING = 30  # a score that is lowered by this much gets about no weight
 
 
+class NotCausal(RefusedError):
+    def __init__(self, because: str) -> None:
+        super().__init__(f"it is not causal: {because}, so no cache can give the same outputs.")
+
+
 def check_masks(tokens: Tokens) -> None:
     """However a mask is spelt, it must leave no weight on a later token."""
     trace, length = tokens.trace, tokens.measures.length
@@ -50,9 +55,7 @@ def _by_tokens(weights: np.ndarray, marks: Marks, length: int) -> np.ndarray:
 
 
 def _sees_later(node: ir.Node) -> RefusedError:
-    return RefusedError(
-        f"it is not causal: in {describe(node)} tokens attend to later ones, so no cache can give the same outputs."
-    )
+    return NotCausal(f"in {describe(node)} tokens attend to later ones")
 
 
 def check_prefixes(tokens: Tokens) -> None:
@@ -72,10 +75,7 @@ def check_prefixes(tokens: Tokens) -> None:
             long, short = (array.reshape(place.count_before(long.shape), -1) for array in (long, short))
             long = long[:, : short.shape[1]]
         if long.shape == short.shape and not is_close(long, short):
-            raise RefusedError(
-                f"it is not causal: what {describe(node)} does to a token depends on the length of the whole text, "
-                "so a cache would go stale."
-            )
+            raise NotCausal(f"what {describe(node)} does to a token depends on the length of the whole text")
 
 
 def _spans(tokens: Tokens, value: ir.Value, place: Place) -> bool:
