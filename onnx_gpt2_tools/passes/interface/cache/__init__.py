@@ -17,7 +17,7 @@ from .rewriting import CacheRewriter
 from .text import Measures, readings
 from .tokens import Tokens
 
-_LEAST_OPSET = 10  # for a Slice with computed bounds
+_LEAST_OPSET = 9  # for Where and ConstantOfShape
 
 
 @dataclass(frozen=True)

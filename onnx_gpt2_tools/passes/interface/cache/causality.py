@@ -28,11 +28,13 @@ def check_masks(tokens: Tokens) -> None:
     trace, length = tokens.trace, tokens.measures.length
     marked = [(value, tokens.marks[value]) for value in tokens.must_be_causal if value in tokens.marks]
     wanted = [(value, tuple(place.axis for place in marks.places().values())) for value, marks in marked]
+    fused = [node for node in tokens.attentions if isinstance(node, ir.Node)]
+    wanted += [(node.outputs[0], ()) for node in fused[-1:]]  # which shows that the model runs at the traced sizes
     for (value, marks), weights in zip(marked, trace.magnitudes(wanted) if wanted else ()):
         if np.triu(_by_tokens(weights, marks, length), 1).max() > _NO_WEIGHT * np.nanmax(weights, initial=0):
             raise _sees_later(tokens.must_be_causal[value])
     masks = {}
-    for node in (node for node in tokens.attentions if isinstance(node, ir.Node)):
+    for node in fused:
         form = FUSED[full_op_type(node)]
         if not attribute(node, form.causal):
             if (mask := input_at(node, form.masks[-1])) is None:

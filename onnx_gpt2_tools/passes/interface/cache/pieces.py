@@ -73,13 +73,7 @@ class Pieces:
         if stated_sizes(node) is not None or (is_op(node, "Squeeze") and not at.axes(1)):
             build.resize(node, self.sure_dims(at.node.outputs[0], marks), self.dims(operands(at.node)[0], source) or ())
         elif is_op(node, "Slice") and not axes.isdisjoint(at.sliced_axes()):
-            bounds = build.bounds(at)
-            for axis in axes & bounds.keys():
-                if at.dims()[axis] == at.result[axis] and self._is_as_long(at, 0, axis, axis):
-                    del bounds[axis]
-                else:
-                    bounds[axis][0] = build.op.Add(self.past, build.vector(bounds[axis][:1]))
-            build.set_bounds(node, bounds)
+            build.set_bounds(node, {axis: bound for axis, bound in build.bounds(at).items() if axis not in axes})
         elif is_op(node, "Trilu") and marks.new and marks.new.axis >= at.rank() - 2:
             shift = build.op.Add if marks.new.axis == at.rank() - 2 else build.op.Sub
             build.set_input(node, 1, shift(input_at(node, 1) or 0, build.op.Squeeze(self.past, axes=[0])))
@@ -97,12 +91,19 @@ class Pieces:
             if node is None or inputs is None:
                 self._known[value, marks] = self._cut(value, marks)
             else:
-                copy = self._build.copy(node)
-                self.fit(copy, Traced(node, self._trace), inputs.get(0, Marks()), marks)
-                for index, wanted in inputs.items():
-                    self._build.set_input(copy, index, self.part(operands(node)[index], wanted, depth + 1))
-                self._known[value, marks] = copy.outputs[0]
+                self._known[value, marks] = self._remade(Traced(node, self._trace), inputs, marks, depth)
         return self._known[value, marks]
+
+    def _remade(self, at: Traced, inputs: dict[int, Marks], marks: Marks, depth: int) -> ir.Value:
+        build, given = self._build, operands(at.node)
+        parts = {index: self.part(given[index], wanted, depth + 1) for index, wanted in inputs.items()}
+        if is_op(at.node, "Slice") and marks.new and not inputs:  # of a table
+            picks = build.op.Add(self._picks("new"), build.vector(build.bounds(at)[marks.new.axis][:1]))
+            parts[0] = build.op.Gather(given[0], picks, axis=marks.new.axis)
+        self.fit(copy := build.copy(at.node), at, inputs.get(0, Marks()), marks)
+        for index, part in parts.items():
+            build.set_input(copy, index, part)
+        return copy.outputs[0]
 
     def _marks_before(self, at: Traced, marks: Marks) -> dict[int, Marks] | None:
         """The parts of a node's inputs from which this part of its output follows. None if there are none."""
@@ -131,7 +132,7 @@ class Pieces:
             axes = {index: axis for index, axis in lane.inputs.items() if index in operands(node)}
             if lane.outputs[0] == place.axis and all(self._is_as_long(at, *item, place.axis) for item in axes.items()):
                 return {index: place.on(axis) for index, axis in axes.items()}
-        return {} if is_op(node, "Slice") and not self._fixed and _can_start_later(at, place) else None
+        return {} if is_op(node, "Slice") and not self._fixed and _takes_a_run(at, place) else None
 
     def _is_as_long(self, at: Traced, index: int, axis: int, result_axis: int) -> bool:
         """Or is broadcast. A table may merely be as long as the traced text."""
@@ -142,9 +143,6 @@ class Pieces:
     def _cut(self, value: ir.Value, marks: Marks) -> ir.Value:
         build, dims = self._build, self._trace.dims(value)
         for role, place in marks.places().items():
-            if place.is_alone and not self._fixed:
-                value = build.op.Slice(value, self.past, self.total, [place.axis])
-                continue
             if 1 not in (place.outer, place.inner) and not self._fixed:
                 raise RefusedError(f"at {describe(build.node)} the tokens lie between two dims, where they cannot be cut.")
             picks = self._picks(role)
@@ -157,7 +155,7 @@ class Pieces:
         return value
 
     def _picks(self, role: str) -> ir.Value:
-        """A Gather fails on these if the text outgrows a fixed length, where a Slice would quietly give less."""
+        """A Gather fails on these if the text outgrows a table, where a Slice would quietly give less."""
         count = self._build.count
         return count(self.total) if role == "whole" else self._build.op.Add(count(self.new), self.past)
 
@@ -180,7 +178,7 @@ class Pieces:
         return op.Where(op.Less(indices, 0), 0, op.Where(op.Less(indices, size), indices, op.Sub(size, 1)))
 
 
-def _can_start_later(at: Traced, place: Place) -> bool:
+def _takes_a_run(at: Traced, place: Place) -> bool:
     if not place.is_alone or place.axis not in (axes := at.sliced_axes()):
         return False
     index = axes.index(place.axis)
