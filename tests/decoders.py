@@ -17,7 +17,7 @@ POSITIONS = {  # before the projections, and after them
     "rotary": ("x = Identity(e)", _ROTATED),
     "assigned": (
         """p = Gather(places, counted) t = Transpose<perm=[1, 0, 2]>(e) p2 = Unsqueeze(p, one) s = Add(t, p2)
-        filled = ScatterND(t, rows, s) x = Transpose<perm=[1, 0, 2]>(filled)""",
+        dims = Shape(t) blank = Expand(nought, dims) filled = ScatterND(blank, rows, s) x = Transpose<perm=[1, 0, 2]>(filled)""",
         _PLAIN,
     ),
 }
@@ -29,6 +29,8 @@ MASKS = {
     "window": f"""{_SEEN} gap = Sub(rows, counted) near = Less(gap, three) both = And(seen, near)
         bias = Where(both, nought, low)""",
     "alibi": f"{_SEEN} far_off = Cast<to=1>(counted) lean = Mul(far_off, slopes) bias = Where(seen, lean, low)",
+    "alibi from the end": f"""{_SEEN} back = Sub(counted, length) far_off = Cast<to=1>(back) lean = Mul(far_off, slopes)
+        bias = Where(seen, lean, low)""",
     "padded": f"""{_SEEN} real = Cast<to=9>(attention_mask) keys = Unsqueeze(real, middle) both = And(seen, keys)
         bias = Where(both, nought, low)""",
     "packed": f"""{_SEEN} starts = Equal(position_ids, zero) ones = Cast<to=7>(starts) texts = CumSum(ones, unit)

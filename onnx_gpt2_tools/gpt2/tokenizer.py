@@ -148,7 +148,7 @@ class Tokenizer:
         return tokens
 
     def start(self) -> list[int]:
-        """What the tokenizer puts before every text, as Llama's and Gemma's do. The model was trained to find it there."""
+        """What it puts before every text, as Llama's and Gemma's do. The model was trained to find that there."""
         plain, framed = (self._inner.encode("a", add_special_tokens=adds).ids for adds in (False, True))
         before = framed[: framed.index(plain[0])] if plain and plain[0] in framed else []
         return [token for token in before if token < self._vocabulary]

@@ -40,7 +40,7 @@ def advise(snapshot: Snapshot, findings: list[Finding]) -> list[Finding]:
 
 
 def offers(snapshot: Snapshot, findings: list[Finding]) -> Iterator[Finding]:
-    """What changes how the model is called, and so is no part of the remedy. Each is tried after the repairs it needs."""
+    """What changes how the model is called, and so is no part of the remedy. Each is tried after the repairs."""
     if any(finding.kind == "damaged" for finding in findings):
         return
     from .rehearsal import Rehearsal

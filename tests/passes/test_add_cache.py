@@ -34,7 +34,9 @@ def in_pieces(proto, text, cuts, optimised=False):
     cache = {port.name: np.zeros((2, port.shape[1], 0, port.shape[3]), "f") for port in pasts}
     for start, end in pairwise(cuts):
         feed = {name: x[:, 0 if name == "attention_mask" else start : end] for name, x in text.items()}
-        logits, *presents = runner.run(["logits", *(name.replace("past_key_values", "present") for name in cache)], feed | cache)
+        logits, *presents = runner.run(
+            ["logits", *(name.replace("past_key_values", "present") for name in cache)], feed | cache
+        )
         assert [present.shape for present in presents] == [(2, port.shape[1], end, port.shape[3]) for port in pasts]
         cache = dict(zip(cache, presents))
         yield logits
@@ -63,7 +65,9 @@ def test_it_has_optimums_interface():
 
 @pytest.mark.parametrize(
     "parts",
-    [{"positions": name} for name in POSITIONS] + [{"mask": name} for name in MASKS] + [{"attention": name} for name in ATTENTIONS],
+    [{"positions": name} for name in POSITIONS]
+    + [{"mask": name} for name in MASKS]
+    + [{"attention": name} for name in ATTENTIONS],
     ids=lambda parts: next(iter(parts.values())),
 )
 def test_each_way_of_writing_a_decoder(parts):
@@ -137,6 +141,14 @@ def test_a_decoder_that_gives_only_its_first_cache():
         ({"attention": "mixed = Attention(q, k, v)"}, "not causal: in Attention"),
         ({"after": "l = Slice(h, last, end, one) out = Add(h, l)"}, "not causal: Add .* last token"),
         ({"after": "t = Cast<to=1>(length) out = Div(h, t)"}, "not causal: .* length of the whole text"),
+        (
+            {
+                "mask": MASKS["alibi"]
+                .replace("Mul(far_off, slopes)", "Div(far_off, t)")
+                .replace("seen =", "t = Cast<to=1>(length) seen =")
+            },
+            "not causal: .* length of the whole text",
+        ),
         ({"after": "[sums] out = CumSum(h, unit)"}, "CumSum node 'sums' mixes tokens outside attention"),
         ({"after": "m = ReduceMean(h, one) out = Sub(h, m)"}, "ReduceMean .* mixes tokens"),
         ({"after": "out = Slice(h, zero, far, one)"}, "cuts a long text short"),

@@ -1,5 +1,6 @@
 """dynamic-batch, against the original on the rows in groups of its own size."""
 
+import itertools
 from dataclasses import dataclass
 
 import numpy as np
@@ -41,7 +42,9 @@ def assert_takes_any_batch(old, new, size):
     for count, optimised in ((1, False), (3, False), (5, True)):
         feed = rows_for(new, count, length=4 + count)
         groups = [
-            before.run(None, {name: x.take([row] * size, axes[name]) if name in axes else x for name, x in feed.items()})
+            before.run(
+                None, {name: x.take([row] * size, axes[name]) if name in axes else x for name, x in feed.items()}
+            )
             for row in range(count)
         ]
         for info, actual, parts in zip(new.graph.output, session(new, optimised).run(None, feed), zip(*groups)):
@@ -150,7 +153,16 @@ ONE_ROW = {
 @pytest.mark.parametrize("name", ONE_ROW)
 def test_code_that_was_written_for_one_row(name):
     body, dims = ONE_ROW[name]
-    constants = {"a": [3, 2], "b": [1, 3, 2], "flat": [-1], "w": (6, 6), "two": 2, "zero": 0, "first": [0], "second": [1]}
+    constants = {
+        "a": [3, 2],
+        "b": [1, 3, 2],
+        "flat": [-1],
+        "w": (6, 6),
+        "two": 2,
+        "zero": 0,
+        "first": [0],
+        "second": [1],
+    }
     old = traced(f"(float[1, 2, 3] x) => (float{dims} y) {{ {body} }}", 1, **constants)
     assert_takes_any_batch(old, transform(old, "dynamic-batch").model, 1)
 
@@ -180,7 +192,7 @@ def random_model(seed, size):
         if kind < 2 or not free:
             factors = [factor for dim in dims for factor in dim]
             cuts = [0, *sorted(random.integers(0, len(factors) + 1, random.integers(4))), len(factors)]
-            dims = regroup([factors[start:end] for start, end in zip(cuts, cuts[1:])])
+            dims = regroup([factors[start:end] for start, end in itertools.pairwise(cuts)])
         elif kind == 2:
             perm = random.permutation(len(dims)).tolist()
             add(f"Transpose<perm={perm}>({{x}})")
@@ -228,7 +240,11 @@ def test_random_chains(size):
         ("r = Gather(x, first) y = Add(x, r)", 4, "not independent: Gather"),
         ("y = Gather(x, swap)", 2, "not independent: Gather"),
         ("y = Add(x, table)", 4, "not independent of their place in the batch: Add"),
-        ("n = Cast<to=7>(x) m = Add(n, numbers) y = Cast<to=1>(m)", 4, "not independent of their place in the batch: Add"),
+        (
+            "n = Cast<to=7>(x) m = Add(n, numbers) y = Cast<to=1>(m)",
+            4,
+            "not independent of their place in the batch: Add",
+        ),
         ("q, s, z = DynamicQuantizeLinear(x) y = DequantizeLinear(q, s, z)", 1, "one scale from all of them"),
         ("r = RandomNormal<shape=[1, 4]>() y = Add(x, r)", 1, "RandomNormal .* all rows would share"),
     ],
@@ -236,11 +252,15 @@ def test_random_chains(size):
 def test_rows_that_are_not_independent_are_refused_without_verification(body, size, says):
     constants = {"first": [0], "swap": [1, 0], "table": (4, 4), "numbers": np.arange(4)[:, None]}
     with pytest.raises(RefusedError, match=says):
-        transform(traced(f"(float[B, 4] x) => (float[B, 4] y) {{ {body} }}", size, **constants), "dynamic-batch", verify=False)
+        transform(
+            traced(f"(float[B, 4] x) => (float[B, 4] y) {{ {body} }}", size, **constants), "dynamic-batch", verify=False
+        )
 
 
 def test_an_index_cannot_reach_into_another_row():
-    text = "(float[B, 3] x, int64[B] last) => (float[B] y) { f = Reshape(x, flat) i = Add(last, starts) y = Gather(f, i) }"
+    text = (
+        "(float[B, 3] x, int64[B] last) => (float[B] y) { f = Reshape(x, flat) i = Add(last, starts) y = Gather(f, i) }"
+    )
     constants = {"flat": [-1], "starts": lambda b: np.arange(b) * 3}
     new, x = transform(traced(text, 1, **constants), "dynamic-batch").model, floats(2, 3)
     assert run(new, {"x": x, "last": np.array([-1, 0])})[0].tolist() == [x[0, 2], x[1, 0]]

@@ -61,8 +61,15 @@ def test_with_a_cache_the_length_is_past_plus_sequence():
     ids=["fails", "wrong"],
 )
 def test_a_hard_coded_batch_is_refused(body):
-    with pytest.raises(RefusedError, match="hard-codes its batch"):
+    with pytest.raises(RefusedError, match=r"(?s)hard-codes its batch.*Use dynamic-batch"):
         transform(masked(body=body), "attention-mask")
+    freed, ids, mask = (
+        transform(masked(body=body), "dynamic-batch").model,
+        np.arange(6).reshape(3, 2),
+        np.tri(3, 2, dtype=int),
+    )
+    expected = floats(20, 4).sum(-1)[ids] * mask
+    np.testing.assert_allclose(run(freed, {"ids": ids, "attention_mask": mask})[0], expected, atol=1e-6)
 
 
 def test_a_mask_that_cannot_be_found():

@@ -77,7 +77,9 @@ class AnyBatchContract(OtherSizesContract, promise=AnyBatch):
         """The rows of the user's feeds, in other company."""
         axes = self.promise.inputs
         for case in (case for case in cases if self._count(case.feed)):
-            alike = [other.feed for other in cases if all(other.feed[name].shape == case.feed[name].shape for name in axes)]
+            alike = [
+                other.feed for other in cases if all(other.feed[name].shape == case.feed[name].shape for name in axes)
+            ]
             pool = case.feed | {name: np.concatenate([feed[name] for feed in alike], axes[name]) for name in axes}
             for count in self._counts()[:2]:
                 yield iter([Feed(self._rows(pool, np.arange(count)[::-1] % (self._count(pool) or 1)))])
@@ -126,6 +128,8 @@ def _join(parts: list[Any], place: BatchAxis, size: int, rows: np.ndarray) -> An
     if len({part.shape for part in parts}) > 1:
         raise RunFailure("the dims of an output differ from row to row")
     before, dim, after = parts[0].shape[: place.axis], parts[0].shape[place.axis], parts[0].shape[place.axis + 1 :]
-    outer, inner = (dim // (size * abs(place.outer * place.inner)) if part < 0 else part for part in (place.outer, place.inner))
+    outer, inner = (
+        dim // (size * abs(place.outer * place.inner)) if part < 0 else part for part in (place.outer, place.inner)
+    )
     split = np.concatenate([part.reshape(*before, outer, size, inner, *after) for part in parts], place.axis + 1)
     return split.take(rows, place.axis + 1).reshape(*before, outer * len(rows) * inner, *after)

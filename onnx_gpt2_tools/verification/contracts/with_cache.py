@@ -20,7 +20,6 @@ from ..cases import Case, Run
 from .base import Runner
 from .other_sizes import OtherSizesContract, differ_plainly
 
-
 _HEAVY_TEXTS = 2
 
 
@@ -65,7 +64,9 @@ class WithCacheContract(OtherSizesContract, promise=WithCache):
                 so_far = whole if end == length else {} if self._is_fixed else run(self._piece(text, 0, end))
                 expected |= {name: so_far[name] for name in others & so_far.keys()}
             feed = self._piece(text, start, end)
-            runs.append(Run(feed, expected, self.promise.caches) if start else Run(feed | self._empty_cache(text), expected))
+            runs.append(
+                Run(feed, expected, self.promise.caches) if start else Run(feed | self._empty_cache(text), expected)
+            )
         return tuple(runs)
 
     def _length(self, text: Values) -> int:
@@ -73,9 +74,13 @@ class WithCacheContract(OtherSizesContract, promise=WithCache):
         return text[name].shape[axis]
 
     @cached_property
+    def _axes(self) -> dict[str, int]:
+        """Of every input that is as long as the text."""
+        return {**self.promise.inputs, **({self.promise.mask: -1} if self.promise.mask else {})}
+
+    @cached_property
     def _is_fixed(self) -> bool:
-        axes = {**self.promise.inputs, self.promise.mask: -1}
-        return any(port.sizes[axes[port.name]] for port in self.maker.inputs if port.name in axes)
+        return any(port.sizes[self._axes[port.name]] for port in self.maker.inputs if port.name in self._axes)
 
     def _piece(self, text: Values, start: int, end: int) -> Values:
         feed = {**text, **{name: _part(text[name], axis, start, end) for name, axis in self.promise.inputs.items()}}
@@ -87,7 +92,9 @@ class WithCacheContract(OtherSizesContract, promise=WithCache):
         empty = {}
         for info in (info for info in self.candidate.source.proto.graph.input if info.name in self.promise.caches):
             _, heads, _, size = (dim.dim_value for dim in info.type.tensor_type.shape.dim)
-            empty[info.name] = np.zeros((batch, heads, 0, size), onnx.helper.tensor_dtype_to_np_dtype(info.type.tensor_type.elem_type))
+            empty[info.name] = np.zeros(
+                (batch, heads, 0, size), onnx.helper.tensor_dtype_to_np_dtype(info.type.tensor_type.elem_type)
+            )
         return empty
 
     def _counted(self, feed: Values) -> Values:
@@ -109,7 +116,9 @@ class WithCacheContract(OtherSizesContract, promise=WithCache):
         """One for each piece, so that every stage, and every later pass, sees filled caches too."""
         usable = [case for case in self.baseline.cases if self._is_one_text(case.feed)]
         if not any(self._length(case.feed) > 1 for case in usable):
-            raise RefusedError("it cannot be verified without a text of several tokens. Give one with --inputs FEED.npz.")
+            raise RefusedError(
+                "it cannot be verified without a text of several tokens. Give one with --inputs FEED.npz."
+            )
         if not self.maker.is_light:
             own = self.baseline.cases[: len(self.settings.inputs)]
             longest = sorted(usable, key=lambda case: self._length(case.feed))[-_HEAVY_TEXTS:]
@@ -117,8 +126,8 @@ class WithCacheContract(OtherSizesContract, promise=WithCache):
         return [piece for case in usable for piece in self._pieces(case)]
 
     def _is_one_text(self, feed: Values) -> bool:
-        axes = {**self.promise.inputs, **({self.promise.mask: -1} if self.promise.mask else {})}
-        return len({feed[name].shape[axis] for name, axis in axes.items()}) == 1 and all(feed[name].size for name in axes)
+        lengths = {feed[name].shape[axis] for name, axis in self._axes.items()}
+        return len(lengths) == 1 and all(feed[name].size for name in self._axes)
 
     def _pieces(self, case: Case) -> Iterator[Case]:
         text, run = self._counted(case.feed), self.reference.run
@@ -146,10 +155,14 @@ class WithCacheContract(OtherSizesContract, promise=WithCache):
         if not self.promise.mask:
             return piece.expected
         hidden, expected = np.atleast_2d(piece.feed[self.promise.mask] == 0), dict(piece.expected)
-        is_free = (hidden & np.pad(hidden, [(0, 0), (1, 0)], constant_values=True)[:, :-1])[:, -self._length(piece.feed) :]
+        is_free = (hidden & np.pad(hidden, [(0, 0), (1, 0)], constant_values=True)[:, :-1])[
+            :, -self._length(piece.feed) :
+        ]
         for name, (axis, _) in self.promise.outputs.items():
-            if is_free.any() and (shape := expected[name].shape) == np.shape(outputs.get(name)):
-                batch_axis = next((other for other, dim in enumerate(shape) if other != axis and dim == len(hidden)), None)
+            if is_free.any() and (shape := expected[name].shape) == np.shape(outputs.get(name, ())):
+                batch_axis = next(
+                    (other for other, dim in enumerate(shape) if other != axis and dim == len(hidden)), None
+                )
                 where = is_free.any(0) if batch_axis is None else is_free if batch_axis < axis else is_free.T
                 others = [other for other in range(len(shape)) if other not in (axis, batch_axis)]
                 expected[name] = np.where(np.expand_dims(where, others), outputs[name], expected[name])

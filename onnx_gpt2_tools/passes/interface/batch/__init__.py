@@ -51,7 +51,9 @@ class DynamicBatch(Pass):
             self._check_name(tracer.inputs, axes)
             sizes = {dim for port in tracer.inputs if port.name in axes and (dim := port.sizes[axes[port.name]])}
             if len(sizes) > 1:
-                raise InputError(f"dynamic-batch: these inputs have unlike batch sizes, {listing(map(str, sorted(sizes)))}.")
+                raise InputError(
+                    f"dynamic-batch: these inputs have unlike batch sizes, {listing(map(str, sorted(sizes)))}."
+                )
             if not sizes and _takes_any_batch(tracer, axes):
                 log.note("it takes any batch already")
                 return None
@@ -81,7 +83,9 @@ class DynamicBatch(Pass):
         size = next(filter(None, fixed), None)
         axes = {port.name: self.axis or port.batch_axis for port in ports}
         return {
-            port.name: axes[port.name] % len(port.sizes) for port in ports if port.sizes[axes[port.name]] in (size, None)
+            port.name: axes[port.name] % len(port.sizes)
+            for port in ports
+            if port.sizes[axes[port.name]] in (size, None)
         }
 
     def _check_name(self, ports: list[Input], axes: Axes) -> None:
@@ -157,7 +161,9 @@ def _feed_that_runs(tracer: Tracer, axes: Axes, sizes: tuple[int, ...]) -> tuple
     ports, failures = tracer.inputs, []
     if all(None not in port.sizes for port in ports):
         return sizes[0], _feed(ports, axes, sizes[0], 0)
-    free = max(sum(dim is None and axis != axes.get(port.name) for axis, dim in enumerate(port.sizes)) for port in ports)
+    free = max(
+        sum(dim is None and axis != axes.get(port.name) for axis, dim in enumerate(port.sizes)) for port in ports
+    )
     for other in [other for other in _OTHER_SIZES if other**free < 2**24] if free else [0]:
         for size in sizes:
             if (failure := tracer.failure_on(feed := _feed(ports, axes, size, other))) is None:

@@ -10,8 +10,8 @@ import onnx_ir as ir
 from ....errors import RefusedError
 from ....graph.values import constant, describe
 from ..flow.building import Building, Size
-from ..flow.places import Place
 from ..flow.indexing import by_row
+from ..flow.places import Place
 from .rows import Rows
 
 
@@ -40,7 +40,13 @@ class Mover:
     def new_dims(self, old: list[Size], place: Place) -> list[Size]:
         if place.axis < 0:
             return [self._batch, *[1] * (-1 - place.axis), *old]
-        dim = self._batch if place.is_alone else old[place.axis] if old[place.axis] == -1 else self.rescaled(old[place.axis])
+        dim = (
+            self._batch
+            if place.is_alone
+            else old[place.axis]
+            if old[place.axis] == -1
+            else self.rescaled(old[place.axis])
+        )
         return [*old[: place.axis], dim, *old[place.axis + 1 :]]
 
     def _factors(self, place: Place, dim: Size) -> list[Size]:
@@ -52,7 +58,9 @@ class Mover:
             return [1, rest] if place.outer == 1 else [rest, 1]
         if not isinstance(dim, int):
             where = describe(self._build.node)
-            raise RefusedError(f"at {where} the batch lies between two dims, and it is not known which of them is free.")
+            raise RefusedError(
+                f"at {where} the batch lies between two dims, and it is not known which of them is free."
+            )
         return [place.outer, place.inner]
 
     def _split(self, old: list[Size], place: Place, rows: Size) -> list[Size]:
@@ -81,7 +89,9 @@ class Mover:
 
     def _rows_first(self, value: ir.Value, place: Place, old: list[Size]) -> ir.Value:
         source = self._split(old, place, self._batch)
-        return self._transposed(value, source, [place.axis + 1, *(axis for axis in range(len(source)) if axis != place.axis + 1)])
+        return self._transposed(
+            value, source, [place.axis + 1, *(axis for axis in range(len(source)) if axis != place.axis + 1)]
+        )
 
     def _transposed(self, value: ir.Value, dims: list[Size], perm: list[int]) -> ir.Value:
         """In memory order only: dims of 1 are left out, since kernels are slow on many axes."""
@@ -114,13 +124,15 @@ class Mover:
         if broadcasts and place.is_alone:
             return value
         axis = place.axis + (not place.is_alone)
-        value = build.op.Tile(value, build.vector([self._batch if other == axis else 1 for other in range(len(one_row))]))
+        value = build.op.Tile(
+            value, build.vector([self._batch if other == axis else 1 for other in range(len(one_row))])
+        )
         return value if place.is_alone else build.reshape(value, self.new_dims(old, place))
 
     def _first_row(self, value: ir.Value, place: Place, old: list[Size], dims: list[Size]) -> ir.Value:
         build, size = self._build, self._rows.size
         if size > 1 and (array := constant(value)) is not None and array.dtype.kind != "O":
-            return build.editor.constant(np.ascontiguousarray(by_row(array, place, size)[0]).reshape(dims), build.node)  # type: ignore[arg-type]
+            return build.editor.constant(np.ascontiguousarray(by_row(array, place, size)[0]).reshape(dims), build.node)
         if size > 1 and place.is_alone:
             return build.op.Gather(value, [0], axis=place.axis)
         if size > 1:

@@ -12,16 +12,26 @@ from ....graph.shapes import Shapes
 from ....graph.values import constant, describe, input_at, is_op
 from ....promise import AnyBatch, BatchAxis
 from ....rewriting.base import Log
+from ....text import listing
+from ..flow import indexing
 from ..flow.building import Building, Size, relabel, stated_sizes
 from ..flow.lanes import Traced, reduced_axes
 from ..flow.places import EXTRA_AXIS, Place, operands
-from ..flow import indexing
 from .moving import Mover
 from .rows import Kind, Rows, Step
 
 _LAST_AXIS_BY_DEFAULT = ("Softmax", "LogSoftmax", "Hardmax", "LpNormalization", "TopK")
-_WITH_AN_AXIS = (*_LAST_AXIS_BY_DEFAULT, "ArgMax", "ArgMin", "Concat", "Split", "Gather", "GatherElements")
-_WITH_AN_AXIS += ("Scatter", "ScatterElements", "LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization")
+_NORMS = ("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization")
+_FIRST_AXIS_BY_DEFAULT = (
+    "ArgMax",
+    "ArgMin",
+    "Concat",
+    "Split",
+    "Gather",
+    "GatherElements",
+    "Scatter",
+    "ScatterElements",
+)
 
 
 class RowRewriter:
@@ -56,6 +66,8 @@ class RowRewriter:
                 value.shape = None
             elif not value.is_graph_output():
                 relabel(value, place.axis, name if place.is_alone else None)
+        if others := [repr(value.name) for value in graph.outputs if value.name not in outputs]:
+            self._log.note(f"the same for any rows, and so without the batch: {listing(others)}")
         self._build.finish()
         return AnyBatch(rows.size, rows.axes, outputs)
 
@@ -88,7 +100,9 @@ class RowRewriter:
                 change = "batch moved"
             else:
                 is_mask = at.node.op_type == "Attention" and index == 3
-                arranged[index] = self._mover.widened(value, place, self._extent(at, step, index), step.broadcasts or is_mask)
+                arranged[index] = self._mover.widened(
+                    value, place, self._extent(at, step, index), step.broadcasts or is_mask
+                )
                 change = "constant widened"
             self._log.changed(change, arranged[index] is not value)
         return arranged
@@ -151,7 +165,9 @@ class RowRewriter:
                 node.attributes["num_outputs"] = ir.AttrInt64("num_outputs", len(node.outputs))
         elif node.op_type == "Split":
             if build.opset < 13:
-                raise RefusedError(f"{describe(node)} would need computed sizes, which came with opset 13. Put opset13 first.")
+                raise RefusedError(
+                    f"{describe(node)} would need computed sizes, which came with opset 13. Put opset13 first."
+                )
             stated = input_at(node, 1)
             sizes = [
                 self._trace.dims(part)[axis] if stated is None else build.entry(stated, index)
@@ -186,9 +202,9 @@ class RowRewriter:
         if node.op_type == "Transpose":
             perm = at.attribute("perm", range(at.rank())[::-1])
             node.attributes["perm"] = ir.AttrInt64s("perm", [0, *(axis + 1 for axis in perm)])
-        elif node.op_type in _WITH_AN_AXIS:
+        elif node.op_type in (*_FIRST_AXIS_BY_DEFAULT, *_LAST_AXIS_BY_DEFAULT, *_NORMS):
             is_old_softmax = node.op_type.endswith("max") and self._build.opset < 13
-            is_last = node.op_type in _LAST_AXIS_BY_DEFAULT or node.op_type.endswith("Normalization")
+            is_last = node.op_type not in _FIRST_AXIS_BY_DEFAULT
             node.attributes["axis"] = ir.AttrInt64("axis", at.axis(1 if is_old_softmax else -is_last) + 1)
         elif node.op_type.startswith("Reduce") and (axes := [axis + 1 for axis in reduced_axes(at)]):
             if self._build.opset >= (13 if node.op_type == "ReduceSum" else 18):
@@ -205,7 +221,7 @@ class RowRewriter:
             value, place = self._mover.moved_output(value, wanted), wanted
             self._model.graph.outputs[index] = value
         if place.axis == EXTRA_AXIS:
-            value.shape = value.shape and ir.Shape([name, *value.shape]) or ir.Shape([name, *[None] * len(dims)])
+            value.shape = ir.Shape([name, *fixed])
             self._log.note(f"output {value.name!r} had no axis for the batch, and has gained a first one")
             return BatchAxis(0, is_new=True)
         is_fixed = fixed[place.axis] is not None
@@ -229,7 +245,9 @@ def _fixed_dims(rows: Rows) -> dict[ir.Value, tuple[int | None, ...]]:
     shapes, is_static = Shapes(tracer.model), True
     for port in tracer.inputs:
         value = tracer.values[port.name]
-        dims = tuple(rows.size if axis == rows.axes.get(port.name) else dim for axis, dim in enumerate(shapes.dims(value) or ()))
+        dims = tuple(
+            rows.size if axis == rows.axes.get(port.name) else dim for axis, dim in enumerate(shapes.dims(value) or ())
+        )
         shapes.assume(value, Inferred(value.dtype, dims))
         is_static = is_static and all_fixed(dims) and port.name in rows.axes  # any other input may hold a size
     if is_static:

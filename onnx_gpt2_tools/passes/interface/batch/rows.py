@@ -3,7 +3,7 @@
 Only tensors that hold the rows' data have the batch. Sizes and constants are left as they were at the traced size, and
 are widened where they meet such a tensor, so that a number which merely equals the batch is never taken for it.
 
-A batch of 1 could lie anywhere, and exporters make use of that. So it may be moved to an axis that the next node can take.
+A batch of 1 could lie anywhere, and exporters make use of that. So it may be moved to where the next node needs it.
 """
 
 from __future__ import annotations
@@ -17,10 +17,10 @@ import onnx_ir as ir
 
 from ....errors import RefusedError
 from ....graph.values import describe, is_op, is_random, is_used, subgraphs
+from ..flow import indexing
 from ..flow.lanes import SCALED_AS_A_WHOLE, Lane, Traced, lanes
 from ..flow.places import EXTRA_AXIS, RESHAPES, Place, flattened_axis, operands, places_after_reshape
 from ..flow.trace import Sizes, Trace, is_close
-from ..flow import indexing
 
 _PRODUCTS = ("MatMul", "Gemm", "Einsum")
 _MIXING = ("Reduce", "Arg", "Softmax", "LogSoftmax", "Hardmax", "TopK", "Cum", "Normalization", *_PRODUCTS)
@@ -75,7 +75,9 @@ class Rows:
                 self._drawn |= dict.fromkeys(node.outputs, drawn or node)
             return
         if drawn:
-            raise RefusedError(f"{describe(drawn)} draws random numbers for one batch size, which all rows would share.")
+            raise RefusedError(
+                f"{describe(drawn)} draws random numbers for one batch size, which all rows would share."
+            )
         self.steps[node] = step = self._plan(Traced(node, self.trace), batched)
         self.places |= zip(node.outputs, step.outputs)
         self.plain.update(node.outputs if step.is_plain else ())
@@ -83,23 +85,16 @@ class Rows:
 
     def _plan(self, at: Traced, batched: dict[int, Place]) -> Step:
         node = at.node
-        if node.op_type in SCALED_AS_A_WHOLE:
-            raise _not_independent(node, "takes one scale from all of them. Start from the float model")
         found = lanes(node, self.trace)
-        for lane in found or ():
-            if all(lane.inputs.get(index) == place.axis for index, place in batched.items()):
-                if step := self._along(at, lane, batched):
-                    return step
+        straight = (lane for lane in found or () if not _misplaced(lane, batched))
+        if step := next(filter(None, (self._along(at, lane, batched) for lane in straight)), None):
+            return step
         if batched.keys() == {0} and (is_op(node, *RESHAPES) or self._only_drops_the_batch(at, batched[0])):
             return self._reshape(at, batched[0])
-        if found is None and not is_op(node, *RESHAPES):
-            raise _cannot_follow(node)
-        step = self._stack(at, batched) or (self._moved(at, found or [], batched) if self.size == 1 else None)
-        if step := step or self._index(at, batched):
-            return step
-        if not any(index in lane.inputs for lane in found or () for index in batched) and 0 not in batched:
-            raise RefusedError(f"{describe(node)} takes a size or a setting from the rows, which may differ between them.")
-        raise _not_independent(node, "works across them")
+        step = self._stack(at, batched) or self._moved(at, found or [], batched) or self._index(at, batched)
+        if step is None:
+            raise _why_not(node, found, batched)
+        return step
 
     def _along(self, at: Traced, lane: Lane, batched: dict[int, Place]) -> Step | None:
         """None if the operands would pair one row with another."""
@@ -121,19 +116,21 @@ class Rows:
         return Step(Kind.LANE, inputs, [place.on(axis) for axis in lane.outputs], lane.broadcasts, is_plain)
 
     def _moved(self, at: Traced, found: list[Lane], batched: dict[int, Place]) -> Step | None:
-        """The lane that takes the least moving, unless the node plainly works across the batch."""
-
-        def moved(lane: Lane) -> list[int]:
-            return [index for index, place in batched.items() if lane.inputs.get(index) != place.axis]
-
-        plain = [index for index in batched if at.node.inputs[index] in self.plain]
-        if any(word in at.node.op_type for word in _MIXING) and all(set(plain) & set(moved(lane)) for lane in found):
-            is_broadcast = at.node.op_type in _PRODUCTS and any(self._widens(at, index, found, batched) for index in plain)
-            if plain and not is_broadcast:
-                return None
+        """For a batch of 1: the lane that takes the least moving."""
         usable = [lane for lane in found if batched.keys() <= lane.inputs.keys()]
-        best = min(usable, key=lambda lane: sum(math.prod(at.dims(index)) for index in moved(lane)), default=None)
-        return self._along(at, best, batched) if best else None
+        if self.size > 1 or not usable or self._plainly_mixes(at, found, batched):
+            return None
+        best = min(usable, key=lambda lane: sum(math.prod(at.dims(index)) for index in _misplaced(lane, batched)))
+        return self._along(at, best, batched)
+
+    def _plainly_mixes(self, at: Traced, found: list[Lane], batched: dict[int, Place]) -> bool:
+        """Whether the node sums or ranks along the batch, which says that it was meant to see all rows."""
+        plain = {index for index in batched if at.node.inputs[index] in self.plain}
+        if not any(word in at.node.op_type for word in _MIXING):
+            return False
+        if at.node.op_type in _PRODUCTS and any(self._widens(at, index, found, batched) for index in plain):
+            return False
+        return all(plain & _misplaced(lane, batched) for lane in found)
 
     def _widens(self, at: Traced, index: int, found: list[Lane], batched: dict[int, Place]) -> bool:
         """Whether an operand's batch of 1 is broadcast against something else, as code for one row may do."""
@@ -182,8 +179,6 @@ class Rows:
         return Step(Kind.STACK, inputs, places[len(inputs) :])
 
     def _index(self, at: Traced, batched: dict[int, Place]) -> Step | None:
-        if not is_op(at.node, "Gather", "GatherND", "ScatterND"):
-            return None
         planned = indexing.own_rows(at, batched, self.size)
         return planned and Step(Kind.INDEX, planned[0], [planned[1]])
 
@@ -211,6 +206,10 @@ class Rows:
         return is_close(rows, rows[0])  # an exporter that folds a product rounds each row in its own way
 
 
+def _misplaced(lane: Lane, batched: dict[int, Place]) -> set[int]:
+    return {index for index, place in batched.items() if lane.inputs.get(index) != place.axis}
+
+
 def _likeliest(found: list[Place], dims: Sizes) -> Place:
     """A batch between two axes goes in front of the second, as it does of heads; but the last axis holds features."""
     return found[0] if found[-1].axis == len(dims) - 1 else found[-1]
@@ -228,14 +227,21 @@ def _not_independent(node: ir.Node, because: str) -> RefusedError:
 
 def _told_apart(node: ir.Node, value: ir.Value | None = None) -> RefusedError:
     what = "other numbers" if value is None else f"its own part of {value.name!r}"
-    return RefusedError(f"its rows are not independent of their place in the batch: {describe(node)} gives each {what}.")
+    return RefusedError(
+        f"its rows are not independent of their place in the batch: {describe(node)} gives each {what}."
+    )
 
 
-def _cannot_follow(node: ir.Node) -> RefusedError:
-    if subgraphs(node):
-        return RefusedError(f"the batch goes into a subgraph of {describe(node)}, where it cannot be followed.")
+def _why_not(node: ir.Node, found: list[Lane] | None, batched: dict[int, Place]) -> RefusedError:
+    if node.op_type in SCALED_AS_A_WHOLE:
+        return _not_independent(node, "takes one scale from all of them. Start from the float model")
     if is_op(node, "NonZero", "NonMaxSuppression", "Compress", "Unique"):
         return _not_independent(node, "puts what it finds in all of them into one list")
-    if is_op(node, "Range", "ConstantOfShape"):
-        return RefusedError(f"{describe(node)} takes a size from the rows, which may differ between them.")
-    return RefusedError(f"it is not known whether the rows stay independent in {describe(node)}.")
+    if subgraphs(node):
+        return RefusedError(f"the batch goes into a subgraph of {describe(node)}, where it cannot be followed.")
+    if found is None and not is_op(node, "Range", "ConstantOfShape", *RESHAPES):
+        return RefusedError(f"it is not known whether the rows stay independent in {describe(node)}.")
+    operand_indices = {index for lane in found or () for index in lane.inputs} | ({0} if found is not None else set())
+    if not batched.keys() <= operand_indices:
+        return RefusedError(f"{describe(node)} takes a size or a setting from the rows, which may differ between them.")
+    return _not_independent(node, "works across them")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -14,7 +15,7 @@ from ..flow.preparing import prepare
 from ..flow.trace import Tracer, tracing
 from .causality import NotCausal, check_masks, check_prefixes
 from .rewriting import CacheRewriter
-from .text import Measures, readings
+from .text import Measures, Text, readings
 from .tokens import Tokens
 
 _LEAST_OPSET = 9  # for Where and ConstantOfShape
@@ -43,23 +44,35 @@ class AddCache(Pass):
 
 def _follow(tracer: Tracer, tries_sizes: bool) -> Tokens:
     """The usual reading of the graph is tried first, and it is the one that a refusal is about."""
+    usual, *others = readings(tracer.inputs)
     refusals: list[tuple[RefusedError, Tokens]] = []
-    for text in readings(tracer.inputs):
-        if text.fixed_length == 1:
-            continue
-        measures = Measures(tracer, text, tries_sizes)
-        for tokens in (Tokens(measures), Tokens(measures, keys_on_left=True)):
-            try:
-                tokens.follow()
-            except RefusedError as refusal:
-                refusals.append((refusal, tokens))
-                continue
-            if tokens.attentions:
-                check_masks(tokens)
-                check_prefixes(tokens)
-                return tokens
+    tokens = _attending(tracer, usual, tries_sizes, refusals)
+    for text in others if not (tokens or any(tried.attentions for _, tried in refusals)) else ():
+        with suppress(RefusedError, RunFailure):
+            tokens = _attending(tracer, text, tries_sizes, refusals)
+    if tokens:
+        check_masks(tokens)
+        check_prefixes(tokens)
+        return tokens
     if not refusals:
         raise RefusedError("it is not a causal decoder: no token attends to another, so there is nothing to cache.")
     error, tokens = max(refusals, key=lambda refusal: len(refusal[1].attentions))
     check_masks(tokens)  # an encoder's pooling is not the heart of the matter
     raise error
+
+
+def _attending(
+    tracer: Tracer, text: Text, tries_sizes: bool, refusals: list[tuple[RefusedError, Tokens]]
+) -> Tokens | None:
+    """None if this reading finds no attention, or ends in a refusal, which is added to the list."""
+    if text.fixed_length == 1:
+        return None
+    measures = Measures(tracer, text, tries_sizes)
+    for tokens in (Tokens(measures), Tokens(measures, keys_on_left=True)):
+        try:
+            tokens.follow()
+        except RefusedError as refusal:
+            refusals.append((refusal, tokens))
+        else:
+            return tokens if tokens.attentions else None
+    return None

@@ -8,6 +8,7 @@ import onnx_ir as ir
 from ....errors import RefusedError
 from ....graph.values import attribute, describe, full_op_type, input_at
 from ..flow.building import stated_sizes
+from ..flow.indexing import by_row
 from ..flow.places import Place, operands
 from ..flow.trace import MASKING, is_close
 from .fused import FUSED
@@ -64,21 +65,30 @@ def check_prefixes(tokens: Tokens) -> None:
     """What is cached was worked out for a shorter text. So what a token meets must not change as the text grows."""
     if (shorter := tokens.measures.varied.get(LENGTH)) is None:
         return
-    met: dict[ir.Value, tuple[ir.Node, Place | None]] = {}
+    met: dict[ir.Value, tuple[ir.Node, Marks]] = {}
     for node, step in tokens.steps.items():
         for index, value in operands(node).items():
-            marks = step.inputs.get(index, Marks())
-            is_setting = value is stated_sizes(node) or (index and node.op_type in ("Slice", "Trilu")) or step.is_indexed
-            is_bias = marks.whole and _spans(tokens, value, marks.whole)  # a softmax hides a shift of all its scores
-            if value in tokens.varying and value not in tokens.marks and not (is_setting or is_bias):
-                met[value] = node, marks.new if marks.new and _spans(tokens, value, marks.new) else None
-    for (node, place), long, short in zip(met.values(), tokens.trace.contents(list(met)), shorter.contents(list(met))):
-        if place:
-            long, short = (array.reshape(place.count_before(long.shape), -1) for array in (long, short))
-            long = long[:, : short.shape[1]]
-        if long.shape == short.shape and not is_close(long, short):
+            is_setting = (
+                value is stated_sizes(node) or (index and node.op_type in ("Slice", "Trilu")) or step.is_indexed
+            )
+            if value in tokens.varying and value not in tokens.marks and not is_setting:
+                met[value] = node, step.inputs.get(index, Marks()).spanned(tokens.trace.dims(value))
+    for (node, marks), long, short in zip(met.values(), tokens.trace.contents([*met]), shorter.contents([*met])):
+        for place in marks.places().values():
+            rows = by_row(long, place, tokens.measures.length)[: short.shape[place.axis] // (place.outer * place.inner)]
+            long = np.moveaxis(rows, 0, place.axis + 1).reshape(
+                *long.shape[: place.axis], -1, *long.shape[place.axis + 1 :]
+            )
+        if long.shape == short.shape and not is_close(long, short) and not _only_shifts(long, short, marks.whole):
             raise NotCausal(f"what {describe(node)} does to a token depends on the length of the whole text")
 
 
-def _spans(tokens: Tokens, value: ir.Value, place: Place) -> bool:
-    return place.axis >= 0 and tokens.trace.dims(value)[place.axis] > 1
+def _only_shifts(long: np.ndarray, short: np.ndarray, keys: Place | None) -> bool:
+    """Whether a bias moves all the scores of a query alike, which a softmax hides. ALiBi may count from the end."""
+    if keys is None or long.dtype.kind != "f":
+        return False
+    is_seen = np.abs(short) < MASKING
+    ours, theirs = (np.where(is_seen, bias, 0).astype(np.float64) for bias in (long, short))
+    shift = (ours - theirs).sum(keys.axis, keepdims=True) / np.maximum(is_seen.sum(keys.axis, keepdims=True), 1)
+    rounding = 4 * np.finfo(long.dtype).eps * np.abs(theirs).max()
+    return np.array_equal(is_seen, np.abs(long) < MASKING) and np.allclose(ours - shift * is_seen, theirs, 0, rounding)

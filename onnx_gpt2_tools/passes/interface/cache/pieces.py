@@ -64,7 +64,9 @@ class Pieces:
 
     def sure_dims(self, value: ir.Value, marks: Marks = Marks()) -> list[Size]:  # noqa: B008
         if (dims := self.dims(value, marks)) is None:
-            raise RefusedError(f"the dims of {value.name!r} are not plain multiples of its inputs', so a cache cannot be fitted.")
+            raise RefusedError(
+                f"the dims of {value.name!r} are not plain multiples of its inputs', so a cache cannot be fitted."
+            )
         return dims
 
     def fit(self, node: ir.Node, at: Traced, source: Marks, marks: Marks) -> None:
@@ -80,9 +82,8 @@ class Pieces:
 
     def part(self, value: ir.Value, marks: Marks, depth: int = 0) -> ir.Value:
         """The cut is made as early as can be, or a step would build a mask for every pair of tokens."""
-        dims = self._trace.dims(value)
-        places = {role: place for role, place in marks.places().items() if place.axis >= 0 and dims[place.axis] > 1}
-        marks = Marks(places.get("new"), places.get("whole") if self._fixed else None)
+        marks = marks.spanned(self._trace.dims(value))
+        marks = marks if self._fixed else Marks(marks.new)
         if not marks.places():
             return value
         if (value, marks) not in self._known:
@@ -138,13 +139,17 @@ class Pieces:
         """Or is broadcast. A table may merely be as long as the traced text."""
         if axis < 0 or at.dims(index)[axis] == 1:
             return True
-        return self._measures.grows(operands(at.node)[index], axis) == self._measures.grows(at.node.outputs[0], result_axis)
+        return self._measures.grows(operands(at.node)[index], axis) == self._measures.grows(
+            at.node.outputs[0], result_axis
+        )
 
     def _cut(self, value: ir.Value, marks: Marks) -> ir.Value:
         build, dims = self._build, self._trace.dims(value)
         for role, place in marks.places().items():
             if 1 not in (place.outer, place.inner) and not self._fixed:
-                raise RefusedError(f"at {describe(build.node)} the tokens lie between two dims, where they cannot be cut.")
+                raise RefusedError(
+                    f"at {describe(build.node)} the tokens lie between two dims, where they cannot be cut."
+                )
             picks = self._picks(role)
             if not place.is_alone:
                 outer, inner = place.factors()

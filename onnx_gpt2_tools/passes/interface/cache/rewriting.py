@@ -54,7 +54,7 @@ class CacheRewriter:
             elif node in tokens.picking_last:
                 self._pick_last(Traced(node, self._trace))
             elif is_op(node, "Shape", "Size") and node.inputs[0] in tokens.marks:
-                self._build.state_shape(node, self._pieces.sure_dims(node.inputs[0]))  # type: ignore[arg-type]
+                self._build.state_shape(node, self._pieces.sure_dims(node.inputs[0]))
         for node, index, value in (edit for layer in edits for edit in layer):
             self._build.set_input(node, index, value)
         outputs = self._declare_outputs()
@@ -65,9 +65,13 @@ class CacheRewriter:
         if is_counted:
             self._log.note("it reads the positions of past tokens, which are taken to count up to the first new one")
         if self._text.fixed_length:
-            self._log.note(f"it was traced at {self._text.fixed_length:,} tokens, so past and new ones together may be no more")
+            self._log.note(
+                f"it was traced at {self._text.fixed_length:,} tokens, so past and new ones together may be no more"
+            )
         caches = {str(past.name): name for past, name in zip(self._pasts, self._presents)}
-        return WithCache(caches, self._text.axes, self._text.mask and self._text.mask.name, outputs, is_counted)
+        return WithCache(
+            caches, self._text.axes, self._text.mask.name if self._text.mask else None, outputs, is_counted
+        )
 
     def _free_names(self) -> list[ir.Value]:
         """A decoder may give the cache of its first step, and take none. Those outputs now cover the past too."""
@@ -108,7 +112,11 @@ class CacheRewriter:
         if text.mask and text.fixed_length:
             wholes[text.mask.name] = pieces.filled_out(values[text.mask.name])
         for name, whole in wholes.items():
-            readers = [(node, index) for node, index in values[name].uses() if node in original or node.graph is not self._graph]
+            readers = [
+                (node, index)
+                for node, index in values[name].uses()
+                if node in original or node.graph is not self._graph
+            ]
             measuring = [node for node, _ in readers if is_op(node, "Shape", "Size")]
             for node in measuring:
                 self._build.state_shape(node, pieces.sure_dims(values[name]))
@@ -138,12 +146,19 @@ class CacheRewriter:
         edits.append((operand.node, operand.index, whole))
         return present
 
-    def _cache_fused(self, node: ir.Node, slots: Sequence[Slot], pasts: list[ir.Value], edits: list[Edit]) -> list[ir.Value]:
+    def _cache_fused(
+        self, node: ir.Node, slots: Sequence[Slot], pasts: list[ir.Value], edits: list[Edit]
+    ) -> list[ir.Value]:
         self._build.node, form = node, FUSED[full_op_type(node)]
         for index, (slot, past) in enumerate(zip(slots, pasts)):
             dims = self._trace.dims(node.inputs[1 + index])
-            edits += [(node, 1 + index, new := fused_operand(slot, len(dims), self._build)), (node, form.past + index, past)]
-            if len(dims) == 3 and not new.is_graph_input():  # onnx's inference takes a width that it does not know for 0
+            edits += [
+                (node, 1 + index, new := fused_operand(slot, len(dims), self._build)),
+                (node, form.past + index, past),
+            ]
+            if (
+                len(dims) == 3 and not new.is_graph_input()
+            ):  # onnx's inference takes a width that it does not know for 0
                 new.type, new.shape = past.type, ir.Shape([None, None, slot.heads * slot.size])
         if form.heads in node.attributes:
             node.attributes[form.heads] = ir.AttrInt64(form.heads, slots[0].heads)
@@ -160,7 +175,9 @@ class CacheRewriter:
         if step.is_indexed and (data := step.inputs[0].new):
             indices = build.op.Cast(parts[1], to=int(ir.DataType.INT64))
             parts[1] = build.op.Sub(indices, build.op.Mul(self._pieces.past, indexing.row_steps(at, data)))
-        self._pieces.fit(node, at, self._tokens.marks.get(operands(node)[0]) or step.inputs.get(0, Marks()), step.output)
+        self._pieces.fit(
+            node, at, self._tokens.marks.get(operands(node)[0]) or step.inputs.get(0, Marks()), step.output
+        )
         for index, value in parts.items():
             build.set_input(node, index, value)
 
@@ -179,7 +196,7 @@ class CacheRewriter:
             if not all(place.is_alone for place in marks.places().values()):
                 raise RefusedError(f"its output {value.name!r} has no axis for the tokens alone, as a cache needs.")
             if marks.new:
-                axes[str(value.name)] = marks.new.axis, marks.whole and marks.whole.axis
+                axes[str(value.name)] = marks.new.axis, marks.whole.axis if marks.whole else None
                 relabel(value, marks.new.axis, self._length)
             if marks.whole:
                 relabel(value, marks.whole.axis, f"{_PAST} + {self._length}")
@@ -192,7 +209,10 @@ class CacheRewriter:
             if value.shape is not None and not (value.is_graph_input() or value.is_graph_output()):
                 marked = {place.axis for place in self._tokens.marks.get(value, Marks()).places().values()}
                 value.shape = ir.Shape(
-                    [dim if isinstance(dim, int) and axis not in marked else None for axis, dim in enumerate(value.shape)]
+                    [
+                        dim if isinstance(dim, int) and axis not in marked else None
+                        for axis, dim in enumerate(value.shape)
+                    ]
                 )
 
     def _declare_inputs(self) -> None:

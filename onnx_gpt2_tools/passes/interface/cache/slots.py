@@ -18,7 +18,7 @@ from .pieces import Pieces
 from .text import BATCH
 from .tokens import Marks, Tokens
 
-_MOVES = ("Transpose", "Expand", "Tile", "Identity", "Cast", "Gather", *RESHAPES)
+_MOVES = ("Transpose", "Expand", "Tile", "Identity", "Cast", *RESHAPES)
 
 
 @dataclass(frozen=True)
@@ -47,27 +47,35 @@ def _slots(value: ir.Value, features: int, tokens: Tokens) -> Iterator[Slot]:
         heads = math.prod(dims[axis] for axis in rest) // measures.batch
         yield Slot(value, (*rest[:1], *sorted(rest[1:]), marks.new.axis, features), heads, dims[features], tuple(chain))
         node = value.producer()
-        if node is None or (before := _axis_before(Traced(node, tokens.trace), features, tokens)) is None:
+        if node is None or not _only_moves(at := Traced(node, tokens.trace), tokens):
+            return
+        if (before := _axis_before(at, features, tokens)) is None:
             return
         chain.insert(0, node)
         value, features = _source(node, tokens), before
 
 
 def _source(node: ir.Node, tokens: Tokens) -> ir.Value:
-    return next(value for value in node.inputs if value in tokens.marks)  # type: ignore[return-value]
+    return next(value for value in node.inputs if value in tokens.marks)
+
+
+def _only_moves(at: Traced, tokens: Tokens) -> bool:
+    """Or repeats, or scales."""
+    node, source = at.node, _source(at.node, tokens)
+    others = [value for value in node.inputs if value is not source and value is not None]
+    if any(other in tokens.marks for other in others) or math.prod(at.trace.dims(source)) > math.prod(at.result):
+        return False
+    if is_op(node, "Mul", "Div"):
+        return all(math.prod(at.trace.dims(other)) == 1 for other in others)
+    if is_op(node, "Gather"):
+        return node.inputs[0] is source and not tokens.steps[node].is_indexed
+    return is_op(node, *_MOVES) or (is_op(node, "Concat") and not others)
 
 
 def _axis_before(at: Traced, axis: int, tokens: Tokens) -> int | None:
-    """Where the node's input has this axis of its output, if the node only moves, repeats or scales that input."""
+    """Where the node's input has this axis of its output."""
     node, source = at.node, _source(at.node, tokens)
-    others = [value for value in node.inputs if value is not source and value is not None]
-    is_scale = is_op(node, "Mul", "Div") and all(math.prod(at.trace.dims(other)) == 1 for other in others)
-    is_move = (is_op(node, *_MOVES) and node.inputs[0] is source) or (is_op(node, "Concat") and not others)
     dims = at.trace.dims(source)
-    if not (is_scale or is_move) or any(other in tokens.marks for other in others) or math.prod(dims) > math.prod(at.result):
-        return None
-    if tokens.steps[node].is_indexed or any(other in tokens.varying for other in others if node.op_type == "Gather"):
-        return None
     if is_op(node, *RESHAPES):
         found = places_after_reshape(Place(axis), at.result[axis], at.result, dims)
         return next((place.axis for place in reversed(found) if place.is_alone), None)
@@ -107,7 +115,9 @@ def fused_operand(slot: Slot, rank: int, build: Building) -> ir.Value:
     if not slot.perm:
         return slot.value
     value = build.transpose(slot.value, slot.perm)
-    return value if rank == 4 else build.op.Reshape(build.transpose(value, (0, 2, 1, 3)), [0, 0, slot.heads * slot.size])
+    return (
+        value if rank == 4 else build.op.Reshape(build.transpose(value, (0, 2, 1, 3)), [0, 0, slot.heads * slot.size])
+    )
 
 
 def join(slot: Slot, past: ir.Value, tokens: Tokens, pieces: Pieces, build: Building) -> tuple[ir.Value, ir.Value]:

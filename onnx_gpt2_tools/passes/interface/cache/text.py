@@ -36,7 +36,7 @@ class Text:
 
     @property
     def fixed_length(self) -> int | None:
-        lengths = [self.tokens.sizes[self.axis], self.mask and self.mask.sizes[-1]]
+        lengths = [self.tokens.sizes[self.axis], self.mask.sizes[-1] if self.mask else None]
         return next(filter(None, lengths), None)
 
     def symbol(self, port: Input, axis: int) -> Hashable:
@@ -57,10 +57,7 @@ def readings(ports: list[Input]) -> Iterator[Text]:
     tokens = token_input(ports) or next(lists, None) or next((port for port in ports if len(port.sizes) == 3), None)
     if tokens is None:
         raise RefusedError("it is not a causal decoder: no input holds token ids or a sequence of embeddings.")
-    mask = find_mask([port for port in ports if "encoder" not in port.name and port is not tokens])
-    mask = mask or next((port for port in with_role(ports, Role.MASK) if _is_integer(port) and "mask" not in port.name), None)
-    if mask and len(mask.sizes) > 2:
-        raise RefusedError(f"whether it is causal is up to its input {mask.name!r}, which is not a mask of [batch, tokens].")
+    mask = _mask([port for port in ports if "encoder" not in port.name and port is not tokens])
     for axis in [1, 0][len(tokens.sizes) == 1 :]:
         axes = {tokens.name: axis}
         for port in ports:
@@ -69,8 +66,15 @@ def readings(ports: list[Input]) -> Iterator[Text]:
         yield Text(tokens, axes, [port.name for port in with_role(ports, Role.POSITIONS) if port.name in axes], mask)
 
 
-def _is_integer(port: Input) -> bool:
-    return port.dtype.kind in "iub"
+def _mask(ports: list[Input]) -> Input | None:
+    """Under an exporter's default name, it is the integer input that is shaped like the tokens."""
+    unnamed = (port for port in with_role(ports, Role.MASK) if port.dtype.kind in "iub" and "mask" not in port.name)
+    mask = find_mask(ports) or next(unnamed, None)
+    if mask and len(mask.sizes) > 2:
+        raise RefusedError(
+            f"whether it is causal is up to its input {mask.name!r}, which is no mask of [batch, tokens]."
+        )
+    return mask
 
 
 def _token_axis(port: Input, tokens: Input, axis: int) -> int | None:
@@ -104,7 +108,7 @@ class Measures:
         self.sizes = self._choose_sizes(tries_sizes)
         self.length, self.batch = self.sizes[LENGTH], self.sizes[BATCH]
         self.trace = Trace(tracer, self._feed(self.sizes))
-        fixed = {LENGTH: text.fixed_length, BATCH: self._fixed_batch() or self.batch == 1}
+        fixed: dict[Hashable, object] = {LENGTH: text.fixed_length, BATCH: self._fixed_batch() or self.batch == 1}
         self.varied = {
             symbol: Trace(tracer, self._feed(self.sizes | {symbol: _VARIED[self.sizes[symbol]]}))
             for symbol in self.sources
@@ -129,7 +133,9 @@ class Measures:
         """A shorter one is the start of a longer one."""
         feed = {}
         for port in self._tracer.inputs:
-            dims = [sizes[self.text.symbol(port, axis)] if size is None else size for axis, size in enumerate(port.sizes)]
+            dims = [
+                sizes[self.text.symbol(port, axis)] if size is None else size for axis, size in enumerate(port.sizes)
+            ]
             feed[port.name] = sample(port, dims)
         return feed
 

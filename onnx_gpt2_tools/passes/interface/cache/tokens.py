@@ -1,7 +1,7 @@
 """Follows the tokens from the inputs to the outputs, and finds the only places where they may meet: attention.
 
 A tensor that is made from the tokens' contents has an axis that will hold just the new ones. Attention scores have a
-second one, of all tokens so far. Whatever is made from sizes, positions or the mask is left as it was for the whole text.
+second one, of all tokens so far. Whatever is made from sizes, positions or the mask stays as for the whole text.
 """
 
 from __future__ import annotations
@@ -15,6 +15,7 @@ from ....graph.values import constant, describe, full_op_type, input_at, is_op, 
 from ..flow import indexing
 from ..flow.lanes import SCALED_AS_A_WHOLE, Lane, Traced, lanes
 from ..flow.places import RESHAPES, Place, operands, places_after_reshape
+from ..flow.trace import Sizes
 from .fused import FUSED
 from .text import LENGTH, Measures
 
@@ -29,6 +30,11 @@ class Marks:
 
     def places(self) -> dict[str, Place]:
         return {role: place for role, place in vars(self).items() if place}
+
+    def spanned(self, dims: Sizes) -> Marks:
+        """Without the axes along which a tensor of these dims is broadcast."""
+        places = self.places().items()
+        return Marks(**{role: place for role, place in places if place.axis >= 0 and dims[place.axis] > 1})
 
 
 @dataclass(frozen=True)
@@ -80,7 +86,9 @@ class Tokens:
         marked = {index: self.marks[value] for index, value in given.items() if value in self.marks}
         if not self._of_last_token.isdisjoint(given.values()):
             if marked:
-                raise RefusedError(f"it is not causal: {describe(node)} hands what the last token gave to earlier ones.")
+                raise RefusedError(
+                    f"it is not causal: {describe(node)} hands what the last token gave to earlier ones."
+                )
             self._of_last_token.update(node.outputs)
         elif marked and self._picks_last(at := Traced(node, self.trace), marked):
             self.picking_last.append(node)
@@ -91,13 +99,20 @@ class Tokens:
             self.marks |= dict.fromkeys(results, step.output)
             keys = {self._keys[value] for value in given.values() if value in self._keys}
             if len(keys) > 1:
-                raise RefusedError(f"{describe(node)} joins scores from two sets of keys, and a cache holds one for each layer.")
+                raise RefusedError(
+                    f"{describe(node)} joins scores from two sets of keys, and a cache holds one for each layer."
+                )
             if keys and step.output.whole:
                 self._keys |= dict.fromkeys(results, keys.pop())
 
     def _picks_last(self, at: Traced, marked: dict[int, Marks]) -> bool:
         node, place = at.node, marked.get(0, Marks()).new
-        if not is_op(node, "Gather", "GatherND", "Slice") or marked.keys() != {0} or marked[0].whole or not (place and place.is_alone):
+        if (
+            not is_op(node, "Gather", "GatherND", "Slice")
+            or marked.keys() != {0}
+            or marked[0].whole
+            or not (place and place.is_alone)
+        ):
             return False
         if not self._fed.isdisjoint(node.inputs[1:]):
             return False
@@ -113,7 +128,7 @@ class Tokens:
         elif (found := token_lanes(at)) is None:
             raise _cannot_follow(node)
         elif full_op_type(node) in _PRODUCTS and marked.keys() == {0, 1} and not _lane(found, marked, "new"):
-            step = self._product(at, found, marked)
+            step = (self._weighted_sum if marked[0].whole or marked[1].whole else self._scores)(at, found, marked)
         else:
             step = self._along(at, found, marked) or self._indexed(at, marked)
         if node.op_type == "Slice" and self._crops(at, step.output):
@@ -152,39 +167,41 @@ class Tokens:
 
     def _indexed(self, at: Traced, marked: dict[int, Marks]) -> Step:
         places = {index: marks.new for index, marks in marked.items() if marks.new and not marks.whole}
-        may_be = is_op(at.node, "Gather", "GatherND", "ScatterND") and at.node.inputs[1] not in self._fed
-        if not may_be or len(places) < len(marked) or not (planned := indexing.own_rows(at, places, self._length)):
+        if (
+            input_at(at.node, 1) in self._fed
+            or len(places) < len(marked)
+            or not (planned := indexing.own_rows(at, places, self._length))
+        ):
             raise _mixes(at.node)
         return Step({index: Marks(place) for index, place in planned[0].items()}, Marks(planned[1]), is_indexed=True)
 
-    def _product(self, at: Traced, found: list[Lane], marked: dict[int, Marks]) -> Step:
-        """Of queries and keys, or of weights and values."""
-        node = at.node
-        scored = [index for index, marks in marked.items() if marks.whole]
-        asking = scored[0] if scored else int(self.keys_on_left)
-        cached = 1 - asking
-        new, own = marked[asking].new, marked[cached].new
-        lane, other = (_lane(found, {index: marked[index]}, "new") for index in (asking, cached))
-        if not (lane and new and own) or len(scored) > 1 or bool(other) == bool(scored):
-            raise _mixes(node)
-        output = Marks(new.on(lane.outputs[0]), other and own.on(other.outputs[0]))
-        in_lanes = {lane.inputs[cached]: lane for lane in found if cached in lane.inputs}
-        if other:
-            features = [axis for axis in range(at.rank(cached)) if axis not in in_lanes]
-        else:
-            features = [axis for axis, lane in in_lanes.items() if axis >= 0 and asking not in lane.inputs]
-        weights = node.inputs[asking]
-        if len(features) != 1 or not own.is_alone or weights is None:
-            raise _mixes(node)
-        operand = Operand(node, cached, features[0])
-        if other:
-            self._keys[node.outputs[0]] = operand
-        elif weights in self._keys and not _lane(found, {asking: marked[asking]}, "whole"):
-            self.attentions.append((self._keys[weights], operand))
-            self.must_be_causal[weights] = node
-        else:
-            raise _mixes(node)
-        return Step({}, output)
+    def _scores(self, at: Traced, found: list[Lane], marked: dict[int, Marks]) -> Step:
+        """The product of queries and keys."""
+        asking, cached = (1, 0) if self.keys_on_left else (0, 1)
+        queries, keys = (_carried(found, index, marked[index].new) for index in (asking, cached))
+        in_lanes = {lane.inputs.get(cached) for lane in found}
+        features = [axis for axis in range(at.rank(cached)) if axis not in in_lanes]
+        if not (queries and keys and keys.is_alone and len(features) == 1):
+            raise _mixes(at.node)
+        self._keys[at.node.outputs[0]] = Operand(at.node, cached, features[0])
+        return Step({}, Marks(queries, keys))
+
+    def _weighted_sum(self, at: Traced, found: list[Lane], marked: dict[int, Marks]) -> Step:
+        """The product of weights and values, which sums over all tokens."""
+        asking, cached = (0, 1) if marked[0].whole else (1, 0)
+        weights, values = operands(at.node)[asking], marked[cached]
+        queries = _carried(found, asking, marked[asking].new)
+        sums = not (
+            _carried(found, asking, marked[asking].whole) or _carried(found, cached, values.new) or values.whole
+        )
+        features = [lane.inputs[cached] for lane in found if lane.inputs.keys() == {cached} and lane.outputs[0] >= 0]
+        if not (
+            queries and sums and weights in self._keys and values.new and values.new.is_alone and len(features) == 1
+        ):
+            raise _mixes(at.node)
+        self.attentions.append((self._keys[weights], Operand(at.node, cached, features[0])))
+        self.must_be_causal[weights] = at.node
+        return Step({}, Marks(queries))
 
     def _fused(self, at: Traced, marked: dict[int, Marks]) -> Step:
         node, form = at.node, FUSED[full_op_type(at.node)]
@@ -218,7 +235,11 @@ class Tokens:
     def _with_grown_axis(self, at: Traced, step: Step) -> Step:
         """A second axis that is as long as the text, as of scores against positions, is one of all tokens."""
         known = {place.axis for place in step.output.places().values()}
-        grown = [axis for axis in range(len(at.result)) if axis not in known and self.measures.grows(at.node.outputs[0], axis)]
+        grown = [
+            axis
+            for axis in range(len(at.result))
+            if axis not in known and self.measures.grows(at.node.outputs[0], axis)
+        ]
         if not grown:
             return step
         if step.output.whole or len(grown) > 1 or at.result[grown[0]] != self._length:
@@ -236,6 +257,11 @@ def _lane(found: list[Lane], marked: dict[int, Marks], role: str) -> Lane | None
     return next((lane for lane in found if axes.items() <= lane.inputs.items()), None)
 
 
+def _carried(found: list[Lane], index: int, place: Place | None) -> Place | None:
+    """Where a place in one input ends up in the output."""
+    return next((place.on(lane.outputs[0]) for lane in found if place and lane.inputs.get(index) == place.axis), None)
+
+
 def _takes_only_the_last(at: Traced, axis: int) -> bool:
     last = [at.dims()[axis] - 1], [-1]
     if at.node.op_type != "Slice":
@@ -246,7 +272,7 @@ def _takes_only_the_last(at: Traced, axis: int) -> bool:
 
 def _mixes(node: ir.Node) -> RefusedError:
     return RefusedError(
-        f"{describe(node)} mixes tokens outside attention, and a key/value cache does not hold what it needs of earlier ones."
+        f"{describe(node)} mixes tokens outside attention, and a key/value cache does not hold what it needs."
     )
 
 
@@ -257,5 +283,7 @@ def _cannot_follow(node: ir.Node) -> RefusedError:
             "outputs. Start from the float model, with add-cache,int8."
         )
     if subgraphs(node):
-        return RefusedError(f"the tokens go into a subgraph of {describe(node)}, where they cannot be followed for a cache.")
+        return RefusedError(
+            f"the tokens go into a subgraph of {describe(node)}, where they cannot be followed for a cache."
+        )
     return RefusedError(f"it is not known whether {describe(node)} keeps the tokens apart, as a cache needs.")

@@ -95,8 +95,9 @@ class Building:
         if all_fixed(sizes):
             return self._constant(np.array(sizes, np.int64))
         parts: list[Any] = []
-        for is_number, run in groupby(sizes, lambda size: isinstance(size, int)):
-            parts += [list(run)] if is_number else run
+        for is_number, group in groupby(sizes, lambda size: isinstance(size, int)):
+            run = list(group)
+            parts += [run] if is_number else run
         return parts[0] if len(parts) == 1 else self.op.Concat(*parts, axis=0)
 
     def _constant(self, array: np.ndarray) -> ir.Value:
@@ -136,7 +137,9 @@ class Building:
     def target(self, sizes: Sequence[Size], source: Sequence[Size] = ()) -> ir.Value:
         """For a Reshape, which can copy a dim and work one out. Shape inference sees through only a constant one."""
         copied = {axis for axis, (old, new) in enumerate(zip(source, sizes)) if old is new and not isinstance(new, int)}
-        open_axes = [axis for axis, size in enumerate(sizes) if not (isinstance(size, int) and size >= 0) and axis not in copied]
+        open_axes = [
+            axis for axis, size in enumerate(sizes) if not (isinstance(size, int) and size >= 0) and axis not in copied
+        ]
         entries = {**dict.fromkeys(copied, 0), **dict.fromkeys(open_axes, -1)} if len(open_axes) <= 1 else {}
         return self.vector([entries.get(axis, size) for axis, size in enumerate(sizes)])
 
@@ -185,7 +188,9 @@ class Building:
         if self.opset >= 10:
             return self.become(node, "Slice", [node.inputs[0], *map(self.vector, (starts, ends, list(bounds), steps))])
         if not all_fixed([*starts, *ends]):
-            raise RefusedError(f"it would need a Slice with computed bounds, which opset {self.opset} lacks. Put opset11 first.")
+            raise RefusedError(
+                f"it would need a Slice with computed bounds, which opset {self.opset} lacks. Put opset11 first."
+            )
         for name, numbers in {"starts": starts, "ends": ends, "axes": list(bounds)}.items():
             node.attributes[name] = ir.AttrInt64s(name, numbers)
         return None

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+from itertools import product
+
 import numpy as np
 
+from ....graph.values import is_op
 from .lanes import Traced
 from .places import EXTRA_AXIS, Place
+from .trace import Sizes
 
 
 def by_row(array: np.ndarray, place: Place, size: int) -> np.ndarray:
@@ -23,37 +27,33 @@ def row_steps(at: Traced, data: Place) -> np.ndarray:
 
 def own_rows(at: Traced, batched: dict[int, Place], size: int) -> tuple[dict[int, Place], Place] | None:
     """Where the inputs and the output must have the batch, if each row's indices stay inside that row."""
+    if not is_op(at.node, "Gather", "GatherND", "ScatterND") or at.attribute("batch_dims"):
+        return None
     is_gather = at.node.op_type == "Gather"
-    picks = at.dims(1) if is_gather else at.dims(1)[:-1]
-    indexed = [at.axis()] if is_gather else range(at.dims(1)[-1])
-    data = _leading(batched.get(0), indexed[0], at.dims()[indexed[0]], size)
-    if at.attribute("batch_dims") or data is None or data.axis not in indexed:
-        return None
-    if size == 1:
-        given = batched.get(1) or batched.get(2)
-        first = Place(0, 1, picks[0]) if picks else Place(EXTRA_AXIS)
-        options = [given if given and 0 <= given.axis < len(picks) else first]
-    else:
-        options = [batched[1]] if 1 in batched else _all_places(picks, size)
-        options = [place for place in options if place.axis < len(picks) and _points_home(at, data, place, size)]
-    if not options or (size > 1 and batched.get(2, options[0]) != options[0]):
-        return None
-    [place, *_] = options
-    if at.node.op_type == "ScatterND":
-        return {0: data, 1: place, 2: place}, data
-    shift = at.axis() if is_gather else 0
-    return ({0: data, 1: place}, place.on(place.axis + shift)) if place.axis >= 0 or not shift else None
+    picks, shift = (at.dims(1), at.axis()) if is_gather else (at.dims(1)[:-1], 0)
+    indexed = [at.axis()] if is_gather else list(range(at.dims(1)[-1]))
+    for data, place in product(_data_places(at, indexed, batched.get(0), size), _index_places(picks, batched, size)):
+        if (place.axis >= 0 or not shift) and (size == 1 or _points_home(at, data, place, size)):
+            if at.node.op_type == "ScatterND":
+                return {0: data, 1: place, 2: place}, data
+            return {0: data, 1: place}, place.on(place.axis + shift)
+    return None
 
 
-def _leading(place: Place | None, axis: int, dim: int, size: int) -> Place | None:
+def _data_places(at: Traced, indexed: list[int], given: Place | None, size: int) -> list[Place]:
     """Rows must follow one another along their axis, or the indices would depend on their number."""
-    if place and place.outer == 1 and (size > 1 or place.axis == axis):
-        return place
-    return Place(axis, 1, dim // size) if size == 1 or (place is None and dim % size == 0) else None
+    leading = [Place(axis, 1, at.dims()[axis] // size) for axis in indexed if at.dims()[axis] % size == 0]
+    return [given] if given in leading else leading if size == 1 or given is None else []
 
 
-def _all_places(dims: tuple[int, ...], size: int) -> list[Place]:
-    fitting = [(axis, dim // size) for axis, dim in enumerate(dims) if dim % size == 0]
+def _index_places(picks: Sizes, batched: dict[int, Place], size: int) -> list[Place]:
+    given = list(dict.fromkeys(place for index, place in batched.items() if index))
+    usable = [place for place in given if 0 <= place.axis < len(picks)]
+    if size == 1:
+        return [*usable, Place(0, 1, picks[0]) if picks else Place(EXTRA_AXIS)]
+    if given:
+        return usable if len(given) == 1 else []
+    fitting = [(axis, dim // size) for axis, dim in enumerate(picks) if dim % size == 0]
     return [place for axis, rest in fitting for place in (Place(axis, 1, rest), Place(axis, rest, 1))]
 
 

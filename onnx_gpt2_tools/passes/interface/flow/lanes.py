@@ -88,7 +88,9 @@ def lanes_of(op_types: str, microsoft: str = "") -> Callable[[Rule], Rule]:
     return register
 
 
-def labelled(inputs: Mapping[int, Sequence[Hashable]], *outputs: Sequence[Hashable], broadcasts: bool = False) -> list[Lane]:
+def labelled(
+    inputs: Mapping[int, Sequence[Hashable]], *outputs: Sequence[Hashable], broadcasts: bool = False
+) -> list[Lane]:
     """As in an Einsum: a lane for each label that every output has."""
     return [
         Lane(
@@ -109,8 +111,8 @@ def aligned(at: Traced, axes: Iterable[int], inputs: Iterable[int]) -> Iterator[
 
 
 @lanes_of(
-    "Abs Acos Acosh Asin Asinh Atan Atanh Bernoulli BitwiseNot Cast CastLike Ceil Celu Clip Cos Cosh Dropout Elu Erf Exp "
-    "Floor Gelu HardSigmoid HardSwish Identity IsInf IsNaN LeakyRelu Log Mish Neg Not RandomNormalLike "
+    "Abs Acos Acosh Asin Asinh Atan Atanh Bernoulli BitwiseNot Cast CastLike Ceil Celu Clip Cos Cosh Dropout Elu Erf "
+    "Exp Floor Gelu HardSigmoid HardSwish Identity IsInf IsNaN LeakyRelu Log Mish Neg Not RandomNormalLike "
     "RandomUniformLike Reciprocal Relu Round Selu Shrink Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Swish Tan Tanh "
     "ThresholdedRelu TrainableDropout Expand ai.onnx.ml.LabelEncoder ai.onnx.ml.Binarizer ai.onnx.ml.CategoryMapper",
     microsoft="Gelu FastGelu BiasGelu QuickGelu QLinearSigmoid QLinearLeakyRelu",

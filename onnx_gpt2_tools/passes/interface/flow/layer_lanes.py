@@ -8,9 +8,8 @@ from ....graph.values import input_at
 from .lanes import Lane, Traced, aligned, labelled, lanes_of, uses_output
 from .places import EXTRA_AXIS
 
-@lanes_of(
-    "MatMul MatMulInteger QLinearMatMul", microsoft="FusedMatMul MatMulIntegerToFloat"
-)
+
+@lanes_of("MatMul MatMulInteger QLinearMatMul", microsoft="FusedMatMul MatMulIntegerToFloat")
 def _matmul(at: Traced) -> Iterator[Lane]:
     right, rank = 3 if at.node.op_type == "QLinearMatMul" else 1, len(at.result)
     if at.attribute("transBatchA") or at.attribute("transBatchB"):
@@ -32,7 +31,10 @@ def _matmul(at: Traced) -> Iterator[Lane]:
 @lanes_of("Gemm", microsoft="FusedGemm")
 def _gemm(at: Traced) -> list[Lane]:
     rows, columns = {0: at.attribute("transA", 0)}, {1: 1 - at.attribute("transB", 0)}
-    return [Lane(own | dict(lane.inputs), lane.outputs, True) for own, lane in zip((rows, columns), aligned(at, (0, 1), [2]))]
+    return [
+        Lane(own | dict(lane.inputs), lane.outputs, True)
+        for own, lane in zip((rows, columns), aligned(at, (0, 1), [2]))
+    ]
 
 
 @lanes_of("Einsum")
@@ -89,15 +91,15 @@ def _pool(at: Traced) -> list[Lane]:
     return [] if uses_output(at, 1) else at.straight([0, 1])  # indices count through the whole tensor
 
 
+_CLASSIC = """ArrayFeatureExtractor Imputer LinearClassifier LinearRegressor Normalizer OneHotEncoder SVMClassifier
+    SVMRegressor Scaler TreeEnsemble TreeEnsembleClassifier TreeEnsembleRegressor ZipMap"""
+
+
 @lanes_of(
-    "AffineGrid Col2Im ConvTranspose DFT DepthToSpace GroupNormalization InstanceNormalization LRN STFT SpaceToDepth "
-    + " ".join(
-        f"ai.onnx.ml.{op}"
-        for op in "Imputer LinearClassifier LinearRegressor Normalizer OneHotEncoder SVMClassifier SVMRegressor Scaler "
-        "TreeEnsemble TreeEnsembleClassifier TreeEnsembleRegressor ArrayFeatureExtractor ZipMap".split()
-    ),
+    "AffineGrid Col2Im ConvTranspose DFT DepthToSpace GroupNormalization InstanceNormalization LRN STFT SpaceToDepth",
     microsoft="QLinearGlobalAveragePool QLinearAveragePool",
 )
+@lanes_of(" ".join(f"ai.onnx.ml.{op}" for op in _CLASSIC.split()))
 def _first_axis(at: Traced) -> list[Lane]:
     return at.straight([0] * (at.rank() > 1))
 

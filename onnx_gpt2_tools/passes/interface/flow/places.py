@@ -58,7 +58,7 @@ def flattened_axis(flatten: ir.Node, place: Place, rank: int) -> int:
 
 
 def operands(node: ir.Node) -> dict[int, ir.Value]:
-    """By index, what the node reads more of than the shape or type. What its subgraphs read counts as further inputs."""
+    """By index, what the node reads more of than the shape or type. What its subgraphs read is counted in."""
     values = list(node.inputs)
     if is_op(node, "Shape", "Size", "CastLike"):
         values = values[: VALUE_INPUTS[node.op_type]]

@@ -25,6 +25,7 @@ from ....runtime.session import Runtime
 from ....storage.snapshot import Snapshot
 
 Sizes = tuple[int, ...]
+_PIN = "If it runs only at certain sizes, put static-shapes first."
 MASKING = 1e3  # a score that is lowered by this much or more is hidden
 
 
@@ -59,7 +60,9 @@ class Tracer:
         graph.name = "part"
         graph.node.extend(node for node in (*source.graph.node, *more) if not made.isdisjoint(node.output[:]))
         graph.initializer.extend(tensor for tensor in source.graph.initializer if tensor.name in made)
-        graph.sparse_initializer.extend(sparse for sparse in source.graph.sparse_initializer if sparse.values.name in made)
+        graph.sparse_initializer.extend(
+            sparse for sparse in source.graph.sparse_initializer if sparse.values.name in made
+        )
         for name, array in feed.items():
             graph.input.append(helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), None))
         graph.output.extend(onnx.ValueInfoProto(name=name) for name in dict.fromkeys(wanted))
@@ -85,7 +88,7 @@ def tracing(model: ir.Model) -> Iterator[Tracer]:
 
 
 def does_not_run(failure: str) -> RefusedError:
-    return RefusedError(f"it must be run to follow its dims, and ONNX Runtime cannot run it: {failure}")
+    return RefusedError(f"it must be run to follow its dims, and ONNX Runtime cannot run it: {failure}\n{_PIN}")
 
 
 def sample(port: Input, sizes: Sequence[int]) -> np.ndarray:

@@ -1,0 +1,36 @@
+"""What `inspect` offers besides its remedy."""
+
+import pytest
+from builders import inference_gpt2, legacy_gpt2, model
+from decoders import decoder
+
+from onnx_gpt2_tools import transform
+from onnx_gpt2_tools.adapters.sources import open_model
+from onnx_gpt2_tools.inspection.advice import advise, offers
+from onnx_gpt2_tools.inspection.diagnosis import diagnose
+
+
+def offered(proto):
+    snapshot = open_model(proto)
+    return [",".join(offer.passes) for offer in offers(snapshot, advise(snapshot, diagnose(snapshot, [])))]
+
+
+def test_an_offer_comes_after_the_repairs_that_it_needs():
+    assert offered(legacy_gpt2()) == ["dropout,strip-dropout,attention-mask,add-cache"]
+
+
+def test_each_offer_works_and_is_then_not_made_again():
+    static = transform(inference_gpt2(), "static-shapes:batch=1:sequence=6,optimize", verify=False).model
+    assert offered(static) == ["dynamic-batch", "add-cache"]
+    assert offered(transform(static, "dynamic-batch", verify=False).model) == ["add-cache"]
+    assert offered(transform(static, "add-cache", verify=False).model) == ["dynamic-batch"]
+    assert offered(transform(static, "add-cache,dynamic-batch", verify=False).model) == []
+
+
+@pytest.mark.parametrize(
+    "proto",
+    [decoder(mask="bias = Identity(nought)"), model("(float[4, 3] x) => (float[4, 3] y) { y = Softmax<axis=0>(x) }")],
+    ids=["an encoder", "rows that interact"],
+)
+def test_what_would_be_refused_is_not_offered(proto):
+    assert offered(proto) == []
