@@ -3,6 +3,7 @@ import onnx
 import pytest
 from opset.support import assert_agree, converted, feed_for, listing, model, ops, refusal, run, same
 
+from onnx_gpt2_tools.passes.opset import newest_opset
 from onnx_gpt2_tools.rewriting.base import Log
 
 IMAGE = "(float[N,2,H,W] x) => (float[?,?,?,?] y)"
@@ -66,7 +67,7 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_each_rule_keeps_the_outputs_at_every_later_opset(name):
     opset, text = CASES[name]
-    for target in range(max(opset + 1, 10 if name != "group norm" else 21), 29):
+    for target in range(max(opset + 1, 10 if name != "group norm" else 21), min(28, newest_opset()) + 1):
         same(model(opset, text), target, {"C": 6})
 
 
@@ -168,8 +169,8 @@ def test_types_are_found_behind_a_custom_operator():
 
 
 def test_a_type_that_cannot_be_found_is_matched_at_run_time_or_refused():
-    text = """(float[3] x) => (float[3] y)
-        { a = com.microsoft.QuickGelu(x) b = Clip<min=0.1>(a) y = com.microsoft.QuickGelu(b) }"""
+    text = """(float[3, 3] x) => (float[3, 3] y)
+        { a = com.microsoft.Trilu(x) b = Clip<min=0.1>(a) y = com.microsoft.Trilu(b) }"""
     same(model(10, text), 15)
     assert "element type of 'a' is unknown" in refusal(model(10, text), 14)
 
