@@ -127,6 +127,26 @@ MODELS = {
                 else_branch = b() => (float[B] t) { t = ReduceSum<keepdims=0>(x, one) }> }""",
         {"one": [1]},
     ),
+    "a loop over the tokens": (
+        """(float[B, 5, 3] x) => (float[B, 3] y, float[5, B, 3] all) {
+            y, all = Loop(five, , zeros) <body = g(int64 i, bool go, float[B, 3] h) => (bool on, float[B, 3] next,
+                float[B, 3] seen) { on = Identity(go) t = Gather<axis=1>(x, i) s = Add(t, h) f = Reshape(s, flat)
+                e = Tanh(f) next = Reshape(e, back) seen = Neg(next) }> }""",
+        {"five": 5, "zeros": lambda b: np.zeros((b, 3), "f"), "flat": lambda b: [b * 3], "back": lambda b: [b, 3]},
+    ),
+    "a scan": (
+        """(float[B, 5, 3] x) => (float[B, 5, 3] y) {
+            last, y = Scan(zeros, x) <num_scan_inputs=1, scan_input_axes=[1], scan_output_axes=[1],
+                body = g(float[B, 3] h, float[B, 3] t) => (float[B, 3] next, float[B, 3] seen) {
+                    next = Add(h, t) seen = Softmax(next) }> }""",
+        {"zeros": lambda b: np.zeros((b, 3), "f")},
+    ),
+    "a switch that all rows share": (
+        """(float[B, 2, 3] x, int64 mode) => (float[B, 6] y) { is_on = Cast<to=9>(mode)
+            y = If(is_on) <then_branch = a() => (float[B, 6] s) { s = Reshape(x, flat) },
+                else_branch = b() => (float[B, 6] t) { t = Identity(zeros) }> }""",
+        {"flat": lambda b: [b, 6], "zeros": lambda b: np.zeros((b, 6), "f")},
+    ),
 }
 
 
@@ -136,7 +156,7 @@ def test_what_holds_the_batch_is_freed(name, size):
     text, constants = MODELS[name]
     old = traced(text, size, **constants)
     new = transform(old, "dynamic-batch").model
-    assert not {"Loop", "Scan"} & ops(new).keys()
+    assert (ops(new)["Loop"], ops(new)["Scan"]) == (ops(old)["Loop"], ops(old)["Scan"])
     assert_takes_any_batch(old, new, size)
 
 
@@ -246,6 +266,12 @@ def test_random_chains(size):
             "not independent of their place in the batch: Add",
         ),
         ("q, s, z = DynamicQuantizeLinear(x) y = DequantizeLinear(q, s, z)", 1, "one scale from all of them"),
+        (
+            """r = Gather(x, first) v = Gather<axis=1>(r, first) c = Cast<to=9>(v) y = If(c) <
+                then_branch = a() => (float[B, 4] s) { s = Neg(x) }, else_branch = b() => (float[B, 4] t) { t = Abs(x) }>""",
+            1,
+            "not independent: they decide together what If",
+        ),
         ("r = RandomNormal<shape=[1, 4]>() y = Add(x, r)", 1, "RandomNormal .* all rows would share"),
     ],
 )

@@ -23,7 +23,8 @@ from .rows import Rows
 Axes = dict[str, int]  # input -> the axis that holds the batch
 _LEAST_OPSET = 7  # for NumPy's broadcasting
 _HIDDEN_BATCHES = (1, 2, 3, 4, 8, 16, 32)  # tried where the inputs do not say at which size the graph was traced
-_OTHER_SIZES = (7, 37, 64, 224, 16001)  # primes first, in which no factor can be taken for another
+_OTHER_SIZES = (7, 37, 64, 224, 16001, 2)  # primes first, in which no factor can be taken for another
+_TEXT_SIZES = (7, 64, 2)
 
 
 @dataclass(frozen=True)
@@ -164,7 +165,8 @@ def _feed_that_runs(tracer: Tracer, axes: Axes, sizes: tuple[int, ...]) -> tuple
     free = max(
         sum(dim is None and axis != axes.get(port.name) for axis, dim in enumerate(port.sizes)) for port in ports
     )
-    for other in [other for other in _OTHER_SIZES if other**free < 2**24] if free else [0]:
+    others = [other for other in (_TEXT_SIZES if token_input(ports) else _OTHER_SIZES) if other**free < 2**24]
+    for other in others if free else [0]:
         for size in sizes:
             if (failure := tracer.failure_on(feed := _feed(ports, axes, size, other))) is None:
                 return size, feed

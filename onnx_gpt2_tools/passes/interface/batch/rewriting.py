@@ -9,7 +9,7 @@ from ....errors import RefusedError
 from ....graph.dims import all_fixed
 from ....graph.inferred import Inferred
 from ....graph.shapes import Shapes
-from ....graph.values import constant, describe, input_at, is_op
+from ....graph.values import constant, describe, input_at, is_op, walk
 from ....promise import AnyBatch, BatchAxis
 from ....rewriting.base import Log
 from ....text import listing
@@ -18,20 +18,13 @@ from ..flow.building import Building, Size, relabel, stated_sizes
 from ..flow.lanes import Traced, reduced_axes
 from ..flow.places import EXTRA_AXIS, Place, operands
 from .moving import Mover
-from .rows import Kind, Rows, Step
+from .rows import Rows
+from .steps import Kind, Step
 
 _LAST_AXIS_BY_DEFAULT = ("Softmax", "LogSoftmax", "Hardmax", "LpNormalization", "TopK")
 _NORMS = ("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization")
-_FIRST_AXIS_BY_DEFAULT = (
-    "ArgMax",
-    "ArgMin",
-    "Concat",
-    "Split",
-    "Gather",
-    "GatherElements",
-    "Scatter",
-    "ScatterElements",
-)
+_SCATTERS = ("Scatter", "ScatterElements")
+_FIRST_AXIS_BY_DEFAULT = ("ArgMax", "ArgMin", "Concat", "Split", "Gather", "GatherElements", *_SCATTERS)
 
 
 class RowRewriter:
@@ -40,14 +33,14 @@ class RowRewriter:
         self._model = rows.trace.tracer.model
         fixed = _fixed_dims(rows)
         self._measuring = {
-            node for node in self._model.graph if is_op(node, "Shape", "Size") and node.inputs[0] in rows.places
+            node for node in walk(self._model.graph) if is_op(node, "Shape", "Size") and node.inputs[0] in rows.places
         }
         self._build = Building(self._model)
         self._mover = Mover(rows, self._build, fixed)
 
     def rewrite(self, name: str) -> AnyBatch:
         rows, graph = self._rows, self._model.graph
-        for node in list(graph):
+        for node in list(walk(graph)):
             self._build.node = node
             if node in rows.steps:
                 self._rewrite_node(Traced(node, self._trace), rows.steps[node])
@@ -59,13 +52,12 @@ class RowRewriter:
             if value in rows.places
         }
         for value, place in rows.places.items():
-            if value.is_graph_input():
-                relabel(value, place.axis, name)
-                self._log.changed("input freed")
-            elif place.axis < 0 and not value.is_graph_output():
+            if value in graph.outputs and value not in graph.inputs:
+                continue
+            if place.axis < 0:
                 value.shape = None
-            elif not value.is_graph_output():
-                relabel(value, place.axis, name if place.is_alone else None)
+            relabel(value, place.axis, name if place.is_alone else None)
+        self._log.changed("input freed", len(rows.axes))
         if others := [repr(value.name) for value in graph.outputs if value.name not in outputs]:
             self._log.note(f"the same for any rows, and so without the batch: {listing(others)}")
         self._build.finish()
@@ -84,7 +76,7 @@ class RowRewriter:
             bounds = self._build.bounds(at)
             del bounds[step.outputs[0].axis]
             self._build.set_bounds(node, bounds)
-        elif step.outputs[0].axis == EXTRA_AXIS and 0 in step.inputs:
+        elif step.kind is Kind.LANE and step.outputs[0].axis == EXTRA_AXIS and 0 in step.inputs:
             self._count_past_the_batch(at)
         for index, value in inputs.items():
             if index < len(node.inputs):
@@ -113,7 +105,8 @@ class RowRewriter:
         if place.is_alone:
             return self._rows.size
         full = place.outer * self._rows.size * place.inner
-        for other in sorted(step.inputs, key=lambda other: other != index):
+        is_own = step.kind is not Kind.LANE  # only along a lane are the inputs as long as each other
+        for other in [index] if is_own else sorted(step.inputs, key=lambda other: other != index):
             value, axis = at.node.inputs[other], step.inputs[other].axis
             if value is not None and axis >= 0 and at.dims(other)[axis] == full:
                 return self._mover.old_dims(value)[axis]
@@ -251,9 +244,9 @@ def _fixed_dims(rows: Rows) -> dict[ir.Value, tuple[int | None, ...]]:
         shapes.assume(value, Inferred(value.dtype, dims))
         is_static = is_static and all_fixed(dims) and port.name in rows.axes  # any other input may hold a size
     if is_static:
-        return {value: trace.dims(value) for value in tracer.names}
+        return {value: trace.dims(value) for value in trace.values}
     fixed = {}
-    for value in tracer.names:
+    for value in trace.values:
         found = shapes.dims(value) or [None] * len(trace.dims(value))
         fixed[value] = tuple(dim if isinstance(dim, int) else None for dim in found)
     return fixed

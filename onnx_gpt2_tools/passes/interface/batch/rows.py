@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
-from enum import Enum, auto
 
 import numpy as np
 import onnx_ir as ir
@@ -19,28 +18,14 @@ from ....errors import RefusedError
 from ....graph.values import describe, is_op, is_random, is_used, subgraphs
 from ..flow import indexing
 from ..flow.lanes import SCALED_AS_A_WHOLE, Lane, Traced, lanes
-from ..flow.places import EXTRA_AXIS, RESHAPES, Place, flattened_axis, operands, places_after_reshape
-from ..flow.trace import Sizes, Trace, is_close
+from ..flow.places import EXTRA_AXIS, RESHAPES, Place, Sizes, flattened_axis, operands, places_after_reshape
+from ..flow.trace import Trace, is_close
+from .bodies import Holder
+from .steps import Kind, Step
 
 _PRODUCTS = ("MatMul", "Gemm", "Einsum")
 _MIXING = ("Reduce", "Arg", "Softmax", "LogSoftmax", "Hardmax", "TopK", "Cum", "Normalization", *_PRODUCTS)
 _MAY_COUNT_ROWS = ("Add", "Sub", "Cast", "Concat", "Expand", "Identity", "Transpose", *RESHAPES)
-
-
-class Kind(Enum):
-    LANE = auto()  # the node works on each row by itself
-    RESHAPE = auto()
-    STACK = auto()  # it joins, repeats or parts whole batches along the batch's own axis
-    INDEX = auto()  # its indices point to their own rows
-
-
-@dataclass
-class Step:
-    kind: Kind
-    inputs: dict[int, Place]  # where each must have the batch
-    outputs: list[Place]
-    broadcasts: bool = False
-    is_plain: bool = False  # the outputs' axis is surely the batch, and not just some dim of 1
 
 
 @dataclass
@@ -60,6 +45,8 @@ class Rows:
         self._row_numbers: dict[ir.Value, ir.Node] = {}  # what has had each row's number put into it, and where
         for node in tracer.model.graph:
             self._visit(node)
+        for node, step in self.steps.items():  # only now is it known which states of a loop have the batch
+            self._check_rows_are_alike(node, step, operands(node))
         for value in tracer.model.graph.outputs:
             if value in self._row_numbers:
                 raise _told_apart(self._row_numbers[value])
@@ -78,10 +65,15 @@ class Rows:
             raise RefusedError(
                 f"{describe(drawn)} draws random numbers for one batch size, which all rows would share."
             )
-        self.steps[node] = step = self._plan(Traced(node, self.trace), batched)
-        self.places |= zip(node.outputs, step.outputs)
+        if subgraphs(node):
+            Holder(node, self.trace, self.size, self.places, self._visit, self._settle).follow()
+        else:
+            self._settle(node, self._plan(Traced(node, self.trace), batched))
+
+    def _settle(self, node: ir.Node, step: Step) -> None:
+        self.steps[node] = step
+        self.places.update(zip(node.outputs, step.outputs))
         self.plain.update(node.outputs if step.is_plain else ())
-        self._check_rows_are_alike(node, step, given)
 
     def _plan(self, at: Traced, batched: dict[int, Place]) -> Step:
         node = at.node
@@ -237,8 +229,6 @@ def _why_not(node: ir.Node, found: list[Lane] | None, batched: dict[int, Place])
         return _not_independent(node, "takes one scale from all of them. Start from the float model")
     if is_op(node, "NonZero", "NonMaxSuppression", "Compress", "Unique"):
         return _not_independent(node, "puts what it finds in all of them into one list")
-    if subgraphs(node):
-        return RefusedError(f"the batch goes into a subgraph of {describe(node)}, where it cannot be followed.")
     if found is None and not is_op(node, "Range", "ConstantOfShape", *RESHAPES):
         return RefusedError(f"it is not known whether the rows stay independent in {describe(node)}.")
     operand_indices = {index for lane in found or () for index in lane.inputs} | ({0} if found is not None else set())

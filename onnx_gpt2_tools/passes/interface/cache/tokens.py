@@ -14,8 +14,7 @@ from ....errors import RefusedError
 from ....graph.values import constant, describe, full_op_type, input_at, is_op, is_used, subgraphs
 from ..flow import indexing
 from ..flow.lanes import SCALED_AS_A_WHOLE, Lane, Traced, lanes
-from ..flow.places import RESHAPES, Place, operands, places_after_reshape
-from ..flow.trace import Sizes
+from ..flow.places import RESHAPES, Place, Sizes, operands, places_after_reshape
 from .fused import FUSED
 from .text import LENGTH, Measures
 

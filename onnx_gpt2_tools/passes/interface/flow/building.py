@@ -48,7 +48,7 @@ class Building:
         if len(inputs) == 1 and (second := schemas.second_input(op_type, self.opset)) in attributes:
             inputs = [*inputs, attributes.pop(second)]
         values = self.editor.operands(inputs, self.node)
-        key = (op_type, *values, repr(attributes))
+        key = (self.node.graph, op_type, *values, repr(attributes))
         if key not in self._made:
             self._made[key] = self.editor.add(self.node, op_type, values, **attributes)
             self._loose += self._made[key]

@@ -8,8 +8,7 @@ import numpy as np
 
 from ....graph.values import is_op
 from .lanes import Traced
-from .places import EXTRA_AXIS, Place
-from .trace import Sizes
+from .places import EXTRA_AXIS, Place, Sizes
 
 
 def by_row(array: np.ndarray, place: Place, size: int) -> np.ndarray:

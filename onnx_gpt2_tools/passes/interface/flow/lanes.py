@@ -10,8 +10,8 @@ import onnx_ir as ir
 
 from ....graph import schemas
 from ....graph.values import attribute, full_op_type, input_at, is_used
-from .places import EXTRA_AXIS
-from .trace import Sizes, Trace
+from .places import EXTRA_AXIS, Sizes
+from .trace import Trace
 
 
 @dataclass(frozen=True)

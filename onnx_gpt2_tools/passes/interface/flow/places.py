@@ -9,8 +9,8 @@ import onnx_ir as ir
 
 from ....graph.values import attribute, is_op, subgraphs, walk
 from ....protos.random_ops import VALUE_INPUTS
-from .trace import Sizes
 
+Sizes = tuple[int, ...]
 RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
 EXTRA_AXIS = -1
 

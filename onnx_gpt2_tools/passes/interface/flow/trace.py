@@ -16,15 +16,15 @@ from ....errors import RefusedError
 from ....graph.dims import all_fixed
 from ....graph.inferred import Inferred
 from ....graph.shapes import Shapes
-from ....graph.values import attribute, defined_values, producer
+from ....graph.values import attribute, defined_values, producer, subgraphs
 from ....promise import Values
 from ....protos.roles import Input, Role, language_model_inputs
 from ....rewriting.base import TIME_LIMIT
 from ....runtime.process import RunFailure
 from ....runtime.session import Runtime
 from ....storage.snapshot import Snapshot
+from .places import Sizes, operands
 
-Sizes = tuple[int, ...]
 _PIN = "If it runs only at certain sizes, put static-shapes first."
 MASKING = 1e3  # a score that is lowered by this much or more is hidden
 
@@ -136,6 +136,27 @@ class Trace:
             shapes = self.tracer.run([probe.output[0] for probe in probes], self.feed, probes)
             self._dims |= {self.tracer.values[name]: tuple(shape.tolist()) for name, shape in zip(unknown, shapes)}
 
+    def enter(self, holder: ir.Node) -> bool:
+        """Find the dims in a node's subgraphs, and the contents that follow from them. False if some are unknown."""
+        shapes = Shapes(self.tracer.model)
+        for value in (value for value in operands(holder).values() if value in self._dims):
+            known = self._shapes[value]
+            shapes.assume(value, Inferred(known.dtype, self._dims[value], known.content))
+        for body in subgraphs(holder):
+            for given, formal in zip(holder.inputs, body.inputs) if holder.op_type == "Loop" else ():
+                shapes.assume(formal, Inferred(formal.dtype, self.dims(given)))
+            for value in (value for value in defined_values(body) if value.name):
+                if (dims := shapes.dims(value)) is None or not all_fixed(dims):
+                    return False
+                self._dims[value] = tuple(dims)
+                if shapes.tensor(value) is None and (content := shapes[value].as_array()) is not None:
+                    self._contents[value] = content
+        return True
+
+    @property
+    def values(self) -> list[ir.Value]:
+        return [*self.tracer.names, *self._dims]
+
     def dims(self, value: ir.Value | None) -> Sizes:
         """Those of a scalar for an input that is left out, and for what is not a tensor."""
         return () if value is None else self._dims.get(value, ())
@@ -152,6 +173,8 @@ class Trace:
             if value not in self._contents and (known := self._without_a_run(value)) is not None:
                 self._contents[value] = known
         if missing := [value for value in values if value not in self._contents]:
+            if inner := [value.name for value in missing if value not in self.tracer.names]:
+                raise RefusedError(f"what {inner[0]!r} holds is needed, and is computed in a subgraph.")
             names = [self.tracer.names[value] for value in missing]
             self._contents |= zip(missing, self.tracer.run(names, self.feed | self._shape_contents()))
         return [self._contents[value] for value in values]
@@ -159,7 +182,7 @@ class Trace:
     def _without_a_run(self, value: ir.Value) -> np.ndarray | None:
         if (tensor := self._shapes.tensor(value)) is not None:
             return tensor.numpy()
-        return self.feed.get(self.tracer.names[value], self._shapes[value].as_array())
+        return self.feed.get(self.tracer.names.get(value, ""), self._shapes[value].as_array())
 
     def _shape_contents(self) -> Values:
         """Fed in place of the Shape nodes, so that what depends on sizes alone needs no weights to run."""
