@@ -6,7 +6,7 @@ from itertools import pairwise
 import numpy as np
 import onnx
 import pytest
-from builders import inference_gpt2, ops, run, session
+from builders import floats, inference_gpt2, model, ops, run, session
 from decoders import ATTENTIONS, MASKS, POSITIONS, decoder
 
 from onnx_gpt2_tools import MismatchError, RefusedError, protos, transform
@@ -91,6 +91,35 @@ def test_it_composes_with_optimize(passes):
     new = transform(inference_gpt2(), passes).model
     assert (ops(new)["Attention"], ops(new)["Softmax"]) == (2, 0)
     assert_same_in_pieces(inference_gpt2(), new)
+
+
+@pytest.mark.parametrize("opset", [9, 10])
+def test_an_old_opset_is_kept(opset):
+    text = """(int64[2, 9] input_ids) => (float[2, 9, 4] logits) {
+        e = Gather(words, input_ids) x = Add(e, places) k = Transpose<perm=[0, 2, 1]>(x) raw = MatMul(x, k)
+        scores = Add(raw, triangle) weights = Softmax<axis=2>(scores) logits = MatMul(weights, x) }"""
+    old = model(text, opset, words=floats(20, 4), places=floats(9, 4), triangle=-1e4 * (1 - np.tri(9, dtype="f")))
+    new = transform(old, "add-cache").model
+    assert (protos.opset(new), declared(new)["past_key_values.0.key"]) == (opset, [2, 1, "past", 4])
+    assert_same_in_pieces(old, new)
+
+
+def test_onnx_runtimes_own_attention_takes_the_cache():
+    text = """(int64[B, T] input_ids, int64[B, T] attention_mask) => (float[B, T, 8] logits) {
+        x = Gather(words, input_ids) v = Neg(x) mask = Cast<to=6>(attention_mask)
+        logits = com.microsoft.MultiHeadAttention<num_heads=2, unidirectional=1>(x, x, v, , mask) }"""
+    old = model(text, domains=', "com.microsoft" : 1', words=floats(20, 8))
+    assert_same_in_pieces(old, transform(old, "add-cache").model)
+
+
+def test_attention_to_an_encoder_is_left_as_it_is():
+    old = decoder(
+        after="mt = Transpose<perm=[0, 2, 1]>(memory) s = MatMul(h, mt) a = Softmax(s) out = MatMul(a, memory)"
+    )
+    old.graph.input.append(onnx.helper.make_tensor_value_info("memory", 1, ["batch", "frames", 16]))
+    new = transform(old, "add-cache").model
+    assert [name for name in declared(new) if name.startswith("present")] == ["present.0.key", "present.0.value"]
+    assert declared(new)["memory"] == ["batch", "frames", 16]
 
 
 def test_a_text_past_the_fixed_length_fails():
