@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 _ORDER = ["repair-shapes", "dropout", "strip-dropout", "attention-mask", "optimize"]
 _WITHIN_OPTIMIZE = {"repair-shapes", "dropout", "opset17", "cleanup", "optimize"}
+_LOOP_SECONDS = 2.0
 _FORMULAS = ("Gelu", "LayerNormalization", "RMSNormalization", "RotaryEmbedding")
 
 
@@ -48,9 +49,10 @@ def offers(snapshot: Snapshot, findings: list[Finding]) -> Iterator[Finding]:
     snapshot = snapshot.copy()
     protos.sort(snapshot.proto)
     repairs = [name for name in _ORDER[:-1] if any(name in finding.passes for finding in findings)]
+    may_not_end = any(node.op_type == "Loop" for node in protos.nodes(snapshot.proto))
     for finding in limitations(snapshot.proto):
         with suppress(RefusedError):
-            Rehearsal(snapshot).run(passes := (*repairs, *finding.passes))
+            Rehearsal(snapshot, _LOOP_SECONDS if may_not_end else None).run(passes := (*repairs, *finding.passes))
             yield replace(finding, passes=passes)
 
 

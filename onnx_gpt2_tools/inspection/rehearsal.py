@@ -14,7 +14,7 @@ from ..errors import RefusedError, ToolError
 from ..graph.values import all_nodes
 from ..passes.optimize import Optimize
 from ..passes.registry import parse
-from ..rewriting.base import Log
+from ..rewriting.base import TIME_LIMIT, Log
 from ..storage.snapshot import Snapshot
 
 
@@ -27,8 +27,9 @@ class Gains:
 
 
 class Rehearsal:
-    def __init__(self, snapshot: Snapshot) -> None:
-        self._snapshot = snapshot
+    def __init__(self, snapshot: Snapshot, time_limit: float | None = None) -> None:
+        """`time_limit` is for each run that a pass makes of a part of the model."""
+        self._snapshot, self._time_limit = snapshot, time_limit
         self._model: ir.Model | None = None
         self._applied: list[str] = []
 
@@ -39,6 +40,7 @@ class Rehearsal:
             with _as_refusal("transform"):
                 bridge.check_editable(self._snapshot)
                 model, self._applied = bridge.to_ir(self._snapshot), []
+                model.meta[TIME_LIMIT] = self._time_limit
         for name in passes[len(self._applied) :]:
             with _as_refusal(name):
                 parse(name)[0].apply(model, Log())
