@@ -182,6 +182,7 @@ def test_a_decoder_that_gives_only_its_first_cache():
         ({"after": "m = ReduceMean(h, one) out = Sub(h, m)"}, "ReduceMean .* mixes tokens"),
         ({"after": "out = Slice(h, zero, far, one)"}, "cuts a long text short"),
         ({"after": "u, s, z = DynamicQuantizeLinear(h) out = DequantizeLinear(u, s, z)"}, "one scale from all tokens"),
+        ({"mask": "bias = Log(nought)"}, "cannot be shown to be causal"),
         ({"attention": "mixed = Identity(q)"}, "nothing to cache"),
     ],
 )

@@ -163,6 +163,7 @@ def test_what_holds_the_batch_is_freed(name, size):
 ONE_ROW = {
     "a transpose that became a reshape": ("r = Reshape(x, a) t = Softmax<axis=0>(r) y = Reshape(t, b)", [1, 3, 2]),
     "vectors": ("v = Reshape(x, flat) m = MatMul(v, w) p = Softmax<axis=0>(m) y = Reshape(p, b)", [1, 3, 2]),
+    "flattened without the batch": ("r = Squeeze(x, first) f = Flatten<axis=0>(r) y = Softmax(f)", [1, 6]),
     "scalars": ("v = Reshape(x, flat) s = Gather(v, two) y = Mul(x, s)", [1, 2, 3]),
     "the first row": ("r = Gather(x, zero) t = Transpose(r) y = Unsqueeze(t, first)", [1, 3, 2]),
     "broadcast against tokens": ("m = ReduceMean<keepdims=0>(x, second) y = Sub(x, m)", [1, 2, 3]),
@@ -345,12 +346,23 @@ def test_one_fixed_size_becomes_another(before):
     np.testing.assert_allclose(run(new, gpt2_feed(8))[0], run(inference_gpt2(), gpt2_feed(8))[0], atol=2e-5)
 
 
-def test_a_batch_that_is_only_labelled_as_free():
-    text, constants = MODELS["flatten"]
+@pytest.mark.parametrize("name", ["flatten", "resize"])
+def test_a_batch_that_is_only_labelled_as_free(name):
+    text, constants = MODELS[name]
     old = traced(text.replace("[B", "[N"), 1, **constants)
     new = transform(old, "dynamic-batch").model
     assert_takes_any_batch(old, new, 1)
     assert transform(new, "dynamic-batch").report.steps[0].verdict == "unchanged"
+
+
+def test_a_classifier_that_gives_maps():
+    text = """(float[1, 2] x) => (int64[1] label, seq(map(int64, float)) chances) {
+        label, scores = ai.onnx.ml.LinearClassifier<coefficients=[1.0, 0.0, 0.0, 1.0], classlabels_ints=[0, 1],
+            intercepts=[0.0, 0.0]>(x)
+        chances = ai.onnx.ml.ZipMap<classlabels_int64s=[0, 1]>(scores) }"""
+    new = transform(model(text, domains=', "ai.onnx.ml" : 3'), "dynamic-batch").model
+    labels, chances = run(new, {"x": np.array([[1, 2], [4, 3]], "f")})
+    assert (labels.tolist(), chances) == ([1, 0], [{0: 1, 1: 2}, {0: 4, 1: 3}])
 
 
 def test_an_old_opset_is_kept():

@@ -175,8 +175,16 @@ def _feed_that_runs(tracer: Tracer, axes: Axes, sizes: tuple[int, ...]) -> tuple
 
 
 def _takes_any_batch(tracer: Tracer, axes: Axes) -> bool:
-    """Inputs may be labelled as free although the graph behind them is not."""
+    """Inputs may be labelled as free although the graph behind them fails, or gives outputs that belie their labels."""
     try:
-        return all(_feed_that_runs(tracer, axes, (size,)) for size in (2, 3))
+        feeds = [_feed_that_runs(tracer, axes, (size,))[1] for size in (2, 3)]
     except RefusedError:
         return False
+    names = {(port.dims or [])[axes[port.name]] for port in tracer.inputs if port.name in axes} - {None}
+    trace = Trace(tracer, feeds[1])
+    return all(
+        size == 3
+        for value in tracer.model.graph.outputs
+        for label, size in zip(value.shape or (), trace.dims(value))
+        if getattr(label, "value", None) in names
+    )

@@ -92,7 +92,8 @@ class Rows:
         """None if the operands would pair one row with another."""
         axis = lane.outputs[0]
         main = next((index for index, value in enumerate(at.node.outputs) if value.name), 0)
-        dim = self.trace.dims(at.node.outputs[main])[lane.outputs[main]] if axis >= 0 else 1
+        dims = self.trace.dims(at.node.outputs[main])  # none of a list of maps
+        dim = dims[lane.outputs[main]] if axis >= 0 and dims else self.size
         fitting = [
             place.on(axis)
             for index, place in batched.items()
@@ -135,14 +136,15 @@ class Rows:
         return is_pick and at.dims()[place.axis] == 1
 
     def _reshape(self, at: Traced, place: Place) -> Step:
-        node, source = at.node, place
-        found = places_after_reshape(place, self.size, at.dims(), at.result)
-        if node.op_type == "Flatten" and place.axis >= 0:
-            found = [option for option in found if option.axis == flattened_axis(node, place, at.rank())]
+        node, first = at.node, Place(0, 1, at.dims()[0]) if at.dims() else Place(EXTRA_AXIS)
+        source = first if node.op_type == "Flatten" and place.axis < 0 else place
+        found = places_after_reshape(source, self.size, at.dims(), at.result)
+        if node.op_type == "Flatten" and source.axis >= 0:
+            found = [option for option in found if option.axis == flattened_axis(node, source, at.rank())]
         if not found and self.size > 1:
             raise _not_independent(node, "cuts across them")
         if not found:
-            source = Place(0, 1, at.dims()[0]) if at.dims() else Place(EXTRA_AXIS)
+            source = first
             found = places_after_reshape(source, 1, at.dims(), at.result) or [Place(EXTRA_AXIS)]
         alone = [option for option in found if option.is_alone]
         is_dropped = node.op_type in ("Squeeze", "Gather") and place.is_alone and source.count_before(at.dims()) == 1
@@ -233,5 +235,5 @@ def _why_not(node: ir.Node, found: list[Lane] | None, batched: dict[int, Place])
         return RefusedError(f"it is not known whether the rows stay independent in {describe(node)}.")
     operand_indices = {index for lane in found or () for index in lane.inputs} | ({0} if found is not None else set())
     if not batched.keys() <= operand_indices:
-        return RefusedError(f"{describe(node)} takes a size or a setting from the rows, which may differ between them.")
+        return _not_independent(node, "takes one size or setting from all of them")
     return _not_independent(node, "works across them")

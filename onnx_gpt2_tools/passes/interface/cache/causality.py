@@ -32,8 +32,7 @@ def check_masks(tokens: Tokens) -> None:
     fused = [node for node in tokens.attentions if isinstance(node, ir.Node)]
     wanted += [(node.outputs[0], ()) for node in fused[-1:]]  # which shows that the model runs at the traced sizes
     for (value, marks), weights in zip(marked, trace.magnitudes(wanted) if wanted else ()):
-        if np.triu(_by_tokens(weights, marks, length), 1).max() > _NO_WEIGHT * np.nanmax(weights, initial=0):
-            raise _sees_later(tokens.must_be_causal[value])
+        _check_weights(_by_tokens(weights, marks, length), tokens.must_be_causal[value])
     masks = {}
     for node in fused:
         form = FUSED[full_op_type(node)]
@@ -44,8 +43,17 @@ def check_masks(tokens: Tokens) -> None:
     for node, content in zip(masks.values(), trace.contents(list(masks))):
         bias = np.where(content, 0, -MASKING) if content.dtype == bool else content.astype(np.float64)
         bias = np.broadcast_to(bias, (*bias.shape[:-2], length, length))
-        if np.triu(bias > bias.max(-1, keepdims=True) - _HIDING, 1).any():
-            raise _sees_later(node)
+        is_seen = bias > bias.max(-1, keepdims=True) - _HIDING
+        _check_weights(is_seen.reshape(-1, length, length).sum(0), node)
+
+
+def _check_weights(weights: np.ndarray, node: ir.Node) -> None:
+    if not weights.any():
+        raise RefusedError(
+            f"it cannot be shown to be causal: with a mask of ones, {describe(node)} gives no weight to any token."
+        )
+    if np.triu(weights, 1).max() > _NO_WEIGHT * weights.max():
+        raise _sees_later(node)
 
 
 def _by_tokens(weights: np.ndarray, marks: Marks, length: int) -> np.ndarray:
