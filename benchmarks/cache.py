@@ -4,10 +4,12 @@ python benchmarks/cache.py convert MODEL.onnx OUT.onnx                  time and
 python benchmarks/cache.py step MODEL.onnx OUT.onnx [EXPORTED.onnx]     one step at 256 tokens
 
 EXPORTED is the same model as its framework exports it with a cache. With --passes, as in --passes optimize, those
-follow `add-cache`, and EXPORTED is put through them too.
+follow `add-cache`, and EXPORTED is put through them too. With --cpu-time, steps run on one thread and are timed by its
+own clock, which holds on a busy machine.
 """
 
 import argparse
+import os
 import statistics
 import tempfile
 import time
@@ -48,32 +50,36 @@ def greedy(path):
 def convert(model, out, passes):
     cost = measure([*TOOL, "transform", model, "--passes", ",".join(["add-cache", *passes]), "-o", out])
     same = sum(ours == theirs for ours, theirs in zip(greedy(model), greedy(out)))
-    print(f"{cost.seconds:.1f} s, {cost.megabytes:,.0f} MB; {same} of {GREEDY_TOKENS} greedy tokens are the same")
+    busy = sum(os.times()[2:4])
+    spent = f"{cost.seconds:.1f} s ({busy:.1f} s of CPU), {cost.megabytes:,.0f} MB"
+    print(f"{spent}; {same} of {GREEDY_TOKENS} greedy tokens are the same")
 
 
-def stepper(path):
+def stepper(path, cpu_time):
     """A function that times the logits of the last token, with the others in the cache if the model has one."""
-    session = ort.InferenceSession(path)
+    options, clock = ort.SessionOptions(), time.thread_time if cpu_time else time.perf_counter
+    options.intra_op_num_threads = int(cpu_time)
+    session = ort.InferenceSession(path, options)
     tokens = np.random.default_rng(0).integers(0, 40_000, LENGTH).tolist()
     last = feed(session, tokens, session.run(None, feed(session, tokens[:-1]))[1:])
 
     def seconds(runs):
         time.sleep(0.1)  # for the other sessions' threads to stop spinning
         session.run(None, last)
-        start = time.perf_counter()
+        start = clock()
         for _ in range(runs):
             session.run(None, last)
-        return (time.perf_counter() - start) / runs
+        return (clock() - start) / runs
 
     return seconds
 
 
-def step(model, out, exported, passes):
+def step(model, out, exported, passes, cpu_time):
     with tempfile.TemporaryDirectory() as folder:
         if exported and passes:
             transform(exported, passes, verify=False, output=(exported := Path(folder, "exported.onnx")))
-        original, ours, theirs = stepper(model), stepper(out), exported and stepper(exported)
-        rounds = [(original(1), ours(5), theirs(5) if theirs else 1) for _ in range(9)]
+        original, ours, theirs = (path and stepper(path, cpu_time) for path in (model, out, exported))
+        rounds = [(original(1), ours(5), theirs(5) if theirs else 1) for _ in range(5 if cpu_time else 9)]
     whole, cached, peer = (statistics.median(column) for column in zip(*rounds))
     words = f"whole text {whole * 1e3:,.0f} ms, one step {cached * 1e3:.1f} ms: {whole / cached:.1f} times as fast"
     if theirs:
@@ -89,8 +95,9 @@ if __name__ == "__main__":
     parser.add_argument("out")
     parser.add_argument("exported", nargs="?")
     parser.add_argument("--passes", type=lambda text: text.split(","), default=[])
+    parser.add_argument("--cpu-time", action="store_true")
     given = parser.parse_args()
     if given.job == "convert":
         convert(given.model, given.out, given.passes)
     else:
-        step(given.model, given.out, given.exported, given.passes)
+        step(given.model, given.out, given.exported, given.passes, given.cpu_time)
