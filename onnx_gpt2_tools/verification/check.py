@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
+from itertools import tee
 from typing import Any
 
 import numpy as np
@@ -83,7 +85,7 @@ class Check:
 
         In the case that is returned, what was allowed to differ is what is expected from now on.
         """
-        judges, nudged = cache(lambda: self.judges(case)), cache(lambda: self._nudged_answers(case))
+        judges, nudged = cache(lambda: self.judges(case)), tee(self._nudged_answers(case), 1)[0]
         runs: list[Run] = []
         outputs: Values = {}
         for run in case.runs:
@@ -146,7 +148,7 @@ class Check:
     def _nudged(self) -> Nudged:
         return Nudged(self.contract.reference)
 
-    def _nudged_answers(self, case: Case) -> list[Values]:
+    def _nudged_answers(self, case: Case) -> Iterator[Values]:
         """The expected outputs, moved as far as other rounding moves the reference's."""
 
         def ask(run: Callable[[Values], Values]) -> Values:
@@ -154,11 +156,8 @@ class Check:
 
         with suppress(RunFailure):
             exact = ask(self.contract.reference.run)
-            return [
-                {name: _moved(value, exact.get(name), other.get(name)) for name, value in case.expected.items()}
-                for other in self._nudged.answers(ask)
-            ]
-        return []
+            for other in self._nudged.answers(ask):
+                yield {name: _moved(value, exact.get(name), other.get(name)) for name, value in case.expected.items()}
 
 
 def _same(expected: object, actual: object) -> bool:
@@ -166,8 +165,9 @@ def _same(expected: object, actual: object) -> bool:
     return are_arrays and expected.dtype == actual.dtype and np.array_equal(expected, actual)  # type: ignore[attr-defined, arg-type]
 
 
-def _column(answers: Callable[[], list[Values]], name: str) -> list[Any]:
-    return [answer[name] for answer in answers()]
+def _column(answers: Iterator[Values], name: str) -> Iterator[Any]:
+    """`answers` is a tee, so each output starts at the first and no run is made twice."""
+    return (answer[name] for answer in copy(answers))
 
 
 def _moved(expected: Any, exact: Any, nudged: Any) -> Any:

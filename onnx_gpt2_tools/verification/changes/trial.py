@@ -243,7 +243,7 @@ class Trial:
             expected,
             actual,
             self._yardstick,
-            lambda: [run[name] for run in self._nudged.answers(lambda run: run(feed))],
+            lambda: (run[name] for run in self._nudged.answers(lambda run: run(feed))),
         )
         seen = seen if is_real else without_overflow(seen)
         found = judge(seen, [within_rounding])

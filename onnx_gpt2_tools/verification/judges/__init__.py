@@ -23,7 +23,7 @@ class Observation:
     expected: Any
     actual: Any
     yardstick: Yardstick
-    nudged: Callable[[], list[Any]] = list  # what is expected under other rounding; it takes further runs
+    nudged: Callable[[], Iterable[Any]] = list  # what is expected under other rounding; each takes a further run
 
 
 Judge = Callable[[Observation, Deviation], Deviation]  # given what has been found so far, which does not pass
@@ -39,11 +39,12 @@ def judge(seen: Observation, judges: Iterable[Judge]) -> Deviation:
 
 def within_rounding(seen: Observation, so_far: Deviation) -> Deviation:
     """Allows what the reference's own rounding does to this output on this feed, unless the user set a tolerance."""
-    if seen.yardstick.tolerance != Tolerance() or not (nudged := seen.nudged()):
-        return so_far
-    found = compare(seen.expected, seen.actual, replace(seen.yardstick, nudged=nudged))
-    note = f"rounding alone moves output {seen.output!r} by more than is usual, and that was allowed for"
-    return replace(found, note=note) if found.passes else found
+    found, nudged = so_far, []
+    for answer in seen.nudged() if seen.yardstick.tolerance == Tolerance() else ():
+        nudged.append(answer)
+        if (found := compare(seen.expected, seen.actual, replace(seen.yardstick, nudged=nudged))).passes:
+            return replace(found, note="rounding alone moves an output by more than is usual, and that was allowed for")
+    return found
 
 
 def without_overflow(seen: Observation) -> Observation:

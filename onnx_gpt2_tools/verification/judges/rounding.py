@@ -66,14 +66,12 @@ class Nudged:
         )
         return Program(model, self._exact.runtime, made_repeatable=True)
 
-    def answers(self, ask: Callable[[Callable[[Values], Values]], Values]) -> list[Values]:
+    def answers(self, ask: Callable[[Callable[[Values], Values]], Values]) -> Iterator[Values]:
         """What `ask` makes of each of several nudged runs, as far as they run."""
-        found = []
         for pitch, phase in _SETTINGS:
             knobs = {_PITCH: np.array(pitch, np.float32), _PHASE: np.array(phase, np.float32)}
             with suppress(RunFailure):
-                found.append(ask(lambda feed, knobs=knobs: self._program.run(feed | knobs)))  # type: ignore[misc]
-        return found
+                yield ask(lambda feed, knobs=knobs: self._program.run(feed | knobs))  # type: ignore[misc]
 
 
 class _Nudger:
