@@ -152,7 +152,9 @@ def test_inspect_describes_the_model_and_its_command_mends_every_finding(tmp_pat
     kinds = "unsorted legacy-op pinned-mask dead-weight wrong-shapes training-dropout duplicated-head"
     kinds += " fusable-attention fusable-formula extra-nodes"
     assert [finding["kind"] for finding in found["findings"]] == kinds.split()
-    assert command("inspect", path).stdout.rstrip().endswith(found["command"])
+    [offer], printed = found["offers"], command("inspect", path).stdout
+    assert offer["command"].endswith(",add-cache") and offer["command"] in printed
+    assert printed.rstrip().endswith(found["command"])
 
     assert command(*shlex.split(found["command"])[1:]).exit_code == 0
     mended = inspected(command, tmp_path / "my model_transformed.onnx")

@@ -24,6 +24,8 @@ def inspect_command(model: str, as_json: bool) -> None:
     for heading, lines in _sections(found).items():
         for index, line in enumerate(lines):
             terminal.result(f"{'' if index else heading:<14}{' '.join(line.splitlines())}")
+    for offer in found["offers"]:
+        terminal.result(f"\n{offer['text']}\n  {offer['command']}")
     if found["command"]:
         terminal.result(f"\nTo mend it:\n  {found['command']}")
 

@@ -1,10 +1,11 @@
-"""What a model is and what is wrong with it, found without running it."""
+"""What a model is, what is wrong with it, and what it could gain. It need not load in a runtime."""
 
 from __future__ import annotations
 
 import math
 import os
 import shlex
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -12,7 +13,7 @@ from .. import protos
 from ..adapters.sources import ModelSource, label, open_model
 from ..report.summary import summarise
 from ..storage.reading import load_damaged
-from .advice import advise, remedy
+from .advice import advise, offers, remedy
 from .architecture import recognise
 from .diagnosis import diagnose
 
@@ -27,7 +28,10 @@ def inspect_model(source: ModelSource) -> dict[str, Any]:
     model, summary = snapshot.proto, summarise(snapshot)
     findings = advise(snapshot, diagnose(snapshot, damage))
     passes = remedy(findings)
-    command = ["onnx-gpt2", "transform", str(source) if is_file else "MODEL", "--passes", ",".join(passes)]
+
+    def command(names: Sequence[str]) -> str:
+        return shlex.join(["onnx-gpt2", "transform", str(source) if is_file else "MODEL", "--passes", ",".join(names)])
+
     weights = protos.constants(model)
     largest = sorted(weights.items(), key=lambda item: -protos.byte_count(item[1]))[:_LARGEST]
     return {
@@ -54,5 +58,6 @@ def inspect_model(source: ModelSource) -> dict[str, Any]:
         ],
         "architecture": recognise(model),
         "findings": [asdict(finding) for finding in findings],
-        "command": shlex.join(command) if passes else None,
+        "offers": [asdict(offer) | {"command": command(offer.passes)} for offer in offers(snapshot, findings)],
+        "command": command(passes) if passes else None,
     }
