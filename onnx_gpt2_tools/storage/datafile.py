@@ -7,7 +7,7 @@ import os
 import tempfile
 import weakref
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -116,6 +116,14 @@ class Spill:
         file = DataFile(self._path, is_temporary=True)
         self._remove.detach()
         return file
+
+
+def spill(blocks: Iterable[bytes | memoryview]) -> list[Range]:
+    """Write each block to one temporary file as it comes."""
+    writer = Spill()
+    places = [writer.append(block) for block in blocks]
+    file = writer.finish()
+    return [Range(file, *place) for place in places]
 
 
 def _discard(path: Path, handles: list[Any], owner: int) -> None:
