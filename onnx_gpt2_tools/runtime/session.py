@@ -123,6 +123,10 @@ class Runtime:
             self._loaded = {}
             self._worker.call("keep_only", [], timeout=BASE_TIMEOUT)
 
+    def restart(self) -> None:
+        """Give back the memory that ONNX Runtime's arena keeps. The next run starts a new process."""
+        self._worker.stop()
+
     def _revive(self) -> None:
         if self._cancelled:
             raise CancelledError

@@ -32,12 +32,20 @@ def run_optimised(program: Program, feeds: Sequence[Values]) -> Iterator[Values]
         parts = _parts(program.circuit) if 8 * program.source.weight_bytes() > PART_BYTES else []
         if len(parts) > 1:
             runtime.session(program.repeatable, feeds[0])  # it must at least load whole
-            runtime.release()
+            _make_room(program)
             yield from _run_in_parts(program, parts, feeds)
+            _make_room(program)
         else:
             yield from (program.run(feed, optimise=True) for feed in feeds)
     finally:
         runtime.release()
+
+
+def _make_room(program: Program) -> None:
+    """A new process takes a moment to start, which only a very large model is worth."""
+    program.runtime.release()
+    if program.source.weight_bytes() > 3 * PART_BYTES:
+        program.runtime.restart()
 
 
 def in_types_of(model: Snapshot, feed: Values) -> Values:
@@ -84,6 +92,7 @@ def _run_in_parts(program: Program, parts: list[list[Node]], feeds: Sequence[Val
         for index, state in enumerate(states):
             states[index] = {name: state[name] for name in later & state.keys()} | parked(run(state))
         program.runtime.release()
+    _make_room(program)  # the last part often has the largest layer
     run = runner(
         program,
         [name for name in circuit.outputs if name not in states[0]],
