@@ -10,9 +10,8 @@ from pathlib import Path
 
 from measure import TOOL, measure, python
 
-from onnx_gpt2_tools import ToolError, protos
+from onnx_gpt2_tools import ToolError, bench, protos
 from onnx_gpt2_tools.adapters.sources import open_model
-from onnx_gpt2_tools.inspection.bench import bench
 
 SLIM = "import onnxslim, sys; onnxslim.slim(*sys.argv[1:])"
 TRANSFORMER = """import sys; from onnxruntime.transformers.optimizer import optimize_model

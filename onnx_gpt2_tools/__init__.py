@@ -11,6 +11,7 @@ from .promise import NewInputDims, NewInterface, SameOutputs
 _HOMES = {
     "Editor": "graph.editor",
     "inspect_model": "inspection",
+    "bench": "inspection.bench",
     "SurgeonPass": "passes.surgeon",
     "Result": "pipeline",
     "assert_equivalent": "pipeline",
@@ -25,6 +26,7 @@ _HOMES = {
 if TYPE_CHECKING:
     from .graph.editor import Editor
     from .inspection import inspect_model
+    from .inspection.bench import bench
     from .passes.surgeon import SurgeonPass
     from .pipeline import Result, assert_equivalent, transform
     from .report import Report
@@ -56,6 +58,7 @@ __all__ = [
     "SurgeonPass",
     "ToolError",
     "assert_equivalent",
+    "bench",
     "inspect_model",
     "rule",
     "transform",
