@@ -209,6 +209,16 @@ def test_the_cache_of_cross_attention_is_not_copied():
     assert ops(fused) == {"Concat": 1, "Attention": 1}
 
 
+@pytest.mark.parametrize("passes", ["fuse", "fuse-attention"])
+def test_values_whose_width_onnx_cannot_infer(passes):
+    body = """z = Concat<axis=1>(x, x) n = Shape<end=2>(z) t = Concat<axis=0>(n, minus) u = Transpose<perm=[1, 0, 2]>(z)
+        w = Reshape(u, t) h = Reshape(w, four) q = Transpose<perm=[0, 2, 1, 3]>(h) k = Transpose<perm=[0, 2, 3, 1]>(h)
+        s = MatMul(q, k) p = Softmax(s) o = MatMul(p, q) ot = Transpose<perm=[0, 2, 1, 3]>(o) j = Reshape(ot, joined)
+        y = MatMul(j, g)"""
+    fused = transform(built("(float[B, S, 8] x) => (float[B, T] y)", body), passes).model
+    assert settings(nodes(fused, "Attention")[0])["q_num_heads"] == 4
+
+
 def test_scores_that_are_also_an_output_are_not_computed_twice():
     body = "kt = Transpose<perm=[0, 1, 3, 2]>(x) s = MatMul(x, kt) p = Softmax(s) y = MatMul(p, x)"
     result = transform(built("(float[B, 4, S, 2] x) => (float[B, 4, S, 2] y, float[B, 4, S, S] s)", body), "fuse")

@@ -12,6 +12,7 @@ from ...graph.dims import reshape_target
 from ...graph.values import constant_tensor, is_op, is_used, producer, subgraphs
 from ...rewriting.driver import Rewrite
 from ...rewriting.workspace import Workspace
+from .attention_widths import declare_attention_widths
 from .copied_dims import spell_out_copied_dims
 from .functions import learn_function_inputs
 from .ranges import make_range_bounds_scalar
@@ -32,6 +33,7 @@ class FoldShapes(Rewrite):
             _ShapeFolder(space).fold(root)
         make_range_bounds_scalar.rewrite(space)
         spell_out_copied_dims.rewrite(space)
+        declare_attention_widths.rewrite(space)
 
 
 class _ShapeFolder:

@@ -10,6 +10,7 @@ from ....rewriting.attention import GraphAccess, find_attention
 from ....rewriting.driver import Rewrite, apply_and_log
 from ....rewriting.site import Declined, Site
 from ....rewriting.workspace import Workspace
+from ...cleanup.attention_widths import declare_attention_widths
 from .building import build
 from .matching import match
 
@@ -31,6 +32,7 @@ class FuseAttention(Rewrite):
             else:
                 apply_and_log(partial(build, block), space, found.mix)
                 took_a_cache |= bool(block.operands.caches)
+        declare_attention_widths.rewrite(space)
         if took_a_cache:
             space.model.graph.sort()  # whatever read a cache now comes after the Attention that extends it
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from ....graph.dims import Dim
+from ....graph.dims import Dim, all_fixed
 from ..heads import HEADS_FIRST, JOINED, Heads, Layout, cheapest
 
 
@@ -39,7 +39,7 @@ def choose(query: Heads, key: Heads, value: Heads, result: Heads, may_append: Ca
     queries, results = list(query.behind(scales=True)), list(result.ahead())
 
     def best(keys: list[Heads], values: list[Heads], caches: tuple[Heads, ...] = ()) -> Operands:
-        is_counted = isinstance(query.sizes["h"], int) and isinstance(keys[0].sizes["h"], int)
+        is_counted = all_fixed([query.sizes["h"], keys[0].sizes["h"], values[0].sizes["d"]])
         options = [
             Operands(
                 layout,
