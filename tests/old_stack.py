@@ -11,7 +11,8 @@ SKIPPED = {
         test_overloads_are_renamed test_expansions_take_an_empty_batch[layer test_our_passes_raise_no_alarm[audio]""",
     "the runtime does not run the original": """test_every_calling_convention test_weights_are_found_by_their_roles[stacked
         test_each_rule_keeps_the_outputs_at_every_older_opset[reduce test_each_rule_keeps_the_outputs_at_every_older_opset[quantize
-        test_a_waveform_that_crashes test_nesting_up_to_the_limit""",
+        test_a_waveform_that_crashes test_nesting_up_to_the_limit test_random_mixtures_of_free_and_fixed_length[0]
+        test_random_mixtures_of_free_and_fixed_length[6]""",
     "the pass declines or refuses, for want of a sound kernel": """test_our_passes_raise_no_alarm[encoder]
         test_grouped_heads_are_not_repeated[tile-capped test_grouped_heads_are_not_repeated[gather-biased""",
     "the optimiser lacks the fault that it needs": "test_the_result_must_load_under_the_default",
