@@ -11,6 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ...rewriting.site import Site
+from ..opset.runtime import ALWAYS_RUNS, gap
 from .rounding import Grid
 from .weights import FLOAT, Weight
 
@@ -212,6 +213,8 @@ def _rounded(site: Site, x: ir.Value, axes: list[int]) -> list[ir.Value]:
     """Bytes, and the size of their step."""
     op = site.op
     steps = op.Add(op.Div(op.ReduceMax(op.Abs(x), axes=axes), 127.0), 1e-30)
+    if gap("QuantizeLinear", ALWAYS_RUNS, site.opset):
+        return [op.Cast(op.Add(op.Round(op.Div(x, steps)), float(_MIDDLE)), to=int(ir.DataType.UINT8)), steps]
     return [op.QuantizeLinear(op.Div(x, steps), 1.0, _MIDDLE), steps]
 
 
