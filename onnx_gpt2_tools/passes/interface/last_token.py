@@ -74,15 +74,18 @@ def _tail(end: ir.Node, shapes: Shapes) -> dict[ir.Node, list[int]]:
 
 def _inputs_by_token(node: ir.Node, shapes: Shapes) -> list[int]:
     """Empty unless each token's result comes from that token's inputs alone."""
-    op_type, dims = full_op_type(node), [shapes.dims(value) for value in node.inputs if value]
-    if None in dims or shapes.rank(node.outputs[0]) != 3:
+    ranks = [shapes.rank(value) for value in node.inputs if value]
+    if None in ranks or shapes.rank(node.outputs[0]) != 3:
         return []
-    ranks = [len(own or ()) for own in dims]
-    if op_type in _ELEMENTWISE.split():
-        return [index for index, rank in enumerate(ranks) if rank > 1]
-    if op_type in _PRODUCTS.split() and ranks[0] == 3:
-        return [0] if node.domain or (ranks[1] == 2 and max(ranks[2:], default=0) <= 1) else []
-    if op_type in _ON_THE_LAST_AXIS.split() and ranks[0] == 3 and max(ranks[1:], default=0) <= 1:
-        default = 0 if op_type == "Gather" else 1 if "Softmax" in op_type and shapes.opset < 13 else -1
-        return [0] if attribute(node, "axis", default) in (-1, 2) else []
-    return []
+    if full_op_type(node) in _ELEMENTWISE.split():
+        return [index for index, rank in enumerate(ranks) if rank not in (0, 1)]
+    return [0] if ranks[0] == 3 and _works_on_the_last_axis(node, ranks[1:], shapes.opset) else []
+
+
+def _works_on_the_last_axis(node: ir.Node, other_ranks: list[int | None], version: int) -> bool:
+    op_type = full_op_type(node)
+    if op_type in _PRODUCTS.split():
+        return bool(node.domain) or (other_ranks[0] == 2 and set(other_ranks[1:]) <= {0, 1})
+    default = 0 if op_type == "Gather" else 1 if "Softmax" in op_type and version < 13 else -1
+    is_last = attribute(node, "axis", default) in (-1, 2)
+    return op_type in _ON_THE_LAST_AXIS.split() and is_last and set(other_ranks) <= {0, 1}
