@@ -20,12 +20,13 @@ def folder(tmp_path):
     single = [{"SpecialToken": {"id": "<s>", "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}]
     opening = {"<s>": {"id": "<s>", "ids": [0], "tokens": ["<s>"]}}
     plain = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    pair = [*single, {"Sequence": {"id": "B", "type_id": 1}}]
     whole = {
         "version": "1.0",
         "added_tokens": [{"id": 0, "content": "<s>", "special": True, **plain}],
         "pre_tokenizer": spaces,
         "decoder": spaces,
-        "post_processor": {"type": "TemplateProcessing", "single": single, "pair": single, "special_tokens": opening},
+        "post_processor": {"type": "TemplateProcessing", "single": single, "pair": pair, "special_tokens": opening},
         "model": {"type": "WordLevel", "vocab": {word: index for index, word in enumerate(WORDS)}, "unk_token": "<s>"},
     }
     (tmp_path / "tokenizer.json").write_text(json.dumps(whole))
