@@ -11,6 +11,7 @@ import onnx_ir as ir
 from ..storage.bits import digest
 
 DISGUISE = "onnx_gpt2_tools.disguised"  # the doc string of a sparse tensor, for which onnx-ir has no form
+RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")  # they keep the entries in their order
 _GRAPH, _GRAPHS = ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS
 _LITERAL_TYPES = {"value_float": np.float32, "value_int": np.int64}  # of a Constant, and likewise in the plural
 
@@ -151,6 +152,11 @@ def attribute_key(node: ir.Node) -> Hashable:
         return id(value)
 
     return frozenset((given.name, given.ref_attr_name, bits(given.value)) for given in attributes(node))
+
+
+def is_dequantised(value: ir.Value | None) -> bool:
+    node = None if value is None else value.producer()
+    return node is not None and full_op_type(node) in ("DequantizeLinear", "com.microsoft.DequantizeLinear")
 
 
 def is_random(node: ir.Node) -> bool:

@@ -29,8 +29,6 @@ from .fuse import MEMBERS as FUSE_MEMBERS
 from .fuse import Fuse
 from .inline_functions import InlineFunctions
 from .interface import PASSES as INTERFACE_PASSES
-from .interface.inputs import Int32Inputs, Rename
-from .interface.last_token import LastToken
 from .interface.repair_shapes import RepairShapes
 from .opset import Opset
 from .optimize import Optimize
@@ -46,9 +44,6 @@ _BUILT_IN: list[Entry] = [
     Dropout,
     StripDropout,
     *INTERFACE_PASSES,
-    LastToken,
-    Rename,
-    Int32Inputs,
     *PRECISION_PASSES,
     InlineFunctions,
     RepairShapes,

@@ -6,7 +6,7 @@ import math
 
 import onnx_ir as ir
 
-from ...graph.values import is_op
+from ...graph.values import is_dequantised, is_op
 from ...rewriting.site import Replacement, Site, decline, require
 from ...rewriting.workspace import is_settled
 from .functions import cleanup_rule
@@ -29,8 +29,7 @@ def merge_pads(site: Site) -> Replacement:
     require(mode == "constant", f"it pads in {mode} mode, which no Conv or pool does")
     is_only_data = sum(layer.input(0) is padded for layer in layers) == len(padded.uses())
     require(is_only_data and not padded.is_graph_output(), "the padded tensor is needed elsewhere too")
-    is_quantised = site.producer(site.x, "DequantizeLinear", "com.microsoft.DequantizeLinear")
-    require(not is_quantised, "its input is quantised, and a runtime might then make an integer layer")
+    require(not is_dequantised(site.x), "its input is quantised, and a runtime might then make an integer layer")
     pads, fill = _spatial_pads(site), _fill(site)
     changes = [_attributes(layer, site.x, pads, fill) for layer in layers]
     for layer, change in zip(layers, changes):

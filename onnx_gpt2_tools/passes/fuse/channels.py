@@ -17,9 +17,8 @@ import onnx_ir as ir
 from ...graph.dims import all_fixed
 from ...graph.polynomial import Polynomial, symbol, terms
 from ...graph.shapes import Shapes
-from ...graph.values import attribute, constant, is_op, producer, scalar
+from ...graph.values import RESHAPES, attribute, constant, is_op, producer, scalar
 from ...storage.bits import digest
-from .heads import RESHAPES
 from .picks import MAX_CHANNELS, PICKING, taken_by
 
 FOLLOWED = (*PICKING, *RESHAPES, "Neg", "Cast", "Cos", "Sin", "Add", "Sub", "Mul", "Div")

@@ -15,13 +15,12 @@ import onnx_ir as ir
 from ...graph.dims import Dim, Dims, all_fixed
 from ...graph.editor import Builder
 from ...graph.shapes import Shapes
-from ...graph.values import attribute, constant, is_op, only_reader, producer, scalar
+from ...graph.values import RESHAPES, attribute, constant, is_op, only_reader, producer, scalar
 
 Layout = tuple[str, ...]
 Move = Callable[[Builder, ir.Value], ir.Value]
 HEADS_FIRST, TOKENS_FIRST = ("b", "h", "t", "d"), ("b", "t", "h", "d")
 JOINED, PACKED = ("b", "t", "hd"), ("bh", "t", "d")
-RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
 
 
 @dataclass(frozen=True)

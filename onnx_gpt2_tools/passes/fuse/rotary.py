@@ -13,11 +13,11 @@ import onnx_ir as ir
 from ...graph.dims import Dims
 from ...graph.editor import Builder
 from ...graph.polynomial import Polynomial, terms
-from ...graph.values import is_op, only_reader, producer, upstream
+from ...graph.values import RESHAPES, is_op, only_reader, producer, upstream
 from ...rewriting.rules import rule
 from ...rewriting.site import Replacement, Site, decline
 from .channels import FOLLOWED, Channels
-from .heads import HEADS_FIRST, JOINED, PACKED, RESHAPES, TOKENS_FIRST, Heads, Layout, cheapest
+from .heads import HEADS_FIRST, JOINED, PACKED, TOKENS_FIRST, Heads, Layout, cheapest
 from .picks import PICKING
 from .target import require_op, require_unshared
 

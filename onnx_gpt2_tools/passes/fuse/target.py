@@ -2,12 +2,12 @@
 
 import onnx_ir as ir
 
-from ...graph.values import is_op, producer, upstream
+from ...graph.values import RESHAPES, is_op, producer, upstream
 from ...rewriting.formulas import ARITHMETIC
 from ...rewriting.site import Site, decline
 from ..opset.runtime import ALWAYS_RUNS, has_kernel, last_kernel
 
-_MOVING = ("Cast", "Slice", "Split", "Gather", "Concat", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
+_MOVING = ("Cast", "Slice", "Split", "Gather", "Concat", *RESHAPES)
 _COMPUTING = (*(name for name in ARITHMETIC if name != "Cast"), "Sqrt", "Erf", "Tanh", "ReduceMean", "ReduceSum")
 _MAX_PATTERN = 96
 

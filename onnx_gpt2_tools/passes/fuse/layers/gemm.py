@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from ....graph.values import only_reader
+from ....graph.values import is_dequantised, only_reader
 from ....rewriting.rules import rule
 from ....rewriting.site import Replacement, Site
-from .layer import is_quantised
 
 
 @rule("Add", in_functions=False)
@@ -20,7 +19,7 @@ def fuse_gemm(site: Site) -> Replacement:
         matmul = site.producer(product, "MatMul")
         if matmul is None or not bias.is_initializer() or only_reader(product) is None or site.opset < 7:
             continue
-        if matmul.node.graph is not site.node.graph or any(is_quantised(site, value) for value in matmul.inputs):
+        if matmul.node.graph is not site.node.graph or any(is_dequantised(value) for value in matmul.inputs):
             continue
         are_matrices = all(site.shapes.rank(value) == 2 for value in matmul.inputs)
         is_float = site.has_type(product, ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.DOUBLE)

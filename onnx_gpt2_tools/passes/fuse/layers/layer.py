@@ -7,15 +7,12 @@ import math
 import numpy as np
 import onnx_ir as ir
 
+from ....graph.values import is_dequantised
 from ....rewriting.site import Site, require
 from .affine import Channels, stored
 
 LINEAR = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.DOUBLE)
-
-
-def is_quantised(site: Site, value: ir.Value | None) -> bool:
-    return site.producer(value, "DequantizeLinear", "com.microsoft.DequantizeLinear") is not None
 
 
 class Layer:
@@ -24,7 +21,7 @@ class Layer:
     def __init__(self, site: Site) -> None:
         """Declines unless the weight is a constant that may be rewritten."""
         self.site, self.op_type, self.weight = site, site.node.op_type, site.input(1)
-        quantised = any(is_quantised(site, value) for value in site.inputs)
+        quantised = any(is_dequantised(value) for value in site.inputs)
         require(not quantised, f"the {self.op_type} is quantised, and would then round differently")
         self.tensor = stored(site, self.weight, f"the {self.op_type}'s weight")
         require(self.tensor.dtype in _FLOATS, f"the {self.op_type}'s weight is {self.tensor.dtype.name.lower()}")

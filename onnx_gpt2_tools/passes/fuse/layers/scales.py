@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx_ir as ir
 
-from ....graph.values import is_op, only_reader, use_count
+from ....graph.values import is_dequantised, is_op, only_reader, use_count
 from ....rewriting.rules import rule
 from ....rewriting.site import Declined, Replacement, Site, require
 from .affine import Affine, affine_input, affine_of
-from .layer import LINEAR, Layer, is_quantised
+from .layer import LINEAR, Layer
 
 _MAX_INPUT_SHIFT = 16  # a larger one cancels against the input, which loses digits once both are summed apart
 
@@ -129,7 +129,7 @@ def _run_before(layer: Layer) -> _Run:
             keeps_dims = dims and len(dims) == channels.rank and dims[channels.axis] == site.dim(value, channels.axis)
             require(keeps_dims, "its input is not known to have all the channels")
             require(
-                not is_quantised(site, source), "its input is quantised, and a runtime might then make an integer layer"
+                not is_dequantised(source), "its input is quantised, and a runtime might then make an integer layer"
             )
             total = affine_of(Site(site.space, node), channels).then(total)
             run.nodes.append(node)

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from ....graph.dims import reshape_target
-from ....graph.values import is_op, only_reader
+from ....graph.values import RESHAPES, is_op, only_reader
 from ....rewriting.rules import rule
 from ....rewriting.site import Replacement, Site
-from ...cleanup.chains import VIEWS
 
 
 @rule("Transpose", in_functions=False)
@@ -16,8 +15,8 @@ def fuse_unit_transposes(site: Site) -> Replacement:
     Transpose(Reshape(x, [1, 1, 8]), [0, 2, 1])  ->  Reshape(x, [1, 8, 1])
     """
     [result] = site.node.outputs
-    follows = site.producer(site.x, *VIEWS) and only_reader(site.x)
-    if not (follows or is_op(only_reader(result), *VIEWS)):
+    follows = site.producer(site.x, *RESHAPES) and only_reader(site.x)
+    if not (follows or is_op(only_reader(result), *RESHAPES)):
         return None
     source, wanted, perm = site.dims(), site.dims(result), site.shapes.permutation(site.node)
     if source is None or wanted is None or perm is None:

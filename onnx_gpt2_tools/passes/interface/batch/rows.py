@@ -15,10 +15,10 @@ import numpy as np
 import onnx_ir as ir
 
 from ....errors import RefusedError
-from ....graph.values import describe, is_op, is_random, is_used, subgraphs
+from ....graph.values import RESHAPES, describe, is_op, is_random, is_used, subgraphs
 from ..flow import indexing
 from ..flow.lanes import SCALED_AS_A_WHOLE, Lane, Traced, lanes
-from ..flow.places import EXTRA_AXIS, RESHAPES, Place, Sizes, flattened_axis, operands, places_after_reshape
+from ..flow.places import EXTRA_AXIS, Place, Sizes, flattened_axis, operands, places_after_reshape
 from ..flow.trace import Trace, is_close
 from .bodies import Holder
 from .steps import Kind, Step

@@ -9,10 +9,10 @@ import numpy as np
 import onnx_ir as ir
 
 from ....errors import RefusedError
-from ....graph.values import describe, input_at, is_op, is_random
+from ....graph.values import RESHAPES, describe, input_at, is_op, is_random
 from ..flow.building import Building, Size, stated_sizes
 from ..flow.lanes import Traced
-from ..flow.places import RESHAPES, Place, operands, places_after_reshape
+from ..flow.places import Place, operands, places_after_reshape
 from .text import LENGTH
 from .tokens import Marks, Tokens, token_lanes
 

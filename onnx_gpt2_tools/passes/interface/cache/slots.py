@@ -9,10 +9,10 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from ....graph.values import attribute, full_op_type, is_op, producer
+from ....graph.values import RESHAPES, attribute, full_op_type, is_op, producer
 from ..flow.building import Building, Size
 from ..flow.lanes import Traced, lanes
-from ..flow.places import RESHAPES, Place, operands, places_after_reshape
+from ..flow.places import Place, operands, places_after_reshape
 from .fused import FUSED
 from .pieces import Pieces
 from .text import BATCH

@@ -11,10 +11,10 @@ from dataclasses import dataclass, field, replace
 import onnx_ir as ir
 
 from ....errors import RefusedError
-from ....graph.values import constant, describe, full_op_type, input_at, is_op, is_used, subgraphs
+from ....graph.values import RESHAPES, constant, describe, full_op_type, input_at, is_op, is_used, subgraphs
 from ..flow import indexing
 from ..flow.lanes import SCALED_AS_A_WHOLE, Lane, Traced, lanes
-from ..flow.places import RESHAPES, Place, Sizes, operands, places_after_reshape
+from ..flow.places import Place, Sizes, operands, places_after_reshape
 from .fused import FUSED
 from .text import LENGTH, Measures
 

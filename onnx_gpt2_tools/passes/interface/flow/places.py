@@ -11,7 +11,6 @@ from ....graph.values import attribute, is_op, subgraphs, walk
 from ....protos.random_ops import VALUE_INPUTS
 
 Sizes = tuple[int, ...]
-RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
 EXTRA_AXIS = -1
 
 
