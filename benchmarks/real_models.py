@@ -66,12 +66,17 @@ EXPORTED = {
         pretrained("facebook/wav2vec2-base-960h"), "input_values", (2, 16000), path, axes={0: "batch", 1: "samples"}
     ),
 }
+# For commands.py, and left out of the work on the passes.
+UNTUNED = {
+    "bert-tiny": lambda path: text_encoder(pretrained("google/bert_uncased_L-2_H-128_A-2"), path, dynamo=False),
+    "roberta": lambda path: text_encoder(pretrained("FacebookAI/roberta-base"), path, dynamo=False),
+}
 
 if __name__ == "__main__":
     folder, *names = sys.argv[1:]
     for name in names or [*EXPORTED, *DOWNLOADED]:
         target = Path(folder, f"{name}.onnx")
-        if name in EXPORTED:
-            EXPORTED[name](target)
+        if make := (EXPORTED | UNTUNED).get(name):
+            make(target)
         else:
             shutil.copyfile(published(name), target)

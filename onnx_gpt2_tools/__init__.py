@@ -13,9 +13,9 @@ _HOMES = {
     "inspect_model": "inspection",
     "bench": "inspection.bench",
     "SurgeonPass": "passes.surgeon",
-    "Result": "pipeline",
-    "assert_equivalent": "pipeline",
-    "transform": "pipeline",
+    "Result": "pipeline.transforming",
+    "assert_equivalent": "pipeline.comparing",
+    "transform": "pipeline.transforming",
     "Report": "report",
     "Log": "rewriting.base",
     "Pass": "rewriting.base",
@@ -28,7 +28,8 @@ if TYPE_CHECKING:
     from .inspection import inspect_model
     from .inspection.bench import bench
     from .passes.surgeon import SurgeonPass
-    from .pipeline import Result, assert_equivalent, transform
+    from .pipeline.comparing import assert_equivalent
+    from .pipeline.transforming import Result, transform
     from .report import Report
     from .rewriting.base import Log, Pass
     from .rewriting.rules import rule

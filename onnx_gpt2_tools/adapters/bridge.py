@@ -13,15 +13,16 @@ import onnx_ir as ir
 from .. import protos
 from ..errors import InputError, RefusedError
 from ..graph.functions import check_not_recursive
-from ..graph.values import defined_values, roots, subgraphs
+from ..graph.values import DISGUISE, all_nodes, defined_values, roots, subgraphs
 from ..storage.reading import adopt
 from ..storage.snapshot import Origin, Snapshot
-from .disguise import disguise, reveal
+from .disguise import disguise, reveal_maps, reveal_tensors
 from .tensors import StoredTensor as StoredTensor
 from .tensors import attach_tensors, move_to_disk, tensor_slots
 
 _ORIGIN = "onnx_gpt2_tools.origin"
 _FILES = "onnx_gpt2_tools.files"
+_IS_SORTED = "onnx_gpt2_tools.is_sorted"
 _DECLARED = "onnx_gpt2_tools.declared"
 
 logging.getLogger("onnx_ir").addHandler(logging.NullHandler())  # its warnings would otherwise print, unescaped
@@ -34,9 +35,10 @@ def to_ir(snapshot: Snapshot) -> ir.Model:
         versions = {"" if entry.domain == "ai.onnx" else entry.domain: entry.version for entry in holder.opset_import}
         holder.ClearField("opset_import")
         holder.opset_import.extend(onnx.helper.make_opsetid(*entry) for entry in versions.items())
-    protos.clear_negative_dims(protos.declarations(proto))
+    bodies = snapshot.census.bodies_of(proto)
+    protos.clear_negative_dims(bodies)
     try:
-        disguise(proto)
+        disguise(bodies, snapshot.census.has_sparse_attributes)
         model = ir.serde.deserialize_model(proto)
     except Exception as error:  # onnx-ir wraps whatever went wrong, several deep
         raise InputError(f"The model is not valid ONNX: {_root_cause(error)}") from error
@@ -44,7 +46,21 @@ def to_ir(snapshot: Snapshot) -> ir.Model:
     attach_tensors(model, model.meta[_FILES])
     check_not_recursive(model)
     model.meta[_ORIGIN] = snapshot.origin
-    model.meta[_DECLARED] = {info.name for graph in protos.graphs(proto) for info in graph.value_info}
+    model.meta[_DECLARED] = _declared(snapshot)
+    return model
+
+
+def _declared(snapshot: Snapshot) -> set[str]:
+    return {info.name for graph in snapshot.census.graphs for info in graph.value_info}
+
+
+def resumed(model: ir.Model, snapshot: Snapshot) -> ir.Model:
+    """As `to_ir(snapshot)`, but without the work, given the model that the snapshot was taken of."""
+    if not model.meta[_IS_SORTED]:
+        return to_ir(snapshot)
+    model.meta[_FILES], model.meta[_DECLARED] = snapshot.files, _declared(snapshot)
+    for node in all_nodes(model):
+        node.version = None
     return model
 
 
@@ -63,17 +79,17 @@ def take_over(model: ir.Model, other: ir.Model) -> None:
 
 def from_ir(model: ir.Model) -> Snapshot:
     """A sorted snapshot of a model of our own, whose large tensors are moved to disk on the way."""
-    files = move_to_disk(model)
+    files = {file.location: file for file in move_to_disk(model)}
     _rename_shadowing_values(model)
-    proto = _serialise(model)
-    protos.sort(proto)
-    return Snapshot(proto, {file.location: file for file in files}, model.meta.get(_ORIGIN, Origin()))
+    snapshot = _serialise(model).stored_in(files, model.meta.get(_ORIGIN, Origin()))
+    model.meta[_IS_SORTED] = snapshot.census.is_sorted
+    return snapshot.sorted()
 
 
 def adopt_ir(model: ir.Model) -> Snapshot:
     """A snapshot of a caller's model, which is left as it is."""
     external = [tensor for _, tensor in tensor_slots(model) if isinstance(tensor, ir.ExternalTensor)]
-    return adopt(_serialise(model), {str(tensor.location): Path(tensor.base_dir) for tensor in external})
+    return adopt(_serialise(model).proto, {str(tensor.location): Path(tensor.base_dir) for tensor in external})
 
 
 def check_editable(snapshot: Snapshot) -> None:
@@ -110,24 +126,31 @@ def _rename_shadowing_values(model: ir.Model) -> None:
         visit(root, [])
 
 
-def _serialise(model: ir.Model) -> onnx.ModelProto:
+def _serialise(model: ir.Model) -> Snapshot:
     try:
-        proto = ir.serde.serialize_model(model)
+        snapshot = Snapshot(ir.serde.serialize_model(model))
     except Exception as error:
         raise InputError(f"The model is not valid ONNX: {_root_cause(error)}") from error
-    declared = model.meta.get(_DECLARED, ())
-    for graph in protos.graphs(proto):
-        # onnx-ir declares every initializer anew, and writes some entries twice.
-        weights = {tensor.name for tensor in graph.initializer}.difference(declared)
-        for index, info in reversed(list(enumerate(graph.value_info)) if weights else []):
-            if info.name in weights and not (info.doc_string or info.metadata_props):
-                del graph.value_info[index]
+    census = snapshot.census
+    for graph in census.graphs:  # onnx-ir declares every initializer anew, and writes some entries twice
+        _undeclare(graph, {tensor.name for tensor in graph.initializer}.difference(model.meta.get(_DECLARED, ())))
         _keep_last(graph.quantization_annotation, "tensor_name")
-    for tensor in protos.tensors(proto):
+    for tensor in census.tensors:
         if tensor.metadata_props:
             _keep_last(tensor.metadata_props, "key")
-    reveal(proto)
-    return proto
+    bodies: list[protos.Body] = [*census.graphs, *snapshot.proto.functions]
+    reveal_maps(bodies)
+    if any(tensor.doc_string == DISGUISE for tensor in census.tensors):
+        reveal_tensors(bodies)
+        return Snapshot(snapshot.proto)  # the census is out of date
+    return snapshot
+
+
+def _undeclare(graph: onnx.GraphProto, names: set[str]) -> None:
+    kept = [info for info in graph.value_info if info.name not in names or info.doc_string or info.metadata_props]
+    if len(kept) < len(graph.value_info):
+        graph.ClearField("value_info")
+        graph.value_info.extend(kept)
 
 
 def _keep_last(entries: MutableSequence[Any], key: str) -> None:

@@ -8,9 +8,12 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from ..graph.values import attribute_values, attributes, is_sparse, roots, subgraphs
+from ..graph.values import attributes, is_sparse, roots
 from ..storage.datafile import DataFile, Range, spill
 from ..storage.snapshot import as_array, belongs_on_disk
+
+_TENSOR = ir.AttributeType.TENSOR
+_NESTING = (ir.AttributeType.TENSORS, ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS)
 
 
 class StoredTensor(ir.ExternalTensor):
@@ -40,12 +43,13 @@ def tensor_slots(model: ir.Model) -> list[tuple[ir.Value | ir.Node, ir.TensorPro
     for graph in pending:
         slots += [(value, value.const_value) for value in graph.initializers.values() if value.const_value is not None]
         for node in graph:
-            if attributes(node):
-                slots += [
-                    (node, tensor)
-                    for tensor in attribute_values(node, ir.AttributeType.TENSOR, ir.AttributeType.TENSORS)
-                ]
-                pending += subgraphs(node)
+            for given in attributes(node):
+                if (kind := given.type) is _TENSOR and not given.is_ref():
+                    slots.append((node, given.value))
+                elif kind in _NESTING and not given.is_ref():
+                    inner = [given.value] if kind is ir.AttributeType.GRAPH else given.value
+                    slots += [(node, tensor) for tensor in inner if kind is ir.AttributeType.TENSORS]
+                    pending += [body for body in inner if kind is not ir.AttributeType.TENSORS]
     return slots
 
 
@@ -71,19 +75,22 @@ def _stored_like(tensor: ir.TensorProtocol, stored: Range) -> StoredTensor:
 def move_to_disk(model: ir.Model) -> list[DataFile]:
     """Spill the large tensors that are in memory. Returns every file that the model then points into."""
     slots = tensor_slots(model)
-    files = [tensor.stored.file for _, tensor in slots if isinstance(tensor, StoredTensor)]
-    in_memory = [
-        (holder, tensor)
-        for holder, tensor in slots
-        if not isinstance(tensor, StoredTensor)
-        and (isinstance(tensor, ir.ExternalTensor) or belongs_on_disk(tensor.dtype, [*tensor.shape.numpy()]))
-    ]
+    files = [tensor.stored.file for _, tensor in slots if type(tensor) is StoredTensor]
+    in_memory = [(holder, tensor) for holder, tensor in slots if _must_move(tensor)]
     if in_memory:
         ranges = spill(tensor.tobytes() for _, tensor in in_memory)
         files.append(ranges[0].file)
         for (holder, tensor), stored in zip(in_memory, ranges):
             _put(holder, tensor, _stored_like(tensor, stored))
     return files
+
+
+def _must_move(tensor: ir.TensorProtocol) -> bool:
+    if type(tensor) is ir.serde.TensorProtoTensor:  # nearly all are, and their `shape` is slow
+        return belongs_on_disk(tensor.raw.data_type, tensor.raw.dims[:])
+    if isinstance(tensor, ir.ExternalTensor):
+        return type(tensor) is not StoredTensor
+    return belongs_on_disk(tensor.dtype, [*tensor.shape.numpy()])
 
 
 def on_disk(groups: Iterable[Mapping[str, ir.Tensor]]) -> list[dict[str, ir.TensorProtocol]]:

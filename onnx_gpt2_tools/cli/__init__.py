@@ -12,6 +12,7 @@ import click
 
 from ..errors import InputError, RefusedError, ToolError
 from . import bench, gpt2, surgery, terminal
+from .deferred_sympy import defer_sympy
 
 _INTERRUPTED = 130
 
@@ -64,6 +65,7 @@ def main() -> None:
         signal.signal(signal.SIGHUP, _hang_up)
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     warnings.showwarning = lambda message, *_, **__: terminal.progress(f"Warning: {message}")
+    defer_sympy()
     gc.set_threshold(200_000)  # imports and graphs make many objects, and next to no garbage
     try:
         cli()

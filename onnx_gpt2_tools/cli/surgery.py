@@ -52,11 +52,11 @@ def transform_command(
     if not no_verify:
         process.warm_up()
     from ..passes.opset import Opset, newest_opset
-    from ..passes.registry import catalogue, parse
-    from ..pipeline import transform
+    from ..passes.registry import loaded, parse
+    from ..pipeline.transforming import transform
     from ..storage import hub, reading
 
-    passes = parse(pipeline, catalogue(files, plugins=False))
+    passes = parse(pipeline, loaded(files))
     if output is None:
         versions = [pass_.version or newest_opset() for pass_ in passes if isinstance(pass_, Opset)]
         beside = Path(Path(model).name if hub.is_hub_path(model) else model)
@@ -101,7 +101,7 @@ def transform_command(
 def verify(a: str, b: str, strict: bool, report_path: Path | None, **options: Any) -> None:
     """Check that model B behaves as model A does, and name the first node at which they part."""
     process.warm_up()
-    from ..pipeline import assert_equivalent
+    from ..pipeline.comparing import assert_equivalent
 
     with reporting_failure(report_path, a, b):
         report = assert_equivalent(a, b, strict=strict, **options)
@@ -121,10 +121,10 @@ def verify(a: str, b: str, strict: bool, report_path: Path | None, **options: An
 @_load_option
 def passes(files: tuple[Path, ...]) -> None:
     """List the passes and their options."""
-    from ..passes.registry import OPSET_NAME, catalogue
+    from ..passes.registry import OPSET_NAME, catalogue, loaded
     from ..rewriting.base import options
 
-    for name, kind in catalogue(files).items():
+    for name, kind in catalogue(loaded(files)).items():
         fields = [field for field in options(kind) if name != OPSET_NAME]
         words = [
             ":NAME=VALUE..." if "dict" in str(field.type) else f":{field.name.replace('_', '-')}={field.name.upper()}"

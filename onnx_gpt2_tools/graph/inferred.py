@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -42,6 +43,12 @@ class Inferred:
             return cls(type_.dtype if isinstance(type_, ir.TensorType) else None)
         ir.serde.serialize_type_into(proto := onnx.TypeProto(), type_)
         return cls(container=proto)
+
+    @classmethod
+    def of_tensor(cls, tensor: ir.TensorProtocol) -> Inferred:
+        dtype, dims = tensor.dtype, tuple(tensor.shape.numpy())
+        is_short = dtype in CONTENT_LIMITS and len(dims) <= 1 and math.prod(dims) <= MAX_CONTENT
+        return cls(dtype, dims, as_content(tensor.numpy(), dtype) if is_short else None)
 
     @property
     def type(self) -> ir.TypeProtocol | None:
@@ -83,9 +90,14 @@ def as_content(values: Any, dtype: ir.DataType | None) -> np.ndarray | None:
     if values is None or (limit := CONTENT_LIMITS.get(dtype)) is None:
         return None
     array = np.array(values.tolist() if isinstance(values, np.ndarray) else values, object)
-    if array.ndim > 1 or array.size > MAX_CONTENT or not all(map(is_small, array.flat)):
+    if array.ndim > 1 or array.size > MAX_CONTENT:
         return None
-    return array if all(-limit <= factor < limit for dim in array.flat for factor in terms(dim).values()) else None
+    return array if all(_fits(dim, limit) for dim in array.flat) else None
+
+
+@lru_cache(4096)
+def _fits(dim: Dim, limit: int) -> bool:
+    return is_small(dim) and all(-limit <= factor < limit for factor in terms(dim).values())
 
 
 def axis_of(axis: int, rank: int) -> int:
@@ -132,7 +144,10 @@ class NodeView:
     def sizes_in(self, shape: Inferred) -> list[Dim] | None:
         """The entries of a shape tensor, with a new symbol for each that is unknown or might be negative."""
         if shape.content is not None:
-            entries = zip(shape.content.flat, self.unknown_dims(shape.content.size))
+            sizes = shape.content.ravel().tolist()
+            if all(isinstance(dim, int) or never_negative(dim) for dim in sizes):
+                return sizes
+            entries = zip(sizes, self.unknown_dims(len(sizes)))
             return [dim if isinstance(dim, int) or never_negative(dim) else new for dim, new in entries]
         if shape.dims and isinstance(length := shape.dims[0], int) and length <= MAX_CONTENT:
             return list(self.unknown_dims(length))

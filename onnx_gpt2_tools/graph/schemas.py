@@ -34,27 +34,23 @@ def second_input(op_type: str, opset: int) -> str:
     return found.inputs[1].name if found and len(found.inputs) > 1 else ""
 
 
-@cache
-def _signature(op_type: str, opset: int, domain: str) -> tuple[range, dict[str, int], set[str]] | None:
-    """How many inputs it takes, the type of each attribute, and which of those it needs."""
-    if (found := schema(op_type, opset, domain)) is None:
-        return None
-    kinds = {name: int(attribute.type) for name, attribute in found.attributes.items()}  # type: ignore[call-overload]
-    needed = {name for name in kinds if found.attributes[name].required}
-    return range(found.min_input, found.max_input + 1), kinds, needed
-
-
 def fits(node: ir.Node, opset: int) -> bool:
     """Whether the node has the inputs and attributes that its schema asks for, none of them left to a caller."""
-    given = attributes(node)
-    if any(attribute.is_ref() for attribute in given):
+    given = [(attribute.name, None if attribute.is_ref() else attribute.type) for attribute in attributes(node)]
+    return _fits(node.op_type, opset, node.domain, len(node.inputs), *given)
+
+
+@cache
+def _fits(op_type: str, opset: int, domain: str, inputs: int, *given: tuple[str, ir.AttributeType | None]) -> bool:
+    kinds = dict(given)
+    if None in kinds.values():
         return False
-    if (signature := _signature(node.op_type, opset, node.domain)) is None:
-        is_too_new = not node.domain and onnx.defs.has(node.op_type) and node.op_type not in OLDER_IN_RUNTIME
-        return bool(node.inputs) and not is_too_new
-    counts, kinds, needed = signature
-    well_typed = all(kinds.get(attribute.name) == attribute.type for attribute in given)
-    return len(node.inputs) in counts and well_typed and all(name in node.attributes for name in needed)
+    if (found := schema(op_type, opset, domain)) is None:
+        is_too_new = not domain and onnx.defs.has(op_type) and op_type not in OLDER_IN_RUNTIME
+        return inputs > 0 and not is_too_new
+    known = {name: int(attribute.type) for name, attribute in found.attributes.items()}  # type: ignore[call-overload]
+    needed = {name for name, attribute in found.attributes.items() if attribute.required}
+    return found.min_input <= inputs <= found.max_input and kinds.items() <= known.items() and needed <= kinds.keys()
 
 
 @cache

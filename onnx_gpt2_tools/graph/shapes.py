@@ -6,14 +6,14 @@ a 0 in a Reshape's target, the Reshape does not run only by reading that as "cop
 
 from __future__ import annotations
 
-from contextlib import suppress
+from itertools import chain, repeat
 
 import onnx_ir as ir
 
 from . import control_flow, equations, schemas
 from .dims import Dim, Dims, Symbols
 from .functions import bound_copy
-from .inferred import MAX_CONTENT, CannotRun, Inferred, NodeView, as_content
+from .inferred import MAX_CONTENT, CannotRun, Inferred, NodeView
 from .layer_rules import RULES
 from .onnx_inference import ask_onnx
 from .values import (
@@ -47,31 +47,33 @@ class Shapes:
         self._arguments: dict[ir.Value, ir.TensorProtocol | None] = {}  # a function's inputs, if constant at the call
         self._holders: dict[ir.Graph | None, ir.Node] = {}
         self._function: ir.Function | None = None
+        self._constants: dict[tuple[object, ...], Inferred] = {}
 
     def __getitem__(self, value: ir.Value | None) -> Inferred:
         if value is None:
             return _UNKNOWN
         known = self._known
-        pending = [] if value in known else [value]
+        if (found := known.get(value)) is not None:
+            return found
+        pending = [value]
         while pending:  # a loop, since graphs are deeper than the stack
-            top = pending[-1]
+            if (top := pending.pop()) in known:
+                continue
             node = top.producer()
-            if top in known:
-                pending.pop()
-            elif node is None or node.op_type == "Constant":
+            if node is None or node.op_type == "Constant":
                 known[top] = self._of_leaf(top)
             elif missing := self._missing(node):
-                pending += missing
+                pending += top, *missing
             else:
-                found = self._of_node(node) + [_UNKNOWN] * len(node.outputs)
-                for output, result in zip(node.outputs, found):
+                for output, result in zip(node.outputs, chain(self._of_node(node), repeat(_UNKNOWN))):
                     known.setdefault(output, _with_declared_type(result, output))
         return known[value]
 
     def _missing(self, node: ir.Node) -> list[ir.Value]:
         """What must be analysed before the node: its inputs, and after them what its subgraphs give."""
-        inputs = [value for value in node.inputs if value is not None and value not in self._known]
-        return inputs or [value for body in subgraphs(node) for value in body.outputs if value not in self._known]
+        known = self._known
+        inputs = [value for value in node.inputs if value not in known and value is not None]
+        return inputs or [value for body in subgraphs(node) for value in body.outputs if value not in known]
 
     def assume(self, value: ir.Value, known: Inferred) -> None:
         self._known[value] = known
@@ -152,9 +154,7 @@ class Shapes:
 
     def _of_leaf(self, value: ir.Value) -> Inferred:
         if (tensor := constant_tensor(value)) is not None:
-            dims = tuple(tensor.shape.numpy())
-            is_short = len(dims) <= 1 and tensor.size <= MAX_CONTENT
-            return Inferred(tensor.dtype, dims, as_content(tensor.numpy(), tensor.dtype) if is_short else None)
+            return self._of_constant(tensor)
         declared = Inferred.of_type(value.type)
         if not value.is_graph_input() or value.graph is None:
             return declared
@@ -168,6 +168,15 @@ class Shapes:
         if value.shape is None or declared.dtype is None:
             return declared
         return Inferred(value.dtype, tuple(self._input_dim(value, *entry) for entry in enumerate(value.shape)))
+
+    def _of_constant(self, tensor: ir.TensorProtocol) -> Inferred:
+        if type(tensor) is not ir.serde.TensorProtoTensor or not tensor.raw.raw_data:
+            return Inferred.of_tensor(tensor)
+        # Exporters write the same few numbers thousands of times.
+        key = tensor.raw.data_type, tensor.raw.raw_data, *tensor.raw.dims
+        if key not in self._constants:
+            self._constants[key] = Inferred.of_tensor(tensor)
+        return self._constants[key]
 
     def _input_dim(self, value: ir.Value, axis: int, declared: int | ir.SymbolicDim) -> Dim:
         if isinstance(declared, int) and declared >= 0:
@@ -184,7 +193,7 @@ class Shapes:
         return self._holders.get(graph)
 
     def _of_node(self, node: ir.Node) -> list[Inferred]:
-        if (function := self._model.functions.get(node.op_identifier())) is not None:
+        if self._model.functions and (function := self._model.functions.get(node.op_identifier())) is not None:
             body = bound_copy(function, attributes(node))
             inner = self.inside(body, list(node.inputs))
             return [inner[value] for value in body.outputs]
@@ -193,13 +202,14 @@ class Shapes:
             return []
         if bodies := subgraphs(node):
             return control_flow.holder_outputs(view, [[self[value] for value in body.outputs] for body in bodies])
-        with suppress(CannotRun):
-            rule = RULES.get(full_op_type(node)) if node.domain or view.opset >= _NUMPY_BROADCASTING else None
+        rule = RULES.get(full_op_type(node)) if view.opset >= _NUMPY_BROADCASTING or node.domain else None
+        try:
             found = rule(view, *view.inputs) if rule else None
             if found is None:
                 return ask_onnx(view, [self.small_tensor(value) for value in node.inputs])
-            return [found] if isinstance(found, Inferred) else found
-        return []
+        except CannotRun:
+            return []
+        return [found] if isinstance(found, Inferred) else found
 
 
 def _with_declared_type(found: Inferred, value: ir.Value) -> Inferred:

@@ -40,9 +40,10 @@ def attribute_values(node: ir.Node, one: ir.AttributeType, several: ir.Attribute
 
 
 def subgraphs(node: ir.Node) -> list[ir.Graph]:
-    if not node.attributes.data:  # most have none, and every walk asks
-        return []
-    return attribute_values(node, _GRAPH, _GRAPHS)
+    for given in node.attributes.data.values():  # every walk asks, and few nodes have any
+        if (kind := given.type) is _GRAPH or kind is _GRAPHS:
+            return attribute_values(node, _GRAPH, _GRAPHS)
+    return []
 
 
 def defined_values(graph: ir.Graph) -> list[ir.Value]:
@@ -97,7 +98,7 @@ def input_at(node: ir.Node, index: int) -> ir.Value | None:
 
 def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
     """An attribute's value. A reference to a function's attribute has none: check `is_ref` where one may occur."""
-    found = node.attributes.get(name)
+    found = node.attributes.data.get(name)
     return default if found is None else found.value
 
 
@@ -183,19 +184,20 @@ def constant_tensor(value: ir.Value | None) -> ir.TensorProtocol | None:
     if value is not None and value.is_initializer() and not value.is_graph_input():
         tensor = value.const_value
     elif node := producer(value, "Constant"):
-        tensor = next((_as_tensor(given) for given in attributes(node) if not given.is_ref()), None)
+        given = next(iter(attributes(node)), None)
+        tensor = None if given is None or given.is_ref() else _as_tensor(given)
     return None if tensor is None or is_sparse(tensor) else tensor
 
 
 def _as_tensor(given: ir.Attr) -> ir.TensorProtocol | None:
     """A Constant's attribute, in whichever of its forms."""
+    if given.name == "value":
+        return given.value
     form = given.name.removesuffix("s")
     if form == "value_string":
         words = [word.encode() if isinstance(word, str) else word for word in np.array(given.value, object).flat]
         return ir.StringTensor(words, shape=ir.Shape(np.shape(given.value)))
-    if form in _LITERAL_TYPES:
-        return ir.Tensor(np.array(given.value, _LITERAL_TYPES[form]))
-    return given.value if form == "value" else None
+    return ir.Tensor(np.array(given.value, _LITERAL_TYPES[form])) if form in _LITERAL_TYPES else None
 
 
 def constant(value: ir.Value | None) -> np.ndarray | None:

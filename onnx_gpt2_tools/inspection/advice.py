@@ -7,7 +7,6 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from .. import protos
 from ..errors import RefusedError
 from ..storage.snapshot import Snapshot
 from .architecture import spelt_out_attention
@@ -28,8 +27,7 @@ def advise(snapshot: Snapshot, findings: list[Finding]) -> list[Finding]:
         return findings
     from .rehearsal import Rehearsal  # the passes take as long to import as all the rest takes to run
 
-    snapshot = snapshot.copy()
-    protos.sort(snapshot.proto)
+    snapshot = snapshot.sorted()
     rehearsal = Rehearsal(snapshot)
     findings, accepted = _without_refusals(findings, rehearsal)
     blocks = spelt_out_attention(snapshot.proto)
@@ -46,10 +44,9 @@ def offers(snapshot: Snapshot, findings: list[Finding]) -> Iterator[Finding]:
         return
     from .rehearsal import Rehearsal
 
-    snapshot = snapshot.copy()
-    protos.sort(snapshot.proto)
+    snapshot = snapshot.sorted()
     repairs = [name for name in _ORDER[:-1] if any(name in finding.passes for finding in findings)]
-    may_not_end = any(node.op_type == "Loop" for node in protos.nodes(snapshot.proto))
+    may_not_end = snapshot.census.has({"Loop"})
     for finding in limitations(snapshot.proto):
         with suppress(RefusedError):
             Rehearsal(snapshot, _LOOP_SECONDS if may_not_end else None).run(passes := (*repairs, *finding.passes))

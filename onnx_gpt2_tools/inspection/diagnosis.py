@@ -31,12 +31,12 @@ class Finding:
 
 def diagnose(snapshot: Snapshot, damage: list[str]) -> list[Finding]:
     findings = [Finding("damaged", text) for text in damage[:3]]
-    snapshot = snapshot.copy()  # the checks need it sorted
     try:
-        if protos.sort(snapshot.proto):
-            findings.append(Finding("unsorted", "The nodes are not in topological order.", ("cleanup",)))
+        stored, snapshot = snapshot, snapshot.sorted()
     except ValueError as error:
         return [*findings, Finding("damaged", f"It cannot run: {error}.")]
+    if snapshot is not stored:
+        findings.append(Finding("unsorted", "The nodes are not in topological order.", ("cleanup",)))
     checks = [_operators, _mask, _dead_weight, _declared_shapes]
     for check in checks + ([] if damage else [_training_dropout, _duplicated_head]):
         try:

@@ -29,6 +29,8 @@ class Dropout(Pass):
         TrainableDropout(x, [0.1])  ->  Dropout(x, 0.1, true)
     """
 
+    shares_graph = True
+
     def apply(self, model: ir.Model, log: Log) -> None:
         if not any(is_op(node, "TrainableDropout") for node in all_nodes(model)):
             return
@@ -83,6 +85,8 @@ class StripDropout(Pass):
 
     MatMul(Dropout(x, 0.1, true), w)  ->  MatMul(x, w)
     """
+
+    shares_graph = True
 
     def apply(self, model: ir.Model, log: Log) -> WithoutDropout:
         _without_dropout.rewrite(Workspace(model, log))

@@ -11,7 +11,8 @@ import sys
 import types
 import typing
 from collections.abc import Iterable
-from importlib.metadata import entry_points
+from functools import cache
+from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
 from typing import Any
 
@@ -21,18 +22,8 @@ from ..errors import InputError
 from ..rewriting.base import Pass, options
 from ..rewriting.rules import Rule
 from ..text import listing, suggestion
-from .cleanup import MEMBERS as CLEANUP_MEMBERS
-from .cleanup import Cleanup
-from .dropout import Dropout, StripDropout
 from .foreign import ForeignPass, is_foreign
-from .fuse import MEMBERS as FUSE_MEMBERS
-from .fuse import Fuse
-from .inline_functions import InlineFunctions
-from .interface import PASSES as INTERFACE_PASSES
-from .interface.repair_shapes import RepairShapes
 from .opset import Opset
-from .optimize import Optimize
-from .precision import PASSES as PRECISION_PASSES
 
 ENTRY_POINT_GROUP = "onnx_gpt2_tools.passes"
 OPSET_NAME = "opsetN"
@@ -40,39 +31,64 @@ Pipeline = Any  # text, a Pass, a rule, an onnx-ir pass, an onnxscript rewrite r
 Entry = type[Pass] | Pass  # a class takes options
 Catalogue = dict[str, Entry]
 
-_BUILT_IN: list[Entry] = [
-    Dropout,
-    StripDropout,
-    *INTERFACE_PASSES,
-    *PRECISION_PASSES,
-    InlineFunctions,
-    RepairShapes,
-    Cleanup,
-    *CLEANUP_MEMBERS,
-    Fuse,
-    *FUSE_MEMBERS,
-]
+# In the order of the listing. A module is imported when one of its passes is asked for, since all together take long.
+_BUILT_IN = {
+    "optimize": "optimize",
+    OPSET_NAME: "opset",
+    "dropout": "dropout",
+    "strip-dropout": "dropout",
+    "attention-mask": "interface.attention_mask",
+    "dynamic-batch": "interface.batch",
+    "add-cache": "interface.cache",
+    "static-shapes": "interface.static_shapes",
+    "cut": "interface.cut",
+    "last-token": "interface.last_token",
+    "rename": "interface.inputs",
+    "int32-inputs": "interface.inputs",
+    "float16": "precision.float16",
+    "int8": "precision.integers",
+    "int4": "precision.integers",
+    "inline-functions": "inline_functions",
+    "repair-shapes": "interface.repair_shapes",
+    "cleanup": "cleanup",
+    "fuse": "fuse",
+}
 
 
-def catalogue(files: Iterable[str | os.PathLike[str]] = (), plugins: bool = True) -> Catalogue:
-    """The built-in passes, those of installed packages, and those defined in `files`."""
-    known: Catalogue = {Optimize.name: Optimize, OPSET_NAME: Opset}
-    known |= {kind.name: kind for kind in _BUILT_IN}
-    extra = [(kind.name, kind) for file in files for kind in _passes_in_file(Path(file))]
-    for name, _ in extra:  # a new built-in pass must not take the name of one that a user loads
-        known.pop(name, None)
-    for entry in entry_points(group=ENTRY_POINT_GROUP) if plugins else ():
-        try:
-            kind = _as_entry(entry.load(), entry.name)
-        except Exception as error:
-            raise InputError(f"The installed pass {entry.name!r} cannot be loaded: {error}") from error
-        if kind is None:
-            raise InputError(f"The entry point {entry.name!r} ({entry.value}) is not a Pass class or a rule.")
-        extra.append((entry.name, kind))
-    for name, kind in extra:
+@cache
+def _built_in(name: str) -> Catalogue:
+    """The pass of this name, and after a preset its members."""
+    module = importlib.import_module(f".{_BUILT_IN[name]}", __package__)
+    kind = Opset if name == OPSET_NAME else getattr(module, name.title().replace("-", ""))
+    return {name: kind} | {member.name: member for member in getattr(module, "MEMBERS", ())}
+
+
+def loaded(files: Iterable[str | os.PathLike[str]]) -> Catalogue:
+    """The passes that these files define."""
+    return _joined({}, ((kind.name, kind) for file in files for kind in _passes_in_file(Path(file))))
+
+
+def catalogue(own: Catalogue | None = None, plugins: bool = True) -> Catalogue:
+    """The built-in passes, those of installed packages, and the user's own, which take the place of built-in ones."""
+    known = {name: kind for group in _BUILT_IN for name, kind in _built_in(group).items() if name not in (own or ())}
+    return _joined(known | (own or {}), map(_installed, entry_points(group=ENTRY_POINT_GROUP) if plugins else ()))
+
+
+def _joined(known: Catalogue, more: Iterable[tuple[str, Entry]]) -> Catalogue:
+    for name, kind in more:
         if known.setdefault(name, kind) is not kind:
             raise InputError(f"Two passes are named {name!r}: in {known[name].__module__} and in {kind.__module__}.")
     return known
+
+
+def _installed(entry: EntryPoint) -> tuple[str, Entry]:
+    try:
+        kind = _as_entry(entry.load(), entry.name)
+    except Exception as error:
+        raise InputError(f"The installed pass {entry.name!r} cannot be loaded: {error}") from error
+    if kind is None:
+        raise InputError(f"The entry point {entry.name!r} ({entry.value}) is not a Pass class or a rule.")
+    return entry.name, kind
 
 
 def _as_entry(value: object, name: str) -> Entry | None:
@@ -110,12 +126,12 @@ def _passes_in_file(path: Path) -> list[Entry]:
     return found
 
 
-def parse(pipeline: Pipeline, known: Catalogue | None = None) -> list[Pass]:
+def parse(pipeline: Pipeline, own: Catalogue | None = None) -> list[Pass]:
     passes: list[Pass] = []
     is_list = isinstance(pipeline, Iterable) and not (isinstance(pipeline, str) or is_foreign(pipeline))
     for item in pipeline if is_list else [pipeline]:
         if isinstance(item, str):
-            passes += [_parse_one(text.strip(), known) for text in item.split(",") if text.strip()]
+            passes += [_parse_one(text.strip(), own or {}) for text in item.split(",") if text.strip()]
         elif isinstance(item, Pass):
             passes.append(item)
         elif is_foreign(item):
@@ -127,14 +143,14 @@ def parse(pipeline: Pipeline, known: Catalogue | None = None) -> list[Pass]:
     return passes
 
 
-def _parse_one(text: str, known: Catalogue | None) -> Pass:
+def _parse_one(text: str, own: Catalogue) -> Pass:
     # A colon starts an option only if `name=` follows, since tensor names such as `onnx::Add_1` hold colons too.
     name, *settings = re.split(r"(?<!:):(?=[^:=+]+=)", text)
     if version := re.fullmatch(r"opset(\d{1,4})|opset-latest", text):
         return Opset(int(version[1]) if version[1] else None)
     if ":" in name or (settings and name.startswith("opset")):
         raise InputError(f"Cannot read {text!r}. Options are written PASS:NAME=VALUE, and opset passes take none.")
-    known = known or catalogue(plugins=False)
+    known = (_built_in(name) if name in _BUILT_IN else catalogue(plugins=False)) | own
     known = known if name in known else catalogue() | known
     if name not in known or name == OPSET_NAME:
         numbered = "opset" + (re.sub(r"\D", "", name) or "12")

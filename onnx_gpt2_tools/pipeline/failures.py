@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NoReturn
 
 from ..errors import MismatchError, ToolError
 from ..report import Report
+from ..report.record import Failure
 from ..verification.check import Check, Difference
 from ..verification.explain import explain
 from ..verification.explain.reproducer import save_reproducer
@@ -14,6 +17,16 @@ WAY_ON = (
     "Give feeds that reach it with --inputs FEED.npz. If your own feeds stand for all real use, add --only-inputs to "
     "judge on them alone."
 )
+
+
+@contextmanager
+def reported(report: Report) -> Iterator[None]:
+    try:
+        yield
+    except ToolError as error:
+        report.failure = report.failure or Failure(str(error))
+        error.report = report
+        raise
 
 
 def fail(

@@ -38,7 +38,7 @@ class _OverBudget(Exception):
 
 
 @contextmanager
-def _without_cycle_collection() -> Iterator[None]:
+def without_cycle_collection() -> Iterator[None]:
     """A graph is all cycles and all alive, so collecting while it is built only makes the time grow faster than it."""
     was_enabled = gc.isenabled()
     gc.disable()
@@ -66,6 +66,7 @@ class Manager:
         self._last: Check | None = None
         self._gauge, self._closeness = gauge, list[CloseOutputs]()  # as promised so far
         self._retries = 0
+        self._left: tuple[ir.Model, Snapshot] | None = None  # the last pass's graph, and what it stands for
 
     def run(self, pass_: Pass, file: writing.Output | None) -> None:
         """A pass that chooses by measuring can be unlucky with its feeds, so it gets further attempts."""
@@ -122,8 +123,8 @@ class Manager:
     def _apply(self, pass_: Pass, step: Step) -> list[Edit]:
         """The model after each promise that the pass makes. Empty if it is as it was."""
         log = Log()
-        with nullcontext() if isinstance(pass_, Lowering) else _without_cycle_collection():
-            model = self._editable()
+        with nullcontext() if isinstance(pass_, Lowering) else without_cycle_collection():
+            model = self._editable(resume=pass_.shares_graph)
             model.meta[GAUGE] = self._gauge if isinstance(pass_, Lowering) else None
             try:
                 edits = [(bridge.from_ir(model), promise or SameOutputs()) for promise in _promises(pass_, model, log)]
@@ -140,10 +141,17 @@ class Manager:
                     "A pass edits the model it is given, and returns None or a promise."
                 )
             befores = [self.current, *(edited for edited, _ in edits)]
-            return [edit for before, edit in zip(befores, edits) if not _is_unchanged(before, edit[0])]
+            changed = [edit for before, edit in zip(befores, edits) if not _is_unchanged(before, edit[0])]
+            self._left = (model, changed[-1][0] if changed else self.current) if pass_.shares_graph else None
+            return changed
 
-    def _editable(self) -> ir.Model:
-        model = bridge.to_ir(self.current)
+    def _editable(self, resume: bool = False) -> ir.Model:
+        (model, snapshot), self._left = self._left or (None, None), None
+        model = (
+            bridge.resumed(model, snapshot)
+            if model and resume and snapshot is self.current
+            else bridge.to_ir(self.current)
+        )
         model.meta[TIME_LIMIT] = self._timeout
         return model
 
@@ -198,11 +206,7 @@ def _promises(pass_: Pass, model: ir.Model, log: Log) -> Iterator[Promise | None
 
 
 def _is_unchanged(before: Snapshot, after: Snapshot) -> bool:
-    if after.proto == before.proto:
-        return True
-    # A round trip through onnx-ir tidies some fields, which is no change either.
-    if len(after.proto.graph.node) != len(before.proto.graph.node) or protos.opset(after.proto) != protos.opset(
-        before.proto
-    ):
+    if after.census.ops != before.census.ops or protos.opset(after.proto) != protos.opset(before.proto):
         return False
-    return after.proto == bridge.from_ir(bridge.to_ir(before)).proto
+    # A round trip through onnx-ir tidies some fields, which is no change either.
+    return after.proto == before.proto or after.proto == bridge.from_ir(bridge.to_ir(before)).proto

@@ -7,18 +7,20 @@ from contextlib import suppress
 import onnx
 
 from .. import protos
+from .census import Census
 
 
-def inferable(model: onnx.ModelProto) -> onnx.ModelProto:
+def inferable(model: onnx.ModelProto, census: Census | None = None) -> onnx.ModelProto:
     """A copy in which whatever would blind inference is replaced by something with the same types and shapes."""
     copy = onnx.ModelProto()
     copy.CopyFrom(model)
     legacy = {"TrainableDropout"} | ({"LayerNormalization"} if protos.opset(model) < 17 else set())
-    for node in protos.nodes(copy):
+    bodies = census.bodies_of(copy) if census else list(protos.bodies(copy))
+    for node in (node for body in bodies if not census or census.has(legacy) for node in body.node):
         if node.op_type in legacy and node.domain in protos.DEFAULT_DOMAINS:
             node.op_type = "Identity"
             del node.input[1:], node.output[1:], node.attribute[:]
-    protos.clear_negative_dims(protos.declarations(copy))
+    protos.clear_negative_dims(bodies)
     graph = copy.graph
     inputs = {info.name for info in graph.input}
     for sparse in graph.sparse_initializer:

@@ -66,8 +66,6 @@ def live_nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
 
 def random_ops(model: onnx.ModelProto) -> Counter[RandomOp]:
     """Those that an output depends on. A dropout that is surely off is not one."""
-    if not standard_nodes(model, GENERATORS | DROPOUTS):
-        return Counter()
     model = flattened(model)
     constants, makers = protos.constants(model), protos.makers(model)
     for info in protos.feedable_inputs(model):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
 
 import ml_dtypes
 import onnx
@@ -57,11 +56,3 @@ def byte_count(tensor: onnx.TensorProto) -> int:
     if tensor.data_type == onnx.TensorProto.STRING:
         return sum(map(len, tensor.string_data))
     return -(-math.prod(tensor.dims) * BIT_WIDTHS.get(tensor.data_type, 0) // 8)
-
-
-def clear_negative_dims(infos: Iterable[onnx.ValueInfoProto]) -> None:
-    """Some exporters store a dynamic dim as -1, which onnx's inference takes for a size."""
-    for info in infos:
-        for dim in innermost(info.type).tensor_type.shape.dim[:]:
-            if dim.dim_value < 0:
-                dim.ClearField("dim_value")

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import onnx
+
+from .types import innermost
 
 Body = onnx.GraphProto | onnx.FunctionProto
 DEFAULT_DOMAINS = ("", "ai.onnx")
@@ -154,5 +156,14 @@ def attributes(node: onnx.NodeProto) -> dict[str, Any]:
     return {attribute.name: onnx.helper.get_attribute_value(attribute) for attribute in given}
 
 
-def declarations(model: onnx.ModelProto) -> Iterator[onnx.ValueInfoProto]:
-    return (info for graph in graphs(model) for info in (*graph.input, *graph.output, *graph.value_info))
+def declarations(body: Body) -> list[onnx.ValueInfoProto]:
+    """Its own, and not those of its subgraphs."""
+    return [*body.input, *body.output, *body.value_info] if isinstance(body, onnx.GraphProto) else [*body.value_info]
+
+
+def clear_negative_dims(bodies: Iterable[Body]) -> None:
+    """Some exporters store a dynamic dim as -1, which onnx's inference takes for a size."""
+    for info in (info for body in bodies for info in declarations(body)):
+        for dim in innermost(info.type).tensor_type.shape.dim[:]:
+            if dim.dim_value < 0:
+                dim.ClearField("dim_value")

@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 import onnx_ir as ir
 
@@ -49,6 +49,7 @@ class Pass(ABC):
     """A transform. Write it as a frozen dataclass: its fields are its options, and its docstring is its help."""
 
     name: str  # by default, the class name in kebab-case
+    shares_graph: ClassVar[bool] = False  # with others that do, since reading a large model anew takes long
 
     def __init_subclass__(cls) -> None:
         if "name" not in vars(cls):

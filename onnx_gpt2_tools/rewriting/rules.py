@@ -9,7 +9,7 @@ import onnx
 import onnx_ir as ir
 
 from ..errors import InputError, RefusedError, ToolError
-from ..graph.values import all_nodes, describe, full_op_type
+from ..graph.values import all_nodes, describe, full_op_type, roots
 from ..promise import Promise
 from .base import Log, kebab_case
 from .driver import Rewrite, RuleFunction, apply_and_log
@@ -29,17 +29,17 @@ class Rule(Rewrite):
         return super().apply(model, log)
 
     def nodes(self, space: Workspace) -> Iterator[ir.Node]:
-        return all_nodes(space.model) if self.in_functions else space.nodes()
+        for root in roots(space.model) if self.in_functions else [space.model.graph]:
+            yield from space.nodes_in(root, self.op_types)
 
     def rewrite(self, space: Workspace) -> None:
         for node in self.nodes(space):
-            if not self.op_types or full_op_type(node) in self.op_types:
-                try:
-                    apply_and_log(self.function, space, node)
-                except ToolError:
-                    raise
-                except Exception as error:
-                    raise RefusedError(self._failure(error, node)) from error
+            try:
+                apply_and_log(self.function, space, node)
+            except ToolError:
+                raise
+            except Exception as error:
+                raise RefusedError(self._failure(error, node)) from error
 
     def _failure(self, error: Exception, node: ir.Node) -> str:
         frames = traceback.walk_tb(error.__traceback__)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Collection, Hashable, Iterable, Iterator
 from functools import cached_property
 from typing import Any
 
@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from ..graph.editor import Editor
 from ..graph.shapes import Shapes
-from ..graph.values import attributes, is_op, nested_graphs, opset, walk
+from ..graph.values import attributes, full_op_type, nested_graphs, opset, roots, subgraphs, walk
 from .base import Log
 
 
@@ -26,8 +26,23 @@ class Workspace:
         self.shared: dict[Hashable, list[Any]] = {}  # what one site leaves for later ones, as in `Site.once`
 
     def nodes(self, *op_types: str) -> Iterator[ir.Node]:
-        """Those of the main graph and its subgraphs."""
-        return (node for node in walk(self.model.graph) if not op_types or is_op(node, *op_types))
+        """Those of the main graph and its subgraphs. An op of another domain is named as in com.microsoft.FastGelu."""
+        return self.nodes_in(self.model.graph, op_types)
+
+    def nodes_in(self, root: ir.Graph, op_types: Collection[str]) -> Iterator[ir.Node]:
+        """As `walk`, but only these ops, if any are named."""
+        if not op_types:
+            return walk(root)
+        nodes: Iterable[ir.Node] = walk(root)
+        if root in self._flat_roots:  # dozens of rules go over the graph in each round
+            names = {op_type.rpartition(".")[2] for op_type in op_types}
+            nodes = walk([node for node in root if node.op_type in names])
+        return (node for node in nodes if full_op_type(node) in op_types)
+
+    @cached_property
+    def _flat_roots(self) -> set[ir.Graph]:
+        """Subgraphs that a rewrite adds to one of these are met in the next round."""
+        return {root for root in roots(self.model) if not any(map(subgraphs, root))}
 
     def roots(self) -> list[ir.Graph]:
         """The main graph, and each local function in which nodes of the model's opset may be written."""
@@ -36,8 +51,9 @@ class Workspace:
 
     def settled_nodes(self, *op_types: str) -> Iterator[ir.Node]:
         """Those of `roots` and their subgraphs that mean the same at every call."""
-        nodes = (node for root in self.roots() for node in walk(root) if root is self.model.graph or is_settled(node))
-        return (node for node in nodes if not op_types or is_op(node, *op_types))
+        for root in self.roots():
+            nodes = self.nodes_in(root, op_types)
+            yield from nodes if root is self.model.graph else filter(is_settled, nodes)
 
     def is_in_function(self, node: ir.Node) -> bool:
         return node.graph in self._function_graphs

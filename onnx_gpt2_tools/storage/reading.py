@@ -14,6 +14,7 @@ from google.protobuf.message import DecodeError
 
 from .. import protos
 from ..errors import InputError, RefusedError
+from ..protos.census import Census
 from . import wire
 from .datafile import DataFile, Range, Spill
 from .hub import blob_folders, fetch, is_hub_path
@@ -72,9 +73,10 @@ def load_damaged(source: PathLike, weights_in: Sequence[PathLike] = ()) -> tuple
         external_names.add(tensor.name)
         return _external_range(tensor, found)
 
-    problems = list(dict.fromkeys(_attach(proto, find, str(source))))
+    unattached = Snapshot(proto)
+    problems = list(dict.fromkeys(_attach(unattached.census, find, str(source))))
     files = {data_file.location: data_file for data_file in (file, *opened.values())}
-    return Snapshot(proto, files, Origin(path, frozenset(opened), frozenset(external_names))), problems
+    return unattached.stored_in(files, Origin(path, frozenset(opened), frozenset(external_names))), problems
 
 
 def data_paths(model: Path) -> frozenset[Path]:
@@ -102,11 +104,11 @@ def adopt(proto: onnx.ModelProto, folders: dict[str, Path] | None = None) -> Sna
             opened[location] = open_file(_data_path(folders[location] / "model", location))
         return _external_range(tensor, opened[location])
 
-    copy = Snapshot(proto).copy().proto
-    for problem in _attach(copy, find, "The model"):
+    copy = Snapshot(proto).copy()
+    for problem in _attach(copy.census, find, "The model"):
         raise InputError(problem)
     origin = Origin(data_paths=frozenset(file.path for file in opened.values()))
-    return _settle(Snapshot(copy, {file.location: file for file in opened.values()}, origin), "The model")
+    return _settle(copy.stored_in({file.location: file for file in opened.values()}, origin), "The model")
 
 
 def open_file(path: Path, context: str = "") -> DataFile:
@@ -195,11 +197,11 @@ def _external_range(tensor: onnx.TensorProto, file: DataFile) -> Range:
     return Range(file, offset, length)
 
 
-def _attach(proto: onnx.ModelProto, find: Callable[[onnx.TensorProto], Range], label: str) -> Iterator[str]:
+def _attach(census: Census, find: Callable[[onnx.TensorProto], Range], label: str) -> Iterator[str]:
     """Point each external tensor at its open file, or bring it in if small. Yields each fault."""
-    sparse = [tensor for graph in protos.graphs(proto) for tensor in graph.sparse_initializer]
+    sparse = [tensor for graph in census.graphs for tensor in graph.sparse_initializer]
     sparse_parts = [(part, False) for tensor in sparse for part in (tensor.values, tensor.indices)]
-    for tensor, may_stay in [*((tensor, True) for tensor in protos.tensors(proto)), *sparse_parts]:
+    for tensor, may_stay in [*((tensor, True) for tensor in census.tensors), *sparse_parts]:
         try:
             _check_declaration(tensor, label)
             stored = find(tensor) if tensor.data_location == onnx.TensorProto.EXTERNAL else None
@@ -243,22 +245,17 @@ def _check_size(tensor: onnx.TensorProto, stored: Range | None, label: str) -> N
         )
 
 
-def _depth(body: protos.Body) -> int:
-    return max((1 + _depth(graph) for node in body.node for graph in protos.subgraphs(node)), default=0)
-
-
 def _settle(snapshot: Snapshot, label: str) -> Snapshot:
     """Sort the graph, and move to disk the large tensors that the proto still holds."""
-    proto = snapshot.proto
-    if max(map(_depth, [proto.graph, *proto.functions])) > MAX_SUBGRAPH_DEPTH:
+    if snapshot.census.depth > MAX_SUBGRAPH_DEPTH:
         raise RefusedError(f"{label} nests subgraphs past the limit of {MAX_SUBGRAPH_DEPTH} levels.")
     try:
-        protos.sort(proto)
+        snapshot = snapshot.sorted()
     except ValueError as error:
         raise InputError(f"{label} is not a valid model: {error}.") from error
     held = [
         tensor
-        for tensor in protos.tensors(proto)
+        for tensor in snapshot.census.tensors
         if tensor.data_location != onnx.TensorProto.EXTERNAL and belongs_on_disk(tensor.data_type, [*tensor.dims])
     ]
     if not held:

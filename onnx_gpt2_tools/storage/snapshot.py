@@ -15,6 +15,7 @@ import onnx
 from onnx import numpy_helper
 
 from .. import protos
+from ..protos.census import Census
 from .datafile import DataFile, Range, spill
 
 T = TypeVar("T")
@@ -48,6 +49,24 @@ class Snapshot:
         proto.CopyFrom(self.proto)
         return replace(self, proto=proto)
 
+    @cached_property
+    def census(self) -> Census:
+        return Census(self.proto)
+
+    def stored_in(self, files: Mapping[str, DataFile], origin: Origin) -> Snapshot:
+        """The same proto, once its tensors point into these files."""
+        result = Snapshot(self.proto, files, origin)
+        vars(result)["census"] = self.census
+        return result
+
+    def sorted(self) -> Snapshot:
+        """In topological order. Raises ValueError if there is a cycle."""
+        if self.census.is_sorted:
+            return self
+        result = self.copy()
+        protos.sort(result.proto)
+        return result
+
     def range(self, tensor: onnx.TensorProto) -> Range | None:
         """Where a tensor's bytes lie, unless the proto holds them."""
         if tensor.data_location != onnx.TensorProto.EXTERNAL:
@@ -65,7 +84,7 @@ class Snapshot:
 
     @cached_property
     def _weight_bytes(self) -> int:
-        return sum(protos.byte_count(tensor) for tensor in protos.tensors(self.proto))
+        return sum(protos.byte_count(tensor) for tensor in self.census.tensors)
 
     def check_files_unchanged(self) -> None:
         for file in self.files.values():

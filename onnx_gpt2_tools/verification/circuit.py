@@ -58,7 +58,7 @@ class Circuit:
     """Local functions are inlined. A node with subgraphs is one node."""
 
     def __init__(self, snapshot: Snapshot) -> None:
-        self.snapshot = replace(snapshot, proto=flattened(snapshot.proto))
+        self.snapshot = replace(snapshot, proto=flattened(snapshot.proto)) if snapshot.proto.functions else snapshot
         model = self.snapshot.proto
         self.opset = protos.opset(model)
         self.constants = {tensor.name: tensor for tensor in model.graph.initializer}
@@ -73,7 +73,8 @@ class Circuit:
                 self.constants[node.output[0]] = tensor
             else:
                 inputs, outputs = node.input[:], node.output[:]
-                self.nodes.append(Node(node, len(self.nodes), node.op_type, inputs, outputs, protos.reads(node)))
+                reads = protos.reads(node) if self.snapshot.census.depth else list(filter(None, inputs))
+                self.nodes.append(Node(node, len(self.nodes), node.op_type, inputs, outputs, reads))
         self.versions = {entry.domain: entry.version for entry in model.opset_import} | {"": self.opset}
         self.bodies = {(body.domain, body.name): body.SerializeToString() for body in model.functions}  # if any stayed
         self.stored = {tensor.name: tensor for tensor in model.graph.initializer} | self.constants  # with the defaults
@@ -140,7 +141,7 @@ class Circuit:
     def has_other_floats(self) -> bool:
         """Whether a float type other than float32 comes in anywhere. It spares most models an inference."""
         model = self.snapshot.proto
-        elements = {tensor.data_type for tensor in protos.tensors(model)} | {
+        elements = {tensor.data_type for tensor in self.snapshot.census.tensors} | {
             info.type.tensor_type.elem_type for info in model.graph.input
         }
         elements |= {

@@ -34,7 +34,7 @@ class Program:
         self.source, self.runtime = source, runtime
         self._seeds: dict[str, int] = {} if made_repeatable else choose_seeds(source, like._seeds if like else {})
         self.repeatable = source if made_repeatable else repeatable(source, self._seeds, dropout_off)
-        self._stateful = has_generators(source.proto)
+        self._stateful = has_generators(source)
 
     def run(self, feed: Values, optimise: bool = False, limit: float = math.inf) -> Values:
         try:
@@ -86,7 +86,7 @@ def tap(
 ) -> Callable[[Values], Values]:
     """A function from a feed to these values, which runs only the nodes that they need."""
     model = circuit.extract(list(dict.fromkeys(names)), more=more)
-    inputs, stateful = {info.name for info in model.proto.graph.input}, has_generators(model.proto)
+    inputs, stateful = {info.name for info in model.proto.graph.input}, has_generators(model)
     model = _with_transposes_in_matmul(model)
 
     def run(feed: Values) -> Values:

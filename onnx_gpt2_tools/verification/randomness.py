@@ -32,13 +32,13 @@ from ..text import listing
 STAND_IN = "onnx_gpt2_tools.stand_in."  # how the names of the nodes and values that stand-ins add begin
 
 
-def has_generators(model: onnx.ModelProto) -> bool:
-    return bool(standard_nodes(model, GENERATORS))
+def has_generators(snapshot: Snapshot) -> bool:
+    return snapshot.census.has(GENERATORS)
 
 
 @once_per_snapshot
 def inventory(snapshot: Snapshot) -> Counter[RandomOp]:
-    return random_ops(snapshot.proto)
+    return random_ops(snapshot.proto) if snapshot.census.has(GENERATORS | DROPOUTS) else Counter()
 
 
 def inventory_difference(before: Counter[RandomOp], after: Counter[RandomOp]) -> str | None:
@@ -61,7 +61,7 @@ def _cancel_folded_dropouts(ours: Counter[RandomOp], theirs: Counter[RandomOp]) 
 
 def choose_seeds(snapshot: Snapshot, like: dict[str, int]) -> dict[str, int]:
     """A seed for each generator, by its output: that of the same name in `like`, or else the next one left over."""
-    live = live_nodes(flattened(snapshot.proto).graph) if has_generators(snapshot.proto) else ()
+    live = live_nodes(flattened(snapshot.proto).graph) if has_generators(snapshot) else ()
     names = [name for node in live if node.op_type in GENERATORS for name in node.output[:1]][::-1]
     spare = itertools.chain((seed for name, seed in like.items() if name not in names), itertools.count(len(like) + 1))
     return {name: like[name] if name in like else next(spare) for name in names}
@@ -69,13 +69,13 @@ def choose_seeds(snapshot: Snapshot, like: dict[str, int]) -> dict[str, int]:
 
 def repeatable(snapshot: Snapshot, seeds: dict[str, int] | None = None, dropout_off: bool = False) -> Snapshot:
     """The model as the verifier runs it."""
-    if not standard_nodes(snapshot.proto, GENERATORS | DROPOUTS):
+    if not snapshot.census.has(GENERATORS | DROPOUTS):
         return snapshot
     model = replace(snapshot, proto=flattened(snapshot.proto)).copy().proto
-    for node in standard_nodes(model, GENERATORS):
+    for node in standard_nodes(model, GENERATORS) if has_generators(snapshot) else ():
         if "seed" not in protos.attributes(node):
             node.attribute.append(helper.make_attribute("seed", 1009.0 * (seeds or {}).get("".join(node.output), 1)))
-    if standard_nodes(model, DROPOUTS):
+    if snapshot.census.has(DROPOUTS):
         writer = _StandIns(model, dropout_off)
         for depth, graph in reversed(list(enumerate(protos.nested(model.graph)))):
             rewritten = [made for node in graph.node for made in writer.rewrite(node, is_outermost=not depth)]

@@ -62,7 +62,7 @@ def checker_errors(snapshot: Snapshot) -> Errors:
 @once_per_snapshot
 def inference_errors(snapshot: Snapshot) -> Errors:
     """A wrong type ends inference at once, so it is asked again for the wrong shapes behind that."""
-    model = inferable(snapshot.proto)
+    model = inferable(snapshot.proto, snapshot.census)
     errors = _inference_errors(model, check_type=True)
     return errors and _inference_errors(model, check_type=False) | errors
 
@@ -111,4 +111,7 @@ def without_stale_shapes(before: Snapshot, after: Snapshot) -> tuple[Snapshot, l
 
 
 def _fails_plainly(snapshot: Snapshot) -> bool:
-    return _complaint(onnx.shape_inference.infer_shapes, inferable(snapshot.proto), strict_mode=True) is not None
+    return (
+        _complaint(onnx.shape_inference.infer_shapes, inferable(snapshot.proto, snapshot.census), strict_mode=True)
+        is not None
+    )

@@ -21,7 +21,7 @@ _MIN_GROWTH_BYTES = 8192  # a fold may add this much to the file, or a thousandt
 _GENERATORS = ("ConstantOfShape", "Expand", "EyeLike", "OneHot", "Range", "Tile")
 _MIN_GENERATED_BYTES, _MAX_GENERATED_BYTES = 32 << 10, 1 << 20
 _BATCH_NODES, _BATCH_BYTES = 500, 32 << 20
-_UNFOLDABLE = "onnx_gpt2_tools.unfoldable"
+_UNFOLDABLE = "onnx_gpt2_tools.unfoldable"  # in a node's `meta`: the log of the pass that found it so
 _HALF = ir.DataType.FLOAT16
 _MOVERS = "Concat ConstantOfShape Expand Flatten Gather Identity Reshape Slice Split Squeeze Tile Unsqueeze"
 
@@ -60,7 +60,7 @@ class _Folder:
             return
         if not is_foldable(node) or is_op(node, "Dropout", *QUANTISATION_OPS):
             return
-        if node.meta.get(_UNFOLDABLE) or (size := self._affordable_bytes(node, inputs)) is None:
+        if node.meta.get(_UNFOLDABLE) is self._space.log or (size := self._affordable_bytes(node, inputs)) is None:
             return
         tensor = constant_tensor(inputs[0]) if is_op(node, "Transpose") else None
         if tensor is not None and tensor.dtype.bitwidth >= 8:
@@ -91,7 +91,7 @@ class _Folder:
                 if self._space.shapes[value].dtype == _HALF
             )
         if not fits:
-            node.meta[_UNFOLDABLE] = True
+            node.meta[_UNFOLDABLE] = self._space.log
             self._space.log.declined(node, "float16 is not known to hold its result exactly")
         return fits
 
@@ -124,7 +124,7 @@ class _Folder:
             for node in batch:
                 ready = all(value is None or constant_tensor(value) is not None for value in node.inputs)
                 if ready and (reason := self._fold([node])):
-                    node.meta[_UNFOLDABLE] = True
+                    node.meta[_UNFOLDABLE] = self._space.log
                     self._space.log.declined(node, f"ONNX Runtime cannot fold it: {reason}")
 
     def _fold(self, nodes: list[ir.Node]) -> str | None:

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import cache
+
 import onnx_ir as ir
 
 from ...graph.values import defined_values, is_used, roots, subgraphs, walk
@@ -17,7 +20,7 @@ class RemoveDeadCode(Rewrite):
 
     def rewrite(self, space: Workspace) -> None:
         model = space.model
-        annotated = _quantisation_parameters(model.graph)
+        annotated = cache(lambda: _quantisation_parameters(model.graph))
         for root in roots(model):
             self._sweep(root, space, annotated)
         called: set[ir.OperatorIdentifier] = set()
@@ -30,7 +33,7 @@ class RemoveDeadCode(Rewrite):
             del model.functions[key]
             space.log.changed("dead function removed")
 
-    def _sweep(self, graph: ir.Graph, space: Workspace, annotated: set[str]) -> None:
+    def _sweep(self, graph: ir.Graph, space: Workspace, annotated: Callable[[], set[str]]) -> None:
         for node in reversed(list(graph)):
             if any(map(is_used, node.outputs)):
                 for body in subgraphs(node):
@@ -39,7 +42,7 @@ class RemoveDeadCode(Rewrite):
                 space.editor.remove(node)
                 space.log.changed("dead node removed")
         for name, value in list(graph.initializers.items()):
-            if not (is_used(value) or value.is_graph_input() or name in annotated):
+            if not (is_used(value) or value.is_graph_input() or name in annotated()):
                 del graph.initializers[name]
                 space.log.changed("dead initializer removed")
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import ChainMap, defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, MutableMapping
 
 import numpy as np
 import onnx_ir as ir
@@ -27,13 +27,13 @@ class MergeNodes(Rewrite):
 
     def rewrite(self, space: Workspace) -> None:
         for root in space.roots():
-            self._visit(root, ChainMap(), space)
+            self._visit(root, {}, space)
 
-    def _visit(self, graph: ir.Graph, seen: ChainMap[Hashable, ir.Node], space: Workspace) -> None:
+    def _visit(self, graph: ir.Graph, seen: MutableMapping[Hashable, ir.Node], space: Workspace) -> None:
         for node in list(graph):
             if bodies := subgraphs(node):
                 for body in bodies:
-                    self._visit(body, seen.new_child(), space)
+                    self._visit(body, ChainMap({}, seen), space)
             elif node.domain == "" and not is_random(node) and not is_op(node, "Identity", *QUANTISATION_OPS):
                 inputs = frozenset(node.inputs) if node.op_type in _COMMUTATIVE else node.inputs
                 twin = seen.setdefault(

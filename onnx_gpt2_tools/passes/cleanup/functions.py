@@ -18,7 +18,7 @@ from ...rewriting.workspace import Workspace, is_settled
 
 class _CleanupRule(Rule):
     def nodes(self, space: Workspace) -> Iterator[ir.Node]:
-        return space.settled_nodes()
+        return space.settled_nodes(*self.op_types)
 
 
 def cleanup_rule(*op_types: str) -> Callable[[RuleFunction], Rule]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import ChainMap
+from collections.abc import MutableMapping
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from .functions import learn_function_inputs
 from .ranges import make_range_bounds_scalar
 
 _PICKERS = ("Gather", "Slice", "Squeeze", "Unsqueeze", "Reshape", "Cast")
+Seen = MutableMapping[Any, Any]
 
 
 class FoldShapes(Rewrite):
@@ -44,15 +46,15 @@ class _ShapeFolder:
         self._orphans: list[ir.Value | None] = []
 
     def fold(self, root: ir.Graph) -> None:
-        self.visit(root, ChainMap())
+        self.visit(root, {})
         self._space.editor.remove_if_unused(*self._orphans)  # not sooner: a later node may come to read one of them
 
-    def visit(self, graph: ir.Graph, seen: ChainMap[Any, Any]) -> None:
+    def visit(self, graph: ir.Graph, seen: Seen) -> None:
         for value in graph.inputs:
             self._note_dims(value, seen)
         for node in list(graph):
             for body in subgraphs(node):
-                self.visit(body, seen.new_child())
+                self.visit(body, ChainMap({}, seen))
             if len(node.outputs) == 1 and self._shapes[node.outputs[0]].content is not None:
                 self._simplify(node, seen)
             else:
@@ -61,12 +63,12 @@ class _ShapeFolder:
                 for value in node.outputs:
                     self._note_dims(value, seen)
 
-    def _note_dims(self, value: ir.Value, seen: ChainMap[Any, Any]) -> None:
+    def _note_dims(self, value: ir.Value, seen: Seen) -> None:
         for axis, dim in enumerate(self._shapes.dims(value) or ()):
             if not isinstance(dim, int) and dim not in seen:
                 seen[dim] = value, axis
 
-    def _simplify(self, node: ir.Node, seen: ChainMap[Any, Any]) -> None:
+    def _simplify(self, node: ir.Node, seen: Seen) -> None:
         [value] = node.outputs
         known, editor = self._shapes[value], self._space.editor
         assert known.content is not None and known.dtype is not None
@@ -85,7 +87,7 @@ class _ShapeFolder:
             editor.replace(node, better)
             self._space.log.changed("shape arithmetic folded")
 
-    def _read_at_origin(self, node: ir.Node, entries: tuple[Any, ...], seen: ChainMap[Any, Any]) -> ir.Value | None:
+    def _read_at_origin(self, node: ir.Node, entries: tuple[Any, ...], seen: Seen) -> ir.Value | None:
         """Read one dim straight from the first tensor that has it, so that nothing else is kept alive for its shape."""
         if len(entries) != 1 or entries[0] not in seen or not is_op(node, *_PICKERS):
             return None

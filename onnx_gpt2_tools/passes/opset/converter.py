@@ -30,7 +30,7 @@ class Converter:
         self.model, self.target, self.log = model, target, log
         self.source = opset(model) or max(graph.opset_imports.get("", 0) for graph in roots(model)) or target
         self._step = cache(self._find_step)
-        self._has_quantisers = any(is_op(node, "DequantizeLinear") for node in all_nodes(model))
+        self._op_types = {node.op_type for node in all_nodes(model) if not node.domain}
         self._done: set[ir.Node] = set()
         self._blockers: dict[tuple[int, str], dict[str, None]] = defaultdict(dict)  # (opset, reason) -> what
 
@@ -49,7 +49,8 @@ class Converter:
             self._variants = Variants(space, self._convert_graph)
             self._convert_graph(space, model.graph)
             self._variants.install()
-            self._note_lost_kernels()
+            if target > runtime.ALWAYS_RUNS:
+                self._note_lost_kernels()
             self.log.changed(f"opset {self.source} to {target}")
         model.opset_imports[""] = target
         if target < self.source:
@@ -72,23 +73,21 @@ class Converter:
             raise RefusedError(f"Opset {target} is too new: {newest} is the newest that can be written and run here.")
         if source > runtime.NEWEST_IN_TABLE:
             raise RefusedError(f"The model has opset {source}, and the rules end at {runtime.NEWEST_IN_TABLE}.")
-        if source < min(target, OLDEST_SOURCE):
-            standard = {node.op_type for node in all_nodes(self.model) if not node.domain}
-            if changed := sorted(op_type for op_type in standard if table.step(op_type, source, OLDEST_SOURCE)):
-                raise RefusedError(
-                    f"The model has opset {source}. The rules start at opset {OLDEST_SOURCE}, "
-                    f"by which these operators had changed: {', '.join(changed)}."
-                )
+        too_old = self._op_types if source < min(target, OLDEST_SOURCE) else ()
+        if changed := sorted(op_type for op_type in too_old if table.step(op_type, source, OLDEST_SOURCE)):
+            raise RefusedError(
+                f"The model has opset {source}. The rules start at opset {OLDEST_SOURCE}, "
+                f"by which these operators had changed: {', '.join(changed)}."
+            )
         if target < min(source, OLDEST_DOWNGRADE):
             raise RefusedError(f"The model has opset {source}, and downgrades stop at opset {OLDEST_DOWNGRADE}.")
 
     def _check_operators(self) -> None:
+        strangers = [op_type for op_type in self._op_types if not table.is_known(op_type, self.source)]
         unknown = [
             describe(node)
-            for node in all_nodes(self.model)
-            if not node.domain
-            and node.op_identifier() not in self.model.functions
-            and not table.is_known(node.op_type, self.source)
+            for node in (all_nodes(self.model) if strangers else ())
+            if is_op(node, *strangers) and node.op_identifier() not in self.model.functions
         ]
         if unknown:
             raise RefusedError(
@@ -99,7 +98,7 @@ class Converter:
     def _convert_graph(self, space: Workspace, graph: ir.Graph, origin: str = "") -> None:
         for node in list(graph):
             self._convert(space, node, origin)
-        if self.source < 21 <= self.target and self._has_quantisers:
+        if self.source < 21 <= self.target and "DequantizeLinear" in self._op_types:
             for node in [node for node in graph if is_op(node, *MOVERS)]:
                 if apply_at(site := Site(space, node), requantize_21):
                     self._done.update(site.added)
@@ -114,7 +113,7 @@ class Converter:
             self._convert_graph(space, body, origin)
         if is_op(node, "Scan") and self.target < space.shapes.version(node):
             declare_scan_ranks(Site(space, node))
-        if node.op_identifier() in self.model.functions:
+        if self.model.functions and node.op_identifier() in self.model.functions:
             self._variants.redirect(Site(space, node))
         elif not node.domain:
             self._convert_operator(space, node, origin)
@@ -123,6 +122,9 @@ class Converter:
         op_type, edited = node.op_type, False
         while node.graph is not None and (step := self._step(node.op_type, space.shapes.version(node))):
             node.version, version, rule = step
+            if rule is None and version > node.version:  # most steps up only allow more types
+                node.version = version
+                continue
             site, name = Site(space, node, version), origin or describe(node)
             try:
                 edited |= _take_step(site, rule)
@@ -158,8 +160,6 @@ class Converter:
 def _take_step(site: Site, rule: RuleFunction | None) -> bool:
     """Take a node to the next version of its operator. True if that changed it."""
     node, is_down = site.node, site.opset < site.source
-    if rule is None and not is_down:
-        return False
     known = {value: site.shapes[value] for value in node.outputs}  # what replaces them may be harder to analyse
     edited = rule is not None and apply_at(site, rule)
     if is_down and node.graph is not None:

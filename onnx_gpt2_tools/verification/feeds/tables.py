@@ -55,7 +55,7 @@ def _tables(snapshot: Snapshot) -> list[tuple[Lookup, onnx.TensorProto]]:
 @once_per_snapshot
 def _contents(snapshot: Snapshot) -> set[object]:
     """Each stored tensor that could be a large table, or the place on disk where it lies."""
-    tensors = (tensor for tensor in protos.tensors(snapshot.proto) if math.prod(tensor.dims) > _FEW_VALUES)
+    tensors = (tensor for tensor in snapshot.census.tensors if math.prod(tensor.dims) > _FEW_VALUES)
     numeric = (tensor for tensor in tensors if tensor.data_type != onnx.TensorProto.STRING)
     return {(tensor.data_type, *tensor.dims, snapshot.range(tensor) or raw_bytes(tensor)) for tensor in numeric}
 

@@ -1,0 +1,70 @@
+"""`assert_equivalent` compares two models."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from typing import Unpack
+
+from ..adapters.sources import ModelSource, label, open_model
+from ..closeness import CloseOutputs
+from ..errors import InputError, RefusedError
+from ..promise import SameOutputs
+from ..report import Report
+from ..report.record import Step
+from ..report.summary import summarise
+from ..runtime.session import Runtime
+from ..storage.reading import PathLike
+from ..verification.check import Difference, Unchecked
+from ..verification.explain import lower_precision_hint
+from ..verification.judges.compare import Tolerance
+from ..verification.settings import Options, Settings
+from ..verification.stages.runs import compare_optimised
+from ..verification.verifier import Verifier
+from .failures import WAY_ON, fail, reported
+
+
+def assert_equivalent(
+    a: ModelSource,
+    b: ModelSource,
+    *,
+    strict: bool = False,
+    approximate: bool = False,
+    budget: float | None = None,
+    weights_in: Sequence[PathLike] = (),
+    **options: Unpack[Options],
+) -> Report:
+    """Raise MismatchError, an AssertionError, if `b` behaves otherwise than `a`, and RefusedError if it may.
+
+    With `strict`, `b` must also keep `a`'s declared dims, and add no error to onnx's checker or shape inference.
+    With `approximate` or a `budget`, `b` need only be close, and the report's step holds its `quality`.
+    """
+    __tracebackhide__ = True  # pytest then points at the caller's line
+    settings, start = Settings(**options), time.perf_counter()
+    promise = CloseOutputs(budget) if budget is not None else CloseOutputs() if approximate else SameOutputs()
+    is_exact = isinstance(promise, SameOutputs)
+    if not is_exact and settings.tolerance != Tolerance():
+        raise InputError("--atol and --rtol are for exact checks. An approximate one takes a --budget.")
+    with Runtime(settings.custom_ops, settings.timeout) as runtime:
+        first, second = open_model(a, weights_in), open_model(b, weights_in)
+        step = Step(label(b), after=summarise(second))
+        report = Report(label(a), summarise(first), steps=[step])
+        verifier = Verifier(first, runtime, settings, report.feeds)
+        with reported(report):
+            check = verifier.prepare(verifier.original, second, promise, step, strict)
+            try:
+                verifier.run(check)
+                if is_exact:
+                    compare_optimised(check, verifier.original)
+            except Difference as difference:
+                # A feed that was searched for is of no use unless it is kept.
+                with_replay = bool(step.comparisons) and not settings.only_inputs
+                hint = lower_precision_hint(first, second) if is_exact else ""
+                fail(report, "The second model is different", difference, check, with_replay, hint)
+            except Unchecked as unchecked:
+                hint = lower_precision_hint(first, second)
+                raise RefusedError(f"The models cannot be verified: {unchecked}\n{WAY_ON}{hint}") from None
+            finally:
+                step.seconds = time.perf_counter() - start
+    report.verdict = step.verdict = "verified"
+    return report

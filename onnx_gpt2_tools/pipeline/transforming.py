@@ -1,0 +1,99 @@
+"""`transform` applies passes one after another, and verifies each."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Unpack
+
+import onnx
+
+from ..adapters import bridge
+from ..adapters.sources import ModelSource, label, open_model
+from ..passes.interface.static_shapes import StaticShapes
+from ..passes.precision.base import Lowering
+from ..passes.registry import Pipeline, parse
+from ..report import Report
+from ..report.summary import summarise
+from ..rewriting.base import Log, Pass
+from ..runtime.session import Runtime
+from ..storage import writing
+from ..storage.reading import PathLike
+from ..storage.snapshot import Snapshot
+from ..verification.quality.gauge import Gauge
+from ..verification.settings import Options, Settings
+from ..verification.verifier import Verifier
+from .failures import reported
+from .manager import Manager, without_cycle_collection
+
+
+class Result:
+    """A transformed model. Its untouched weights still lie in the input's files until it is saved or read."""
+
+    def __init__(self, snapshot: Snapshot, report: Report) -> None:
+        self._snapshot = snapshot
+        self.report = report
+
+    @cached_property
+    def model(self) -> onnx.ModelProto:
+        """A self-contained copy, with every weight in memory. Editing it does not change what `save` writes."""
+        return self._snapshot.to_proto()
+
+    def save(self, path: PathLike, external_data: bool | None = None) -> None:
+        """Write atomically. By default, weights go to `PATH.data` if the input had external data, or past 2 GB."""
+        writing.save(self._snapshot, path, external_data)
+
+
+def transform(
+    model: ModelSource,
+    passes: Pipeline,
+    *,
+    output: PathLike | None = None,
+    external_data: bool | None = None,
+    verify: bool = True,
+    progress: Callable[[str], None] = lambda message: None,
+    **options: Unpack[Options],
+) -> Result:
+    """Apply `passes` to a copy of `model`, and check after each one that the model still behaves as it did.
+
+    With `output`, the result is saved as by `Result.save`, but sooner: it is written while the last pass is checked.
+    Raises MismatchError if a pass broke the model, InputError for bad usage or a bad file, and RefusedError if the
+    model cannot be converted or verified.
+    """
+    pipeline, settings = parse(passes), Settings(**options)
+    with ExitStack() as stack:
+        runs_models = verify or any(isinstance(pass_, Lowering) for pass_ in pipeline)
+        runtime = stack.enter_context(Runtime(settings.custom_ops, settings.timeout)) if runs_models else None
+        if runtime is None:
+            stack.enter_context(without_cycle_collection())
+        original = open_model(model)
+        bridge.check_editable(original)
+        file = None
+        if output is not None:
+            writing.check_target(Path(output), original.origin)
+            file = stack.enter_context(writing.Output(Path(output), external_data))
+        report = Report(label(original.origin.path or model), summarise(original))
+        gauge = Gauge(original, runtime, settings, progress) if runtime else None
+        pinned = partial(_pinned, original, pipeline)
+        verifier = Verifier(original, runtime, settings, report.feeds, pinned, gauge) if runtime and verify else None
+        manager = Manager(original, report, verifier, gauge, settings.timeout)
+        with reported(report):
+            for number, pass_ in enumerate(pipeline, 1):
+                progress(f"[{number}/{len(pipeline)}] {pass_}")
+                manager.run(pass_, file if number == len(pipeline) else None)
+            manager.finish()
+        if file:
+            file.commit(manager.current)
+    report.verdict = "verified" if verify else "unverified"
+    return Result(manager.current, report)
+
+
+def _pinned(original: Snapshot, pipeline: Sequence[Pass]) -> Snapshot | None:
+    if not (pins := [pass_ for pass_ in pipeline if isinstance(pass_, StaticShapes)]):
+        return None
+    model = bridge.to_ir(original)
+    for pass_ in pins:
+        pass_.apply(model, Log())
+    return bridge.from_ir(model)
