@@ -54,7 +54,9 @@ class Server:
     def options(self, libraries: list[str]) -> Any:
         options = self.ort.SessionOptions()
         options.add_session_config_entry("session.disable_prepacking", "1")  # it would copy the weights
-        options.add_session_config_entry("session.force_spinning_stop", "1")
+        options.add_session_config_entry(
+            "session.intra_op.allow_spinning", "0"
+        )  # the parent has work for the cores too
         options.add_session_config_entry("session.use_env_allocators", "1")
         options.enable_mem_pattern = False
         options.log_severity_level = 4

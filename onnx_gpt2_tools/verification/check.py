@@ -18,8 +18,9 @@ from ..runtime.process import RunFailure
 from ..runtime.session import LoadFailure
 from ..storage.snapshot import Snapshot
 from ..text import listing
+from .background import Background
 from .cases import Case, Run
-from .changes.matching import Sides
+from .changes.matching import Matcher, Sides
 from .changes.slots import input_slots
 from .changes.trial import Conditions
 from .contracts.base import Contract
@@ -55,6 +56,7 @@ class Check:
     accepted: list[Case] = field(default_factory=list)
     coverage: Coverage = field(default_factory=Coverage)
     gauge: Gauge | None = None  # for a promise of closeness
+    _matching: Background[Matcher] | None = None
 
     @cached_property
     def cases(self) -> list[Case]:
@@ -63,6 +65,21 @@ class Check:
     @cached_property
     def sides(self) -> Sides:
         return Sides(self.contract.reference.circuit, self.contract.candidate.circuit, *self.contract.shared_ends())
+
+    def start_matching(self) -> Background[Matcher]:
+        """The two graphs can be lined up while the models run."""
+
+        def line_up(sides: Sides) -> Matcher:
+            matcher = Matcher(sides)
+            if matcher.first_try[1].pairs:
+                sides.old.types  # noqa: B018 (the regions will need them)
+            return matcher
+
+        self._matching = self._matching or Background(partial(line_up, self.sides))
+        return self._matching
+
+    def matcher(self) -> Matcher:
+        return self.start_matching().result()
 
     @cached_property
     def conditions(self) -> Conditions:
@@ -77,7 +94,7 @@ class Check:
         )
 
     def judges(self, case: Case) -> list[Judge]:
-        steps = AmplifiedBySteps(self.sides, case, self.conditions)
+        steps = AmplifiedBySteps(self.sides, self.matcher, case, self.conditions)
         return [steps, within_rounding, AtRealTokens(self.contract.maker.inputs, self.contract.ignores_padding)]
 
     def compare(

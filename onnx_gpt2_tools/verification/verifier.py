@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
@@ -14,6 +12,7 @@ from ..promise import Promise
 from ..report.record import Step, TriedFeed
 from ..runtime.session import LoadFailure, Runtime
 from ..storage.snapshot import Snapshot
+from .background import Background
 from .cases import Baseline, CaseFinder, Run, check_informative
 from .check import Check, Difference
 from .contracts import contract_for
@@ -84,30 +83,17 @@ class Verifier:
     @contextmanager
     def preparing(self) -> Iterator[None]:
         """Run the original while the block runs. If it cannot be verified, that outranks any error of the block."""
-        done: Future[Baseline] = Future()
-
-        def find() -> None:
-            try:
-                done.set_result(self.original)
-            except BaseException as error:
-                done.set_exception(error)
-
-        def finish() -> None:
-            while not wait([done], timeout=0.1).done:  # a wait without end would miss a signal that came just before
-                pass
-            done.result()
-
+        finding: Background[Baseline] | None = None
         try:
-            # Never joined: an interrupt can leave this thread holding a lock that the other is waiting for.
-            threading.Thread(target=find, daemon=True).start()
+            finding = Background(lambda: self.original)
             try:
                 yield
             except ToolError:
-                finish()
+                finding.result()
                 raise
-            finish()
+            finding.result()
         finally:
-            if not done.done():
+            if not (finding and finding.is_done):
                 self._runtime.cancel()
 
     def prepare(

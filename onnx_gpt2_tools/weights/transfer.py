@@ -16,6 +16,7 @@ import onnx_ir as ir
 from onnx import numpy_helper
 
 from .. import protos
+from ..adapters.tensors import StoredTensor
 from ..errors import InputError, RefusedError
 from ..storage import atomic, reading, writing
 from ..storage.datafile import Spill
@@ -71,27 +72,30 @@ def inject(model: PathLike, weights: PathLike, output: PathLike) -> Injection:
     writing.check_target(target, result.origin, replace(result.origin, path=source))
     initializers = _initializers(result.proto)
     old = _tensors(result, initializers)
-    spill, places, given = Spill(), {}, set()
-    for name, array in _fitting(source, old):
+    spill, places, given, files = Spill(), {}, set(), dict(result.files)
+    for name, new, array in _fitting(source, old):
         given.add(name)
         if isinstance(held := initializers[name], onnx.SparseTensorProto):
             _store_sparse(held, array)
-        elif belongs_on_disk(held.data_type, [*held.dims]):
+        elif not belongs_on_disk(held.data_type, [*held.dims]):
+            _store(held, array)
+        elif isinstance(new, StoredTensor) and new.dtype == old[name].dtype:  # its bytes can be copied as they lie
+            files[new.stored.file.location] = new.stored.file
+            point_at(held, new.stored.file.location, new.stored.offset, new.stored.length)
+        else:
             packed = old[name].dtype.bitwidth < 8
             places[name] = spill.append(ir.Tensor(array).tobytes() if packed else array.ravel().view(np.uint8).data)
-        else:
-            _store(held, array)
     if not given:
         raise InputError(f"{source} holds no tensors.")
     file = spill.finish()
     for name, place in places.items():
         point_at(initializers[name], file.location, *place)
-    writing.save(replace(result, files={**result.files, file.location: file}), target)
+    writing.save(replace(result, files=files | {file.location: file}), target)
     return Injection([name for name in old if name in given], [name for name in old if name not in given])
 
 
-def _fitting(source: Path, old: Mapping[str, ir.TensorProtocol]) -> Iterator[tuple[str, np.ndarray]]:
-    """The file's tensors, in the model's names and types. Those that do not fit are reported together at the end."""
+def _fitting(source: Path, old: Mapping[str, ir.TensorProtocol]) -> Iterator[tuple[str, ir.TensorProtocol, np.ndarray]]:
+    """The file's tensors by the model's names, and their values in its types. Misfits are reported at the end."""
     seen: set[str] = set()
     problems: list[str] = []
     # An accent is one character or two, depending on where the file was saved.
@@ -110,7 +114,7 @@ def _fitting(source: Path, old: Mapping[str, ir.TensorProtocol]) -> Iterator[tup
             given, needed = (protos.dtype_name(tensor.dtype) for tensor in (new, old[name]))
             problems.append(f"{name!r} has {given} values that the model's {needed} cannot hold. Cast them first.")
         else:
-            yield name, array
+            yield name, new, array
         seen.add(name)
     if problems:
         raise InputError("\n  ".join([f"{source} does not fit the model, so nothing was written:", *problems]))

@@ -19,7 +19,7 @@ from .bodies import Opened, open_bodies, paired_holders
 from .bounds import ANY, Bounds, Range
 from .fingerprints import fingerprints, paired
 from .limits import Limit
-from .matching import Matcher, Sides
+from .matching import Matcher
 from .regions import Region, Side, isolate
 from .trial import Conditions, Inputs, Parting, Sample, Trial
 
@@ -43,11 +43,11 @@ class Doubt:
 
 class Examination:
     def __init__(
-        self, sides: Sides, samples: list[Sample], conditions: Conditions, samples_at: SamplesAt = lambda size: ()
+        self, matcher: Matcher, samples: list[Sample], conditions: Conditions, samples_at: SamplesAt = lambda size: ()
     ) -> None:
-        self._sides, self._samples, self._conditions, self._samples_at = sides, samples, conditions, samples_at
-        self._matcher = Matcher(sides)
-        self._guesses = self._matcher.guess_pairs()
+        self._matcher, self._samples, self._conditions, self._samples_at = matcher, samples, conditions, samples_at
+        self._sides = matcher.sides
+        self._guesses, self._match = matcher.first_try
         self._dropped: set[str] = set()
         self._agreed: set[Hashable] = set()
         self.leads: list[Doubt] = []  # all places where the sides parted, if only until later nodes undid it
@@ -56,7 +56,7 @@ class Examination:
         """Empty if every region agrees."""
         is_repaired = False
         for turn in range(_MAX_GROWTH + 2):
-            self._match = self._matcher.match(self._guesses)
+            self._match = self._matcher.match(self._guesses) if turn else self._match
             regions = list(isolate(self._match))
             doubts = self._examine(regions)
             self.leads += doubts
@@ -229,13 +229,14 @@ class Examination:
                     yield from self._doubts_in_body(opened, region)
 
     def _doubts_in_body(self, opened: Opened, region: Region) -> list[Doubt]:
-        inner = Examination(opened.sides, [], self._conditions)
-        if not inner._matcher.match({}).pairs:
+        matcher = Matcher(opened.sides)
+        if not matcher.match({}).pairs:
             return []
-        inner._samples = self._samples_for(opened)
-        if not inner._samples:  # a branch that only other dims could pick is one for which the limits have been passed
+        if not (samples := self._samples_for(opened)):
+            # A branch that only other dims could pick is one for which the limits have been passed.
             is_open = opened.taken_if is not None and opened.holder.inputs[0] in self._sides.new.varying
             return [Doubt(region, reason=f"a branch of {opened.holder} differs, and runs on no feed")] * is_open
+        inner = Examination(matcher, samples, self._conditions)
         doubts = inner.doubts()
         self.leads += inner.leads
         return doubts

@@ -57,6 +57,12 @@ class Matcher:
         self.old = self._number(sides.old, {name: name for name in sides.inputs.values()}, {}, {})
         self._old_values = set(self.old.values.values())
 
+    @cached_property
+    def first_try(self) -> tuple[dict[str, str], Match]:
+        """The guesses that need no run, and the match by them."""
+        guesses = self.guess_pairs()
+        return guesses, self.match(guesses)
+
     def match(self, guesses: Mapping[str, str]) -> Match:
         """Take each guess to be right, if its value is not identical to an old one anyway."""
         pairs: dict[str, str] = {}

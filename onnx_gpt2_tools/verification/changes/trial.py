@@ -267,11 +267,20 @@ class Trial:
                 if array.dtype.kind == "c"
                 else array.astype(float)
             )
-            numbers = numbers[np.isfinite(numbers)]
+            numbers = numbers[np.isfinite(numbers) | np.isin(numbers, self._infinite_fills)]
             self._spread = (
                 min(self._spread[0], numbers.min(initial=math.inf)),
                 max(self._spread[1], numbers.max(initial=-math.inf)),
             )
+
+    @cached_property
+    def _infinite_fills(self) -> list[float]:
+        """Where a mask holds one of these, its gate has opened. Any other infinity is only an overflow."""
+        old = self.region.old
+        scalars = (old.circuit.constant(name, 1) for name in old.constants)
+        return [
+            value.item() for value in scalars if value is not None and is_float(value.dtype) and np.isinf(value).any()
+        ]
 
     @cached_property
     def _may_hide(self) -> bool:

@@ -51,7 +51,9 @@ class FeedMaker:
         self.random = np.random.default_rng(0)
         self._model, self.weight_bytes = model, model.weight_bytes()
         self._smallest = sizes.resolve(self.inputs, Plan(1, (1,)))
-        self._is_costly = self._bytes(self._smallest) * self.weight_bytes > _COSTLY
+        caches = {port.name for port in with_role(self.inputs, Role.CACHE)}  # no weight is applied to them
+        work = self._bytes({name: shape for name, shape in self._smallest.items() if name not in caches})
+        self._is_costly = work * self.weight_bytes > _COSTLY
         self.is_light = self.weight_bytes < _LIGHT_WEIGHT_BYTES and not self._is_costly
         self._switches = [
             port.name

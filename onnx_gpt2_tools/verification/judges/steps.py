@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 from ..cases import Case
 from ..changes.examination import Examination
-from ..changes.matching import Sides
+from ..changes.matching import Matcher, Sides
 from ..changes.trial import Conditions, Sample
 from ..circuit import Circuit, Node
 from . import Observation
@@ -22,6 +23,7 @@ class AmplifiedBySteps:
     """Passes a difference behind such a step, if on this feed each region alone merely rounds otherwise."""
 
     sides: Sides
+    matcher: Callable[[], Matcher]
     case: Case
     conditions: Conditions
 
@@ -40,7 +42,7 @@ class AmplifiedBySteps:
     @cached_property
     def _regions_agree(self) -> bool:
         sample = Sample(self.case.asked, self.case.feed)
-        return not Examination(self.sides, [sample], self.conditions.without_stress()).doubts()
+        return not Examination(self.matcher(), [sample], self.conditions.without_stress()).doubts()
 
 
 def _is_step(circuit: Circuit, node: Node) -> bool:

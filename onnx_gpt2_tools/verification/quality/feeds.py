@@ -61,12 +61,18 @@ class Feeds:
             return "given and sampled" if self._writer else "given"
         return "sampled" if self._writer else "synthetic"
 
-    def make(self, purpose: Purpose, effort: int, share_given: bool, tell: Callable[[str], None]) -> list[Values]:
-        """Generated feeds are fresh each time. Without `share_given`, all the user's feeds are for this purpose."""
-        given = self._halves[purpose is Purpose.JUDGE] if share_given else self._given
+    def make(self, purpose: Purpose, effort: int, share_given: bool, tell: Callable[[str], None]) -> Iterator[Run]:
+        """With their answers, unless they are for fitting. Generated feeds are fresh each time.
+
+        Without `share_given`, all the user's feeds are for this purpose.
+        """
+        feeds = self._halves[purpose is Purpose.JUDGE] if share_given else self._given
         if self._writer:
-            return [*given, *self._writer.feeds(_TOKENS * effort, tell)]
-        return given or self._synthetic(effort)
+            feeds = [*feeds, *self._writer.feeds(_TOKENS * effort, tell)]
+        if not feeds:
+            yield from self._synthetic(effort)
+        for feed in feeds:
+            yield Run(feed, {} if purpose is Purpose.FIT else self._program.run(feed))
 
     def share_of_a_set(self, feeds: list[Values]) -> float:
         """How much these hold, as a share of what a generated set should."""
@@ -82,9 +88,8 @@ class Feeds:
         feeds = [case.feed for case in self._finder().generated(self._maker, required=False)]
         if not (feeds and self._maker.tokens):
             return feeds
-        return feeds + [
-            self._with_common_tokens(feed, 1) for feed in (feeds[-1:] if self._writer else self._synthetic(1))
-        ]
+        texts = feeds[-1:] if self._writer else [run.feed for run in self._synthetic(1)]
+        return feeds + [self._with_common_tokens(feed, 1) for feed in texts]
 
     def _with_common_tokens(self, feed: Values, share: float) -> Values:
         """Vocabularies begin with special tokens and punctuation, at which a model's values are by far the largest."""
@@ -129,15 +134,15 @@ class Feeds:
         }
         return feed | {name: feed[name][(*[slice(None)] * axis, rows)] for name, axis in batched.items()}
 
-    def _synthetic(self, effort: int) -> list[Values]:
-        finder, feeds, wanted = self._finder(), list[Values](), _SYNTHETIC_FEEDS
-        while len(feeds) < wanted * effort:
-            if (case := next(finder.first_of_each([self._alternatives(len(feeds))]), None)) is None:
+    def _synthetic(self, effort: int) -> Iterator[Run]:
+        finder, made, wanted = self._finder(), 0, _SYNTHETIC_FEEDS
+        while made < wanted * effort:
+            if (case := next(finder.first_of_each([self._alternatives(made)]), None)) is None:
                 raise RefusedError("it runs on none of the generated feeds. Give real ones with --inputs FEED.npz.")
-            feeds.append(case.feed)
+            yield case.runs[0]
+            made += 1
             if self._maker.is_light and sum(map(np.size, case.feed.values())) <= _TINY_VALUES:
                 wanted = _TINY_FEEDS
-        return feeds
 
     def _alternatives(self, turn: int) -> Group:
         maker, tried = self._maker, list[Shapes]()

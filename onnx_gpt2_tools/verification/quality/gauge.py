@@ -113,9 +113,10 @@ class Gauge:
         effort = self.effort * (_FIT_EFFORT if purpose is Purpose.FIT else 1)
         if (key := (purpose, effort, self._has_chosen)) not in self._sets:
             with _refusing():
-                feeds = self.feeds.make(purpose, effort, self._has_chosen, self.tell)
-                is_compared = purpose is not Purpose.FIT
-                self._sets[key] = [Run(feed, parked(self.reference.run(feed)) if is_compared else {}) for feed in feeds]
+                runs = self.feeds.make(purpose, effort, self._has_chosen, self.tell)
+                self._sets[key] = [
+                    Run(run.feed, {} if purpose is Purpose.FIT else parked(run.expected)) for run in runs
+                ]
         return self._sets[key]
 
     def observe(self, model: Snapshot, fitting: bool = False, extreme: bool = False) -> Iterator[Values]:

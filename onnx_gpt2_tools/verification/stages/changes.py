@@ -29,7 +29,7 @@ def examine_changes(check: Check) -> None:
         check.coverage.only_inputs = True
         return
     samples = _samples(check)
-    examination = Examination(check.sides, samples, check.conditions, lambda size: _samples_at(check, size))
+    examination = Examination(check.matcher(), samples, check.conditions, lambda size: _samples_at(check, size))
     doubts = examination.doubts()
     if check.contract.settings.tolerance != Tolerance():  # what differs on real values has been judged at the outputs
         doubts = [doubt for doubt in doubts if not doubt.is_real]

@@ -20,6 +20,8 @@ class _Outcome(IntEnum):
 
 def compare_runs(check: Check) -> None:
     contract = check.contract
+    if not contract.settings.only_inputs:
+        check.start_matching()
     check.accepted += map(check.compare, check.cases)
     if not contract.settings.only_inputs:
         aimed = aimed_groups(contract.reference.source, contract.candidate.source, contract.maker)
