@@ -14,12 +14,12 @@ from typing import NamedTuple
 
 from measure import TOOL, measure, python
 
-SLOW_SECONDS, ROUNDS = 15, 3  # a job that takes longer is run once
+SLOW_SECONDS, ROUNDS = 8, 2  # a job that takes longer is run once
 PRELUDE = "import sys; model, weights, data, out = sys.argv[1:]"
 LOOP = """
 import time
 times = []
-while not times or (len(times) < {rounds} and times[0] < {slow}) or sum(times) < 2:
+while not times or (len(times) < {rounds} and times[0] < {slow}) or sum(times) < 1:
     start = time.perf_counter()
     {call}
     times.append(time.perf_counter() - start)

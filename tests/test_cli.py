@@ -28,6 +28,20 @@ os.fsync = lambda file: os.kill(os.getpid(), signal.SIGHUP)
 from onnx_gpt2_tools.cli import main
 main()
 """
+LISTS_MODULES = """
+import atexit, sys
+from onnx_gpt2_tools.cli import main
+atexit.register(lambda: print(*sys.modules))
+main()
+"""
+USES_SYMPY = """
+import onnx_ir as ir
+from sympy import Max, Symbol
+from onnx_gpt2_tools import Pass
+class Sums(Pass):
+    def apply(self, model, log):
+        print("found", (ir.SymbolicDim("max(n, 7)") + 2).evaluate({"n": 3}), isinstance(Max(Symbol("n"), 1), Max))
+"""
 
 
 def test_help_imports_neither_onnx_nor_onnxruntime():
@@ -107,6 +121,27 @@ def test_a_hang_up_leaves_no_partial_file_and_nohup_still_works(tmp_path, inheri
         [sys.executable, "-c", HANGS_UP, *arguments], preexec_fn=lambda: signal.signal(signal.SIGHUP, inherited)
     )
     assert (done.returncode, os.listdir(tmp_path)) == (status, left)
+
+
+def test_a_command_imports_neither_sympy_nor_passes_that_it_does_not_run(tmp_path):
+    arguments = ["transform", ROOT / "examples/legacy_gpt2.onnx", "-p", "opset12,dropout", "-o", tmp_path / "out.onnx"]
+    done = subprocess.run([sys.executable, "-c", LISTS_MODULES, *arguments], capture_output=True, text=True, check=True)
+    modules = done.stdout.split()
+    assert "onnx_ir" in modules and "onnx_gpt2_tools.passes.dropout" in modules
+    assert {"sympy.core", "onnx_gpt2_tools.passes.fuse", "onnx_gpt2_tools.passes.interface.cache"}.isdisjoint(modules)
+
+
+@pytest.mark.parametrize("first", ["", "import sympy.abc", "from sympy import *"])
+def test_sympy_works_in_a_pass_of_the_users(tmp_path, first):
+    (tmp_path / "own.py").write_text(first + USES_SYMPY)
+    arguments = ["transform", ROOT / "examples/legacy_gpt2.onnx", "--load", "own.py", "-p", "sums", "--no-verify"]
+    done = subprocess.run(
+        [sys.executable, "-m", "onnx_gpt2_tools", *arguments, "-o", "out.onnx"],
+        capture_output=True,
+        text=True,
+        cwd=tmp_path,
+    )
+    assert "found 9 True" in done.stdout, done.stderr
 
 
 def test_passes_lists_each_pass_with_its_options_and_the_manual_covers_them(command):

@@ -13,7 +13,7 @@ import onnx_ir as ir
 from .. import protos
 from ..errors import InputError, RefusedError
 from ..graph.functions import check_not_recursive
-from ..graph.values import DISGUISE, all_nodes, defined_values, roots, subgraphs
+from ..graph.values import DISGUISE, defined_values, roots, subgraphs
 from ..storage.reading import adopt
 from ..storage.snapshot import Origin, Snapshot
 from .disguise import disguise, reveal_maps, reveal_tensors
@@ -22,7 +22,6 @@ from .tensors import attach_tensors, move_to_disk, tensor_slots
 
 _ORIGIN = "onnx_gpt2_tools.origin"
 _FILES = "onnx_gpt2_tools.files"
-_IS_SORTED = "onnx_gpt2_tools.is_sorted"
 _DECLARED = "onnx_gpt2_tools.declared"
 
 logging.getLogger("onnx_ir").addHandler(logging.NullHandler())  # its warnings would otherwise print, unescaped
@@ -46,21 +45,7 @@ def to_ir(snapshot: Snapshot) -> ir.Model:
     attach_tensors(model, model.meta[_FILES])
     check_not_recursive(model)
     model.meta[_ORIGIN] = snapshot.origin
-    model.meta[_DECLARED] = _declared(snapshot)
-    return model
-
-
-def _declared(snapshot: Snapshot) -> set[str]:
-    return {info.name for graph in snapshot.census.graphs for info in graph.value_info}
-
-
-def resumed(model: ir.Model, snapshot: Snapshot) -> ir.Model:
-    """As `to_ir(snapshot)`, but without the work, given the model that the snapshot was taken of."""
-    if not model.meta[_IS_SORTED]:
-        return to_ir(snapshot)
-    model.meta[_FILES], model.meta[_DECLARED] = snapshot.files, _declared(snapshot)
-    for node in all_nodes(model):
-        node.version = None
+    model.meta[_DECLARED] = {info.name for graph in snapshot.census.graphs for info in graph.value_info}
     return model
 
 
@@ -81,9 +66,7 @@ def from_ir(model: ir.Model) -> Snapshot:
     """A sorted snapshot of a model of our own, whose large tensors are moved to disk on the way."""
     files = {file.location: file for file in move_to_disk(model)}
     _rename_shadowing_values(model)
-    snapshot = _serialise(model).stored_in(files, model.meta.get(_ORIGIN, Origin()))
-    model.meta[_IS_SORTED] = snapshot.census.is_sorted
-    return snapshot.sorted()
+    return _serialise(model).stored_in(files, model.meta.get(_ORIGIN, Origin())).sorted()
 
 
 def adopt_ir(model: ir.Model) -> Snapshot:

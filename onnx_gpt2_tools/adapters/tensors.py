@@ -9,6 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ..graph.values import attributes, is_sparse, roots
+from ..protos import byte_count
 from ..storage.datafile import DataFile, Range, spill
 from ..storage.snapshot import as_array, belongs_on_disk
 
@@ -51,6 +52,12 @@ def tensor_slots(model: ir.Model) -> list[tuple[ir.Value | ir.Node, ir.TensorPro
                     slots += [(node, tensor) for tensor in inner if kind is ir.AttributeType.TENSORS]
                     pending += [body for body in inner if kind is not ir.AttributeType.TENSORS]
     return slots
+
+
+def weight_bytes(model: ir.Model) -> int:
+    """As `Snapshot.weight_bytes`."""
+    tensors = (tensor for _, tensor in tensor_slots(model) if not is_sparse(tensor))
+    return sum(byte_count(t.raw) if type(t) is ir.serde.TensorProtoTensor else t.nbytes for t in tensors)
 
 
 def _put(holder: ir.Value | ir.Node, old: ir.TensorProtocol, new: ir.TensorProtocol) -> None:

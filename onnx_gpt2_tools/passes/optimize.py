@@ -33,7 +33,6 @@ class Optimize(Preset):
 
     opset: int | None = None
     skip: tuple[str, ...] = ()
-    shares_graph = True
 
     def __post_init__(self) -> None:
         Opset(self.opset), Fuse(self.skip)  # they check the options

@@ -2,23 +2,21 @@
 
 from __future__ import annotations
 
-import gc
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext, suppress
 
 import onnx_ir as ir
 
-from .. import protos
 from ..adapters import bridge
 from ..closeness import CloseOutputs
-from ..errors import InputError, RefusedError, ToolError
+from ..errors import InputError, RefusedError
 from ..passes.precision.base import GAUGE, Lowering
 from ..promise import Promise, SameOutputs
 from ..report import Report
 from ..report.record import Step
 from ..report.summary import summarise
-from ..rewriting.base import TIME_LIMIT, Log, Pass, Preset, joint_promise
+from ..rewriting.base import Log, Pass, Preset, joint_promise
 from ..storage import writing
 from ..storage.snapshot import Snapshot
 from ..verification.cases import Baseline
@@ -27,6 +25,7 @@ from ..verification.quality.gauge import Gauge
 from ..verification.stages.runs import compare_optimised
 from ..verification.validity import without_stale_shapes
 from ..verification.verifier import Verifier
+from .applying import editable, is_unchanged, logged, named_in_refusals, without_cycle_collection
 from .failures import WAY_ON, fail
 
 Edit = tuple[Snapshot, Promise]
@@ -37,38 +36,27 @@ class _OverBudget(Exception):
     """A pass is to choose again."""
 
 
-@contextmanager
-def without_cycle_collection() -> Iterator[None]:
-    """A graph is all cycles and all alive, so collecting while it is built only makes the time grow faster than it."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-@contextmanager
-def _named_in_refusals(pass_: Pass) -> Iterator[None]:
-    try:
-        yield
-    except RefusedError as error:
-        raise RefusedError(f"{pass_} refused the model: {error}") from error.__cause__
-
-
 class Manager:
     def __init__(
         self, original: Snapshot, report: Report, verifier: Verifier | None, gauge: Gauge | None, timeout: float | None
     ) -> None:
-        self.current, self._report, self._verifier, self._timeout = original, report, verifier, timeout
+        self._current, self._report, self._verifier, self._timeout = original, report, verifier, timeout
         self._baseline: Baseline | None = None
         self._last: Check | None = None
         self._gauge, self._closeness = gauge, list[CloseOutputs]()  # as promised so far
         self._retries = 0
-        self._left: tuple[ir.Model, Snapshot] | None = None  # the last pass's graph, and what it stands for
 
-    def run(self, pass_: Pass, file: writing.Output | None) -> None:
+    def run_all(
+        self, passes: Sequence[Pass], file: writing.Output | None, announce: Callable[[Pass], None]
+    ) -> Snapshot:
+        """The last model is written to `file` while it is checked."""
+        for number, pass_ in enumerate(passes, 1):
+            announce(pass_)
+            self._run(pass_, file if number == len(passes) else None)
+        self._finish()
+        return self._current
+
+    def _run(self, pass_: Pass, file: writing.Output | None) -> None:
         """A pass that chooses by measuring can be unlucky with its feeds, so it gets further attempts."""
         self._retries, start = _RETRIES * isinstance(pass_, Lowering), time.perf_counter()
         while True:
@@ -83,10 +71,10 @@ class Manager:
         try:
             if self._verifier and isinstance(pass_, Lowering):
                 self._verifier.original  # noqa: B018 (not meanwhile, since the pass needs the runtime too)
-            with self._verifier.preparing() if self._verifier else nullcontext(), _named_in_refusals(pass_):
+            with self._verifier.preparing() if self._verifier else nullcontext(), named_in_refusals(pass_):
                 edits = self._apply(pass_, step)
             for number, (edited, promise) in enumerate(edits, 1):
-                mended, notes = without_stale_shapes(self.current, edited)
+                mended, notes = without_stale_shapes(self._current, edited)
                 step.after, step.notes = summarise(mended), step.notes + notes
                 if file and number == len(edits):
                     file.begin(mended)
@@ -99,21 +87,21 @@ class Manager:
             step.seconds = time.perf_counter() - start
 
     def _accept(self, model: Snapshot, promise: Promise) -> None:
-        self.current = model
+        self._current = model
         if self._gauge:
             self._gauge.follow(promise, model)
         if self._verifier and isinstance(promise, CloseOutputs):
             self._closeness.append(promise)
             self._verifier, self._baseline, self._last = self._verifier.restarted(model), None, None
 
-    def finish(self) -> None:
+    def _finish(self) -> None:
         """The last check is under the default optimiser, as that of a lossy pass was already."""
         if (verifier := self._verifier) is None or (check := self._last) is None:
             return
         try:
             if self._gauge and self._baseline and self._closeness:
                 self._gauge.spent = 0.0  # exact passes add nothing to it: the question is whether they broke a kernel
-                check = verifier.prepare(self._baseline, self.current, self._closeness[-1], Step(""))
+                check = verifier.prepare(self._baseline, self._current, self._closeness[-1], Step(""))
                 verifier.run(check)
             else:
                 compare_optimised(check, verifier.original)
@@ -122,38 +110,18 @@ class Manager:
 
     def _apply(self, pass_: Pass, step: Step) -> list[Edit]:
         """The model after each promise that the pass makes. Empty if it is as it was."""
-        log = Log()
         with nullcontext() if isinstance(pass_, Lowering) else without_cycle_collection():
-            model = self._editable(resume=pass_.shares_graph)
+            model = editable(self._current, self._timeout)
             model.meta[GAUGE] = self._gauge if isinstance(pass_, Lowering) else None
-            try:
+            with logged(step) as log:
                 edits = [(bridge.from_ir(model), promise or SameOutputs()) for promise in _promises(pass_, model, log)]
-            except ToolError:
-                raise
-            except (Exception, SystemExit) as error:
-                raise RefusedError(f"it raised {type(error).__name__}: {error}") from error
-            finally:
-                step.changes, step.notes = dict(log.changes), log.notes
-                step.declined = {reason: list(nodes) for reason, nodes in log.refusals.items()}
             if not isinstance(edits[0][1], Promise):
                 raise InputError(
                     f"{pass_} returned a {type(edits[0][1]).__name__}. "
                     "A pass edits the model it is given, and returns None or a promise."
                 )
-            befores = [self.current, *(edited for edited, _ in edits)]
-            changed = [edit for before, edit in zip(befores, edits) if not _is_unchanged(before, edit[0])]
-            self._left = (model, changed[-1][0] if changed else self.current) if pass_.shares_graph else None
-            return changed
-
-    def _editable(self, resume: bool = False) -> ir.Model:
-        (model, snapshot), self._left = self._left or (None, None), None
-        model = (
-            bridge.resumed(model, snapshot)
-            if model and resume and snapshot is self.current
-            else bridge.to_ir(self.current)
-        )
-        model.meta[TIME_LIMIT] = self._timeout
-        return model
+            befores = [self._current, *(edited for edited, _ in edits)]
+            return [edit for before, edit in zip(befores, edits) if not is_unchanged(before, edit[0])]
 
     def _verify(
         self, pass_: Pass, step: Step, edited: Snapshot, mended: Snapshot, promise: Promise, is_first: bool
@@ -162,7 +130,7 @@ class Manager:
             return
         baseline = self._baseline or verifier.original
         try:
-            with _named_in_refusals(pass_):
+            with named_in_refusals(pass_):
                 self._last = check = verifier.prepare(baseline, mended, promise, step, declared=edited)
                 self._baseline = verifier.run(check)
         except Difference as difference:
@@ -179,11 +147,11 @@ class Manager:
     def _member_at_fault(
         self, preset: Preset, verifier: Verifier, baseline: Baseline
     ) -> tuple[str, Difference, Check] | None:
-        model, previous = self._editable(), self.current
+        model, previous = editable(self._current, self._timeout), self._current
         for member, promise in preset.steps(model, Log()):
             if (edited := bridge.from_ir(model)).proto == previous.proto:
                 continue
-            mended, previous = without_stale_shapes(self.current, edited)[0], edited
+            mended, previous = without_stale_shapes(self._current, edited)[0], edited
             check = verifier.prepare(baseline, mended, promise or SameOutputs(), Step(str(member)), declared=edited)
             try:
                 baseline = verifier.run(check)
@@ -203,10 +171,3 @@ def _promises(pass_: Pass, model: ir.Model, log: Log) -> Iterator[Promise | None
     while not isinstance(promise := joint_promise(steps), SameOutputs | None):
         yield promise
     yield promise
-
-
-def _is_unchanged(before: Snapshot, after: Snapshot) -> bool:
-    if after.census.ops != before.census.ops or protos.opset(after.proto) != protos.opset(before.proto):
-        return False
-    # A round trip through onnx-ir tidies some fields, which is no change either.
-    return after.proto == before.proto or after.proto == bridge.from_ir(bridge.to_ir(before)).proto

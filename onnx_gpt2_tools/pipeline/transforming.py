@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import cached_property, partial
@@ -26,7 +27,8 @@ from ..verification.quality.gauge import Gauge
 from ..verification.settings import Options, Settings
 from ..verification.verifier import Verifier
 from .failures import reported
-from .manager import Manager, without_cycle_collection
+from .manager import Manager
+from .unverified import run_together
 
 
 class Result:
@@ -66,8 +68,6 @@ def transform(
     with ExitStack() as stack:
         runs_models = verify or any(isinstance(pass_, Lowering) for pass_ in pipeline)
         runtime = stack.enter_context(Runtime(settings.custom_ops, settings.timeout)) if runs_models else None
-        if runtime is None:
-            stack.enter_context(without_cycle_collection())
         original = open_model(model)
         bridge.check_editable(original)
         file = None
@@ -75,19 +75,25 @@ def transform(
             writing.check_target(Path(output), original.origin)
             file = stack.enter_context(writing.Output(Path(output), external_data))
         report = Report(label(original.origin.path or model), summarise(original))
-        gauge = Gauge(original, runtime, settings, progress) if runtime else None
-        pinned = partial(_pinned, original, pipeline)
-        verifier = Verifier(original, runtime, settings, report.feeds, pinned, gauge) if runtime and verify else None
-        manager = Manager(original, report, verifier, gauge, settings.timeout)
+        numbers = itertools.count(1)
+
+        def announce(pass_: Pass) -> None:
+            progress(f"[{next(numbers)}/{len(pipeline)}] {pass_}")
+
         with reported(report):
-            for number, pass_ in enumerate(pipeline, 1):
-                progress(f"[{number}/{len(pipeline)}] {pass_}")
-                manager.run(pass_, file if number == len(pipeline) else None)
-            manager.finish()
+            if runtime is None and all(pass_.shares_graph for pass_ in pipeline):
+                result = run_together(pipeline, original, report, settings.timeout, announce)
+            else:
+                gauge = Gauge(original, runtime, settings, progress) if runtime else None
+                pinned = partial(_pinned, original, pipeline)
+                verifier = (
+                    Verifier(original, runtime, settings, report.feeds, pinned, gauge) if runtime and verify else None
+                )
+                result = Manager(original, report, verifier, gauge, settings.timeout).run_all(pipeline, file, announce)
         if file:
-            file.commit(manager.current)
+            file.commit(result)
     report.verdict = "verified" if verify else "unverified"
-    return Result(manager.current, report)
+    return Result(result, report)
 
 
 def _pinned(original: Snapshot, pipeline: Sequence[Pass]) -> Snapshot | None:

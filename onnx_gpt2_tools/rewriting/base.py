@@ -49,7 +49,7 @@ class Pass(ABC):
     """A transform. Write it as a frozen dataclass: its fields are its options, and its docstring is its help."""
 
     name: str  # by default, the class name in kebab-case
-    shares_graph: ClassVar[bool] = False  # with others that do, since reading a large model anew takes long
+    shares_graph: ClassVar[bool] = False  # it keeps the interface and the order, and logs each change
 
     def __init_subclass__(cls) -> None:
         if "name" not in vars(cls):

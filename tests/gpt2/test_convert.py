@@ -77,7 +77,8 @@ def test_random_shapes_and_opsets(tmp_path, seed):
     weights = tiny.arrays(layers, heads * head_width, context, vocabulary, seed=seed)
     source = tiny.write_hf(tmp_path / "hf", weights, tokenizer=False, n_head=heads)
     graph = convert(source, "onnx", tmp_path / "m.onnx", cache=seed % 2 == 0, opset=[11, 13, 17, 20][seed]).path
-    assert onnx.load(graph).opset_import[0].version == [11, 13, 17, 20][seed]
+    written = onnx.load(graph)
+    assert (written.opset_import[0].version, written.ir_version) == [(11, 6), (13, 7), (17, 8), (20, 9)][seed]
     result = through(graph, tmp_path, ["openai", "tfjs"])
     assert (read(result).config, tiny.bits(result)) == (read(source).config, tiny.bits(weights))
 
@@ -181,7 +182,7 @@ def test_onnx_has_optimums_interface_and_one_copy_of_the_embeddings(graphs):
     assert [info.name for info in model.graph.input] == plain + [f"past_key_values.{slot}" for slot in slots]
     assert [info.name for info in model.graph.output] == ["logits", *(f"present.{slot}" for slot in slots)]
     assert [info.name for info in onnx.load(graphs["plain"]).graph.input] == plain
-    assert model.opset_import[0].version == 23
+    assert (model.opset_import[0].version, model.ir_version) == (23, 10)
     assert sum(len(tiny.VOCABULARY) in tensor.dims for tensor in model.graph.initializer) == 1
 
 

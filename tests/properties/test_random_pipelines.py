@@ -5,7 +5,7 @@ import random
 import numpy as np
 import onnx
 import pytest
-from builders import session, skip_unless_installed
+from builders import Edit, session, skip_unless_installed
 from random_graphs import EdgyGraph, RandomGraph, feeds
 
 from onnx_gpt2_tools import RefusedError, transform
@@ -95,3 +95,19 @@ def test_cleanup_settles_and_raises_no_false_alarm(seed):
         assert "runs on none of the generated feeds" in str(error)
         pytest.skip("the random graph runs on no feed")
     assert transform(once.model, "cleanup", verify=False).report.steps[0].verdict == "unchanged"
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_passes_on_one_graph_give_what_they_give_one_by_one(seed):
+    chance, original = random.Random(seed), (RandomGraph if seed % 2 else EdgyGraph)(seed).model()
+    passes = chance.choices(["cleanup", "fuse", "dropout", "strip-dropout", "opset13", "opset18", "opset21"], k=4)
+    try:
+        apart = transform(original, [*passes, Edit(lambda model: None)], verify=False)  # it cannot share the graph
+    except RefusedError:
+        with pytest.raises(RefusedError):
+            transform(original, passes, verify=False)
+        return
+    together = transform(original, passes, verify=False)
+    assert together.model == apart.model
+    for ours, theirs in zip(together.report.steps, apart.report.steps):
+        assert (ours.verdict, ours.changes, ours.after) == (theirs.verdict, theirs.changes, theirs.after)

@@ -180,3 +180,12 @@ def test_wrong_names_do_not_mislead_it():
         for field in (node.input, node.output):
             field[:] = [shifted.get(name, name) for name in field]
     assert assert_equivalent(original, renamed).verdict == "verified"
+
+
+def test_a_mask_of_zeros_and_infinities_counts_as_exercised():
+    def masking(body):
+        text = f"(float[N, 8] x) => (float[N, 8] y) {{ keep = Greater(x, zero) {body} }}"
+        return model(text, zero=np.float32(0), hidden=np.float32(-np.inf))
+
+    old, new = masking("y = Where(keep, zero, hidden)"), masking("drop = Not(keep) y = Where(drop, hidden, zero)")
+    assert assert_equivalent(old, new).steps[0].coverage.exercised == 2

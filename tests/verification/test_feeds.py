@@ -107,3 +107,10 @@ def test_roles_are_found_without_telling_names_or_declared_shapes():
         np.isin(feed["attention_mask"], [0, 1]).all() and feed["input_ids"].ndim == 2
         for feed in first_choices(shapeless)
     )
+
+
+def test_a_wide_cache_does_not_make_a_decoder_look_too_costly_for_all_its_feeds():
+    text = "(int64[B, S] input_ids, float[B, 512, P, 128] past_key) => (float[B, S, 64] y) { y = Gather(w, input_ids) }"
+    feeds = first_choices(model(text, w=floats(20_000, 64)))
+    shapes = {(feed["input_ids"].shape[1], feed["past_key"].shape[2]) for feed in feeds}
+    assert {(1, 0), (1, 3), (300, 2)} <= shapes

@@ -17,6 +17,7 @@ from ..model import GPT2
 from ..network import HIDDEN, Network
 
 OPSET, OLDEST_OPSET = 23, 11
+_IR_VERSION = 10  # opset 23 came with 11, whose additions the graph does not use and more readers refuse
 FLOAT, INT = ir.DataType.FLOAT, ir.DataType.INT64
 
 
@@ -101,7 +102,7 @@ class Graph(Network[ir.Value]):
         return self.op("Gemm", self.op("Flatten", x, axis=2), self.weight(self.model.head), transB=1)
 
     def finish(self) -> ir.Model:
-        return ir.Model(self.graph, ir_version=11, producer_name="onnx-gpt2-tools")
+        return ir.Model(self.graph, ir_version=_IR_VERSION, producer_name="onnx-gpt2-tools")
 
 
 class _OptimumGraph(Graph):

@@ -92,8 +92,8 @@ def _keeps_layout(node: ir.Node, shapes: Shapes) -> bool:
 
 
 def _is_neutral(node: ir.Node, position: int, shapes: Shapes) -> bool:
-    tensor = constant_tensor(input_at(node, position))
-    if tensor is None or tensor.size > _MAX_NEUTRAL_SIZE:
+    operand = input_at(node, position)
+    if (tensor := constant_tensor(operand)) is None or (shapes[operand].size or 0) > _MAX_NEUTRAL_SIZE:
         return False
     values = tensor.numpy()
     if not (values == _NEUTRAL[node.op_type][0]).all():

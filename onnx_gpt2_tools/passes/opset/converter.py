@@ -49,6 +49,8 @@ class Converter:
             self._variants = Variants(space, self._convert_graph)
             self._convert_graph(space, model.graph)
             self._variants.install()
+            for node in self._done:  # the model's opset now speaks for them all
+                node.version = None
             if target > runtime.ALWAYS_RUNS:
                 self._note_lost_kernels()
             self.log.changed(f"opset {self.source} to {target}")
