@@ -150,7 +150,7 @@ GPT2 = {
     ),
     "convert to openai": convert("openai"),
     "convert to tfjs": convert("tfjs"),
-    "convert to disco": convert("disco"),
+    "convert to disco": convert("disco"),  # for the shapes that DISCO has
     "convert to tflite": convert("tflite", length=64),
     "generate": Job(
         ["generate", "{model}", PROMPT, "-n", "40"],

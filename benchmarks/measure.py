@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -43,33 +43,39 @@ def _private_kilobytes(pid: int) -> int:
     return own + sum(_private_kilobytes(int(child)) for child in children)
 
 
+def _peak_kilobytes(process: subprocess.Popen) -> int:
+    peak = 0
+    while process.returncode is None:
+        peak = max(peak, _private_kilobytes(process.pid))
+        time.sleep(0.025)
+    return peak
+
+
 def measure(command: Command) -> Measurement:
     with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:
-        start, peak = time.perf_counter(), 0
+        start = time.perf_counter()
         process = subprocess.Popen([str(word) for word in command], stdout=out, stderr=err)
-        while process.poll() is None:
-            peak = max(peak, _private_kilobytes(process.pid))
-            time.sleep(0.01)
-        seconds = time.perf_counter() - start
+        with ThreadPoolExecutor(1) as sampler:
+            peak = sampler.submit(_peak_kilobytes, process)
+            process.wait()
+            seconds = time.perf_counter() - start
         out.seek(0)
         err.seek(0)
         if process.returncode:
             sys.exit(f"{command} failed:\n{err.read()[-2000:]}")
-        return Measurement(seconds, peak * 1024 / 1e6, out.read())
+        return Measurement(seconds, peak.result() * 1024 / 1e6, out.read())
 
 
 def side_by_side(commands: Mapping[str, Callable[[Path], Command]], rounds: int = 3) -> dict[str, Measurement]:
-    """Run the commands in turn, each given an empty folder, and print median times as ratios to the first."""
+    """Run the commands in turn, each given an empty folder, and print their fastest times as ratios to the first's."""
     runs: dict[str, list[Measurement]] = {label: [] for label in commands}
     for _ in range(rounds):
         for label, command in commands.items():
             with tempfile.TemporaryDirectory() as folder:
                 runs[label].append(measure(command(Path(folder))))
     results = {
-        label: Measurement(
-            statistics.median(run.seconds for run in each), max(run.megabytes for run in each), each[-1].stdout
-        )
-        for label, each in runs.items()
+        label: Measurement(min(run.seconds for run in own), max(run.megabytes for run in own), own[-1].stdout)
+        for label, own in runs.items()
     }
     peer = next(iter(results.values()))
     print("| command | seconds | ratio | private MB |\n| --- | ---: | ---: | ---: |")

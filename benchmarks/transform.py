@@ -20,4 +20,4 @@ if __name__ == "__main__":
         "transform, verified": lambda folder: [*ours, folder / "out.onnx"],
         "transform --no-verify": lambda folder: [*ours, folder / "out.onnx", "--no-verify"],
     }
-    side_by_side(dict(list(commands.items())[args.alone :]), rounds=1 if args.alone else 5)
+    side_by_side(dict(list(commands.items())[args.alone :]), rounds=1 if args.alone else 9)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -66,7 +67,8 @@ class _Halves(Scheme):
         peaks: dict[str | int, float] = {}
         for seen in observe(self._source, taps, gauge, extreme=True):
             for (name, _), rows in seen.items():
-                peaks[name] = max(peaks.get(name, 0.0), float(np.nan_to_num(rows, nan=np.inf).max()))
+                peak = float(rows.max())
+                peaks[name] = max(peaks.get(name, 0.0), math.inf if math.isnan(peak) else peak)
         return {name: peak for name, peak in peaks.items() if isinstance(name, str)}, numbers & peaks.keys()
 
     def rungs(self, index: int) -> list[Rung]:

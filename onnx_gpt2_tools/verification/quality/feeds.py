@@ -81,15 +81,14 @@ class Feeds:
         firsts = (np.shape(next(arrays_in(list(feed.values())), ())) for feed in feeds)
         return sum(shape[0] if len(shape) > 1 else 1 for shape in firsts) / _SYNTHETIC_FEEDS
 
-    def extreme(self) -> list[Values]:
+    def extreme(self, usual: list[Values]) -> list[Values]:
         """Loud, quiet and padded ones, as for an exact pass, to show how large values can get."""
         if self._given and self._only_given:
             return []
         feeds = [case.feed for case in self._finder().generated(self._maker, required=False)]
         if not (feeds and self._maker.tokens):
             return feeds
-        texts = feeds[-1:] if self._writer else [run.feed for run in self._synthetic(1)]
-        return feeds + [self._with_common_tokens(feed, 1) for feed in texts]
+        return feeds + [self._with_common_tokens(feed, 1) for feed in (feeds[-1:] if self._writer else usual)]
 
     def _with_common_tokens(self, feed: Values, share: float) -> Values:
         """Vocabularies begin with special tokens and punctuation, at which a model's values are by far the largest."""

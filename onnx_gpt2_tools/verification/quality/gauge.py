@@ -123,7 +123,7 @@ class Gauge:
         """A model's outputs on the trial feeds, or on those kept for `fitting`. Raises RunFailure."""
         feeds = [run.feed for run in self.runs(Purpose.FIT if fitting else Purpose.TRIAL)]
         with _refusing():
-            feeds += self.feeds.extreme() if extreme else []
+            feeds += self.feeds.extreme(feeds) if extreme else []
         yield from map(self.program(model).run, feeds)
         self._runtime.release()
 
