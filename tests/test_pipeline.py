@@ -185,3 +185,14 @@ def test_an_output_that_is_written_during_the_checks_appears_only_if_they_pass(t
     transform(proto, "opset18", output=tmp_path / "out.onnx", external_data=external_data)
     assert len(list(tmp_path.iterdir())) == 1 + external_data
     assert onnx.load(tmp_path / "out.onnx").opset_import[0].version == 18
+
+
+def test_a_fault_in_a_pass_outranks_the_refusal_of_one_that_ran_ahead(monkeypatch, tmp_path):
+    monkeypatch.setattr(Dropout, "apply", lambda self, model, log: swap_op("Tanh", "Erf").apply(model, log))
+    with pytest.raises(MismatchError, match="dropout broke the model") as caught:
+        transform(chain(), "dropout,opset5", output=tmp_path / "out.onnx")
+    assert [step.name for step in caught.value.report.steps] == ["dropout"]
+    with pytest.raises(RefusedError, match="opset5 refused") as caught:
+        transform(chain(), "opset18,opset5,cleanup", output=tmp_path / "out.onnx")
+    assert [step.verdict for step in caught.value.report.steps] == ["verified", "refused"]
+    assert os.listdir(tmp_path) == []

@@ -29,7 +29,7 @@ class Dropout(Pass):
         TrainableDropout(x, [0.1])  ->  Dropout(x, 0.1, true)
     """
 
-    shares_graph = True
+    is_plain = True
 
     def apply(self, model: ir.Model, log: Log) -> None:
         if not any(is_op(node, "TrainableDropout") for node in all_nodes(model)):
@@ -86,7 +86,7 @@ class StripDropout(Pass):
     MatMul(Dropout(x, 0.1, true), w)  ->  MatMul(x, w)
     """
 
-    shares_graph = True
+    is_plain = True
 
     def apply(self, model: ir.Model, log: Log) -> WithoutDropout:
         _without_dropout.rewrite(Workspace(model, log))

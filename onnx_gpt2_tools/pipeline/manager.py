@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
-
-import onnx_ir as ir
+from itertools import takewhile
 
 from ..adapters import bridge
 from ..closeness import CloseOutputs
-from ..errors import InputError, RefusedError
-from ..passes.precision.base import GAUGE, Lowering
+from ..errors import RefusedError
+from ..passes.precision.base import Lowering
 from ..promise import Promise, SameOutputs
 from ..report import Report
 from ..report.record import Step
 from ..report.summary import summarise
-from ..rewriting.base import Log, Pass, Preset, joint_promise
+from ..rewriting.base import Log, Pass, Preset
 from ..storage import writing
 from ..storage.snapshot import Snapshot
 from ..verification.cases import Baseline
@@ -25,10 +24,9 @@ from ..verification.quality.gauge import Gauge
 from ..verification.stages.runs import compare_optimised
 from ..verification.validity import without_stale_shapes
 from ..verification.verifier import Verifier
-from .applying import editable, is_unchanged, logged, named_in_refusals, without_cycle_collection
+from .applying import Applied, Edit, apply, editable, named_in_refusals
 from .failures import WAY_ON, fail
 
-Edit = tuple[Snapshot, Promise]
 _RETRIES = 2
 
 
@@ -45,46 +43,61 @@ class Manager:
         self._last: Check | None = None
         self._gauge, self._closeness = gauge, list[CloseOutputs]()  # as promised so far
         self._retries = 0
+        self._ahead: list[Applied] = []
 
     def run_all(
         self, passes: Sequence[Pass], file: writing.Output | None, announce: Callable[[Pass], None]
     ) -> Snapshot:
-        """The last model is written to `file` while it is checked."""
-        for number, pass_ in enumerate(passes, 1):
+        """The last model is written to `file` while the checks run."""
+        for index, pass_ in enumerate(passes):
             announce(pass_)
-            self._run(pass_, file if number == len(passes) else None)
+            start, lent = time.perf_counter(), self._seconds_ahead()
+            try:
+                self._run(passes[index:], file)
+            finally:
+                for step in self._report.steps[index:]:  # none, if the original cannot be verified
+                    step.seconds = time.perf_counter() - start + lent - self._seconds_ahead()
         self._finish()
         return self._current
 
-    def _run(self, pass_: Pass, file: writing.Output | None) -> None:
-        """A pass that chooses by measuring can be unlucky with its feeds, so it gets further attempts."""
-        self._retries, start = _RETRIES * isinstance(pass_, Lowering), time.perf_counter()
+    def _seconds_ahead(self) -> float:
+        return sum(applied.step.seconds for applied in self._ahead)
+
+    def _run(self, passes: Sequence[Pass], file: writing.Output | None) -> None:
+        """The first of these. One that chooses by measuring can be unlucky with its feeds, so it may try again."""
+        self._retries = _RETRIES * isinstance(passes[0], Lowering)
         while True:
+            applied, *self._ahead = self._ahead or self._apply_ahead(passes, file)
             with suppress(_OverBudget):
-                return self._attempt(pass_, file, start)
+                return self._check(applied)
             self._report.steps.pop()
             self._retries -= 1
 
-    def _attempt(self, pass_: Pass, file: writing.Output | None, start: float) -> None:
-        step = Step(str(pass_))
+    def _apply_ahead(self, passes: Sequence[Pass], file: writing.Output | None) -> list[Applied]:
+        """The first pass, and the plain built-in ones after it, so that all can work while the original runs."""
+        if self._verifier and isinstance(passes[0], Lowering):
+            self._verifier.original  # noqa: B018 (not meanwhile, since the pass needs the runtime too)
+        with self._verifier.preparing() if self._verifier else nullcontext():
+            done = [apply(passes[0], self._current, self._gauge, self._timeout)]
+            for pass_ in takewhile(lambda pass_: pass_.is_plain, passes[1:] if passes[0].is_plain else ()):
+                if not done[-1].error:
+                    done.append(apply(pass_, done[-1].result, self._gauge, self._timeout))
+            if file and len(done) == len(passes) and not done[-1].error:
+                file.begin(done[-1].result)
+        return done
+
+    def _check(self, applied: Applied) -> None:
+        step = applied.step
         self._report.steps.append(step)
-        try:
-            if self._verifier and isinstance(pass_, Lowering):
-                self._verifier.original  # noqa: B018 (not meanwhile, since the pass needs the runtime too)
-            with self._verifier.preparing() if self._verifier else nullcontext(), named_in_refusals(pass_):
-                edits = self._apply(pass_, step)
-            for number, (edited, promise) in enumerate(edits, 1):
-                mended, notes = without_stale_shapes(self._current, edited)
-                step.after, step.notes = summarise(mended), step.notes + notes
-                if file and number == len(edits):
-                    file.begin(mended)
-                self._verify(pass_, step, edited, mended, promise, is_first=number == 1)
-                self._accept(mended, promise)
-            step.verdict = "unchanged" if not edits else "verified" if self._verifier else "unverified"
-            if not edits:
-                step.changes, step.after = {}, self._report.after
-        finally:
-            step.seconds = time.perf_counter() - start
+        if applied.error:
+            raise applied.error
+        for edit in applied.edits:
+            step.after = summarise(edit.mended)
+            self._verify(applied.pass_, step, edit, is_first=edit is applied.edits[0])
+            self._accept(edit.mended, edit.promise)
+        step.verdict = "unchanged" if not applied.edits else "verified" if self._verifier else "unverified"
+        if not applied.edits:
+            step.changes, step.after = {}, self._report.after
 
     def _accept(self, model: Snapshot, promise: Promise) -> None:
         self._current = model
@@ -108,30 +121,13 @@ class Manager:
         except Difference as difference:
             fail(self._report, "The passes broke the model", difference, check)
 
-    def _apply(self, pass_: Pass, step: Step) -> list[Edit]:
-        """The model after each promise that the pass makes. Empty if it is as it was."""
-        with nullcontext() if isinstance(pass_, Lowering) else without_cycle_collection():
-            model = editable(self._current, self._timeout)
-            model.meta[GAUGE] = self._gauge if isinstance(pass_, Lowering) else None
-            with logged(step) as log:
-                edits = [(bridge.from_ir(model), promise or SameOutputs()) for promise in _promises(pass_, model, log)]
-            if not isinstance(edits[0][1], Promise):
-                raise InputError(
-                    f"{pass_} returned a {type(edits[0][1]).__name__}. "
-                    "A pass edits the model it is given, and returns None or a promise."
-                )
-            befores = [self._current, *(edited for edited, _ in edits)]
-            return [edit for before, edit in zip(befores, edits) if not is_unchanged(before, edit[0])]
-
-    def _verify(
-        self, pass_: Pass, step: Step, edited: Snapshot, mended: Snapshot, promise: Promise, is_first: bool
-    ) -> None:
+    def _verify(self, pass_: Pass, step: Step, edit: Edit, is_first: bool) -> None:
         if (verifier := self._verifier) is None:
             return
         baseline = self._baseline or verifier.original
         try:
             with named_in_refusals(pass_):
-                self._last = check = verifier.prepare(baseline, mended, promise, step, declared=edited)
+                self._last = check = verifier.prepare(baseline, edit.mended, edit.promise, step, declared=edit.edited)
                 self._baseline = verifier.run(check)
         except Difference as difference:
             if self._retries and self._gauge and step.quality:
@@ -160,14 +156,3 @@ class Manager:
             except Unchecked:
                 break
         return None
-
-
-def _promises(pass_: Pass, model: ir.Model, log: Log) -> Iterator[Promise | None]:
-    """Apply a pass, pausing after each promise. A preset's members that keep the outputs make one together."""
-    if not isinstance(pass_, Preset):
-        yield pass_.apply(model, log)
-        return
-    steps = pass_.steps(model, log)
-    while not isinstance(promise := joint_promise(steps), SameOutputs | None):
-        yield promise
-    yield promise

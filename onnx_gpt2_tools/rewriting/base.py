@@ -49,7 +49,8 @@ class Pass(ABC):
     """A transform. Write it as a frozen dataclass: its fields are its options, and its docstring is its help."""
 
     name: str  # by default, the class name in kebab-case
-    shares_graph: ClassVar[bool] = False  # it keeps the interface and the order, and logs each change
+    # It keeps the interface and the order, logs each change, and may run before the last pass has been checked.
+    is_plain: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
         if "name" not in vars(cls):

@@ -30,7 +30,7 @@ class Opset(Pass):
     """
 
     version: int | None = None
-    shares_graph = True
+    is_plain = True
 
     def __post_init__(self) -> None:
         if self.version is not None and (type(self.version) is not int or self.version < 1):
