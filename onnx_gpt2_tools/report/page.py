@@ -21,6 +21,7 @@ h1 { font-size: 1.4em; overflow-wrap: anywhere } h2 { font-size: 1.1em; margin-t
 table { border-collapse: collapse; width: 100% } summary { cursor: pointer; margin: .5em 0 }
 th, td { text-align: left; vertical-align: top; padding: .3em .9em .3em 0; border-bottom: 1px solid var(--line) }
 td { white-space: pre-line; overflow-wrap: anywhere; min-width: 4em; font-variant-numeric: tabular-nums }
+td:first-child { min-width: 7.5em }
 pre { white-space: pre-wrap; overflow-wrap: anywhere; padding: .8em; border-left: 4px solid var(--bad) }
 svg { width: 100%; font-size: 13px } text { fill: currentColor }
 .badge { color: white; background: var(--idle); border-radius: 4px; padding: .1em .5em; white-space: nowrap }
@@ -118,12 +119,13 @@ def _layer_chart(layers: Sequence[LayerError]) -> str:
     largest = max((layer.error for layer in layers if math.isfinite(layer.error)), default=0) or 1
     marks = []
     for row, layer in enumerate(layers):
-        width, top = 260 * min(1, layer.error / largest), row * 20
+        precision = layer.precision.partition(" ")[0]  # the rest would not fit, and is in the table
+        width, top = 340 * min(1, layer.error / largest), row * 20
         marks += [
             _label(410, top + 13, layer.layer if len(layer.layer) < 58 else "…" + layer.layer[-56:]),
             f'<rect x="420" y="{top}" width="{width:.1f}" height="16" fill="{_COLOURS[0]}">'
             f"<title>{_text(layer.layer)}</title></rect>",
-            f'<text x="{426 + width:.1f}" y="{top + 13}">{layer.error:.2%} {_text(layer.precision)}</text>',
+            f'<text x="{426 + width:.1f}" y="{top + 13}">{layer.error:.2%} {_text(precision)}</text>',
         ]
     return _svg(len(layers) * 20, "Error by layer", marks)
 
