@@ -57,7 +57,7 @@ def tensor_slots(model: ir.Model) -> list[tuple[ir.Value | ir.Node, ir.TensorPro
 def weight_bytes(model: ir.Model) -> int:
     """As `Snapshot.weight_bytes`."""
     tensors = (tensor for _, tensor in tensor_slots(model) if not is_sparse(tensor))
-    return sum(byte_count(t.raw) if type(t) is ir.serde.TensorProtoTensor else t.nbytes for t in tensors)
+    return sum(byte_count(held.raw) if type(held) is ir.serde.TensorProtoTensor else held.nbytes for held in tensors)
 
 
 def _put(holder: ir.Value | ir.Node, old: ir.TensorProtocol, new: ir.TensorProtocol) -> None:

@@ -61,6 +61,7 @@ class Manager:
         return self._current
 
     def _seconds_ahead(self) -> float:
+        """Spent on passes that have been applied before their turn. It counts towards their own steps."""
         return sum(applied.step.seconds for applied in self._ahead)
 
     def _run(self, passes: Sequence[Pass], file: writing.Output | None) -> None:

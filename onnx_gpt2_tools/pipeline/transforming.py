@@ -60,7 +60,7 @@ def transform(
 ) -> Result:
     """Apply `passes` to a copy of `model`, and check after each one that the model still behaves as it did.
 
-    With `output`, the result is saved as by `Result.save`, but sooner: it is written while the last pass is checked.
+    With `output`, the result is saved as by `Result.save`, but sooner: it is written while the checks run.
     Raises MismatchError if a pass broke the model, InputError for bad usage or a bad file, and RefusedError if the
     model cannot be converted or verified.
     """

@@ -71,7 +71,8 @@ class Check:
 
         def line_up(sides: Sides) -> Matcher:
             matcher = Matcher(sides)
-            if matcher.first_try[1].pairs:
+            _, match = matcher.first_try
+            if match.pairs:
                 sides.old.types  # noqa: B018 (the regions will need them)
             return matcher
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 from ...promise import Promise, Values
-from ..changes.matching import Matcher
 from ..check import Check
 from ..judges.compare import Yardstick, compare
 from ..stages import Stage
@@ -33,7 +32,7 @@ def _count_changes(check: Check) -> None:
         check.coverage.only_inputs = True
         return
     old, new = check.sides.old, check.sides.new
-    match = Matcher(check.sides).match({name: name for name in new.maker if name in old.maker})
+    match = check.matcher().match({name: name for name in new.maker if name in old.maker})
     total = len(check.model.proto.graph.node)
     check.coverage.exercised = min(total, len(match.new.unlike(match.old)))
     check.coverage.identical = total - check.coverage.exercised
