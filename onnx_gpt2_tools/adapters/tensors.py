@@ -8,13 +8,10 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from ..graph.values import attributes, is_sparse, roots
+from ..graph.values import attribute_values, attributes, is_sparse, roots, subgraphs
 from ..protos import byte_count
 from ..storage.datafile import DataFile, Range, spill
 from ..storage.snapshot import as_array, belongs_on_disk
-
-_TENSOR = ir.AttributeType.TENSOR
-_NESTING = (ir.AttributeType.TENSORS, ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS)
 
 
 class StoredTensor(ir.ExternalTensor):
@@ -43,14 +40,10 @@ def tensor_slots(model: ir.Model) -> list[tuple[ir.Value | ir.Node, ir.TensorPro
     pending = roots(model)
     for graph in pending:
         slots += [(value, value.const_value) for value in graph.initializers.values() if value.const_value is not None]
-        for node in graph:
-            for given in attributes(node):
-                if (kind := given.type) is _TENSOR and not given.is_ref():
-                    slots.append((node, given.value))
-                elif kind in _NESTING and not given.is_ref():
-                    inner = [given.value] if kind is ir.AttributeType.GRAPH else given.value
-                    slots += [(node, tensor) for tensor in inner if kind is ir.AttributeType.TENSORS]
-                    pending += [body for body in inner if kind is not ir.AttributeType.TENSORS]
+        for node in filter(attributes, graph):
+            held = attribute_values(node, ir.AttributeType.TENSOR, ir.AttributeType.TENSORS)
+            slots += [(node, tensor) for tensor in held]
+            pending += subgraphs(node)
     return slots
 
 

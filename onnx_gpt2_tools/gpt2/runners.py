@@ -12,13 +12,14 @@ from .. import protos
 from ..errors import InputError, RefusedError
 from ..promise import Values
 from ..protos.convention import Convention
-from ..protos.random_ops import Dropout, random_ops
+from ..protos.random_ops import Dropout
 from ..protos.roles import flattened, input_by_name
 from ..runtime.process import RunFailure, import_here
 from ..runtime.session import Runtime, serialise, time_limit
 from ..storage import reading
 from ..storage.snapshot import Snapshot
 from ..text import listing
+from ..verification.randomness import inventory
 from ..weights.files import optional
 from .engines import FileEngine, Limits, Run
 from .formats.onnx_weights import FoundWeights, find_weights
@@ -97,7 +98,7 @@ def in_litert(path: Path) -> tuple[Run, Convention]:
 def open_onnx(source: reading.PathLike) -> FileEngine:
     snapshot = reading.load(source)
     convention = Convention.of_onnx(snapshot.proto, source)
-    dropouts = [op for op in random_ops(snapshot.proto) if isinstance(op, Dropout) and op.ratio != 0]
+    dropouts = [op for op in inventory(snapshot) if isinstance(op, Dropout) and op.ratio != 0]
     if dropouts and not convention.has_training_switch:
         raise RefusedError(
             f"{source} is still in training mode: its dropout would make every run differ. Remove it with "

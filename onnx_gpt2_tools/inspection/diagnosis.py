@@ -12,11 +12,12 @@ import onnx
 from .. import protos
 from ..protos.inference import contradictions
 from ..protos.mask_dims import mended_dims
-from ..protos.random_ops import Dropout, random_ops
+from ..protos.random_ops import Dropout
 from ..protos.roles import Role, describe_inputs, find_mask, token_input, with_role
 from ..storage.bits import same_bits
 from ..storage.snapshot import Snapshot
 from ..text import byte_size, listing
+from ..verification.randomness import inventory
 from .architecture import embedding_tables, has_attention
 
 _SAMPLED_ROWS = 32
@@ -74,7 +75,7 @@ def _operators(snapshot: Snapshot) -> Iterator[Finding]:
 
 
 def _training_dropout(snapshot: Snapshot) -> Iterator[Finding]:
-    if count := sum(isinstance(op, Dropout) and not op.switchable for op in random_ops(snapshot.proto).elements()):
+    if count := sum(isinstance(op, Dropout) and not op.switchable for op in inventory(snapshot).elements()):
         text = f"{count} x dropout in training mode, so outputs are random. To keep training, leave out strip-dropout."
         yield Finding("training-dropout", text, ("strip-dropout",))
 

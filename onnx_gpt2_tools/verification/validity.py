@@ -111,7 +111,5 @@ def without_stale_shapes(before: Snapshot, after: Snapshot) -> tuple[Snapshot, l
 
 
 def _fails_plainly(snapshot: Snapshot) -> bool:
-    return (
-        _complaint(onnx.shape_inference.infer_shapes, inferable(snapshot.proto, snapshot.census), strict_mode=True)
-        is not None
-    )
+    model = inferable(snapshot.proto, snapshot.census)
+    return _complaint(onnx.shape_inference.infer_shapes, model, strict_mode=True) is not None

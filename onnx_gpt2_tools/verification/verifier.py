@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 
-from ..errors import RefusedError, ToolError
+from ..errors import RefusedError
 from ..promise import Promise
 from ..report.record import Step, TriedFeed
 from ..runtime.session import LoadFailure, Runtime
@@ -82,15 +82,11 @@ class Verifier:
 
     @contextmanager
     def preparing(self) -> Iterator[None]:
-        """Run the original while the block runs. If it cannot be verified, that outranks any error of the block."""
+        """Run the original while the block runs. Raises, once the block is done, if it cannot be verified."""
         finding: Background[Baseline] | None = None
         try:
             finding = Background(lambda: self.original)
-            try:
-                yield
-            except ToolError:
-                finding.result()
-                raise
+            yield
             finding.result()
         finally:
             if not (finding and finding.is_done):
