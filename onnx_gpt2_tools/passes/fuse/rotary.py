@@ -196,13 +196,16 @@ def _build(site: Site, given: Heads, result: _Reading, interleaved: bool, cos: _
         batch, tokens = site.size(cosines, 0), site.size(cosines, 1)
         data = op.Expand(data, op.Concat(batch, *([] if is_joined else [[1]]), tokens, [1], axis=0))
     width = 2 * len(cos.columns)
+    is_partial = width != given.sizes["d"]
+    # ONNX Runtime 1.23 asks for the heads of any partial rotation.
+    states_heads = is_joined or (is_partial and isinstance(given.sizes["h"], int))
     fused = op.RotaryEmbedding(
         data,
         cosines,
         sines,
         interleaved=1 if interleaved else None,
-        num_heads=given.sizes["h"] if is_joined else None,
-        rotary_embedding_dim=None if width == given.sizes["d"] else width,
+        num_heads=given.sizes["h"] if states_heads else None,
+        rotary_embedding_dim=width if is_partial else None,
     )
     turned = replace(given, sizes=given.sizes | dict(zip("bt", rows))).restore(op, fused, layout)
     return turned if len(result.shape) == 1 else op.Reshape(turned, [0] * len(result.rows) + [*result.shape])

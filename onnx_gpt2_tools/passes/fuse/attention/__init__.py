@@ -1,4 +1,8 @@
-"""Scaled dot-product attention."""
+"""Scaled dot-product attention.
+
+The result may meet another ONNX Runtime than the one that verified it, so only forms are written that every release
+from 1.23.1 gets right. docs/installing.md lists the others.
+"""
 
 from __future__ import annotations
 

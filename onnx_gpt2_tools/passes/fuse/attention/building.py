@@ -24,10 +24,12 @@ def build(block: Block, site: Site) -> Replacement:
         k = op.Expand(k, op.Concat(op.Shape(v, start=-2, end=-1), [1], axis=0))
 
     causal = [step.kind for step in block.steps] == ["causal"] and query.sizes["t"] == key.sizes["t"]
+    shared = None
     mask = None
     if block.steps and not causal:
         shared = shared_mask(site, block.steps, q, k, next(iter(pasts), None), block.guarded)
-        mask, (k, v) = shared.value, shared.lengthen(site, k, v)
+        mask = shared.value
+        k, v = shared.lengthen(site, k, v)
     size, is_joined = query.sizes["d"], operands.layout == JOINED
     usual_scale = isinstance(size, int) and math.isclose(block.scale, size**-0.5, rel_tol=2e-7)
     widens = block.dtype == ir.DataType.FLOAT16 != block.softmax_dtype
@@ -43,6 +45,8 @@ def build(block: Block, site: Site) -> Replacement:
         q_num_heads=query.sizes["h"] if is_joined else None,
         kv_num_heads=key.sizes["h"] if is_joined else None,
     )
+    if shared:
+        fused = shared.weigh(site, fused, is_joined)
     for cache, present in zip(operands.caches, presents):
         site.space.editor.redirect(cache.value, cache.restore(op, present, HEADS_FIRST))
         site.space.editor.remove_if_unused(cache.value)

@@ -24,6 +24,8 @@ class Mask:
     # With twins (see `needs_twins`): the key that stands at each place, and whether it is there as itself.
     sources: ir.Value | None = None
     is_own: ir.Value | None = None
+    # [..., queries, 1], if the model gives zeros for a query that sees no key: 0 for such a one, and 1 for the others.
+    query_weights: ir.Value | None = None
 
     def lengthen(self, site: Site, key: ir.Value, value: ir.Value) -> tuple[ir.Value, ir.Value]:
         """By Gather, since ONNX's inference loses the other dims at a Pad or a Slice, and then misreads Attention."""
@@ -31,6 +33,14 @@ class Mask:
             return key, value
         keys, values = (site.op.Gather(tensor, self.sources, axis=-2) for tensor in (key, value))
         return site.op.Where(self.is_own, keys, site.like(0, key)), values
+
+    def weigh(self, site: Site, result: ir.Value, is_joined: bool) -> ir.Value:
+        weights = self.query_weights
+        if weights is None:
+            return result
+        if is_joined and site.rank(weights) == 4:
+            [weights] = site.once(("without heads", weights), lambda: [site.op.Squeeze(self.query_weights, [1])])
+        return site.op.Mul(result, weights)
 
 
 def needs_twins(steps: list[ScoreStep], dtype: ir.DataType | None) -> bool:
@@ -87,19 +97,29 @@ def _build(
     if all(step.kind != "causal" for step in steps) and (site.dims(mask) or ())[-2:] != wanted:
         mask = op.Expand(mask, op.Concat(queries, keys, axis=0))  # ONNX Runtime does not broadcast these two
     built = _with_twins(site, mask, filled, keys, dtype.numpy()) if twins else Mask(mask)
-    return replace(built, value=_by_rows(op, built.value, steps, dtype, guarded))
+    return _by_rows(op, built, steps, dtype, guarded)
 
 
-def _by_rows(op: Builder, mask: ir.Value, steps: list[ScoreStep], dtype: ir.DataType, guarded: bool) -> ir.Value:
-    """Make the kernel treat a row that is masked whole as Softmax did."""
-    if dtype == ir.DataType.FLOAT16 and any(step.kind != "causal" for step in steps):
-        # It adds in float16, where a score is lost beside -10000. Softmax ignores a shift of the whole row.
-        highest = op.ReduceMax(mask, [-1])
-        return op.Sub(mask, op.Max(highest, np.finfo(np.float16).min) if guarded else highest)
-    if not guarded and any(step.kind == "add" or step.number == -math.inf for step in steps):
-        # Softmax makes NaN of a row of minus infinity, and Attention zeros. Zero times that row's maximum is NaN.
-        return op.Add(mask, op.Mul(op.ReduceMax(mask, [-1]), np.zeros((), dtype.numpy())))
-    return mask
+def _by_rows(op: Builder, mask: Mask, steps: list[ScoreStep], dtype: ir.DataType, guarded: bool) -> Mask:
+    """Give a row that is masked whole what Softmax gave it. The kernel makes NaN of it before 1.28, and zeros since."""
+    is_shifted = dtype == ir.DataType.FLOAT16 and any(step.kind != "causal" for step in steps)
+    may_hide_all = is_shifted or any(step.kind == "add" or step.number == -math.inf for step in steps)
+    if not may_hide_all:
+        return mask
+    zero = np.zeros((), dtype.numpy())
+    highest = op.ReduceMax(mask.value, [-1])
+    if is_shifted:
+        # The kernel adds in float16, where a score is lost beside -10000. Softmax ignores a shift of the whole row.
+        # A row of minus infinity becomes NaN by it, as it did in Softmax.
+        mask = replace(mask, value=op.Sub(mask.value, highest))
+    elif not guarded:
+        # Zero times the maximum of such a row is NaN too.
+        mask = replace(mask, value=op.Add(mask.value, op.Mul(highest, zero)))
+    if not guarded:
+        return mask
+    # The kernel gets a row that hides nothing, and what it makes of that row is multiplied by zero.
+    sees_a_key = op.Greater(highest, np.array(-np.inf, dtype.numpy()))
+    return replace(mask, value=op.Where(sees_a_key, mask.value, zero), query_weights=op.Cast(sees_a_key, to=int(dtype)))
 
 
 def _apply(

@@ -15,11 +15,10 @@ from ....graph.shapes import Shapes
 from ....graph.values import attribute, is_op, producer, scalar, walk
 from ....rewriting.attention import AttentionNodes
 from ....rewriting.site import Site
-from ....runtime.builds import is_older_than
 from ..heads import HEADS_FIRST, PACKED, Heads, Layout
 from ..target import require_float, require_op
 from .masks import needs_twins
-from .operands import Operands, choose
+from .operands import Operands, Restrictions, choose
 from .scores import ScoreStep, check_only_moves, near_miss, read_steps
 
 _HALF, _SINGLE = ir.DataType.FLOAT16, ir.DataType.FLOAT
@@ -53,7 +52,13 @@ def match(found: AttentionNodes[ir.Node], softmax: Site, order: dict[ir.Node, in
     dtype = require_float("Attention", dtype)
 
     is_uncast = shapes[query.value].dtype == shapes[value.value].dtype == dtype
-    operands = choose(query, key, value, result, partial(_may_append, is_uncast, masks, order))
+    masks_by_head = any(_differs_by_head(step, shapes) for step in masks)
+    restrictions = Restrictions(
+        keeps_repeats=masks_by_head,
+        keeps_heads_apart=masks_by_head and guarded,
+        keeps_groups_apart=dtype == _HALF,
+    )
+    operands = choose(query, key, value, result, restrictions, partial(_may_append, is_uncast, masks, order))
     scale = operands.query.scale * operands.key.scale * math.prod(step.factor for step in steps)
     if not 0 < scale < math.inf:
         near_miss(f"its scale is {scale:g}")
@@ -62,18 +67,17 @@ def match(found: AttentionNodes[ir.Node], softmax: Site, order: dict[ir.Node, in
     for view in (query, key, result, operands.key, operands.value):  # ONNX Runtime's kernel fails on none
         if shapes.symbols.may_vanish(view.sizes["b"], view.sizes["t"]):
             near_miss("its batch or tokens may be empty when no input is, and ONNX Runtime's kernel would then fail")
-    _check_runtime(operands, masks, softcap)
+    if masks and softcap:
+        near_miss("it has both a cap and a mask, which ONNX Runtime before 1.27 applies in the wrong order")
+    if masks_by_head and operands.is_grouped:
+        near_miss("it has a mask for each head beside grouped heads, on which ONNX Runtime before 1.25 fails")
     require_op(softmax, "Attention", 23, dtype)
     return Block(operands, masks, scale, softcap, dtype, shapes[softmax.x].dtype, guarded)
 
 
-def _check_runtime(operands: Operands, masks: list[ScoreStep], softcap: float | None) -> None:
-    if masks and softcap and is_older_than(1, 27):
-        near_miss("ONNX Runtime before 1.27 caps the scores after their mask")
-    shapes = operands.query.shapes
-    by_head = any(step.packed_heads or (shapes.dims(step.value) or ())[-3:-2] not in ((), (1,)) for step in masks)
-    if by_head and operands.query.sizes["h"] != operands.key.sizes["h"] and is_older_than(1, 25):
-        near_miss("ONNX Runtime before 1.25 takes no mask for each head beside grouped heads")
+def _differs_by_head(step: ScoreStep, shapes: Shapes) -> bool:
+    heads = (shapes.dims(step.value) or ())[-3:-2]
+    return bool(step.packed_heads) or heads not in ((), (1,))
 
 
 def _packed_heads(found: AttentionNodes[ir.Node], shapes: Shapes) -> int:

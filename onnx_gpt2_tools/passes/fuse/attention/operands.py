@@ -12,6 +12,15 @@ from ..heads import HEADS_FIRST, JOINED, Heads, Layout, cheapest
 
 
 @dataclass(frozen=True)
+class Restrictions:
+    """What rules out a form that would leave fewer nodes."""
+
+    keeps_repeats: bool  # ONNX Runtime before 1.25 fails on grouped heads beside a mask for each head
+    keeps_heads_apart: bool  # the result is weighted head by head
+    keeps_groups_apart: bool  # in float16 and without a cache, ONNX Runtime before 1.25 misreads joined groups
+
+
+@dataclass(frozen=True)
 class Operands:
     layout: Layout  # in which the op takes the next three, and gives its result
     query: Heads
@@ -29,17 +38,34 @@ class Operands:
         return [view.value for view in (self.query, self.key, self.value, *self.pasts)]
 
     @property
+    def is_grouped(self) -> bool:
+        return self.query.sizes["h"] != self.key.sizes["h"]
+
+    @property
     def cost(self) -> float:
         return sum(view.cost(self.layout) for view in (self.query, self.key, self.value, self.result))
 
 
-def choose(query: Heads, key: Heads, value: Heads, result: Heads, may_append: Callable[[Operands], bool]) -> Operands:
+def choose(
+    query: Heads,
+    key: Heads,
+    value: Heads,
+    result: Heads,
+    restrictions: Restrictions,
+    may_append: Callable[[Operands], bool],
+) -> Operands:
     """The views are those at the two MatMuls."""
-    keys, values = _without_repeats(key, value, query.sizes["b"])
+    keys = list(key.behind(scales=True))
+    values = list(value.behind())
+    if not restrictions.keeps_repeats:
+        keys, values = _without_repeats(keys, values, query.sizes["b"])
     queries, results = list(query.behind(scales=True)), list(result.ahead())
 
     def best(keys: list[Heads], values: list[Heads], caches: tuple[Heads, ...] = ()) -> Operands:
         is_counted = all_fixed([query.sizes["h"], keys[0].sizes["h"], values[0].sizes["d"]])
+        is_grouped = query.sizes["h"] != keys[0].sizes["h"]
+        is_misread = restrictions.keeps_groups_apart and is_grouped and not caches
+        may_join = is_counted and not is_misread and not restrictions.keeps_heads_apart
         options = [
             Operands(
                 layout,
@@ -49,7 +75,7 @@ def choose(query: Heads, key: Heads, value: Heads, result: Heads, may_append: Ca
                 cheapest(results, layout),
                 caches,
             )
-            for layout in ([JOINED] if is_counted else []) + [HEADS_FIRST]
+            for layout in ([JOINED, HEADS_FIRST] if may_join else [HEADS_FIRST])
         ]
         return min(options, key=lambda option: option.cost)
 
@@ -60,9 +86,8 @@ def choose(query: Heads, key: Heads, value: Heads, result: Heads, may_append: Ca
     return best(keys, values)
 
 
-def _without_repeats(key: Heads, value: Heads, batch: Dim) -> tuple[list[Heads], list[Heads]]:
+def _without_repeats(keys: list[Heads], values: list[Heads], batch: Dim) -> tuple[list[Heads], list[Heads]]:
     """The views of the keys and of the values, from before their heads were repeated if both were alike."""
-    keys, values = list(key.behind(scales=True)), list(value.behind())
     few_keys, few_values = (
         next(filter(None, (view.unrepeated(batch) for view in views)), None) for views in (keys, values)
     )

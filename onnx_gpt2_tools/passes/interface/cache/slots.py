@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from ....graph.values import RESHAPES, attribute, full_op_type, is_op, producer
+from ....graph.values import RESHAPES, attribute, full_op_type, input_at, is_op, producer
 from ..flow.building import Building, Size
 from ..flow.lanes import Traced, lanes
 from ..flow.places import Place, operands, places_after_reshape
@@ -91,7 +91,10 @@ def fused_slots(node: ir.Node, tokens: Tokens) -> list[Slot]:
         dims = tokens.trace.dims(value)
         heads = dims[1] if len(dims) == 4 else attribute(node, FUSED[full_op_type(node)].heads)
         given.append(Slot(value, (), heads, dims[-1] // (1 if len(dims) == 4 else heads), ()))
-    keys, values = (None if node.domain else _before_repeating(slot, tokens) for slot in given)
+    mask_heads = tokens.trace.dims(input_at(node, 3))[-3:-2]
+    if node.domain or mask_heads not in ((), (1,)):  # ONNX Runtime before 1.25 fails on such a mask beside groups
+        return given
+    keys, values = (_before_repeating(slot, tokens) for slot in given)
     return [keys, values] if keys and values and keys.heads == values.heads else given
 
 
