@@ -28,6 +28,7 @@ from ..verification.settings import Options, Settings
 from ..verification.verifier import Verifier
 from .failures import reported
 from .manager import Manager
+from .needs import further_needs
 from .unverified import run_together
 
 
@@ -92,6 +93,8 @@ def transform(
                 result = Manager(original, report, verifier, gauge, settings.timeout).run_all(pipeline, file, announce)
         if file:
             file.commit(result)
+    if needs := further_needs(original, result):
+        report.steps[-1].notes.append(needs)
     report.verdict = "verified" if verify else "unverified"
     return Result(result, report)
 
