@@ -31,7 +31,7 @@ def bench_command(models: tuple[str, ...], as_json: bool, **options: Any) -> Non
     terminal.table(
         ["model", "nodes", "load", "peak memory"],
         [
-            [model["model"], f"{model['nodes']:,}", _duration(model["load_seconds"]), byte_size(model["peak_bytes"])]
+            [model["model"], f"{model['nodes']:,}", _duration(model["load_seconds"]), _memory(model["peak_bytes"])]
             for model in found["models"]
         ],
         right=["nodes", "load", "peak memory"],
@@ -58,6 +58,10 @@ def _cells(result: dict[str, Any]) -> list[str]:
     elif verdict:
         verdict = f"{max(ratio, 1 / ratio):.2f} times as {'fast' if verdict == 'faster' else 'slow'}"
     return [result["model"], _duration(median), f"±{(high - low) / 2 / median:.0%}", f"{ratio:.2f}", verdict]
+
+
+def _memory(peak_bytes: int | None) -> str:
+    return "-" if peak_bytes is None else byte_size(peak_bytes)
 
 
 def _duration(seconds: float) -> str:
