@@ -16,6 +16,7 @@ _HOMES = {
     "Result": "pipeline.transforming",
     "assert_equivalent": "pipeline.comparing",
     "transform": "pipeline.transforming",
+    "record": "recording.recordings",
     "Report": "report",
     "Log": "rewriting.base",
     "Pass": "rewriting.base",
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
     from .passes.surgeon import SurgeonPass
     from .pipeline.comparing import assert_equivalent
     from .pipeline.transforming import Result, transform
+    from .recording.recordings import record
     from .report import Report
     from .rewriting.base import Log, Pass
     from .rewriting.rules import rule
@@ -61,6 +63,7 @@ __all__ = [
     "assert_equivalent",
     "bench",
     "inspect_model",
+    "record",
     "rule",
     "transform",
 ]

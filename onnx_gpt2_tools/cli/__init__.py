@@ -11,7 +11,7 @@ from typing import Any
 import click
 
 from ..errors import InputError, RefusedError, ToolError
-from . import bench, gpt2, surgery, terminal
+from . import bench, gpt2, record, surgery, terminal
 from .deferred_sympy import defer_sympy
 
 _INTERRUPTED = 130
@@ -49,7 +49,7 @@ def cli() -> None:
     """
 
 
-for command in (*surgery.COMMANDS, bench.bench_command, *gpt2.COMMANDS):
+for command in (*surgery.COMMANDS, bench.bench_command, record.record_command, *gpt2.COMMANDS):
     cli.add_command(command)
 
 

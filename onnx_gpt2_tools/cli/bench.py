@@ -9,12 +9,13 @@ import click
 
 from ..text import byte_size
 from . import completion, terminal
-from .findings import FILE
+from .findings import FILE, TOKENIZER_OPTION, inputs_option
 
 
 @click.command("bench")
 @click.argument("models", nargs=-1, required=True, metavar="MODEL [MODEL]...", shell_complete=completion.files)
-@click.option("--inputs", type=FILE, multiple=True, metavar="FEED.npz", help="Time this feed instead. Repeatable.")
+@inputs_option("Time your own data instead")
+@TOKENIZER_OPTION
 @click.option("--threads", type=int, metavar="N", help="For each model. By default, ONNX Runtime takes one a core.")
 @click.option("--provider", default="CPU", metavar="P", help="An execution provider, such as CUDA. By default, CPU.")
 @click.option("--seconds", type=float, default=2.0, help="How long to time each model on each feed. By default, 2.")

@@ -18,14 +18,19 @@ if TYPE_CHECKING:
 
 FILE = click.Path(path_type=Path)
 _LAYERS_SHOWN = 5
+TOKENIZER_OPTION = click.option(
+    "--tokenizer", metavar="FOLDER_OR_ID", help="For text. By default, the one beside the model."
+)
+
+
+def inputs_option(purpose: str) -> Callable[..., Any]:
+    kinds = "a .npz feed, a folder of them, a .txt file with one text a line, or a .py file that defines feeds()"
+    return click.option("--inputs", type=FILE, multiple=True, metavar="DATA", help=f"{purpose}: {kinds}. Repeatable.")
+
+
 _OPTIONS = [
-    click.option(
-        "--inputs",
-        type=FILE,
-        multiple=True,
-        metavar="FEED.npz",
-        help="A feed to try besides the generated ones. Repeatable.",
-    ),
+    inputs_option("Your own data, tried besides generated feeds"),
+    TOKENIZER_OPTION,
     click.option("--only-inputs", is_flag=True, help="Try only the --inputs feeds."),
     click.option("--report", "report_path", type=FILE, metavar="FILE", help="Save the findings as .json or .html."),
     click.option("--rtol", type=float, help="Relative tolerance."),
@@ -115,7 +120,7 @@ def show_quality(report: Report) -> None:
         return
     terminal.result()
     terminal.table(*quality_table(report), right=["weights", "loss", "budget"])
-    terminal.result(f"Measured under ONNX Runtime's default optimiser, on {quality.basis}.\n")
+    terminal.result(f"{quality.method}\n")
     if quality.layers:
         terminal.table(*layer_table(quality.layers[:_LAYERS_SHOWN]), right=["error"])
 

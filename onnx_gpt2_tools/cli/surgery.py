@@ -5,15 +5,19 @@ from __future__ import annotations
 import inspect
 import textwrap
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from ..closeness import DEFAULT_BUDGET
 from ..runtime import process
+from ..text import byte_size
 from . import completion, terminal
 from .findings import FILE, error_text, feeds_used, reporting_failure, show_quality, show_steps, verification_options
 from .inspect import inspect_command
+
+if TYPE_CHECKING:
+    from ..report import Report
 
 _load_option = click.option(
     "--load", "files", type=FILE, multiple=True, metavar="FILE.py", help="A file of your own passes. Repeatable."
@@ -75,9 +79,18 @@ def transform_command(
     if report_path:
         result.report.save(report_path)
     show_steps(result.report)
-    quality = result.report.quality
-    verdict = f"within its budget: {quality}" if quality else f"verified on {feeds_used(result.report)}"
-    terminal.result(f"Wrote {output}, {'unverified' if no_verify else verdict}.")
+    terminal.result(f"Wrote {output}, {_verdict(result.report)}.")
+
+
+def _verdict(report: Report) -> str:
+    if report.verdict == "unverified":
+        return "unverified"
+    if any(step.rounding for step in report.steps):
+        sizes = f"{byte_size(report.before.weight_bytes)} to {byte_size(report.after.weight_bytes)}"
+        return f"with its weights rounded, from {sizes}. No loss was measured"
+    if report.quality:
+        return f"within its budget: {report.quality}"
+    return f"verified on {feeds_used(report)}"
 
 
 @click.command()
@@ -85,7 +98,7 @@ def transform_command(
 @click.argument("b", shell_complete=completion.files)
 @click.option("--strict", is_flag=True, help="B must also keep A's declared dims, and add no error to onnx's checks.")
 @click.option(
-    "--approximate", is_flag=True, help="B has a lower precision: measure how close it is, and rank its layers."
+    "--approximate", is_flag=True, help="B has a lower precision: measure it on real data, and rank its layers."
 )
 @click.option(
     "--budget", type=float, metavar="LOSS", help=f"The loss that --approximate allows; by default {DEFAULT_BUDGET}."

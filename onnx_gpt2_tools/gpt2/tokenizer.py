@@ -147,6 +147,15 @@ class Tokenizer:
             raise InputError(f"The token {token!r} has the id {max(tokens)}, past the model's vocabulary.")
         return tokens
 
+    def encode_framed(self, text: str, limit: int) -> list[int]:
+        """With the special tokens that the model expects around a text, which is cut so that all fit the limit."""
+        plain = self.encode(text)
+        framed = self._inner.encode(text, add_special_tokens=True).ids
+        if len(framed) <= limit:
+            return framed
+        end = framed[len(self.start()) + len(plain) :]
+        return framed[: limit - len(end)] + end
+
     def start(self) -> list[int]:
         """What it puts before every text, as Llama's and Gemma's do. The model was trained to find that there."""
         plain, framed = (self._inner.encode("a", add_special_tokens=adds).ids for adds in (False, True))

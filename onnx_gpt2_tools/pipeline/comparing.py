@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Unpack
 
 from ..adapters.sources import ModelSource, label, open_model
-from ..closeness import CloseOutputs
+from ..closeness import WAY_TO_MEASURE, CloseOutputs
 from ..errors import InputError, RefusedError
 from ..promise import SameOutputs
 from ..report import Report
@@ -18,6 +18,7 @@ from ..storage.reading import PathLike
 from ..verification.check import Difference, Unchecked
 from ..verification.explain import lower_precision_hint
 from ..verification.judges.compare import Tolerance
+from ..verification.quality.gauge import Gauge
 from ..verification.settings import Options, Settings
 from ..verification.stages.runs import compare_optimised
 from ..verification.verifier import Verifier
@@ -40,17 +41,21 @@ def assert_equivalent(
     With `approximate` or a `budget`, `b` need only be close, and the report's step holds its `quality`.
     """
     __tracebackhide__ = True  # pytest then points at the caller's line
-    settings, start = Settings(**options), time.perf_counter()
+    start = time.perf_counter()
     promise = CloseOutputs(budget) if budget is not None else CloseOutputs() if approximate else SameOutputs()
     is_exact = isinstance(promise, SameOutputs)
+    first, second = open_model(a, weights_in), open_model(b, weights_in)
+    settings = Settings.read(first, **options)
     if not is_exact and settings.tolerance != Tolerance():
         raise InputError("--atol and --rtol are for exact checks. An approximate one takes a --budget.")
     with Runtime(settings.custom_ops, settings.timeout) as runtime:
-        first, second = open_model(a, weights_in), open_model(b, weights_in)
-        step = Step(label(b), after=summarise(second))
+        step = Step(label(b), notes=list(settings.data.notes), after=summarise(second))
         report = Report(label(a), summarise(first), steps=[step])
-        verifier = Verifier(first, runtime, settings, report.feeds)
+        gauge = Gauge(first, runtime, settings)
+        verifier = Verifier(first, runtime, settings, report.feeds, gauge)
         with reported(report):
+            if not (is_exact or gauge.can_measure):
+                raise RefusedError(f"How close two models are can only be measured on real data. {WAY_TO_MEASURE}")
             check = verifier.prepare(verifier.original, second, promise, step, strict)
             try:
                 verifier.run(check)

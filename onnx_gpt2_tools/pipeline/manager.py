@@ -8,7 +8,7 @@ from contextlib import nullcontext, suppress
 from itertools import takewhile
 
 from ..adapters import bridge
-from ..closeness import CloseOutputs
+from ..closeness import CloseOutputs, Lossy
 from ..errors import RefusedError
 from ..passes.precision.base import Lowering
 from ..promise import Promise, SameOutputs
@@ -41,7 +41,8 @@ class Manager:
         self._current, self._report, self._verifier, self._timeout = original, report, verifier, timeout
         self._baseline: Baseline | None = None
         self._last: Check | None = None
-        self._gauge, self._closeness = gauge, list[CloseOutputs]()  # as promised so far
+        self._gauge = gauge
+        self._closeness: CloseOutputs | None = None  # as the last lossy pass promised
         self._retries = 0
         self._ahead: list[Applied] = []
 
@@ -104,8 +105,8 @@ class Manager:
         self._current = model
         if self._gauge:
             self._gauge.follow(promise, model)
-        if self._verifier and isinstance(promise, CloseOutputs):
-            self._closeness.append(promise)
+        if self._verifier and isinstance(promise, Lossy):
+            self._closeness = promise if isinstance(promise, CloseOutputs) else None
             self._verifier, self._baseline, self._last = self._verifier.restarted(model), None, None
 
     def _finish(self) -> None:
@@ -113,9 +114,9 @@ class Manager:
         if (verifier := self._verifier) is None or (check := self._last) is None:
             return
         try:
-            if self._gauge and self._baseline and self._closeness:
+            if self._gauge and self._baseline and self._closeness and self._gauge.can_measure:
                 self._gauge.spent = 0.0  # exact passes add nothing to it: the question is whether they broke a kernel
-                check = verifier.prepare(self._baseline, self._current, self._closeness[-1], Step(""))
+                check = verifier.prepare(self._baseline, self._current, self._closeness, Step(""))
                 verifier.run(check)
             else:
                 compare_optimised(check, verifier.original)

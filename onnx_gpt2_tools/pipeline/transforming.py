@@ -65,16 +65,16 @@ def transform(
     Raises MismatchError if a pass broke the model, InputError for bad usage or a bad file, and RefusedError if the
     model cannot be converted or verified.
     """
-    pipeline, settings = parse(passes), Settings(**options)
+    pipeline = parse(passes)
+    original = open_model(model)
+    bridge.check_editable(original)
+    if output is not None:
+        writing.check_target(Path(output), original.origin)
+    settings = Settings.read(original, **options)
     with ExitStack() as stack:
         runs_models = verify or any(isinstance(pass_, Lowering) for pass_ in pipeline)
         runtime = stack.enter_context(Runtime(settings.custom_ops, settings.timeout)) if runs_models else None
-        original = open_model(model)
-        bridge.check_editable(original)
-        file = None
-        if output is not None:
-            writing.check_target(Path(output), original.origin)
-            file = stack.enter_context(writing.Output(Path(output), external_data))
+        file = stack.enter_context(writing.Output(Path(output), external_data)) if output is not None else None
         report = Report(label(original.origin.path or model), summarise(original))
         numbers = itertools.count(1)
 
@@ -88,11 +88,14 @@ def transform(
                 gauge = Gauge(original, runtime, settings, progress) if runtime else None
                 pinned = partial(_pinned, original, pipeline)
                 verifier = (
-                    Verifier(original, runtime, settings, report.feeds, pinned, gauge) if runtime and verify else None
+                    Verifier(original, runtime, settings, report.feeds, gauge, pinned)
+                    if runtime and gauge and verify
+                    else None
                 )
                 result = Manager(original, report, verifier, gauge, settings.timeout).run_all(pipeline, file, announce)
         if file:
             file.commit(result)
+    report.steps[0].notes[:0] = settings.data.notes
     if needs := further_needs(original, result):
         report.steps[-1].notes.append(needs)
     report.verdict = "verified" if verify else "unverified"

@@ -105,7 +105,7 @@ def _verdicts(report: Record) -> str:
 def _quality(report: Record) -> str:
     if (quality := report.quality) is None:
         return ""
-    parts = [_table(*quality_table(report)), f"<p>Measured under the default optimiser, on {_text(quality.basis)}.</p>"]
+    parts = [_table(*quality_table(report)), f"<p>{_text(quality.method)}</p>"]
     outputs = ([output.output, output, _number(output.loss)] for output in quality.outputs)
     parts.append(_details("Every output", _table(["output", "quality", "loss"], outputs)))
     for step in report.steps:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from ..closeness import LayerError
 
 Verdict = Literal["verified", "unchanged", "unverified", "different", "refused"]
-FeedKind = Literal["given", "sampled", "given and sampled", "synthetic"]
+FeedKind = Literal["given", "sampled", "given and sampled"]
 
 
 @dataclass
@@ -66,6 +66,11 @@ class OutputQuality:
     cosine: float | None = None  # the least of any row
     snr: float | None = None  # in decibels
     problem: str | None = None  # what no budget allows
+    part: str | None = None  # the channel, class or reading that the loss is of, if it is worse than the whole
+
+    def or_part(self, loss: float, part: str) -> OutputQuality:
+        """With that loss, if it is the larger."""
+        return replace(self, loss=loss, part=part) if loss > self.loss else self
 
     def __str__(self) -> str:
         forms = {
@@ -74,7 +79,8 @@ class OutputQuality:
             "cosine {:.6f}": self.cosine,
             "SNR {:.1f} dB": self.snr,
         }
-        return self.problem or ", ".join(form.format(value) for form, value in forms.items() if value is not None)
+        measures = [form.format(value) for form, value in forms.items() if value is not None]
+        return self.problem or ", ".join(filter(None, [*measures, self.part]))
 
 
 @dataclass
@@ -85,7 +91,9 @@ class Quality:
     loss: float  # of the worst output, with what lossy passes spent before a change of interface
     feeds: FeedKind
     outputs: list[OutputQuality]  # the worst first
-    layers: list[LayerError] = field(default_factory=list)  # likewise
+    runtime: str
+    processor: str
+    layers: list[LayerError] = field(default_factory=list)  # the worst first
 
     @property
     def headlines(self) -> list[OutputQuality]:
@@ -98,11 +106,23 @@ class Quality:
             "given": "your feeds",
             "sampled": "text that the model sampled",
             "given and sampled": "your feeds and text that the model sampled",
-            "synthetic": "synthetic feeds (give real ones with --inputs)",
         }[self.feeds]
+
+    @property
+    def method(self) -> str:
+        return f"Measured on {self.basis}, under the default optimiser of {self.runtime}, on {self.processor}."
 
     def __str__(self) -> str:
         return f"loss {self.loss:.2g} of a budget of {self.budget:g}, on {self.basis}"
+
+
+@dataclass
+class Rounding:
+    """Weights were rounded, and no loss was measured."""
+
+    weights: int
+    precision: float  # the error that any row or column may have, as a share of its size
+    largest_error: float  # that any has
 
 
 @dataclass
@@ -118,10 +138,15 @@ class Step:
     after: Summary | None = None
     coverage: Coverage | None = None
     quality: Quality | None = None  # of a pass that promises closeness, which has no coverage
+    rounding: Rounding | None = None  # of a pass that only rounds weights, likewise
 
     @property
     def checked(self) -> str:
-        return f"loss {self.quality.loss:.2g} of {self.quality.budget:g}" if self.quality else str(self.coverage or "-")
+        if self.quality:
+            return f"loss {self.quality.loss:.2g} of {self.quality.budget:g}"
+        if self.rounding:
+            return f"weights within {self.rounding.precision:.1%}, the rest identical"
+        return str(self.coverage or "-")
 
 
 @dataclass

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from ..errors import RefusedError
+from ..inputs.sources import GivenFeed
 from ..promise import Values
 from ..report.record import TriedFeed
 from ..runtime.process import Aborted, RunFailure
 from ..runtime.session import LoadFailure
 from ..storage.snapshot import Snapshot
-from .feeds.files import FeedSource, read_feed
 from .feeds.maker import CannotGenerate, Feed, FeedMaker, Group, describe_feed
 from .judges.compare import arrays_in, is_all_nan
 from .program import Program
@@ -59,10 +58,6 @@ class Baseline:
     maker: FeedMaker
 
 
-def label_of(source: FeedSource, number: int) -> str:
-    return str(source) if isinstance(source, str | os.PathLike) else f"given feed {number}"
-
-
 Oracle = Callable[[Values], tuple[Run, ...]]
 
 
@@ -81,11 +76,10 @@ class CaseFinder:
     def next_name(self, label: str) -> str:
         return f"{label} {len(self._tried) + 1}"
 
-    def given(self, model: Snapshot, sources: Iterable[FeedSource]) -> Iterator[Case]:
-        for number, source in enumerate(sources, 1):
-            name = label_of(source, number)
+    def given(self, feeds: Iterable[GivenFeed]) -> Iterator[Case]:
+        for name, values in feeds:
             try:
-                case = self.case(name, Feed(read_feed(source, model.proto, name)))
+                case = self.case(name, Feed(values))
             except LoadFailure:
                 raise
             except RunFailure as failure:

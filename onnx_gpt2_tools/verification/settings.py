@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import TypedDict
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, TypedDict
 
 from ..errors import InputError
-from .feeds.files import FeedSource
+from ..inputs.sources import GivenFeed, Inputs, UserData, read_inputs
+from ..storage.snapshot import Snapshot
 from .judges.compare import Tolerance
 
 
 class Options(TypedDict, total=False):
-    inputs: Sequence[FeedSource]  # feeds to try before the generated ones
+    inputs: Inputs  # the user's own data, tried before generated feeds
+    tokenizer: str | os.PathLike[str] | None  # for a text file among them
     only_inputs: bool  # generate none
     rtol: float | None
     atol: float | None
@@ -25,7 +27,7 @@ class Options(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class Settings:
-    inputs: Sequence[FeedSource] = ()
+    data: UserData = field(default_factory=UserData)
     only_inputs: bool = False
     rtol: float | None = None
     atol: float | None = None
@@ -33,20 +35,27 @@ class Settings:
     timeout: float | None = None
     ignore_padding: bool = False
 
+    @classmethod
+    def read(cls, model: Snapshot, inputs: Inputs = (), tokenizer: object = None, **options: Any) -> Settings:
+        """From `Options`. The data is read last, since that may take a while."""
+        settings = replace(cls(**options), data=read_inputs(inputs, model, tokenizer))
+        if settings.only_inputs and not settings.inputs:
+            raise InputError("--only-inputs needs at least one --inputs feed.")
+        return settings
+
     def __post_init__(self) -> None:
-        for name in ("inputs", "custom_ops"):
-            given = getattr(self, name)
-            object.__setattr__(
-                self, name, [given] if isinstance(given, Mapping | str | os.PathLike) else list(given or ())
-            )
+        is_one = isinstance(self.custom_ops, str | os.PathLike)
+        object.__setattr__(self, "custom_ops", [self.custom_ops] if is_one else list(self.custom_ops or ()))
         for name in ("rtol", "atol", "timeout"):
             if (value := getattr(self, name)) is not None and not (math.isfinite(value) and value >= 0):
                 raise InputError(f"{name} must be a finite number that is not negative, not {value}.")
-        if self.only_inputs and not self.inputs:
-            raise InputError("--only-inputs needs at least one --inputs feed.")
         for library in self.custom_ops:
             if not os.path.isfile(library):
                 raise InputError(f"The custom-op library {library} does not exist.")
+
+    @property
+    def inputs(self) -> list[GivenFeed]:
+        return self.data.feeds
 
     @property
     def tolerance(self) -> Tolerance:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from ..errors import RefusedError
+from ..inputs.sources import GivenFeed, UserData
 from ..promise import Promise
 from ..report.record import Step, TriedFeed
 from ..runtime.session import LoadFailure, Runtime
@@ -33,19 +34,21 @@ class Verifier:
         runtime: Runtime,
         settings: Settings,
         tried: list[TriedFeed],
+        gauge: Gauge,
         pinned: Callable[[], Snapshot | None] = lambda: None,
-        gauge: Gauge | None = None,
     ) -> None:
         """`pinned` gives the original with the input sizes that the user asks for, in case it runs at no others."""
         self._model, self._runtime, self._settings, self._tried = original, runtime, settings, tried
-        self._pinned, self._gauge = pinned, gauge or Gauge(original, runtime, settings)
+        self._pinned, self._gauge = pinned, gauge
         self._unknown: UnknownOps | None = None
 
     def restarted(self, model: Snapshot) -> Verifier:
         """For the passes after one that gave up exactness: they must keep exactly what that one made."""
-        given = self._gauge.given()
-        settings = replace(self._settings, inputs=given, only_inputs=self._settings.only_inputs and bool(given))
-        return Verifier(model, self._runtime, settings, self._tried, gauge=self._gauge)
+        suited = self._gauge.suited([feed.values for feed in self._gauge.given], model)
+        feeds = [GivenFeed(f"given feed {number}", values) for number, values in enumerate(suited, 1)]
+        only_inputs = self._settings.only_inputs and bool(feeds)
+        settings = replace(self._settings, data=UserData(feeds), only_inputs=only_inputs)
+        return Verifier(model, self._runtime, settings, self._tried, self._gauge)
 
     @cached_property
     def original(self) -> Baseline:
@@ -65,7 +68,7 @@ class Verifier:
     def _baseline(self) -> Baseline:
         program = Program(self._runnable(self._model), self._runtime)
         finder = CaseFinder(lambda feed: (Run(feed, program.run(feed)),), self._tried, program.source)
-        maker, cases = FeedMaker(program.source), list(finder.given(program.source, self._settings.inputs))
+        maker, cases = FeedMaker(program.source), list(finder.given(self._settings.inputs))
         if not self._settings.only_inputs:
             try:
                 cases += finder.generated(maker, required=not cases)

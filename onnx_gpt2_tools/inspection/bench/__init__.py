@@ -6,7 +6,7 @@ import math
 import os
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
@@ -14,14 +14,14 @@ from typing import Any
 from ... import protos
 from ...adapters.sources import ModelSource, label, open_model
 from ...errors import InputError, RefusedError
+from ...inputs.sources import Inputs
 from ...runtime.process import Aborted, RunFailure
 from ...runtime.stopwatch import Stopwatch
 from ...storage import writing
-from ...verification.feeds.files import FeedSource
 from ...verification.feeds.maker import CannotGenerate, describe_feed
 from .entrants import Entrant, incomparable
 from .figures import MIN_TURNS, summary
-from .workloads import Choices, Workload, given_workload, usual_workloads
+from .workloads import Choices, Workload, given_workload, read_given, usual_workloads
 
 FORMAT_VERSION = 1
 _TURN, _WARM_UP = 0.03, 0.1  # seconds
@@ -32,7 +32,8 @@ Watches = dict[Entrant, Stopwatch]
 
 def bench(
     *models: ModelSource,
-    inputs: FeedSource | Sequence[FeedSource] = (),
+    inputs: Inputs = (),
+    tokenizer: str | os.PathLike[str] | None = None,
     threads: int | None = None,
     provider: str = "CPU",
     seconds: float = 2.0,
@@ -43,8 +44,8 @@ def bench(
     """What `onnx-gpt2 bench --json` prints. Each model is timed for about `seconds` on each feed."""
     _check_options(models, threads, seconds, timeout)
     entrants = [Entrant(label(model), open_model(model)) for model in models]
-    sources = [inputs] if isinstance(inputs, Mapping | str | os.PathLike) else inputs
-    given = [iter([given_workload(source, entrants, number)]) for number, source in enumerate(sources, 1)]
+    data = read_given(inputs, tokenizer, entrants)
+    given = [iter([given_workload(feed, entrants)]) for feed in data.feeds]
     groups = given or usual_workloads(entrants)
     with ExitStack() as stack:
 
@@ -74,6 +75,7 @@ def bench(
         described = [_describe(entrant, watch) for entrant, watch in watches.items()]
     first = watches[entrants[0]]
     settings = {"onnxruntime": first.version, "provider": first.provider, "threads": threads}
+    notes = data.notes + notes
     return {"format_version": FORMAT_VERSION, **settings, "models": described, "workloads": timed, "notes": notes}
 
 

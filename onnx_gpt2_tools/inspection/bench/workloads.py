@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -16,9 +15,11 @@ import onnx
 
 from ... import protos
 from ...errors import InputError
+from ...inputs.fitting import fit_feed
+from ...inputs.sources import GivenFeed, Inputs, UserData, read_inputs
 from ...promise import Values
 from ...protos.roles import Input, Role, flattened, lookups, with_role
-from ...verification.feeds import files, sizes
+from ...verification.feeds import sizes
 from ...verification.feeds.ordinary import TAME_STYLES, Style
 from ...verification.feeds.sizes import Plan, Shapes
 from .entrants import Entrant, incomparable
@@ -27,6 +28,7 @@ _SHORT_TEXT, _TEXT, _SHORT_CACHE, _LONG_CACHE = 16, 128, 64, 1024
 _CONTEXT = (128,) * 8  # for the other dims of a text model, such as an encoder's length
 _IMAGES = [(224, 224), (256, 256), (512, 512), (640, 640), (48, 320), (32, 320), (64, 64), (32, 32), (28, 28)]
 _SAMPLES, _FRAMES = [16_000, 512, 256], [256, 3000, 128]
+_FEEDS_PER_SOURCE = 3  # of a folder or a file of many, since each is timed for seconds
 _MAX_SETTINGS = 4  # so few floats are settings, such as a speed, and not data
 _STYLE = Style(integers="tame", padding="none", landmarks=True)
 
@@ -39,17 +41,26 @@ class Workload(NamedTuple):
 Choices = Iterator[Workload]  # alternatives, of which the first that every model runs on is timed
 
 
-def given_workload(source: files.FeedSource, entrants: Sequence[Entrant], number: int) -> Workload:
+def read_given(inputs: Inputs, tokenizer: object, entrants: Sequence[Entrant]) -> UserData:
+    """A feed may hold the inputs of every model. Text is made into feeds for the one that takes most."""
+    names = set().union(*map(_input_names, entrants))
+    fullest = max(entrants, key=lambda entrant: len(entrant.inputs))
+    return read_inputs(inputs, fullest.snapshot, tokenizer, _taking_any_of(names), _FEEDS_PER_SOURCE)
+
+
+def _input_names(entrant: Entrant) -> set[str]:
+    return {info.name for info in protos.feedable_inputs(entrant.snapshot.proto)}
+
+
+def given_workload(feed: GivenFeed, entrants: Sequence[Entrant]) -> Workload:
     """Each model takes the values that it has inputs for, by name or as another model's counterpart."""
-    label = str(source) if isinstance(source, str | os.PathLike) else f"feed {number}"
-    known = [{info.name for info in protos.feedable_inputs(entrant.snapshot.proto)} for entrant in entrants]
-    given = files.read_feed(source, _taking_any_of(set().union(*known)), label)
+    label, given = feed.label.removeprefix("given "), feed.values
     feeds = []
-    for entrant, own in zip(entrants, known):
+    for entrant in entrants:
         twins = ((port, other.counterpart(port, entrant)) for port in entrant.inputs for other in entrants)
         values = {port.name: given[twin.name] for port, twin in twins if twin and twin.name in given}
-        values |= {name: value for name, value in given.items() if name in own}
-        feeds.append(files.read_feed(values, entrant.snapshot.proto, f"{label}, for {entrant.label},"))
+        values |= {name: value for name, value in given.items() if name in _input_names(entrant)}
+        feeds.append(fit_feed(values, entrant.snapshot.proto, f"{label}, for {entrant.label},"))
     work = {_work(entrant, _shapes_of(feed)) for entrant, feed in zip(entrants, feeds)}
     if len(work) > 1:
         raise InputError(f"{label} does not give these models the same work, as when only one of them takes its cache.")

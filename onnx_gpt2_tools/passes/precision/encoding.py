@@ -14,7 +14,7 @@ from ...protos.noise import relative_error
 from ...rewriting.site import Site
 from ...rewriting.workspace import Workspace
 from .forms import Dynamic, Form, Stored
-from .rounding import levelling, outliers, quantise
+from .rounding import balancing, levelling, outliers, quantise
 from .weights import FLOAT, Use, Weight
 
 _SAMPLE_ROWS, _SAMPLE_COLUMNS = 128, 128  # on which an error is estimated
@@ -23,7 +23,7 @@ _SAMPLE_ROWS, _SAMPLE_COLUMNS = 128, 128  # on which an error is estimated
 def encode(form: Form, samples: np.ndarray | None, fitted: bool) -> tuple[dict[str, ir.Tensor], float]:
     """The tensors to store, and the share by which the result is off. `samples` are rows of a product's input."""
     matrix = form.matrix()
-    inputs = _Inputs.of(form, samples, len(matrix))
+    inputs = _Inputs.of(form, samples, _some_columns(matrix))
     fit = samples * inputs.factor if fitted and samples is not None else None
     codes, scales = quantise(matrix, form.grid, inputs.gain, fit)
     error = _error(form, inputs, samples, *(_some_columns(part) for part in (matrix, codes, scales)))
@@ -38,7 +38,7 @@ def encode(form: Form, samples: np.ndarray | None, fitted: bool) -> tuple[dict[s
 def estimate(form: Form, samples: np.ndarray | None) -> float:
     """The error that `encode` would give without fitting, from a few columns."""
     matrix = _some_columns(form.matrix())
-    inputs = _Inputs.of(form, samples, len(matrix))
+    inputs = _Inputs.of(form, samples, matrix)
     return _error(form, inputs, samples, matrix, *quantise(matrix, form.grid, inputs.gain))
 
 
@@ -50,15 +50,21 @@ class _Inputs(NamedTuple):
     gain: np.ndarray | None
 
     @classmethod
-    def of(cls, form: Form, samples: np.ndarray | None, count: int) -> _Inputs:
-        factor = np.ones(count, np.float32)
+    def of(cls, form: Form, samples: np.ndarray | None, matrix: np.ndarray) -> _Inputs:
+        factor = np.ones(len(matrix), np.float32)
         if samples is None:
             return cls(np.zeros(0, np.int64), factor, None)
-        factor[loud := outliers(samples, form.careful)] = 0
-        if "lookup" in form.weight.kinds:  # which needs the table as it is
-            return cls(loud, factor, None)
-        levels = levelling(samples * factor) if isinstance(form, Dynamic) else np.float32(1)
-        return cls(loud, factor * levels, factor / levels)
+        is_table = "lookup" in form.weight.kinds  # which must stay as it is, for its lookups
+        if not is_table:
+            factor = balancing(samples, matrix)
+        loud = outliers(samples * factor, form.careful)
+        is_rounded = np.ones(len(matrix), np.float32)
+        is_rounded[loud] = 0
+        if is_table:
+            return cls(loud, is_rounded, None)
+        if isinstance(form, Dynamic):
+            factor *= levelling(samples * factor * is_rounded)
+        return cls(loud, is_rounded * factor, is_rounded / factor)
 
 
 def _some_columns(matrix: np.ndarray) -> np.ndarray:

@@ -13,8 +13,9 @@ from ...adapters.tensors import on_disk
 from ...protos.noise import relative_error
 from ...rewriting.base import Log
 from ...rewriting.workspace import Workspace
-from .base import Gauge, Lowering, Rung, Scheme
+from .base import Lowering
 from .halving import COMPUTED, KEPT, Halving, fits
+from .scheme import Gauge, Rung, Scheme
 from .search import Plan
 from .taps import Tap, observe
 from .weights import FLOAT, Weight, find_weights, lowerable
@@ -27,11 +28,12 @@ class Float16(Lowering):
     """Store weights and compute in float16, behind the same interface.
 
     Whatever would overflow or vanish stays in float32, as do masks, positions, sums over many values, and the layers
-    that would break the budget. It uses standard ops only, so portable changes nothing.
+    that would break the budget, by default 0.0001. It uses standard ops only, so portable changes nothing.
+    With no real data to measure on, it only stores the weights in float16.
     """
 
-    budget: float = 1e-4
     portable: bool = False
+    default_budget = 1e-4
 
     def scheme(self, model: ir.Model, gauge: Gauge, log: Log) -> Scheme:
         return _Halves(model, gauge, log)

@@ -17,6 +17,8 @@ from .weights import FLOAT, Weight
 
 Stored = Mapping[str, ir.Value]  # "codes" and "scales"
 BLOCK = 32
+_BYTES = {4: 0.5, 7: 1, 8: 1}  # for a value of so many bits
+_CAREFUL_BYTES = 0.1  # a 64th of the rows once more in float, and their product
 _MIDDLE = np.uint8(128)
 
 
@@ -31,9 +33,21 @@ class Form(ABC):
         return f"int{self.bits}"
 
     @property
+    def size(self) -> float:
+        """In bytes for each value, with its scales and the padding of its last block."""
+        height = self.height
+        block = self.grid.block or height
+        blocks = -(-height // block)
+        return blocks * (block * _BYTES[self.bits] + 4) / height + _CAREFUL_BYTES * self.careful
+
+    @property
     def cost(self) -> float:
-        scales = 4 / self.grid.block if self.grid.block else 0
-        return self.bits / 8 + scales + 0.1 * self.careful + self.slowness
+        return self.size + self.slowness
+
+    @property
+    def height(self) -> int:
+        """K, of `matrix`."""
+        return self.weight.size // self.weight.tensor.shape.numpy()[self.axis]
 
     @property
     @abstractmethod
@@ -86,10 +100,6 @@ class Blocks(Form):
 
     GatherBlockQuantized could too, but it gives zeros for an index that is out of range, where Gather fails.
     """
-
-    @property
-    def height(self) -> int:
-        return self.weight.tensor.shape.numpy()[1 - self.axis]
 
     @property
     def grid(self) -> Grid:
@@ -229,6 +239,10 @@ class Nibbles(Form):
     @property
     def axis(self) -> int:
         return self.weight.uses[-1].summed_axis
+
+    @property
+    def height(self) -> int:
+        return self.weight.tensor.shape.numpy()[self.axis]
 
     def matrix(self) -> np.ndarray:
         return super().matrix().T

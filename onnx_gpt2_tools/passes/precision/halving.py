@@ -49,6 +49,14 @@ class Halving:
             if (node in layers or self._follows(node, floats, half)) and self._all_fit(node, floats, node in last):
                 self._nodes[node] = floats
                 half.update(value for value in node.outputs if value in floats)
+        self._drop_last_transposes()
+
+    def _drop_last_transposes(self) -> None:
+        """A float16 Transpose, a Cast and a float32 MatMul crash ONNX Runtime's optimiser. So the Cast comes first."""
+        for node in reversed(list(self._nodes)):
+            readers = node.outputs[0].consumers()
+            if is_op(node, "Transpose", "Identity") and any(reader not in self._nodes for reader in readers):
+                del self._nodes[node]
 
     def _follows(self, node: ir.Node, floats: list[ir.Value], half: set[ir.Value]) -> bool:
         if is_op(node, "Div") and not self._is_constant(node.inputs[1]):  # which may be tiny on another feed
@@ -110,6 +118,7 @@ class Halving:
         places = {
             node: [index for index, value in enumerate([*node.inputs, *node.outputs]) if value in floats]
             for node, floats in self._nodes.items()
+            if not (emulate and is_op(node, "Transpose", "Identity"))  # every MatMul is then in float32
         }
         for weight, tensor in halves.items():
             old, name = weight.value, str(weight.value.name)

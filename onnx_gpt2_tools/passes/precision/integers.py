@@ -15,86 +15,102 @@ from ...adapters import bridge
 from ...adapters.tensors import on_disk
 from ...closeness import DEFAULT_BUDGET
 from ...graph.values import opset
-from ...protos.noise import MASKING
 from ...protos.roles import Role, describe_inputs, with_role
 from ...rewriting.base import Log
 from ...rewriting.workspace import Workspace
 from ...storage.snapshot import parked
 from ..opset import convert
-from .base import Gauge, Lowering, Rung, Scheme
+from .base import Lowering
 from .encoding import encode, estimate, install
 from .forms import BLOCK, Blocks, Channels, Dynamic, Form, Nibbles
+from .scheme import Gauge, Rung, Scheme
 from .search import Plan
 from .taps import Tap, observe
-from .weights import SCALES, Weight, find_weights, lowerable
+from .weights import Weight, find_weights, worth_shrinking
 
-_MIN_VALUES, _MIN_SHARE = 256, 0.01  # of the mean size: a smaller weight saves too little for the risk
 _MIN_DYNAMIC_VALUES = 1 << 14  # in a smaller product, rounding the input takes longer than integers save
 _OLDEST_OPSET, _NIBBLES_OPSET = 11, 21
 _ROWS_PER_FEED = 1024
+_LARGE_SHARE = 0.25  # of the weights: fewer are worth neither a newer opset nor feeds set aside to fit them
 _SECONDS_BETWEEN_LINES = 5
 
 
 @dataclass(frozen=True)
 class Int8(Lowering):
-    """Store weights in 8 bits. Layers that would break the budget stay at a higher precision, and are named.
+    """Store weights in 8 bits. Layers that would break the budget, by default 0.005, stay higher and are named.
 
     mode=weights rounds the weights alone, which is fastest for a decoder with a cache. mode=dynamic also rounds each
     layer's input as it runs, which is fastest on many rows at once. The default picks by the kind of model.
-    portable=true uses standard ops only.
+    portable=true uses standard ops only. With no real data to measure on, it only stores the weights in 8 bits.
     """
 
-    budget: float = DEFAULT_BUDGET
     mode: Literal["auto", "weights", "dynamic"] = "auto"
     portable: bool = False
+    default_budget = DEFAULT_BUDGET
+
+    def why_it_needs_data(self) -> str | None:
+        return "rounded activations bring a loss" if self.mode == "dynamic" else super().why_it_needs_data()
 
     def scheme(self, model: ir.Model, gauge: Gauge, log: Log) -> Scheme:
         _require_opset(model, _OLDEST_OPSET, log)
+        return _Integers(model, self.ladders(model, log), gauge)
+
+    def ladders(self, model: ir.Model, log: Log) -> list[list[Form]]:
+        """The forms of each weight, from the smallest."""
         decodes = bool(with_role(describe_inputs(bridge.from_ir(model).proto), Role.CACHE))
         packs = not self.portable and (self.mode == "weights" or (self.mode == "auto" and decodes))
-        return _Integers(model, [self._ladder(weight, packs) for weight in _weights(model, log)], gauge, fitted=False)
+        return [self._ladder(weight, packs) for weight in worth_shrinking(model, log)]
 
     def _ladder(self, weight: Weight, packs: bool) -> list[Form]:
-        is_product = weight.is_matrix and "product" in weight.kinds
-        if weight.is_matrix and (packs or not is_product):
-            return [Blocks(weight, 8), *[Blocks(weight, 8, careful=True)] * is_product]
+        if weight.is_matrix and not weight.is_product:
+            return [Blocks(weight, 8)]
+        if weight.is_product and packs:
+            return [Blocks(weight, 8), Blocks(weight, 8, careful=True)]
         pays = self.mode == "auto" and weight.size >= _MIN_DYNAMIC_VALUES
-        if is_product and (pays or self.mode == "dynamic"):
-            return [
-                *(Dynamic(weight, 7, careful, self.portable) for careful in (False, True)),
-                Channels(weight, 8, careful=True),
-            ]
+        if weight.is_product and (pays or self.mode == "dynamic"):
+            in_integers = [Dynamic(weight, 7, careful, self.portable) for careful in (False, True)]
+            return [*in_integers, Channels(weight, 8, careful=True)]
+        if weight.is_product:
+            return [Channels(weight, 8), Channels(weight, 8, careful=True)]
         if weight.kinds == {"convolution"} and self.mode == "dynamic":
             return [Dynamic(weight, 8), Channels(weight, 8)]
-        return [Channels(weight, 8), *[Channels(weight, 8, careful=True)] * is_product]
+        return [Channels(weight, 8)]
 
 
 @dataclass(frozen=True)
 class Int4(Lowering):
-    """Store weights in 4 bits, rounded so that their errors cancel on the model's own activations.
+    """Store weights in 4 bits, rounded so that their errors cancel on the model's own activations. It needs real data.
 
-    Layers that would break the budget get 8 bits or stay as they are, and are named. portable=true uses standard ops
-    only, which need opset 21.
+    Layers that would break the budget, by default 0.05, get int8's forms or stay as they are, and are named.
+    portable=true uses standard ops only, which need opset 21.
     """
 
-    budget: float = 0.05
     portable: bool = False
+    default_budget = 0.05
     effort = 2
 
-    def scheme(self, model: ir.Model, gauge: Gauge, log: Log) -> Scheme:
-        weights = _weights(model, Log())
-        standard = sum(weight.size for weight in weights if isinstance(self._ladder(weight, True)[0], Nibbles))
-        is_needed = 4 * standard > sum(weight.size for weight in weights)
-        _require_opset(model, _NIBBLES_OPSET if is_needed else _OLDEST_OPSET, log)
-        ladders = [self._ladder(weight, opset(model) >= _NIBBLES_OPSET) for weight in _weights(model, log)]
-        return _Integers(model, ladders, gauge, fitted=True)
+    def why_it_needs_data(self) -> str:
+        return "four bits can bring a large loss"
 
-    def _ladder(self, weight: Weight, has_nibbles: bool) -> list[Form]:
-        if weight.is_matrix and not (self.portable and "product" in weight.kinds):
-            careful = [False, True] if "product" in weight.kinds else [False]
-            return [Blocks(weight, bits, choice) for bits in (4, 8) for choice in careful]
+    def scheme(self, model: ir.Model, gauge: Gauge, log: Log) -> Scheme:
+        weights = worth_shrinking(model, Log())
+        standard = [weight for weight in weights if any(isinstance(form, Nibbles) for form in self._forms(weight))]
+        _require_opset(model, _NIBBLES_OPSET if _are_many(standard, weights) else _OLDEST_OPSET, log)
+        ladders = []
+        for in_8_bits in Int8(portable=self.portable).ladders(model, log):
+            forms = self._forms(in_8_bits[0].weight)
+            allowed = [form for form in forms if opset(model) >= _NIBBLES_OPSET or not isinstance(form, Nibbles)]
+            # Padding and scales can make a narrow weight larger in 4 bits.
+            ladders.append([*(form for form in allowed if form.size < in_8_bits[0].size), *in_8_bits])
+        return _Integers(model, ladders, gauge)
+
+    def _forms(self, weight: Weight) -> list[Form]:
+        if weight.is_product and not self.portable:
+            return [Blocks(weight, 4), Blocks(weight, 4, careful=True)]
+        if weight.is_matrix and not weight.is_product:
+            return [Blocks(weight, 4)]
         is_long = weight.tensor.shape.numpy()[weight.uses[-1].summed_axis] >= BLOCK // 2
-        return [Nibbles(weight, 4)] * (has_nibbles and is_long and "lookup" not in weight.kinds) + [Channels(weight, 8)]
+        return [Nibbles(weight, 4)] if is_long and "lookup" not in weight.kinds else []
 
 
 def _require_opset(model: ir.Model, version: int, log: Log) -> None:
@@ -102,16 +118,16 @@ def _require_opset(model: ir.Model, version: int, log: Log) -> None:
         convert(model, version, log)
 
 
-def _weights(model: ir.Model, log: Log) -> list[Weight]:
-    """Those that can be made smaller. One with a value like a masking constant has no scale that suits the rest."""
-    found = [weight for weight in lowerable(model, log) if not str(weight.value.name).endswith(SCALES)]
-    least = max(_MIN_VALUES, _MIN_SHARE * sum(weight.size for weight in found) / max(1, len(found)))
-    return [weight for weight in found if weight.size >= least and weight.peak < MASKING]
+def _are_many(some: list[Weight], weights: list[Weight]) -> bool:
+    return sum(weight.size for weight in some) > _LARGE_SHARE * sum(weight.size for weight in weights)
 
 
 class _Integers(Scheme):
-    def __init__(self, model: ir.Model, ladders: list[list[Form]], gauge: Gauge, fitted: bool) -> None:
-        self._source, self._fitted, self._gauge = bridge.from_ir(model), fitted, gauge
+    def __init__(self, model: ir.Model, ladders: list[list[Form]], gauge: Gauge) -> None:
+        self._source = bridge.from_ir(model)
+        self._gauge = gauge
+        fittable = [ladder[0].weight for ladder in ladders if ladder[0].bits == 4 and ladder[0].weight.is_product]
+        self._fitted = _are_many(fittable, [ladder[0].weight for ladder in ladders]) and not gauge.is_one_feed
         self._samples = self._sample({ladder[0].weight.number for ladder in ladders})
         self._ladders = [ladder for ladder in ladders if ladder[0].weight.number in self._samples]
         self.weights = [ladder[0].weight for ladder in self._ladders]
@@ -144,6 +160,11 @@ class _Integers(Scheme):
         ladder = self._ladders[index]
         return [Rung(f"{form}{' (loudest inputs in float)' * form.careful}", form.cost) for form in ladder]
 
+    def starts(self) -> list[Plan]:
+        """The second is where `int8` starts, so that `int4` never ends larger than that would."""
+        in_8_bits = [sum(form.bits == 4 for form in ladder) for ladder in self._ladders]
+        return [*super().starts(), in_8_bits] if any(in_8_bits) else super().starts()
+
     def error(self, index: int, rung: int) -> float:
         if (form := self._ladders[index][rung]) not in self._errors:
             self._errors[form] = estimate(form, self._inputs(form))
@@ -167,7 +188,7 @@ class _Integers(Scheme):
             yield tensors
 
     def _inputs(self, form: Form) -> np.ndarray | None:
-        if not (form.weight.is_matrix and "product" in form.weight.kinds):
+        if not form.weight.is_product:
             return None
         height = len(form.matrix())
         rows = np.concatenate(

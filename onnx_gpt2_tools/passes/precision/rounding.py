@@ -101,6 +101,20 @@ def outliers(samples: np.ndarray, careful: bool) -> np.ndarray:
     return np.sort(loudest if careful else found if is_drowning else found[:0])
 
 
+def balancing(samples: np.ndarray, matrix: np.ndarray) -> np.ndarray:
+    """A factor for each input that brings the matrix's rows to one size. Ones, unless that at least halves the error.
+
+    It does where inputs come in different units, as a table's columns do, and the weights make up for that.
+    """
+    rows = np.square(matrix, dtype=np.float64).mean(axis=1)
+    rows = np.maximum(rows / max(np.median(rows), 1e-60), 1e-20)
+    inputs = np.square(samples, dtype=np.float64).mean(axis=0)
+    # A rounding error follows the size of the weights beside it, and is multiplied by its own input.
+    plain_noise = inputs.sum() * rows.mean()
+    balanced_noise = inputs @ rows
+    return np.sqrt(rows if 4 * balanced_noise < plain_noise else np.ones(len(rows))).astype(np.float32)
+
+
 def levelling(samples: np.ndarray) -> np.ndarray:
     """A factor for each input that brings loud and quiet ones halfway together. The weights take the other half."""
     peaks = np.abs(samples).max(axis=0)

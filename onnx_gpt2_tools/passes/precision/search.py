@@ -1,19 +1,32 @@
 """Finds the cheapest layers to raise so that a model fits its budget, in few trials.
 
 Small losses add up. So the loss of a group of layers is measured with all others exact, and the group with the most is
-split in two, until the trials run out. Within a group, the blame is shared by each layer's own error.
+split in two, until the trials run out. Within a group, the blame is shared by each layer's own error. Layers are raised
+by that blame until the model fits. What is then left of the budget is spent on lowering some of them again.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
 Plan = list[int]  # for each layer, its rung: 0 for the lowest precision, and the last for the one that it had
 RUINOUS = 1e4  # stands for an infinite loss
-_NEAR, _LARGE = 1.25, 8  # times the target
+_NEAR = 1.25  # times the target: so small an excess is mended by one guess, which is cheaper than finding the blame
+_LARGE = 8  # times the target: such losses no longer add up
 _SURPRISE = 1.5  # a loss of so many times the one expected means that the blame was wrong
+_CAUTION = 0.93  # each attempt to fit aims so much lower than the last, so that the attempts end
+_SPENT = 0.8  # the share of the target from which further trials would gain too little
+_NEGLIGIBLE = 0.01  # the share of the size that is not worth another trial
+_SPENDING_TRIALS = 4
+
+
+class _Raise(NamedTuple):
+    layer: int
+    old: int
+    new: int
 
 
 class Search:
@@ -25,34 +38,78 @@ class Search:
         allowance: int,
     ) -> None:
         """Each layer has a cost and an `error` at each rung. `allowance` trials may go to sharing out the blame."""
-        self._costs, self._error, self._loss, self._allowance = costs, error, loss, allowance
+        self._costs = costs
+        self._error = error
+        self._loss = loss
+        self._allowance = allowance
         self._exact = [len(rungs) - 1 for rungs in costs]
         self._sizes = np.array([rungs[-1] for rungs in costs], float)
-        self.trials, self.first_loss = 0, 0.0
+        self._harm = np.zeros(len(costs))  # the loss that a unit of each layer's own noise makes
+        self._trials = 0
 
-    def find(self, target: float) -> Plan:
-        """The last plan tried is the one returned, unless it leaves every layer as it was."""
-        plan = [0] * len(self._costs)
-        self.first_loss = loss = self._try(plan)
-        weights, goal = np.zeros(len(plan)), target  # how much loss each layer's noise makes
-        while loss > target:
-            powers = np.array([self._power(*step) for step in enumerate(plan)])
-            if self.trials == 1 and loss < _NEAR * target:  # one guess is cheaper than finding out
-                plan = self._raised(plan, np.full(len(plan), loss / powers.sum()), loss - target / _NEAR)
-                loss = self._try(plan)
-                continue
-            if loss > _SURPRISE * (weights @ powers):
-                weights = self._blame(plan, powers, loss, target) / np.maximum(powers, 1e-30)
-            weights *= loss / (weights @ powers)
-            goal *= 0.93
-            plan = self._raised(plan, weights, loss - goal)
-            if plan == self._exact:
-                break
+    def find(self, start: Plan, target: float) -> Plan:
+        """No layer goes below its rung in `start`."""
+        plan, loss = self._fitting(start, target)
+        return self._spending(start, plan, loss, target)
+
+    def _fitting(self, plan: Plan, target: float) -> tuple[Plan, float]:
+        loss = self._try(plan)
+        goal = target
+        if target < loss < _NEAR * target:
+            self._harm[:] = loss / self._powers(plan).sum()
+            plan = self._raised(plan, loss - target / _NEAR)
             loss = self._try(plan)
+        has_blame = False
+        while loss > target:
+            powers = self._powers(plan)
+            lowered = powers > 0  # what is known of the others is kept, for when the rest of the budget is spent
+            if not has_blame or loss > _SURPRISE * (self._harm @ powers):
+                self._harm[lowered] = self._blame(plan, powers, loss, target)[lowered] / powers[lowered]
+                has_blame = True
+            self._harm[lowered] *= loss / (self._harm @ powers)
+            goal *= _CAUTION
+            plan = self._raised(plan, loss - goal)
+            loss = self._try(plan)
+        return plan, loss
+
+    def _spending(self, start: Plan, plan: Plan, loss: float, target: float) -> Plan:
+        """Undo the raises that gain least for their cost. A trial that goes over halves how many the next undoes."""
+        least_saving = _NEGLIGIBLE * sum(costs[rung] for costs, rung in zip(self._costs, plan))
+        room = _CAUTION * target - loss
+        stuck: set[int] = set()  # layers that broke the budget alone
+        for _ in range(_SPENDING_TRIALS):
+            undone = self._undoable(start, plan, room, stuck)
+            if loss > _SPENT * target or sum(map(self._cost, undone)) < least_saving:
+                break
+            lower = list(plan)
+            for step in undone:
+                lower[step.layer] = step.old
+            if (found := self._try(lower)) <= target:
+                plan, loss = lower, found
+                room = _CAUTION * target - loss
+            elif len(undone) == 1:
+                stuck.add(undone[0].layer)
+            else:
+                room = sum(map(self._gain, undone)) / 2
         return plan
 
+    def _undoable(self, start: Plan, plan: Plan, room: float, stuck: set[int]) -> list[_Raise]:
+        """The raises, at most one for each layer, whose undoing should add no more than `room` to the loss."""
+        layers = (layer for layer in range(len(plan)) if layer not in stuck)
+        steps = [_Raise(layer, old, plan[layer]) for layer in layers for old in range(start[layer], plan[layer])]
+        undone: dict[int, _Raise] = {}
+        for step in sorted(steps, key=self._worth):
+            already = self._gain(undone[step.layer]) if step.layer in undone else 0.0
+            is_lower = step.layer not in undone or step.old < undone[step.layer].old
+            if is_lower and self._gain(step) - already <= room:
+                undone[step.layer] = step
+                room -= self._gain(step) - already
+        return list(undone.values())
+
     def _try(self, plan: Plan) -> float:
-        self.trials += 1
+        if plan == self._exact:
+            return 0.0
+        self._trials += 1
         loss = self._loss(plan)
         return loss if loss < RUINOUS else RUINOUS
 
@@ -61,16 +118,29 @@ class Search:
         steps = self._exact[layer] - rung
         return min(self._error(layer, rung), 10) ** 2 + 1e-12 * steps if steps else 0.0
 
+    def _powers(self, plan: Plan) -> np.ndarray:
+        return np.array([self._power(layer, rung) for layer, rung in enumerate(plan)])
+
+    def _gain(self, step: _Raise) -> float:
+        return self._harm[step.layer] * (self._power(step.layer, step.old) - self._power(step.layer, step.new))
+
+    def _cost(self, step: _Raise) -> float:
+        return self._costs[step.layer][step.new] - self._costs[step.layer][step.old]
+
+    def _worth(self, step: _Raise) -> float:
+        return self._gain(step) / self._cost(step)
+
     def _blame(self, plan: Plan, powers: np.ndarray, loss: float, target: float) -> np.ndarray:
         groups = [(loss, np.flatnonzero(powers))]
-        last_trial, self._allowance = self.trials + self._allowance, self._allowance // 2
+        last_trial = self._trials + self._allowance
+        self._allowance //= 2
 
         def alone(members: np.ndarray) -> float:
             return self._try([rung if at in members else self._exact[at] for at, rung in enumerate(plan)])
 
-        while self.trials < last_trial:
+        while self._trials < last_trial:
             groups.sort(key=lambda group: group[0] * (len(group[1]) > 1))
-            if len(groups[-1][1]) == 1 or groups[-1][0] < target / 8:
+            if len(groups[-1][1]) == 1 or groups[-1][0] < target / _LARGE:
                 break
             total, members = groups.pop()
             first, second = self._halves(members, powers)
@@ -92,26 +162,25 @@ class Search:
         middle = int(np.searchsorted(np.add(*shares)[order].cumsum(), 1)) + 1
         return np.split(members[order], [middle])
 
-    def _raised(self, plan: Plan, weights: np.ndarray, excess: float) -> Plan:
+    def _raised(self, plan: Plan, excess: float) -> Plan:
         """Take the steps that gain most for their cost, until the loss should have fallen by `excess`."""
+        raised = list(plan)
+        taken: list[_Raise] = []
+        offers = {layer: self._best_raise(layer, rung) for layer, rung in enumerate(plan) if rung < self._exact[layer]}
+        while excess > 0 and offers:
+            _, step = max(offers.values())
+            taken.append(step)
+            excess -= self._gain(step)
+            raised[step.layer] = step.new
+            del offers[step.layer]
+            if step.new < self._exact[step.layer]:
+                offers[step.layer] = self._best_raise(step.layer, step.new)
+        for step in taken[-2::-1]:  # a large last step may make earlier ones needless
+            if raised[step.layer] == step.new and excess + self._gain(step) <= 0:
+                raised[step.layer] = step.old
+                excess += self._gain(step)
+        return raised
 
-        def gain(layer: int, old: int, new: int) -> float:
-            return weights[layer] * (self._power(layer, old) - self._power(layer, new))
-
-        def best_step(layer: int) -> tuple[float, int]:
-            old, costs = raised[layer], self._costs[layer]
-            steps = ((gain(layer, old, new) / (costs[new] - costs[old]), new) for new in range(old + 1, len(costs)))
-            return max(steps, default=(0.0, old))
-
-        raised, taken = list(plan), list[tuple[int, int, int]]()
-        steps = [best_step(layer) for layer in range(len(plan))]
-        while excess > 0 and max(steps)[0] > 0:
-            layer = steps.index(max(steps))
-            taken.append((layer, raised[layer], steps[layer][1]))
-            excess -= gain(*taken[-1])
-            raised[layer] = steps[layer][1]
-            steps[layer] = best_step(layer)
-        for layer, old, new in taken[-2::-1]:  # a large last step may make earlier ones needless
-            if raised[layer] == new and excess + gain(layer, old, new) <= 0:
-                raised[layer], excess = old, excess + gain(layer, old, new)
-        return raised if taken else self._exact
+    def _best_raise(self, layer: int, old: int) -> tuple[float, _Raise]:
+        steps = (_Raise(layer, old, new) for new in range(old + 1, self._exact[layer] + 1))
+        return max((self._worth(step), step) for step in steps)

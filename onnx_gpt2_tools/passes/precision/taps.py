@@ -16,7 +16,7 @@ from ...rewriting.site import Site
 from ...rewriting.workspace import Workspace
 from ...runtime.process import RunFailure
 from ...storage.snapshot import Snapshot
-from .base import Gauge
+from .scheme import Gauge
 from .weights import FLOAT
 
 _ROWS_IN_SUBGRAPHS = 48  # a loop can only hand out the same number of values in each turn

@@ -11,6 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ... import protos
+from ...errors import RefusedError
 from ...graph.values import (
     attribute,
     constant_tensor,
@@ -22,11 +23,15 @@ from ...graph.values import (
     subgraphs,
     walk,
 )
+from ...protos.noise import MASKING
 from ...protos.random_ops import VALUE_INPUTS
 from ...rewriting.base import Log
 
 FLOAT, HALF = ir.DataType.FLOAT, ir.DataType.FLOAT16
-SCALES = ".scales"  # how the names of the scales that these passes store end
+_SCALES = (".scales", ".columns")  # how the names of the scales that these passes store end
+_MIN_VALUES, _MIN_SHARE = 256, 0.01  # of the mean size: a smaller weight saves too little for the risk
+_CUTTING = ("Split", "Slice", "Concat")
+_RESHAPING = ("Reshape", "Squeeze", "Unsqueeze", "Flatten")
 _SIZE_INPUTS = dict.fromkeys(["Expand", "Reshape", "Tile"], slice(1, 2))
 _SIZE_INPUTS |= dict.fromkeys(["ConstantOfShape", "Range"], slice(None))
 
@@ -93,6 +98,11 @@ class Weight:
         return self.kinds <= {"product", "lookup"} and len({use.channel_axis for use in self.uses}) == 1
 
     @property
+    def is_product(self) -> bool:
+        """Whether it is such a matrix, and is multiplied."""
+        return self.is_matrix and "product" in self.kinds
+
+    @property
     def label(self) -> str:
         return f"{describe(self.uses[-1].node)}, weight {self.value.name!r}"
 
@@ -109,7 +119,7 @@ def find_weights(model: ir.Model) -> list[Weight]:
         tensor = constant_tensor(value)
         if tensor is None or tensor.dtype not in (FLOAT, HALF) or len(tensor.shape) < 2 or not tensor.size:
             continue
-        uses = list(_uses(value, len(tensor.shape), False, tensor.dtype))
+        uses = list(_uses(_View(value, tuple(range(len(tensor.shape))), tensor.dtype), data))
         layers = [use for use in uses if use and (is_op(use.node, "Gather") or data.intersection(use.node.inputs))]
         if layers:
             # Whatever else reads it must find it as it was.
@@ -136,27 +146,79 @@ def lowerable(model: ir.Model, log: Log) -> list[Weight]:
     return weights
 
 
+def worth_shrinking(model: ir.Model, log: Log) -> list[Weight]:
+    """Of the lowerable ones. One with a value like a masking constant has no scale that suits the rest."""
+    found = [weight for weight in lowerable(model, log) if not str(weight.value.name).endswith(_SCALES)]
+    least = max(_MIN_VALUES, _MIN_SHARE * sum(weight.size for weight in found) / max(1, len(found)))
+    return [weight for weight in found if weight.size >= least and weight.peak < MASKING]
+
+
+def no_weights(model: ir.Model, name: str, among: str = "") -> RefusedError:
+    if any(value.is_initializer() and len(value.const_value.shape) > 1 for value in model.graph.inputs):  # type: ignore[union-attr]
+        return RefusedError(
+            "its weights are listed as inputs, so a caller could replace them. "
+            f"If none does, use --passes freeze-weights,{name}."
+        )
+    return RefusedError(f"it has no weights that {name} would make smaller{among}.")
+
+
 def _importance(use: Use) -> tuple[bool, str]:
     return use.kind != "lookup", describe(use.node)
 
 
-def _uses(value: ir.Value, rank: int, is_transposed: bool, dtype: ir.DataType) -> Iterator[Use | None]:
-    """Through copies, casts and transposes. None for a reader that is no layer."""
-    if value.is_graph_output():
+class _View(NamedTuple):
+    """A weight, or what is made of it by moving its values."""
+
+    value: ir.Value
+    axes: tuple[int, ...] | None  # the stored axis behind each of its own, unless it was reshaped
+    dtype: ir.DataType
+    is_whole: bool = True  # at most copied, cast or transposed
+
+
+def _uses(view: _View, data: set[ir.Value | None]) -> Iterator[Use | None]:
+    """None for a reader that is no layer."""
+    if view.value.is_graph_output():
         yield None
-    for node, index in value.uses():
-        if is_op(node, "Identity"):
-            yield from _uses(node.outputs[0], rank, is_transposed, dtype)
-        elif is_op(node, "Cast") and attribute(node, "to") in (FLOAT, HALF):
-            yield from _uses(node.outputs[0], rank, is_transposed, ir.DataType(attribute(node, "to")))
-        elif is_op(node, "Transpose") and rank == 2 and list(attribute(node, "perm", [1, 0])) == [1, 0]:
-            yield from _uses(node.outputs[0], rank, not is_transposed, dtype)
-        elif (slot := _SLOTS.get(full_op_type(node))) and index in slot.inputs:
-            flipped = is_transposed ^ bool(attribute(node, "transB")) ^ (index == 0 and slot.channel_axis == -1)
-            axes = [slot.channel_axis % rank, slot.summed_axis % rank][:: -1 if flipped else 1]
-            yield Use(node, index, _kind(node, index, rank), axes[0], axes[1], dtype)
+    for node, index in view.value.uses():
+        slot = _SLOTS.get(full_op_type(node))
+        if slot and index in slot.inputs:
+            yield _use(view, node, index, slot)
+        elif views := _views_through(view, node, index, data):
+            for further in views:
+                yield from _uses(further, data)
         else:
             yield None
+
+
+def _views_through(view: _View, node: ir.Node, index: int, data: set[ir.Value | None]) -> list[_View]:
+    further = [view._replace(value=output) for output in node.outputs]
+    if is_op(node, "Identity"):
+        return further
+    if is_op(node, "Cast") and attribute(node, "to") in (FLOAT, HALF):
+        return [further[0]._replace(dtype=ir.DataType(attribute(node, "to")))]
+    if is_op(node, "Transpose"):
+        axes = view.axes or ()
+        order = attribute(node, "perm", range(len(axes))[::-1])
+        return [further[0]._replace(axes=tuple(axes[axis] for axis in order) if axes else None)]
+    is_moved = index == 0 or is_op(node, "Concat")
+    if is_op(node, *_CUTTING, *_RESHAPING) and is_moved and data.isdisjoint(node.outputs):
+        kept_axes = view.axes if is_op(node, *_CUTTING) else None
+        return [piece._replace(axes=kept_axes, is_whole=False) for piece in further]
+    return []
+
+
+def _use(view: _View, node: ir.Node, index: int, slot: _Slot) -> Use:
+    if view.axes is None:
+        return Use(node, index, "other", dtype=view.dtype)
+    rank = len(view.axes)
+    channel_axis, summed_axis = view.axes[slot.channel_axis % rank], view.axes[slot.summed_axis % rank]
+    is_left_operand = index == 0 and slot.channel_axis == -1
+    if bool(attribute(node, "transB")) != is_left_operand:
+        channel_axis, summed_axis = summed_axis, channel_axis
+    is_as_stored = view.is_whole and (rank == 2 or view.axes == tuple(range(rank)))
+    return Use(
+        node, index, _kind(node, index, rank) if is_as_stored else "other", channel_axis, summed_axis, view.dtype
+    )
 
 
 def _kind(node: ir.Node, index: int, rank: int) -> Literal["product", "lookup", "convolution", "other"]:

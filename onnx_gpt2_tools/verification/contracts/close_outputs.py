@@ -7,6 +7,7 @@ import onnx
 from ... import protos
 from ...closeness import CloseOutputs
 from ...errors import RefusedError
+from ...inputs.sampling import MAX_FEEDS, spread
 from ...report.record import TriedFeed
 from ...runtime.process import RunFailure
 from ...runtime.session import LoadFailure
@@ -14,7 +15,6 @@ from .. import interface
 from ..cases import Case, Run
 from ..check import Check, Difference
 from ..feeds.maker import describe_feed
-from ..quality.feeds import Purpose
 from ..quality.gauge import Gauge
 from ..quality.ranking import error_by_layer
 from ..stages import Stage
@@ -45,10 +45,10 @@ def check_quality(check: Check) -> None:
     contract, gauge, step = check.contract, check.gauge, check.step
     assert gauge is not None
     step.coverage = None
-    runs = gauge.runs(Purpose.JUDGE)
+    runs = gauge.judging_runs()
     budget, hard = max(gauge.budget, contract.promise.budget), [case.runs[0] for case in contract.baseline.cases]
     known = [tried.name for tried in contract.tried]
-    for number, run in enumerate(runs, 1):
+    for number, run in enumerate(spread(runs, MAX_FEEDS), 1):  # of a stream, not every frame
         if (name := f"measured feed {number}") not in known:
             contract.tried.append(TriedFeed(name, describe_feed(run.feed)))
     try:
@@ -59,9 +59,9 @@ def check_quality(check: Check) -> None:
             f"under ONNX Runtime's default optimiser, it {state}: {failure}", _case(gauge, runs[0].feed)
         ) from None
     if quality.loss <= budget and not any(output.count for output in quality.outputs):
-        raise RefusedError(
-            "it cannot be measured: its outputs are empty or NaN. Give real feeds with --inputs FEED.npz."
-        )
+        raise RefusedError("it cannot be measured: its outputs are empty or NaN on these feeds. Give others.")
+    if gauge.judges_on_what_chose:
+        step.notes.append("its one feed both chose the layers and judged them; with more, half would be held out")
     step.quality = quality
     layers = contract.promise.layers or error_by_layer(gauge.reference, gauge.program(check.model), feed)
     quality.layers = sorted(layers, key=lambda layer: -layer.error)

@@ -13,12 +13,12 @@ from onnx import helper, numpy_helper
 
 from ... import protos
 from ...errors import RefusedError, ToolError
+from ...inputs.npz import write_feed
 from ...storage.snapshot import Snapshot
 from ...storage.writing import bytes_in_no_file, save_without_weights
 from ...text import byte_size
 from ..cases import Case
 from ..check import Check
-from ..feeds.files import write_feed
 
 _MAX_COPIED_BYTES = 64 << 20
 

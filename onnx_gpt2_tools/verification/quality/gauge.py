@@ -1,4 +1,4 @@
-"""Measures models against the last exact one: for a pass while it chooses, and for the verifier afterwards."""
+"""Measures how far a model is from the last exact one."""
 
 from __future__ import annotations
 
@@ -7,28 +7,46 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 
-import numpy as np
-
-from ... import protos
-from ...closeness import CloseOutputs
+from ...closeness import WAY_TO_MEASURE, CloseOutputs
 from ...errors import RefusedError
+from ...inputs.sampling import MAX_FEEDS, spread
+from ...inputs.sources import GivenFeed
 from ...promise import NewInterface, Promise, SameOutputs, Values
-from ...protos.roles import Input, Role, describe_inputs, token_input
 from ...report.record import Quality
+from ...runtime.machine import processor_name, runtime_name
 from ...runtime.process import RunFailure
 from ...runtime.session import LoadFailure, Runtime
-from ...storage.snapshot import Snapshot, parked
-from ..cases import Run, label_of
-from ..feeds.files import read_feed
-from ..interface import accepts
+from ...storage.snapshot import Snapshot
+from ..cases import Run
 from ..program import Program
 from ..settings import Settings
-from .feeds import Feeds, Purpose
-from .measures import Tally, with_scores
-from .parts import in_types_of, run_optimised
+from .feeds import Purpose, RealFeeds
+from .given import for_interface
+from .outputs import with_scores
+from .parts import run_optimised
+from .tally import Tally
 
-_MARGIN = 0.75
+_MARGIN = 0.75  # of the budget: the rest allows for other feeds than those that were tried
+_LEAST_TRUST = 0.55  # the margin's own factor, where there are very few feeds
 _FIT_EFFORT = 2  # times that of the other sets
+
+
+class _Anchor:
+    """The model that others are measured against, and its answers."""
+
+    def __init__(self, model: Snapshot, runtime: Runtime, make_feeds: Callable[[Program], RealFeeds]) -> None:
+        self.model = model
+        self.sets: dict[tuple[Purpose, int, bool], list[Run]] = {}
+        self._runtime = runtime
+        self._make_feeds = make_feeds
+
+    @cached_property
+    def program(self) -> Program:
+        return Program(with_scores(self.model), self._runtime, dropout_off=True)
+
+    @cached_property
+    def feeds(self) -> RealFeeds:
+        return self._make_feeds(self.program)
 
 
 class Gauge:
@@ -37,120 +55,158 @@ class Gauge:
     def __init__(
         self, model: Snapshot, runtime: Runtime, settings: Settings, tell: Callable[[str], None] = lambda message: None
     ) -> None:
-        self.tell, self.effort, self._margin = tell, 1, _MARGIN
+        self.tell = tell
+        self.effort = 1
         self.budget = 0.0  # until a pass gives up exactness
-        self.last_loss = self._trial_loss = 0.0
-        self._original, self._runtime, self._settings = model, runtime, settings
+        self.spent = 0.0  # before the last change of interface
+        self._first_model = model
+        self._runtime = runtime
+        self._settings = settings
+        self._margin = _MARGIN
+        self._last_loss = 0.0
+        self._trial_loss = 0.0
         self._mappings: list[Callable[[Values], Values]] = []
         self._has_chosen = False
-        self._anchor(model)
+        self._is_fitted = False
+        self._anchor = _Anchor(model, runtime, self._real_feeds)
 
-    def _anchor(self, model: Snapshot) -> None:
-        self._model, self.spent = model, self.last_loss
-        self._sets: dict[tuple[Purpose, int, bool], list[Run]] = {}
-        for name in ("reference", "feeds"):
-            vars(self).pop(name, None)
+    def _real_feeds(self, program: Program) -> RealFeeds:
+        given = self._settings.data.frames
+        if self._anchor.model is not self._first_model:
+            given = self.suited(given, program.source)
+        return RealFeeds(program, given, self._settings.only_inputs, self.tell)
+
+    def suited(self, feeds: Sequence[Values], model: Snapshot) -> list[Values]:
+        """The user's feeds, as far as they suit the present interface."""
+        return for_interface(feeds, self._mappings, model.proto)
 
     @property
     def original(self) -> Snapshot:
-        """The model that others are measured against."""
-        return self._model
+        return self._anchor.model
+
+    @property
+    def reference(self) -> Program:
+        return self._anchor.program
 
     def follow(self, promise: Promise, model: Snapshot) -> None:
         """Take note of a pass. Past a change of interface the old answers are of no use, so the loss is carried."""
         if isinstance(promise, CloseOutputs):
             self.budget = max(self.budget, promise.budget)
         elif not (self.budget and isinstance(promise, SameOutputs)):
-            self._mappings += [promise.feed] if isinstance(promise, NewInterface) else []
-            self._anchor(model)
+            if isinstance(promise, NewInterface):
+                self._mappings.append(promise.feed)
+            self.spent = self._last_loss
+            self._anchor = _Anchor(model, self._runtime, self._real_feeds)
+
+    @property
+    def can_measure(self) -> bool:
+        """Whether there is real data."""
+        with _refusing():
+            return self._anchor.feeds.kind is not None
+
+    @property
+    def given(self) -> list[GivenFeed]:
+        """As they suit the first model."""
+        return self._settings.inputs
+
+    def require_data(self) -> None:
+        if self.can_measure:
+            return
+        if self.given:
+            raise RefusedError(
+                "none of the given feeds suits it, since the passes before changed its inputs. "
+                "Put those passes after this one, or run them first and record feeds of their result."
+            )
+        raise RefusedError(f"a loss can only be measured on real data, and there is none. {WAY_TO_MEASURE}")
+
+    @property
+    def is_one_feed(self) -> bool:
+        return self._anchor.feeds.is_one_feed
+
+    @property
+    def judges_on_what_chose(self) -> bool:
+        return self._has_chosen and self.is_one_feed
 
     @property
     def margin(self) -> float:
         """The share of the budget to aim at. The fewer the feeds, the less their loss says about others."""
-        share = self.feeds.share_of_a_set([run.feed for run in self.runs(Purpose.TRIAL)])
-        return self._margin * min(max(math.sqrt(share), 0.55), 1)
+        share = self._anchor.feeds.share_of_enough([run.feed for run in self._runs(Purpose.TRIAL)])
+        return self._margin * min(max(math.sqrt(share), _LEAST_TRUST), 1)
+
+    @property
+    def trial_work(self) -> float:
+        return self._anchor.feeds.work([run.feed for run in self._runs(Purpose.TRIAL)])
 
     def tighten(self, missed: Quality) -> None:
-        """For another attempt after a result was over its budget: aim lower, and judge on fresh feeds."""
+        """For another attempt after a result was over its budget: aim lower, and judge on fresh text."""
         self.tell(f"on other feeds the loss is {missed.loss:.2g}, so the layers are chosen again")
         reached = min(self.margin, max(self._trial_loss / missed.budget, 1e-3))
         self._margin *= reached / self.margin * max(0.8 * missed.budget / missed.loss, 0.1)
-        judged = self._sets.pop((Purpose.JUDGE, self.effort, self._has_chosen))
-        if not self._settings.inputs:  # the user's feeds cannot be renewed, so they are never chosen by
-            self.runs(Purpose.TRIAL).extend(judged)
-
-    @cached_property
-    def reference(self) -> Program:
-        return Program(with_scores(self._model), self._runtime, dropout_off=True)
-
-    @cached_property
-    def feeds(self) -> Feeds:
-        return Feeds(self.reference, self.given(), self._settings.only_inputs)
-
-    def given(self) -> list[Values]:
-        """The user's feeds, as far as they suit the model's present interface."""
-        sources, model = self._settings.inputs, self._model.proto
-        feeds = [read_feed(feed, self._original.proto, label_of(feed, index)) for index, feed in enumerate(sources, 1)]
-        for mapping in self._mappings:
-            feeds = [
-                {
-                    name: np.asarray(value) if isinstance(value, np.generic) else value
-                    for name, value in mapping(dict(feed)).items()
-                }
-                for feed in feeds
-            ]
-        names, inputs = {info.name for info in protos.feedable_inputs(model)}, describe_inputs(model) if feeds else []
-        feeds = [_completed({name: feed[name] for name in feed if name in names}, inputs) for feed in feeds]
-        required = {port.name for port in inputs if not port.type.HasField("optional_type")}
-        return [feed for feed in feeds if required <= feed.keys() and accepts(model, feed)]
+        judged = self._anchor.sets.pop(self._key(Purpose.JUDGE))
+        if not self.given:  # the user's feeds cannot be renewed, so they are never chosen by
+            self._runs(Purpose.TRIAL).extend(judged)
 
     def program(self, model: Snapshot) -> Program:
         return Program(with_scores(model), self._runtime, self.reference, dropout_off=True)
 
-    def runs(self, purpose: Purpose) -> list[Run]:
+    def judging_runs(self) -> list[Run]:
+        self.require_data()
+        return self._runs(Purpose.JUDGE if self._has_chosen else Purpose.JUDGE_ALL)
+
+    def _runs(self, purpose: Purpose) -> list[Run]:
         """The feeds for a purpose, with the answers of the last exact model."""
-        self._has_chosen |= purpose is not Purpose.JUDGE
-        effort = self.effort * (_FIT_EFFORT if purpose is Purpose.FIT else 1)
-        if (key := (purpose, effort, self._has_chosen)) not in self._sets:
+        self._has_chosen |= purpose in (Purpose.FIT, Purpose.TRIAL)
+        key = self._key(purpose)
+        if key not in self._anchor.sets:
             with _refusing():
-                runs = self.feeds.make(purpose, effort, self._has_chosen, self.tell)
-                self._sets[key] = [
-                    Run(run.feed, {} if purpose is Purpose.FIT else parked(run.expected)) for run in runs
-                ]
-        return self._sets[key]
+                self._anchor.sets[key] = self._anchor.feeds.runs(*key)
+        return self._anchor.sets[key]
+
+    def _key(self, purpose: Purpose) -> tuple[Purpose, int, bool]:
+        effort = self.effort * _FIT_EFFORT if purpose is Purpose.FIT else self.effort
+        return purpose, effort, self._is_fitted
 
     def observe(self, model: Snapshot, fitting: bool = False, extreme: bool = False) -> Iterator[Values]:
         """A model's outputs on the trial feeds, or on those kept for `fitting`. Raises RunFailure."""
-        feeds = [run.feed for run in self.runs(Purpose.FIT if fitting else Purpose.TRIAL)]
-        with _refusing():
-            feeds += self.feeds.extreme(feeds) if extreme else []
+        self._is_fitted |= fitting
+        runs = self._runs(Purpose.FIT if fitting else Purpose.TRIAL)
+        feeds = spread([run.feed for run in runs if fitting or run.expected], MAX_FEEDS)
+        if extreme:
+            with _refusing():
+                feeds += self._anchor.feeds.extreme()
         yield from map(self.program(model).run, feeds)
         self._runtime.release()
 
     def loss(self, model: Snapshot) -> float:
-        """On the trial feeds. A model that does not run has no finite one."""
-        runs = self.runs(Purpose.TRIAL)
-        try:
-            self._trial_loss = self.measure(model, runs, self.budget)[0].loss
-        except RunFailure as failure:
-            self.tell(f"it does not run: {failure}")
-            self._trial_loss = math.inf
-        return self._trial_loss
+        """On the trial feeds. Raises RunFailure."""
+        quality, _ = self.measure(model, self._runs(Purpose.TRIAL), self.budget)
+        return quality.loss
+
+    def chose(self, loss: float) -> None:
+        self._trial_loss = self._last_loss = loss
 
     def measure(
         self, model: Snapshot, runs: list[Run], budget: float, hard: Sequence[Run] = ()
     ) -> tuple[Quality, Values]:
         """With the feed to blame. On `hard` feeds there must only be no new NaN or infinity. Raises RunFailure."""
-        tally, blamed = Tally(self.feeds.inputs), runs[0].feed
+        feeds = self._anchor.feeds
+        tally = Tally(feeds.outputs)
+        blamed = next(run.feed for run in runs if run.expected)
         everything = [*runs, *hard]
-        feeds = [in_types_of(model, run.feed) for run in everything]
-        for number, outputs in enumerate(run_optimised(self.program(model), feeds)):
-            run, was_sound = everything[number], tally.is_sound
-            tally.add(run.feed, run.expected, outputs) if number < len(runs) else tally.add_hard(run.expected, outputs)
-            blamed = run.feed if was_sound and not tally.is_sound else blamed
+        for number, outputs in enumerate(run_optimised(self.program(model), everything)):
+            run = everything[number]
+            was_sound = tally.is_sound
+            if number < len(runs):
+                tally.add(run.feed, run.expected, outputs)
+            else:
+                tally.add_hard(run.expected, outputs)
+            if was_sound and not tally.is_sound:
+                blamed = run.feed
         results = tally.results()
-        self.last_loss = self.spent + max((output.loss for output in results), default=0.0)
-        return Quality(budget, self.last_loss, self.feeds.kind, results), blamed
+        self._last_loss = self.spent + max((output.loss for output in results), default=0.0)
+        assert feeds.kind is not None
+        quality = Quality(budget, self._last_loss, feeds.kind, results, runtime_name(), processor_name())
+        return quality, blamed
 
 
 @contextmanager
@@ -164,18 +220,3 @@ def _refusing() -> Iterator[None]:
         ) from None
     except RunFailure as failure:
         raise RefusedError(f"it cannot be measured, because it does not run: {failure}") from None
-
-
-def _completed(feed: Values, inputs: list[Input]) -> Values:
-    """With the mask, positions and empty cache that a pass may have added."""
-    tokens = token_input(inputs)
-    if tokens is None or np.ndim(feed.get(tokens.name, 0)) != 2:
-        return feed
-    ones = np.ones_like(feed[tokens.name])
-    for port in (port for port in inputs if port.name not in feed):
-        if port.role is Role.CACHE:
-            shape = [len(ones) if axis == port.batch_axis else size or 0 for axis, size in enumerate(port.sizes)]
-            feed[port.name] = np.zeros(shape, port.dtype)
-        elif port.role in (Role.MASK, Role.POSITIONS):
-            feed[port.name] = (ones if port.role is Role.MASK else ones.cumsum(axis=1) - 1).astype(port.dtype)
-    return feed

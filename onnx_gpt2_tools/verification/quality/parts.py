@@ -14,31 +14,43 @@ import numpy as np
 import onnx
 
 from ... import protos
+from ...inputs.fitting import fit_feed
 from ...promise import Values
 from ...storage.snapshot import Snapshot, parked
+from ..cases import Run
 from ..circuit import Circuit, Node
-from ..feeds.files import read_feed
 from ..program import Program
 
 PART_BYTES = 200 << 20
 _PACKING = ("MatMulNBits", "MatMulInteger", "MatMulIntegerToFloat", "DynamicQuantizeMatMul", "ConvInteger")
 
 
-def run_optimised(program: Program, feeds: Sequence[Values]) -> Iterator[Values]:
-    """The outputs for each feed. Raises RunFailure."""
+def run_optimised(program: Program, runs: Sequence[Run]) -> Iterator[Values]:
+    """The outputs of each. Raises RunFailure."""
     runtime = program.runtime
     runtime.release()
     try:
-        parts = _parts(program.circuit) if 8 * program.source.weight_bytes() > PART_BYTES else []
+        is_stream = any(run.carried for run in runs)  # whose next frame needs the last part's results
+        may_be_large = 8 * program.source.weight_bytes() > PART_BYTES  # 4-bit weights grow eightfold
+        parts = _parts(program.circuit) if may_be_large and not is_stream else []
         if len(parts) > 1:
+            feeds = [in_types_of(program.source, run.feed) for run in runs]
             runtime.session(program.repeatable, feeds[0])  # it must at least load whole
             _make_room(program)
             yield from _run_in_parts(program, parts, feeds)
             _make_room(program)
         else:
-            yield from (program.run(feed, optimise=True) for feed in feeds)
+            yield from _run_whole(program, runs)
     finally:
         runtime.release()
+
+
+def _run_whole(program: Program, runs: Sequence[Run]) -> Iterator[Values]:
+    outputs: Values = {}
+    for run in runs:
+        feed = run.feed | {name: outputs[source] for name, source in run.carried.items()}
+        outputs = program.run(in_types_of(program.source, feed), optimise=True)
+        yield outputs
 
 
 def _make_room(program: Program) -> None:
@@ -51,7 +63,7 @@ def _make_room(program: Program) -> None:
 def in_types_of(model: Snapshot, feed: Values) -> Values:
     """The feed for a model whose inputs may be of narrower floats."""
     with np.errstate(over="ignore"):
-        return read_feed(feed, model.proto, "a feed")
+        return fit_feed(feed, model.proto, "a feed")
 
 
 def _parts(circuit: Circuit) -> list[list[Node]]:

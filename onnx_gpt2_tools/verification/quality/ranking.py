@@ -16,6 +16,7 @@ from ..circuit import Circuit
 from ..explain.divergence import counterparts
 from ..judges.compare import is_float
 from ..program import Program, tap
+from .branches import as_taken
 from .parts import in_types_of, runner
 
 _VALUES_PER_RUN, _MAX_RUNS = 150, 12  # every value of a run is held at once
@@ -25,6 +26,8 @@ _OWN = "/own"
 
 def error_by_layer(reference: Program, candidate: Program, feed: Values) -> list[LayerError]:
     """The worst first. A stretch goes by the name of the old model's last node in it that has weights, if any has."""
+    with suppress(RunFailure):  # the If is then blamed whole
+        reference, candidate = as_taken(reference, feed), as_taken(candidate, in_types_of(candidate.source, feed))
     old, new = reference.circuit, candidate.circuit
     pairs = {name: name for name in new.maker if name in old.maker}
     if 4 * len(pairs) < len(old.maker):  # the tool renamed things

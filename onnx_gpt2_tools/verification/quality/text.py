@@ -15,10 +15,10 @@ from ...protos.roles import Input, Role, with_role
 from ...runtime.process import Aborted, RunFailure
 from ...runtime.session import LoadFailure
 from ..program import Program
-from .measures import are_logits
+from .outputs import Outputs
 
 _CACHED_PASSAGES, _PASSAGES = (32, 24), (16, 16)  # how many are sampled at once, and their length
-_RUN_OVERHEAD = 12  # reading the weights takes as long as so many tokens do
+RUN_OVERHEAD = 12  # reading the weights takes as long as so many tokens do
 _LENGTHS = (128, 64, 32, 16, 8, 4)  # of a row, in which passages are joined as documents are in training
 _WORK_PER_TOKEN = 4e9  # tokens run times the weights' bytes, for each token that is asked for
 _MIN_TOKENS = 128
@@ -53,11 +53,12 @@ class Writer:
     def _find_logits(self) -> tuple[str, tuple[int, ...]]:
         """The name and shape of an output that scores the whole vocabulary, and sees no later token."""
         first, second = (self._run(row[None]) for row in _PROBE)
+        outputs = Outputs(self._program.source, self._inputs)
         for name in self._convention.results:
             old, new = first[name], second[name]
-            if np.ndim(old) in (2, 3) and are_logits(name, old, self._inputs):
+            if np.ndim(old) in (2, 3) and outputs.scores_tokens(name, old):
                 looks_ahead = old[0].size > old.shape[-1] and not np.allclose(old[:, :2], new[:, :2], 1e-3, 1e-3)
-                if not looks_ahead and old.shape[-1] >= 0.9 * (self._convention.tokens.limit or 0):
+                if not looks_ahead:
                     return name, old.shape
         raise LookupError
 
@@ -78,7 +79,7 @@ class Writer:
         convention = self._convention
         batch, passages = convention.batch or 2, self._rows * self._per_row
         run_length = convention.length or (1 if convention.caches else self._per_row * self._passage / 2)
-        runs_per_token = (self._rows * run_length + _RUN_OVERHEAD) / passages
+        runs_per_token = (self._rows * run_length + RUN_OVERHEAD) / passages
         affordable = count * _WORK_PER_TOKEN / (runs_per_token * max(1, self._program.source.weight_bytes()))
         size = batch * self._length
         count = size * math.ceil(max(min(count, affordable), _MIN_TOKENS) / size)
@@ -87,11 +88,22 @@ class Writer:
             self._unused = np.append(self._unused, self._passages(passages))
         text, self._unused = np.split(self._unused, [count])
         for number, tokens in enumerate(text.reshape(-1, batch, self._length)):
-            if number == 1 and convention.caches:
-                past = max(1, self._length // 8)
-                yield convention.feed(tokens[:, past:], convention.cache(self._run(tokens[:, :past]), past))
+            if number == 0 and not self._counts_its_mask:
+                yield self._masked(convention.feed(tokens))
+            elif number == 1 and convention.caches:
+                yield from map(self._after_a_cache, tokens[:, None] if self._counts_its_mask else [tokens])
             else:
-                yield convention.feed(tokens) if number else self._masked(convention.feed(tokens))
+                yield convention.feed(tokens)
+
+    @property
+    def _counts_its_mask(self) -> bool:
+        """GroupQueryAttention takes a mask's sum for the text's length, and only one row of tokens after a cache."""
+        return self._program.source.census.has({"com.microsoft.GroupQueryAttention"})
+
+    def _after_a_cache(self, tokens: np.ndarray) -> Values:
+        past = max(1, self._length // 8)
+        cache = self._convention.cache(self._run(tokens[:, :past]), past)
+        return self._convention.feed(tokens[:, past:], cache)
 
     def _masked(self, feed: Values) -> Values:
         """Not the first ones: a model that counts its own positions is erratic without its first token."""

@@ -1,0 +1,73 @@
+"""A text file as feeds: one text a line."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+from ..errors import InputError, RefusedError
+from ..gpt2 import tokenizer as tokenizers
+from ..promise import Values
+from ..protos.convention import Convention
+from ..protos.roles import Input, flattened, language_model_inputs, lookups
+from ..storage.snapshot import Snapshot
+
+_MAX_TOKENS = 512  # what most encoders take; a longer text tells no more about rounding
+_SMALLEST_POSITION_TABLE = 16  # token types have fewer rows
+
+
+def lines_of(path: Path) -> Iterator[tuple[int, str]]:
+    """Those that are not blank, each with its number."""
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            for number, line in enumerate(file, 1):
+                if text := line.strip():
+                    yield number, text
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8 text ({error.reason}). Save it as UTF-8.") from error
+
+
+class TextFeeds:
+    def __init__(self, model: Snapshot, tokenizer: object) -> None:
+        inputs = language_model_inputs(model.proto)
+        self._token_types = [port for port in inputs if _is_token_type(port)]
+        others = [port for port in inputs if port not in self._token_types]
+        try:
+            self._convention = Convention(others, [info.name for info in model.proto.graph.output], "it")
+        except RefusedError as error:
+            raise InputError(
+                f"A text file cannot feed this model, since {error} Take its feeds from your own program, with "
+                "`onnx-gpt2 record`."
+            ) from None
+        files = _tokenizer_files(model, tokenizer)
+        self._tokenizer = tokenizers.Tokenizer(files, self._convention.tokens.limit or np.iinfo(np.int32).max)
+        self._longest = self._convention.length or _longest_text(model.proto, self._convention.tokens)
+
+    def feed(self, text: str) -> Values:
+        tokens = self._tokenizer.encode_framed(text, self._longest)
+        feed = self._convention.feed(np.array([tokens]))
+        ids = feed[self._convention.tokens.name]
+        return feed | {port.name: np.zeros_like(ids) for port in self._token_types}
+
+
+def _is_token_type(port: Input) -> bool:
+    return any(word in str(port.name).lower() for word in ("type", "segment"))
+
+
+def _tokenizer_files(model: Snapshot, tokenizer: object) -> tokenizers.Files:
+    if tokenizer is not None:
+        return tokenizers.named(tokenizer)
+    path = model.origin.path
+    for folder in path.absolute().parents[:2] if path else ():
+        if files := tokenizers.in_folder(folder):
+            return files
+    raise InputError("No tokenizer lies beside the model. Name its own with --tokenizer FOLDER_OR_ID.")
+
+
+def _longest_text(model: onnx.ModelProto, tokens: Input) -> int:
+    """Any table but the tokens' may be that of positions. RoBERTa's begins at its third row."""
+    tables = [table.rows for table in lookups(flattened(model)) if tokens.name not in table.sources]
+    return min([_MAX_TOKENS, *(rows - 2 for rows in tables if rows >= _SMALLEST_POSITION_TABLE)])

@@ -1,0 +1,183 @@
+"""Reads whatever `--inputs` takes, and keeps a bounded sample of each source."""
+
+from __future__ import annotations
+
+import os
+import re
+import zipfile
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import onnx
+
+from ..errors import InputError
+from ..promise import Values
+from ..protos.states import possible_states
+from ..storage.snapshot import Snapshot
+from ..text import listing
+from .fitting import by_name, fit_feed, is_array, spare_names
+from .lines import TextFeeds, lines_of
+from .npz import feed_bytes, read_npz
+from .sampling import MAX_FEEDS, EvenSample, spread
+from .script import feeds_of
+
+Inputs = Any  # a feed, a path, an iterable of feeds, or a list of these
+MAX_DRAWN = 20_000  # from an iterable, which may have no end
+
+
+class GivenFeed(NamedTuple):
+    label: str
+    values: Values
+
+
+@dataclass
+class UserData:
+    feeds: list[GivenFeed] = field(default_factory=list)
+    frames: list[Values] = field(default_factory=list)  # the same, but of a stream all that were kept, in their order
+    notes: list[str] = field(default_factory=list)
+
+
+class _Offer(NamedTuple):
+    """A feed that is only read if the sample wants it."""
+
+    label: str
+    read: Callable[[], Any]
+
+
+def read_inputs(
+    inputs: Inputs,
+    model: Snapshot,
+    tokenizer: object = None,
+    interface: onnx.ModelProto | None = None,
+    most: int = MAX_FEEDS,
+) -> UserData:
+    """Feeds that fit `model`, or else `interface`: all that are listed one by one, and `most` of a source of many."""
+    reader = _Reader(model, tokenizer, interface or model.proto, most)
+    is_list = isinstance(inputs, list | tuple)
+    for source in inputs if is_list else [inputs]:
+        if source is not None:
+            reader.add(source)
+    return reader.finish()
+
+
+class _Reader:
+    def __init__(self, model: Snapshot, tokenizer: object, interface: onnx.ModelProto, most: int) -> None:
+        self._model = model
+        self._tokenizer = tokenizer
+        self._interface = interface
+        self._most = most
+        self._data = UserData()
+        self._spare: dict[str, None] = {}
+        self._has_text = False
+
+    def add(self, source: Any) -> None:
+        if isinstance(source, str | os.PathLike):
+            self._add_path(Path(source))
+        elif _is_one_feed(source):
+            self._add_one(f"given feed {len(self._data.feeds) + 1}", source)
+        else:
+            self._add_sample("the given inputs", self._drawn(source, "given feed"))
+
+    def finish(self) -> UserData:
+        if self._tokenizer is not None and not self._has_text:
+            raise InputError("--tokenizer is for a text file in --inputs, and there is none.")
+        if self._spare:
+            names = listing(map(repr, self._spare))
+            self._data.notes.append(f"left {names} out of the feeds, since the model has no such input")
+        return self._data
+
+    def _add_path(self, path: Path) -> None:
+        if not path.exists():
+            raise InputError(f"--inputs {path} does not exist.")
+        suffix = path.suffix.lower()
+        if path.is_dir():
+            files = _feed_files(path, self._model.origin.path)
+            self._add_sample(str(path), (_Offer(str(file), partial(read_npz, file)) for file in files))
+        elif suffix == ".npz" or zipfile.is_zipfile(path):
+            self._add_one(str(path), path)
+        elif suffix == ".py":
+            self._add_sample(str(path), self._drawn(feeds_of(path), f"{path}, feed"))
+        elif suffix in (".txt", ""):
+            self._add_text(path)
+        else:
+            raise InputError(
+                f"--inputs {path} is none of: a .npz feed, a folder of them, a .txt file with one text a line, "
+                "or a .py file that defines feeds()."
+            )
+
+    def _add_text(self, path: Path) -> None:
+        self._has_text = True
+        feed = self._text_feeds.feed
+        offers = (_Offer(f"{path}, line {number}", partial(feed, line)) for number, line in lines_of(path))
+        self._add_sample(str(path), offers)
+
+    @cached_property
+    def _text_feeds(self) -> TextFeeds:
+        return TextFeeds(self._model, self._tokenizer)
+
+    def _drawn(self, items: Iterable[Any], label: str) -> Iterator[_Offer]:
+        number = 0
+        for number, item in enumerate(islice(items, MAX_DRAWN), 1):
+            yield _Offer(f"{label} {number}", lambda item=item: item)  # type: ignore[misc]
+        if number == MAX_DRAWN:
+            self._data.notes.append(f"drew only the first {MAX_DRAWN:,} feeds")
+
+    def _add_one(self, label: str, item: Any) -> None:
+        feed = self._fitted(label, item)
+        self._data.feeds.append(feed)
+        self._data.frames.append(feed.values)
+
+    def _add_sample(self, source: str, offers: Iterable[_Offer]) -> None:
+        sample = EvenSample[GivenFeed]()
+        count = 0
+        for count, offer in enumerate(offers, 1):
+            if sample.wants(count - 1):
+                feed = self._fitted(offer.label, offer.read())
+                size = feed_bytes(feed.values)
+                if count == 1 and possible_states(self._model.proto):
+                    sample.keep_stretches(size)
+                sample.add(count - 1, feed, size)
+        if not count:
+            raise InputError(f"There are no feeds in {source}.")
+        kept = sample.items
+        if len(kept) < count:
+            self._data.notes.append(f"took an even sample of {len(kept):,} of the {count:,} feeds in {source}")
+        self._data.feeds += spread(kept, self._most)
+        self._data.frames += [feed.values for feed in kept]
+
+    def _fitted(self, label: str, item: Any) -> GivenFeed:
+        if isinstance(item, str | os.PathLike):
+            item = read_npz(Path(item))
+        given = by_name(item, self._model.proto, label)
+        feed = fit_feed(given, self._interface, label)
+        self._spare |= dict.fromkeys(spare_names(given, feed))
+        return GivenFeed(label, feed)
+
+
+def _is_one_feed(source: object) -> bool:
+    """Anything that is no source of many is taken for one, and told why if it is not."""
+    if isinstance(source, Mapping | list | tuple) or is_array(source):
+        return True
+    return not (isinstance(source, Iterable) or hasattr(source, "__getitem__"))  # a dataset may have only the latter
+
+
+def _feed_files(folder: Path, model: Path | None) -> list[Path]:
+    """In a recording, those of this model."""
+    visible = [path for path in folder.iterdir() if not path.name.startswith(".")]
+    if files := [path for path in visible if path.suffix.lower() == ".npz"]:
+        return sorted(files, key=_counting_order)
+    folders = sorted(path.name for path in visible if path.is_dir())
+    # `record` gives a second model of one name the folder NAME-2, and then only the user knows which is which.
+    if model and model.stem in folders and f"{model.stem}-2" not in folders:
+        return _feed_files(folder / model.stem, None)
+    hint = f" Name one of its folders: {listing(folders)}." if folders else ""
+    raise InputError(f"There are no .npz feeds in {folder}.{hint}")
+
+
+def _counting_order(path: Path) -> str:
+    """Frame 2 comes before frame 10."""
+    return re.sub(r"\d+", lambda number: number[0].zfill(24), path.name)

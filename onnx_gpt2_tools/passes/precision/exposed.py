@@ -1,0 +1,56 @@
+"""Layers that read the model's raw input, where 8 bits are risky for a reason that only data could rule out."""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+
+from ...graph.values import constant, input_at, is_op, only_reader, walk
+from .weights import Use, Weight
+
+_SMALL_SHARE = 0.02  # of all weights: to keep so few in 16 bits costs next to nothing
+_LARGE_BIAS = 1.0  # a layer's results are usually of about this size
+_FILTER_TAPS = 64  # no learnt kernel is so long, and no Fourier basis shorter
+
+
+def exposed_weights(model: ir.Model, weights: list[Weight]) -> set[Weight]:
+    raw = _raw_values(model, {use.node for weight in weights for use in weight.uses})
+    total = sum(weight.size for weight in weights)
+    exposed = set()
+    for weight in weights:
+        uses = [use for use in weight.uses if raw.intersection(use.node.inputs)]
+        is_small = weight.size < _SMALL_SHARE * total
+        if any(is_small or _cancels_an_offset(use) or _is_filter_bank(weight, use) for use in uses):
+            exposed.add(weight)
+    return exposed
+
+
+def _raw_values(model: ir.Model, layers: set[ir.Node]) -> set[ir.Value | None]:
+    """The float inputs, and what is made of them before any layer."""
+    raw: set[ir.Value | None] = {value for value in model.graph.inputs if value.dtype and _may_be_signal(value.dtype)}
+    cooked: set[ir.Value | None] = set()  # a layer had a part in them
+    for node in walk(model.graph):
+        if node in layers or cooked.intersection(node.inputs):
+            cooked.update(node.outputs)
+        elif raw.intersection(node.inputs) and not is_op(node, "Shape", "Size"):
+            raw.update(node.outputs)
+    return raw
+
+
+def _may_be_signal(dtype: ir.DataType) -> bool:
+    return dtype.is_floating_point() or dtype in (ir.DataType.UINT8, ir.DataType.INT16)
+
+
+def _cancels_an_offset(use: Use) -> bool:
+    """A standardiser that was folded in leaves a large bias. That cancels the inputs' mean, but not its error."""
+    candidates = [input_at(use.node, 2)]
+    if (reader := only_reader(use.node.outputs[0])) and is_op(reader, "Add", "Sub"):
+        candidates += reader.inputs
+    biases = (bias for value in candidates if (bias := constant(value)) is not None and bias.size)
+    return any(np.square(bias, dtype=np.float64).mean() > _LARGE_BIAS**2 for bias in biases)
+
+
+def _is_filter_bank(weight: Weight, use: Use) -> bool:
+    """A spectrogram's quiet bands lie far below what rounding would leak into them from the loud ones."""
+    shape = weight.tensor.shape.numpy()
+    return is_op(use.node, "Conv") and len(shape) > 2 and shape[1] == 1 and max(shape[2:]) >= _FILTER_TAPS

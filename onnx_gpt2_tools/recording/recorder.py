@@ -1,0 +1,181 @@
+"""Keeps one process's sample of each model's feeds. Files are written at once, so they outlast a crash."""
+
+from __future__ import annotations
+
+import hashlib
+import io
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from ..inputs.npz import write_feed
+from ..inputs.sampling import EvenSample
+from ..promise import Values
+from .ledger import Ledger
+
+PRIVATE_FOLDER = 0o700
+_PRIVATE_FILE = 0o600
+_WATCHED_RUNS = 32  # in which a stream shows that it is one, even after a few runs to warm up
+
+
+class _Model:
+    """The runs of one model, in however many sessions."""
+
+    def __init__(self, folder: Path, model_id: str) -> None:
+        self.folder = folder
+        self.id = model_id
+        self.sample = EvenSample[Path]()
+        self.runs = 0
+        self.last_feed: Values = {}
+        self.last_outputs: list[Any] = []
+
+
+class Run:
+    """One that is worth a look. Its feed is a copy, since a run may overwrite a bound input."""
+
+    def __init__(self, model: _Model, place: int, feed: Values) -> None:
+        self.model = model
+        self.place = place
+        self.feed = feed
+
+
+class Recorder:
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._max_bytes = ledger.max_bytes
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        self._pid = os.getpid()
+        self._name = f"{time.time_ns() // 1_000_000}-{self._pid}"  # so that files sort in the order of their runs
+        self._lock = threading.Lock()
+        self._models: dict[str, _Model] = {}
+        self._sessions: WeakKeyDictionary[Any, _Model] = WeakKeyDictionary()
+        self._reported: set[str] = set()
+
+    def before(self, session: Any, read_feed: Callable[[], Values]) -> Run | None:
+        """None if the sample has no use for this run."""
+        if os.getpid() != self._pid:  # a forked child must not thin its parent's files
+            self._start_afresh()
+        with self._lock, self._harmless():
+            model = self._model_of(session)
+            place = model.runs
+            model.runs += 1
+            if model.sample.wants(place):
+                return Run(model, place, read_feed())
+        return None
+
+    def after(self, run: Run, read_outputs: Callable[[], list[Any]]) -> None:
+        """Only for a run that succeeded."""
+        with self._lock, self._harmless():
+            self._keep(run)
+            _watch_for_state(run, read_outputs)
+
+    @contextmanager
+    def _harmless(self) -> Iterator[None]:
+        """Whatever goes wrong here, such as a full disk, the program goes on."""
+        try:
+            yield
+        except Exception as error:
+            self._report(f"Some feeds were not recorded: {error}")
+
+    def _report(self, problem: str) -> None:
+        if problem not in self._reported:
+            self._reported.add(problem)
+            with suppress(OSError):  # the recording may be over
+                self._ledger.report(problem)
+
+    def _model_of(self, session: Any) -> _Model:
+        if session not in self._sessions:
+            stem, model_id, source = _identify(session)
+            if model_id not in self._models:
+                self._models[model_id] = _Model(self._ledger.claim_folder(stem, model_id, source), model_id)
+            self._sessions[session] = self._models[model_id]
+        return self._sessions[session]
+
+    def _keep(self, run: Run) -> None:
+        model = run.model
+        content = io.BytesIO()
+        write_feed(run.feed, content)
+        size = content.getbuffer().nbytes
+        if not self._make_room(run, size):
+            self._declare_size()
+            return
+        path = model.folder / f"{model.id}-{self._name}-{run.place:09}.npz"
+        _write_privately(path, content.getbuffer())
+        _delete(model.sample.add(run.place, path, size))
+
+    def _make_room(self, run: Run, size: int) -> bool:
+        """At the limit, the largest sample is halved, so that the rest of the program still has its share."""
+        if size > self._max_bytes:
+            self._report(f"A feed for {run.model.folder.name} is larger than the size limit, and was not recorded.")
+            return False
+        while run.model.sample.wants(run.place):
+            if self._declare_size(size) <= self._max_bytes:
+                return True
+            samples = [model.sample for model in self._models.values() if model.sample.can_halve]
+            if not samples:
+                self._report("The recording reached its size limit, so later feeds were not recorded.")
+                break
+            _delete(max(samples, key=lambda sample: sample.size).halve())
+        return False
+
+    def _declare_size(self, more: int = 0) -> int:
+        kept = sum(model.sample.size for model in self._models.values())
+        return self._ledger.declare_size(self._name, kept + more)
+
+
+def _identify(session: Any) -> tuple[str, str, str]:
+    """A name for the model's folder, an id that tells it from others of that name, and where it came from."""
+    if path := getattr(session, "_model_path", None):
+        source = os.fsdecode(path)
+        return Path(source).stem.lstrip(".") or "model", _digest(os.fsencode(os.path.realpath(path))), source
+    ports = str([port.name for port in session.get_inputs()]).encode()
+    return "model", _digest(getattr(session, "_model_bytes", None) or ports), "a model in memory"
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:8]
+
+
+def _watch_for_state(run: Run, read_outputs: Callable[[], list[Any]]) -> None:
+    model = run.model
+    if run.place >= _WATCHED_RUNS or len(run.feed) < 2:
+        model.last_feed = {}
+        model.last_outputs = []
+        return
+    if any(_is_fed_back(value, model.last_feed.get(name), model.last_outputs) for name, value in run.feed.items()):
+        model.sample.keep_stretches(model.sample.size // len(model.sample.items))
+    model.last_feed = run.feed
+    model.last_outputs = read_outputs()
+
+
+def _is_fed_back(value: Any, last_value: Any, last_outputs: list[Any]) -> bool:
+    """A state keeps its shape. A decoder's cache grows, and each of its steps can be judged alone."""
+    if not (isinstance(value, np.ndarray) and value.dtype.kind == "f" and value.shape == np.shape(last_value)):
+        return False
+    has_changed = not np.array_equal(value, last_value)
+    return has_changed and any(np.array_equal(value, output) for output in last_outputs)
+
+
+def _write_privately(path: Path, content: memoryview) -> None:
+    path.parent.mkdir(PRIVATE_FOLDER, exist_ok=True)
+    draft = path.with_name(f".{path.name}.partial")
+    try:
+        with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, _PRIVATE_FILE)) as file:
+            file.write(content)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _delete(paths: list[Path]) -> None:
+    for path in paths:
+        path.unlink(missing_ok=True)

@@ -1,0 +1,1 @@
+"""The folder that `record` puts on a program's PYTHONPATH."""
