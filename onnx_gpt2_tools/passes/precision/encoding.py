@@ -14,14 +14,19 @@ from ...protos.noise import relative_error
 from ...rewriting.site import Site
 from ...rewriting.workspace import Workspace
 from .forms import Dynamic, Form, Stored
+from .restored import Restored
 from .rounding import balancing, levelling, outliers, quantise
+from .scaling import restore
 from .weights import FLOAT, Use, Weight
 
+AnyForm = Form | Restored
 _SAMPLE_ROWS, _SAMPLE_COLUMNS = 128, 128  # on which an error is estimated
 
 
-def encode(form: Form, samples: np.ndarray | None, fitted: bool) -> tuple[dict[str, ir.Tensor], float]:
+def encode(form: AnyForm, samples: np.ndarray | None, fitted: bool) -> tuple[dict[str, ir.Tensor], float]:
     """The tensors to store, and the share by which the result is off. `samples` are rows of a product's input."""
+    if isinstance(form, Restored):
+        return form.encode()
     matrix = form.matrix()
     inputs = _Inputs.of(form, samples, _some_columns(matrix))
     fit = samples * inputs.factor if fitted and samples is not None else None
@@ -35,8 +40,10 @@ def encode(form: Form, samples: np.ndarray | None, fitted: bool) -> tuple[dict[s
     return tensors, error
 
 
-def estimate(form: Form, samples: np.ndarray | None) -> float:
+def estimate(form: AnyForm, samples: np.ndarray | None) -> float:
     """The error that `encode` would give without fitting, from a few columns."""
+    if isinstance(form, Restored):
+        return form.estimate()
     matrix = _some_columns(form.matrix())
     inputs = _Inputs.of(form, samples, matrix)
     return _error(form, inputs, samples, matrix, *quantise(matrix, form.grid, inputs.gain))
@@ -83,23 +90,34 @@ def _error(
     return relative_error(rows @ old, rest + rows[:, inputs.loud] @ old[inputs.loud])
 
 
-def install(space: Workspace, weight: Weight, form: Form, tensors: Mapping[str, ir.TensorProtocol]) -> None:
+def install(space: Workspace, weight: Weight, form: AnyForm, tensors: Mapping[str, ir.TensorProtocol]) -> None:
     """`weight` is the form's own, in this copy of the model."""
     editor, form = space.editor, replace(form, weight=weight)
     stored = {
         part: editor.initializer(editor.fresh_name(f"{weight.value.name}.{part}"), tensor)
         for part, tensor in tensors.items()
     }
+    if isinstance(form, Restored) or not (weight.is_matrix or isinstance(form, Dynamic)):
+        _replace_weight(space, form, stored)
+    else:
+        _replace_layers(space, form, stored)
+
+
+def _replace_weight(space: Workspace, form: AnyForm, stored: Stored) -> None:
+    old, tensor = form.weight.value, form.weight.tensor
+    assert old.graph is not None
+    site = Site(space, old.producer() or old.graph[0])
+    new = restore(site.op, stored, tensor.shape.numpy()) if isinstance(form, Restored) else form.whole(site, stored)
+    old.replace_all_uses_with(_cast(site, new, FLOAT, tensor.dtype), replace_graph_outputs=True)
+    space.editor.remove_if_unused(old)
+
+
+def _replace_layers(space: Workspace, form: Form, stored: Stored) -> None:
+    editor, weight = space.editor, form.weight
     homes = {use.node.graph for use in weight.uses}
     if weight.is_matrix and len(homes) == 1 and (home := homes.pop()) not in (None, space.model.graph):
         for value in stored.values():  # ONNX Runtime fuses a product only with weights of its own graph
             home.register_initializer(space.model.graph.initializers.pop(value.name))  # type: ignore[arg-type]
-    if not (weight.is_matrix or isinstance(form, Dynamic)):
-        assert weight.value.graph is not None
-        site = Site(space, weight.value.producer() or weight.value.graph[0])
-        whole = _cast(site, form.whole(site, stored), FLOAT, weight.tensor.dtype)
-        weight.value.replace_all_uses_with(whole, replace_graph_outputs=True)
-        return editor.remove_if_unused(weight.value)
     for use in weight.uses:
         site, read = Site(space, use.node), use.node.inputs[use.index]
         editor.replace(use.node, _cast(site, _result(site, use, form, stored), FLOAT, use.dtype))

@@ -74,7 +74,7 @@ class _Halves(Scheme):
         return {name: peak for name, peak in peaks.items() if isinstance(name, str)}, numbers & peaks.keys()
 
     def rungs(self, index: int) -> list[Rung]:
-        return [Rung("float16", 2), Rung("float16 (computed in float32)", 2.3)]
+        return [Rung("float16", size=2, cost=2), Rung("float16 (computed in float32)", size=2, cost=2.3)]
 
     def error(self, index: int, rung: int) -> float:
         return self._errors[index] * (3**0.5, 1)[rung]  # arithmetic rounds the input and the result too

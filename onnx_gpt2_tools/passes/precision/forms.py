@@ -19,6 +19,7 @@ Stored = Mapping[str, ir.Value]  # "codes" and "scales"
 BLOCK = 32
 _BYTES = {4: 0.5, 7: 1, 8: 1}  # for a value of so many bits
 _CAREFUL_BYTES = 0.1  # a 64th of the rows once more in float, and their product
+SLOWNESS = 0.5  # what it is worth, in bytes for each value, that a product is taken in float
 _MIDDLE = np.uint8(128)
 
 
@@ -27,7 +28,7 @@ class Form(ABC):
     weight: Weight
     bits: int
     careful: bool = False  # a product takes its loudest inputs in float, even if they are not outliers
-    slowness: ClassVar[float] = 0  # what that is worth, in bytes for each value
+    slowness: ClassVar[float] = 0
 
     def __str__(self) -> str:
         return f"int{self.bits}"
@@ -145,22 +146,21 @@ class Blocks(Form):
 
 @dataclass(frozen=True)
 class Channels(Form):
-    """One scale for each result. Runtimes turn it to floats as they load it, so it is smaller and no faster."""
+    """A matrix with one scale for each result. Runtimes turn it to floats as they load it, so it is no faster."""
 
-    slowness = 0.5
+    slowness = SLOWNESS
 
     @property
     def grid(self) -> Grid:
         return Grid(self.bits)
 
     def pack(self, codes: np.ndarray, scales: np.ndarray) -> tuple[ir.Tensor, ir.Tensor]:
-        if not self.weight.is_matrix or "lookup" in self.weight.kinds:
-            layout = (lambda rows: np.ascontiguousarray(rows)) if self.weight.is_matrix else self._restored
-            return ir.Tensor(layout(codes.T)), ir.Tensor(layout(scales.T))
+        if "lookup" in self.weight.kinds:
+            return ir.Tensor(np.ascontiguousarray(codes.T)), ir.Tensor(np.ascontiguousarray(scales.T))
         return ir.Tensor(codes), ir.Tensor(scales[0])
 
     def _as_multiplied(self, site: Site, stored: Stored) -> tuple[ir.Value, ir.Value]:
-        if self.weight.is_matrix and "lookup" in self.weight.kinds:
+        if "lookup" in self.weight.kinds:
             return site.op.Transpose(stored["codes"]), site.op.Reshape(stored["scales"], [-1])
         return stored["codes"], stored["scales"]
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -21,8 +21,9 @@ from ...rewriting.workspace import Workspace
 from ...storage.snapshot import parked
 from ..opset import convert
 from .base import Lowering
-from .encoding import encode, estimate, install
+from .encoding import AnyForm, encode, estimate, install
 from .forms import BLOCK, Blocks, Channels, Dynamic, Form, Nibbles
+from .restored import Restored, in_8_bits, in_16_bits
 from .scheme import Gauge, Rung, Scheme
 from .search import Plan
 from .taps import Tap, observe
@@ -55,13 +56,14 @@ class Int8(Lowering):
         _require_opset(model, _OLDEST_OPSET, log)
         return _Integers(model, self.ladders(model, log), gauge)
 
-    def ladders(self, model: ir.Model, log: Log) -> list[list[Form]]:
+    def ladders(self, model: ir.Model, log: Log) -> list[list[AnyForm]]:
         """The forms of each weight, from the smallest."""
         decodes = bool(with_role(describe_inputs(bridge.from_ir(model).proto), Role.CACHE))
         packs = not self.portable and (self.mode == "weights" or (self.mode == "auto" and decodes))
-        return [self._ladder(weight, packs) for weight in worth_shrinking(model, log)]
+        ladders = ([*self._forms(weight, packs), *in_16_bits(weight)] for weight in worth_shrinking(model, log))
+        return [ladder for ladder in map(_rising, ladders) if ladder]
 
-    def _ladder(self, weight: Weight, packs: bool) -> list[Form]:
+    def _forms(self, weight: Weight, packs: bool) -> Sequence[AnyForm]:
         if weight.is_matrix and not weight.is_product:
             return [Blocks(weight, 8)]
         if weight.is_product and packs:
@@ -73,8 +75,8 @@ class Int8(Lowering):
         if weight.is_product:
             return [Channels(weight, 8), Channels(weight, 8, careful=True)]
         if weight.kinds == {"convolution"} and self.mode == "dynamic":
-            return [Dynamic(weight, 8), Channels(weight, 8)]
-        return [Channels(weight, 8)]
+            return [Dynamic(weight, 8), *in_8_bits(weight)]
+        return in_8_bits(weight)
 
 
 @dataclass(frozen=True)
@@ -97,11 +99,11 @@ class Int4(Lowering):
         standard = [weight for weight in weights if any(isinstance(form, Nibbles) for form in self._forms(weight))]
         _require_opset(model, _NIBBLES_OPSET if _are_many(standard, weights) else _OLDEST_OPSET, log)
         ladders = []
-        for in_8_bits in Int8(portable=self.portable).ladders(model, log):
-            forms = self._forms(in_8_bits[0].weight)
+        for wider in Int8(portable=self.portable).ladders(model, log):
+            forms = self._forms(wider[0].weight)
             allowed = [form for form in forms if opset(model) >= _NIBBLES_OPSET or not isinstance(form, Nibbles)]
             # Padding and scales can make a narrow weight larger in 4 bits.
-            ladders.append([*(form for form in allowed if form.size < in_8_bits[0].size), *in_8_bits])
+            ladders.append([*(form for form in allowed if form.size < wider[0].size), *wider])
         return _Integers(model, ladders, gauge)
 
     def _forms(self, weight: Weight) -> list[Form]:
@@ -111,6 +113,12 @@ class Int4(Lowering):
             return [Blocks(weight, 4)]
         is_long = weight.tensor.shape.numpy()[weight.uses[-1].summed_axis] >= BLOCK // 2
         return [Nibbles(weight, 4)] if is_long and "lookup" not in weight.kinds else []
+
+
+def _rising(forms: list[AnyForm]) -> list[AnyForm]:
+    """Without those that cost no less than a more precise one, as the padding of a narrow weight can make them."""
+    forms = [form for form in forms if form.size < form.weight.tensor.dtype.itemsize]
+    return [form for index, form in enumerate(forms) if all(form.cost < later.cost for later in forms[index + 1 :])]
 
 
 def _require_opset(model: ir.Model, version: int, log: Log) -> None:
@@ -123,7 +131,7 @@ def _are_many(some: list[Weight], weights: list[Weight]) -> bool:
 
 
 class _Integers(Scheme):
-    def __init__(self, model: ir.Model, ladders: list[list[Form]], gauge: Gauge) -> None:
+    def __init__(self, model: ir.Model, ladders: list[list[AnyForm]], gauge: Gauge) -> None:
         self._source = bridge.from_ir(model)
         self._gauge = gauge
         fittable = [ladder[0].weight for ladder in ladders if ladder[0].bits == 4 and ladder[0].weight.is_product]
@@ -132,8 +140,8 @@ class _Integers(Scheme):
         self._ladders = [ladder for ladder in ladders if ladder[0].weight.number in self._samples]
         self.weights = [ladder[0].weight for ladder in self._ladders]
         self.unreached = [ladder[0].weight for ladder in ladders if ladder not in self._ladders]
-        self._tensors: dict[Form, dict[str, ir.TensorProtocol]] = {}
-        self._errors: dict[Form, float] = {}
+        self._tensors: dict[AnyForm, dict[str, ir.TensorProtocol]] = {}
+        self._errors: dict[AnyForm, float] = {}
 
     def _sample(self, numbers: set[int]) -> dict[int, list[np.ndarray]]:
         """For each weight that is reached, rows of what it is multiplied with."""
@@ -158,19 +166,19 @@ class _Integers(Scheme):
 
     def rungs(self, index: int) -> list[Rung]:
         ladder = self._ladders[index]
-        return [Rung(f"{form}{' (loudest inputs in float)' * form.careful}", form.cost) for form in ladder]
+        return [Rung(f"{form}{' (loudest inputs in float)' * form.careful}", form.size, form.cost) for form in ladder]
 
     def starts(self) -> list[Plan]:
         """The second is where `int8` starts, so that `int4` never ends larger than that would."""
-        in_8_bits = [sum(form.bits == 4 for form in ladder) for ladder in self._ladders]
-        return [*super().starts(), in_8_bits] if any(in_8_bits) else super().starts()
+        past_4_bits = [sum(form.bits == 4 for form in ladder) for ladder in self._ladders]
+        return [*super().starts(), past_4_bits] if any(past_4_bits) else super().starts()
 
     def error(self, index: int, rung: int) -> float:
         if (form := self._ladders[index][rung]) not in self._errors:
             self._errors[form] = estimate(form, self._inputs(form))
         return self._errors[form]
 
-    def _forms(self, plan: Plan) -> list[Form | None]:
+    def _forms(self, plan: Plan) -> list[AnyForm | None]:
         """They are encoded when first asked for."""
         forms = [ladder[rung] if rung < len(ladder) else None for ladder, rung in zip(self._ladders, plan)]
         new = [form for form in forms if form and form not in self._tensors]
@@ -178,7 +186,7 @@ class _Integers(Scheme):
             self._tensors |= zip(new, on_disk(self._encoded(new)))
         return forms
 
-    def _encoded(self, forms: list[Form]) -> Iterator[dict[str, ir.Tensor]]:
+    def _encoded(self, forms: list[AnyForm]) -> Iterator[dict[str, ir.Tensor]]:
         told = time.monotonic()
         for done, form in enumerate(forms):
             if time.monotonic() - told > _SECONDS_BETWEEN_LINES:
@@ -187,10 +195,10 @@ class _Integers(Scheme):
             tensors, self._errors[form] = encode(form, self._inputs(form), self._fitted and form.bits == 4)
             yield tensors
 
-    def _inputs(self, form: Form) -> np.ndarray | None:
-        if not form.weight.is_product:
+    def _inputs(self, form: AnyForm) -> np.ndarray | None:
+        if isinstance(form, Restored) or not form.weight.is_product:
             return None
-        height = len(form.matrix())
+        height = form.height
         rows = np.concatenate(
             [
                 np.zeros((0, height), "f"),

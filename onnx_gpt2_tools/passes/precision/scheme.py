@@ -54,7 +54,8 @@ class Gauge(Protocol):
 
 class Rung(NamedTuple):
     name: str
-    cost: float  # in bytes for each value, with what its slowness is worth in those
+    size: float  # in bytes for each value
+    cost: float  # with what its slowness is worth in those
 
 
 class Scheme(ABC):

@@ -48,16 +48,20 @@ class Trials:
         first, *others = self._scheme.starts()
         best = self._search_from(first)
         for start in others:
-            if self._cost(start) < self._cost(best):
-                best = min(best, self._search_from(start), key=self._cost)
+            if self._size(start) < self._size(best):
+                best = min(best, self._search_from(start), key=self._size)
         lowered = sum(costs[-1] for costs, rung in zip(self._costs, best) if rung < len(costs) - 1)
         if lowered < _WORTHWHILE * sum(costs[-1] for costs in self._costs):
             raise RefusedError(self._why_nothing_fits(self._tried[tuple(first)]))
         self._gauge.chose(self._tried[tuple(best)].loss)
         return best
 
-    def _cost(self, plan: Plan) -> float:
-        return sum(costs[rung] for costs, rung in zip(self._costs, plan))
+    def _size(self, plan: Plan) -> float:
+        total = 0.0
+        for index, (weight, rung) in enumerate(zip(self._scheme.weights, plan)):
+            sizes = [*(step.size for step in self._scheme.rungs(index)), weight.tensor.dtype.itemsize]
+            total += weight.size * sizes[rung]
+        return total
 
     def _search_from(self, start: Plan) -> Plan:
         model = self._model

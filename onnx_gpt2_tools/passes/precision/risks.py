@@ -1,6 +1,8 @@
-"""Layers that read the model's raw input, where 8 bits are risky for a reason that only data could rule out."""
+"""Weights for which 8 bits are a risk that only data could rule out. Without any, they get 16."""
 
 from __future__ import annotations
+
+from itertools import accumulate
 
 import numpy as np
 import onnx_ir as ir
@@ -8,21 +10,31 @@ import onnx_ir as ir
 from ...graph.values import constant, input_at, is_op, only_reader, walk
 from .weights import Use, Weight
 
-_SMALL_SHARE = 0.02  # of all weights: to keep so few in 16 bits costs next to nothing
+_SMALL = 0.25  # of the mean size
+_SMALL_SHARE = 0.03  # of all weights: to keep so few in 16 bits costs next to nothing
 _LARGE_BIAS = 1.0  # a layer's results are usually of about this size
 _FILTER_TAPS = 64  # no learnt kernel is so long, and no Fourier basis shorter
 
 
-def exposed_weights(model: ir.Model, weights: list[Weight]) -> set[Weight]:
+def risky_weights(model: ir.Model, weights: list[Weight]) -> dict[Weight, str]:
+    """Each with the reason."""
+    risky = dict.fromkeys(_smallest(weights), "so small a weight saves little and can matter much")
     raw = _raw_values(model, {use.node for weight in weights for use in weight.uses})
-    total = sum(weight.size for weight in weights)
-    exposed = set()
     for weight in weights:
-        uses = [use for use in weight.uses if raw.intersection(use.node.inputs)]
-        is_small = weight.size < _SMALL_SHARE * total
-        if any(is_small or _cancels_an_offset(use) or _is_filter_bank(weight, use) for use in uses):
-            exposed.add(weight)
-    return exposed
+        for use in (use for use in weight.uses if raw.intersection(use.node.inputs)):
+            if _cancels_an_offset(use):
+                risky[weight] = "its bias cancels a large offset in the model's input"
+            elif _is_filter_bank(weight, use):
+                risky[weight] = "it is a filter bank"
+    return risky
+
+
+def _smallest(weights: list[Weight]) -> list[Weight]:
+    """A network's first layers are narrow, and every later one inherits their error."""
+    total = sum(weight.size for weight in weights)
+    small = sorted((weight for weight in weights if weight.size < _SMALL * total / len(weights)), key=lambda w: w.size)
+    running_totals = accumulate(weight.size for weight in small)
+    return [weight for weight, so_far in zip(small, running_totals) if so_far <= _SMALL_SHARE * total]
 
 
 def _raw_values(model: ir.Model, layers: set[ir.Node]) -> set[ir.Value | None]:
