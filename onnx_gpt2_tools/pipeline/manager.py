@@ -77,7 +77,7 @@ class Manager:
 
     def _apply_ahead(self, passes: Sequence[Pass], file: writing.Output | None) -> list[Applied]:
         """The first pass, and the plain built-in ones after it, so that all can work while the original runs."""
-        if self._verifier and isinstance(passes[0], Lowering):
+        if self._verifier and self._gauge and isinstance(passes[0], Lowering) and self._gauge.can_measure:
             self._verifier.original  # noqa: B018 (not meanwhile, since the pass needs the runtime too)
         with self._verifier.preparing() if self._verifier else nullcontext():
             done = [apply(passes[0], self._current, self._gauge, self._timeout)]

@@ -5,11 +5,20 @@ import onnx
 from builders import floats, model, session
 from gpt2 import tiny
 
-from onnx_gpt2_tools import gpt2, protos
+from onnx_gpt2_tools import gpt2, protos, transform
 
 
 def weight(*shape, seed=0):
     return floats(*shape, seed=seed) / np.float32(np.sqrt(shape[0] if len(shape) == 2 else np.prod(shape[1:])))
+
+
+def rows(width=128, count=4, size=64):
+    """Feeds that stand for a user's data."""
+    return [{"x": floats(size, width, seed=100 + seed)} for seed in range(count)]
+
+
+def lowered(original, passes, inputs=None, **options):
+    return transform(original, passes, inputs=rows() if inputs is None else inputs, **options)
 
 
 def mlp(width=128, **weights):

@@ -2,13 +2,15 @@
 
 import json
 import math
+import platform
 
 import numpy as np
 import onnx
 import onnx_ir as ir
+import onnxruntime
 import pytest
 from builders import Edit, copy, floats, inference_gpt2, model, ops, saved, swap_op
-from precision.lowering import answer, decoder, kl, mlp, noise, text_feed, weight
+from precision.lowering import answer, decoder, kl, lowered, mlp, noise, rows, text_feed, weight
 
 from onnx_gpt2_tools import CloseOutputs, InputError, MismatchError, NewInterface, assert_equivalent, transform
 from onnx_gpt2_tools.verification.quality import parts
@@ -28,20 +30,24 @@ def test_logits_are_measured_by_kl_and_top_1():
     [output] = measured(shifted("logits", 0), shifted("logits", by), feed).outputs
     assert output.kl == pytest.approx(kl(shifted("logits", 0), shifted("logits", by), feed), rel=1e-3)
     assert output.top1 == (feed["x"].argmax(1) == (feed["x"] + by).argmax(1)).mean() < 1
-    assert measured(shifted("logits", 0), shifted("logits", 7), feed).loss < 1e-6
+    [moved] = measured(shifted("logits", 0), shifted("logits", 7), feed).outputs
+    assert moved.kl < 1e-6 and moved.loss > 1  # only a softmax would not notice
 
 
 def test_other_floats_are_measured_by_cosine_and_snr():
     x, by = floats(500, 16), floats(16, seed=1) / 5
     [output] = measured(shifted("y", 0), shifted("y", by), {"x": x}).outputs
+    x = x - x.mean(0)
     cosines = (x * (x + by)).sum(1) / np.linalg.norm(x, axis=1) / np.linalg.norm(x + by, axis=1)
+    cosines = cosines[np.square(x).mean(1) > np.square(x).mean() / 4]
     assert output.cosine == pytest.approx(cosines.min())
     assert output.snr == pytest.approx(10 * np.log10(x.var() / np.square(by).mean()), abs=0.01)
 
 
 def test_neither_an_offset_nor_a_single_logit_hides_an_error():
-    assert measured(shifted("y", 500), shifted("y", 501), {"x": floats(500, 16)}).loss == pytest.approx(0.5, rel=0.1)
-    assert measured(shifted("logits", 0, "N, 1"), shifted("logits", 1, "N, 1")).loss > 0.3
+    [output] = measured(shifted("y", 500), shifted("y", 501), {"x": floats(500, 16)}).outputs
+    assert output.snr == pytest.approx(0, abs=0.2) and output.loss >= 0.5
+    assert measured(shifted("logits", 0, "N, 1"), shifted("logits", 1, "N, 1"), *rows(1)).loss > 0.3
 
 
 def test_probabilities_and_labels_have_their_own_measures():
@@ -65,10 +71,11 @@ def test_padded_tokens_are_left_out_but_a_new_nan_never_is():
         }"""
         return model(text, table=floats(50, 16), last=[2], filler=np.float32(filler))
 
-    assert measured(encoder(0), encoder(99)).loss == 0
+    feed = {"input_ids": np.arange(8).reshape(2, 4), "attention_mask": np.array([[1, 1, 1, 1], [1, 1, 0, 0]])}
+    assert measured(encoder(0), encoder(99), feed).loss == 0
     for filler in (np.nan, np.inf):
         with pytest.raises(MismatchError, match="new NaN or infinity"):
-            measured(encoder(0), encoder(filler))
+            measured(encoder(0), encoder(filler), feed)
 
 
 def test_an_overflow_on_a_hard_feed_fails_whatever_the_budget():
@@ -79,7 +86,7 @@ def test_an_overflow_on_a_hard_feed_fails_whatever_the_budget():
         )
 
     with pytest.raises(MismatchError, match="new NaN or infinity"):
-        measured(squashed(1), squashed(10))
+        assert_equivalent(squashed(1), squashed(10), budget=1e9, inputs=rows(16))
 
 
 def noisy(share, layer="w2"):
@@ -89,26 +96,28 @@ def noisy(share, layer="w2"):
 def test_verify_approximate_has_a_budget_and_ranks_the_layers(tmp_path, command):
     a, close, far = (saved(noisy(share), tmp_path / f"{share}.onnx") for share in (0, 0.01, 0.2))
     assert command("verify", a, close).exit_code == 1
-    result = command("verify", a, close, "--approximate")
-    assert result.exit_code == 0 and "synthetic feeds" in result.stdout and "The models are close" in result.stdout
-    result = command("verify", a, far, "--approximate", "--report", tmp_path / "r.json")
+    np.savez(tmp_path / "real.npz", x=floats(200, 128))
+    real = "--inputs", tmp_path / "real.npz"
+    result = command("verify", a, close, "--approximate", *real)
+    assert result.exit_code == 0 and "on your feeds" in result.stdout and "The models are close" in result.stdout
+    result = command("verify", a, far, "--approximate", *real, "--report", tmp_path / "r.json")
     assert result.exit_code == 1 and "Most error enters at MatMul node 'second'" in result.stderr
     [layer] = json.loads((tmp_path / "r.json").read_text())["steps"][0]["quality"]["layers"]
     assert layer["error"] == pytest.approx(0.2, rel=0.15)
-    assert command("verify", a, far, "--approximate", "--budget", 0.2).exit_code == 0
+    assert command("verify", a, far, "--approximate", "--budget", 0.2, *real).exit_code == 0
     assert command("verify", a, far, "--approximate", "--budget", 0).exit_code == 2
     assert command("verify", a, far, "--approximate", "--atol", 1).exit_code == 2
 
 
 def test_layers_are_ranked_even_if_every_name_changed():
     renamed = onnx.compose.add_prefix(noisy(0.2, "w3"), "other/", rename_inputs=False, rename_outputs=False)
-    assert [layer.layer for layer in measured(mlp(), renamed).layers] == ["MatMul node 'third'"]
+    assert [layer.layer for layer in measured(mlp(), renamed, *rows()).layers] == ["MatMul node 'third'"]
 
 
 @pytest.mark.parametrize("passes", ["float16", "int8", "int4"])
 def test_plain_verify_points_to_it_only_for_a_lower_precision(passes):
     with pytest.raises(MismatchError, match="--approximate"):
-        assert_equivalent(mlp(), transform(mlp(), passes).model)
+        assert_equivalent(mlp(), lowered(mlp(), passes).model)
     with pytest.raises(MismatchError) as caught:
         assert_equivalent(mlp(), noisy(0.1))
     assert "--approximate" not in str(caught.value)
@@ -124,9 +133,11 @@ def scaling(factor, budget):
 
 
 def test_your_own_pass_can_promise_closeness_and_its_failure_replays(command):
-    assert transform(mlp(), scaling(1.05, 0.005)).report.quality.loss == pytest.approx(0.05**2 / 2, rel=0.05)
+    [output] = lowered(mlp(), scaling(1.05, 0.005)).report.quality.outputs
+    y = np.concatenate([answer(mlp(), feed) for feed in rows()])
+    assert output.snr == pytest.approx(10 * np.log10(y.var(0).mean() / np.square(0.05 * y).mean()), abs=0.05)
     with pytest.raises(MismatchError, match="over the budget") as caught:
-        transform(mlp(), scaling(1.2, 0.005))
+        lowered(mlp(), scaling(1.2, 0.005))
     assert command(*caught.value.report.failure.replay.split()[1:]).exit_code == 1
 
 
@@ -136,9 +147,9 @@ def test_lossy_passes_share_one_budget_even_across_a_new_interface():
         return NewInterface(outputs=lambda old: {"z": old["y"]})
 
     for between in ("opset18", Edit(rename)):
-        transform(mlp(), [scaling(1.08, 0.005), between])
+        lowered(mlp(), [scaling(1.08, 0.005), between])
         with pytest.raises(MismatchError, match="over the budget"):
-            transform(mlp(), [scaling(1.08, 0.005), between, scaling(1.08, 0.005)])
+            lowered(mlp(), [scaling(1.08, 0.005), between, scaling(1.08, 0.005)])
 
 
 @pytest.mark.parametrize(
@@ -164,14 +175,14 @@ def test_exact_passes_before_and_after_stay_exactly_checked():
         scaling(1.001, 1).function(model)
 
     with pytest.raises(MismatchError, match="edit broke"):
-        transform(mlp(), [scaling(1.01, 0.005), Edit(nudge)])
+        lowered(mlp(), [scaling(1.01, 0.005), Edit(nudge)])
     with pytest.raises(MismatchError, match="edit broke"):
-        transform(mlp(), [Edit(nudge), "int8"])
+        lowered(mlp(), [Edit(nudge), "int8"])
     with pytest.raises(MismatchError, match="edit broke"):
-        transform(mlp(), ["int8", swap_op("Tanh", "Erf")])
+        lowered(mlp(), ["int8", swap_op("Tanh", "Erf")])
 
 
-@pytest.mark.parametrize("given", [0, 1, 2, 5, "one row"])
+@pytest.mark.parametrize("given", [1, 2, 5])
 def test_no_feed_is_both_chosen_by_and_judged_on(monkeypatch, given):
     seen, measure = [], Gauge.measure
 
@@ -180,19 +191,17 @@ def test_no_feed_is_both_chosen_by_and_judged_on(monkeypatch, given):
         return measure(self, model, runs, *rest)
 
     monkeypatch.setattr(Gauge, "measure", spy)
-    feeds = (
-        [{"x": floats(1, 128)}] if given == "one row" else [{"x": floats(8, 128, seed=seed)} for seed in range(given)]
-    )
-    assert transform(mlp(), "int8", inputs=feeds).report.quality.feeds == ("given" if feeds else "synthetic")
+    feeds = rows(count=given, size=8)
+    assert lowered(mlp(), "int8", inputs=feeds).report.quality.feeds == "given"
     *trials, judged = seen
     assert judged and trials and judged.isdisjoint(set().union(*trials))
-    assert not feeds or judged <= {row.tobytes() for feed in feeds for row in feed["x"]}
+    assert judged <= {row.tobytes() for feed in feeds for row in feed["x"]}
 
 
 def test_a_pass_chooses_again_if_its_feeds_were_kinder_than_the_judges():
     quiet, loud = {"x": floats(64, 128) * 0.3}, {"x": floats(64, 128, seed=1) * 6}
-    messages, first = [], transform(mlp(), "int4:budget=1", inputs=[quiet, loud]).report.quality.loss
-    result = transform(mlp(), f"int4:budget={first * 0.95}", inputs=[quiet, loud], progress=messages.append)
+    messages, first = [], lowered(mlp(), "int4:budget=1", inputs=[quiet, loud]).report.quality.loss
+    result = lowered(mlp(), f"int4:budget={first * 0.95}", inputs=[quiet, loud], progress=messages.append)
     assert any("chosen again" in message for message in messages)
     assert len(result.report.steps) == 1 and noise(mlp(), result.model, loud) < first * 0.95
 
@@ -222,10 +231,10 @@ def test_a_model_that_ignores_its_mask_is_not_close(tmp_path):
 
 def test_a_model_gives_the_same_figures_when_run_in_parts(tmp_path, monkeypatch):
     original = onnx.load(decoder(tmp_path))
-    lowered = transform(original, "int4", verify=False).model
-    whole = measured(original, lowered)
+    small = transform(original, "int4", verify=False).model
+    whole = measured(original, small)
     monkeypatch.setattr(parts, "PART_BYTES", 20_000)
-    assert measured(original, lowered).loss == pytest.approx(whole.loss, rel=0.02)
+    assert measured(original, small).loss == pytest.approx(whole.loss, rel=0.02)
 
 
 def test_it_is_judged_with_the_kernels_that_users_get():
@@ -251,12 +260,23 @@ def test_it_is_judged_with_the_kernels_that_users_get():
 def test_the_table_and_the_page_show_size_quality_and_layers(tmp_path, command):
     proto = mlp()
     proto.graph.node[0].name = "<b>\x1b[31m"
-    result = command("transform", saved(proto, tmp_path / "m.onnx"), "-p", "int8", "--report", tmp_path / "r.html")
+    np.savez(tmp_path / "real.npz", x=floats(200, 128))
+    options = "--inputs", tmp_path / "real.npz", "--report", tmp_path / "r.html"
+    result = command("transform", saved(proto, tmp_path / "m.onnx"), "-p", "int8", *options)
     page = (tmp_path / "r.html").read_text()
     for shown in (result.stdout, page):
         assert all(
             word in shown
-            for word in ("196.6 kB", "cosine 0.99", "SNR", "synthetic", "where the error enters", "second")
+            for word in (
+                "196.6 kB",
+                "cosine 0.99",
+                "SNR",
+                "your feeds",
+                onnxruntime.__version__,
+                platform.machine(),
+                "where the error enters",
+                "second",
+            )
         )
         assert "\x1b" not in shown
     assert "<b>" not in page and "Error by layer" in page
@@ -273,8 +293,8 @@ def test_a_detector_that_finds_nothing_is_measured_by_its_scores():
         text = "(float[N, 64] x) => (float[N, 64] y) { a = MatMul(x, w) scores = Sub(a, prior) y = Sigmoid(scores) }"
         return model(text, w=weight(64, 64) + share * weight(64, 64, seed=1), prior=np.float32(25))
 
-    assert measured(detector(0), detector(0.3)).loss > 0.03
-    assert ops(transform(detector(0), "int8:mode=weights").model)["MatMulNBits"] == 1
+    assert measured(detector(0), detector(0.3), *rows(64)).loss > 0.03
+    assert ops(lowered(detector(0), "int8:mode=weights", rows(64)).model)["MatMulNBits"] == 1
 
 
 @pytest.mark.parametrize("pins", ["", "batch=1", "batch=2:sequence=12"])
@@ -289,7 +309,7 @@ def test_another_tool_may_have_changed_the_interface_to_float16():
         model(text.format("float"), w=weight(64, 64)),
         model(text.format("float16"), w=weight(64, 64).astype("e")),
     )
-    quality = assert_equivalent(wide, narrow, approximate=True).quality
+    quality = assert_equivalent(wide, narrow, approximate=True, inputs=rows(64)).quality
     assert 0 < quality.loss < 1e-6 and quality.layers[0].layer == "MatMul node 'dense'"
     with pytest.raises(MismatchError, match="float16"):
-        assert_equivalent(wide, narrow, approximate=True, strict=True)
+        assert_equivalent(wide, narrow, approximate=True, strict=True, inputs=rows(64))

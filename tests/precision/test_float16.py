@@ -5,7 +5,7 @@ import onnx
 import pytest
 from builders import floats, model
 from onnx.reference import ReferenceEvaluator
-from precision.lowering import answer, assert_valid_with_same_interface, decoder, kl, mlp, size, text_feed, weight
+from precision.lowering import answer, assert_valid_with_same_interface, decoder, kl, mlp, rows, size, text_feed, weight
 
 from onnx_gpt2_tools import transform
 from onnx_gpt2_tools.protos.inference import declared_types
@@ -14,7 +14,7 @@ HALF = onnx.TensorProto.FLOAT16
 
 
 def assert_right_in_true_float16(original, *feeds, **options):
-    result = transform(original, "float16", **options)
+    result = transform(original, "float16", **{"inputs": feeds} | options)
     assert_valid_with_same_interface(original, result.model)
     for feed in feeds:
         expected = answer(original, feed)
@@ -80,8 +80,8 @@ def test_a_tiny_epsilon_survives(guard):
     text = f"""(float[N, 64] x) => (float[N, 64] y) {{
         a = MatMul(x, w)   magnitude = Abs(a)   safe = {guard}(magnitude, epsilon)   b = Div(a, safe)   y = Mul(b, a)
     }}"""
-    rows = floats(3, 64) * np.float32([[1], [0], [1]])
-    assert_right_in_true_float16(model(text, w=weight(64, 64), epsilon=np.float32(1e-12)), {"x": rows})
+    silent = {"x": floats(3, 64) * np.float32([[1], [0], [1]])}
+    assert_right_in_true_float16(model(text, w=weight(64, 64), epsilon=np.float32(1e-12)), silent, inputs=rows(64))
 
 
 @pytest.mark.parametrize("low", [np.finfo(np.float32).min, -1e9, -65504.0])
@@ -99,7 +99,11 @@ def test_a_masking_constant_survives_a_row_that_is_masked_whole(masking, low):
         p = Softmax<axis = -1>(scores)   y = MatMul(p, q)
     }}"""
     original = model(text, w=weight(32, 32) / 2, middle=[1], one=np.float32(1), low=np.float32(low))
-    assert_right_in_true_float16(original, {"x": floats(2, 4, 32), "attention_mask": np.array([[1, 1, 0, 0], [0] * 4])})
+    assert_right_in_true_float16(
+        original,
+        {"x": floats(2, 4, 32), "attention_mask": np.array([[1, 1, 0, 0], [0] * 4])},
+        inputs={"x": floats(8, 4, 32), "attention_mask": np.ones((8, 4))},
+    )
 
 
 def test_positions_stay_exact_past_any_length_that_was_tried():
@@ -109,7 +113,9 @@ def test_positions_stay_exact_past_any_length_that_was_tried():
     }"""
     original = model(text, w=weight(32, 32), last=[2], rates=np.geomspace(1, 1e-3, 32, dtype="f")[None])
     assert_right_in_true_float16(
-        original, {"x": floats(1, 4, 32), "position_ids": np.array([[4097, 5001, 30_001, 70_001]])}
+        original,
+        {"x": floats(1, 4, 32), "position_ids": np.array([[4097, 5001, 30_001, 70_001]])},
+        inputs={"x": floats(1, 9, 32), "position_ids": np.arange(9)[None]},
     )
 
 
@@ -127,4 +133,5 @@ def test_an_overflow_at_one_special_token_is_found():
     table[5] *= 1000
     text = "(int64[B, S] input_ids) => (float[B, S, 16] y) { e = Gather(table, input_ids) a = MatMul(e, up) b = Tanh(a) c = Mul(a, b) d = Mul(c, small) y = MatMul(d, w) }"
     original = model(text, table=table, up=weight(16, 16) * 100, w=weight(16, 16, seed=1), small=np.float32(1e-3))
-    assert_right_in_true_float16(original, {"input_ids": np.array([[700, 5, 9000]])}, verify=False)
+    sentences = [{"input_ids": np.array([[word, 40, 5]])} for word in range(100, 104)]
+    assert_right_in_true_float16(original, {"input_ids": np.array([[700, 5, 9000]])}, inputs=sentences, verify=False)

@@ -8,8 +8,10 @@ from precision.lowering import (
     assert_valid_with_same_interface,
     decoder,
     kl,
+    lowered,
     mlp,
     noise,
+    rows,
     size,
     text_feed,
     weight,
@@ -60,8 +62,8 @@ def test_a_decoder_shrinks_within_its_budget_and_stays_tied(tied, passes):
 
 def test_the_mode_follows_the_kind_of_model(tied):
     assert ops(transform(tied, "int8").model)["MatMulNBits"] == 9
-    assert ops(transform(mlp(), "int8").model)["MatMulIntegerToFloat"] == 3
-    assert ops(transform(mlp(), "int8:mode=weights").model)["MatMulNBits"] == 3
+    assert ops(lowered(mlp(), "int8").model)["MatMulIntegerToFloat"] == 3
+    assert ops(lowered(mlp(), "int8:mode=weights").model)["MatMulNBits"] == 3
 
 
 @pytest.mark.parametrize("passes", ["int8", "int4"])
@@ -100,7 +102,7 @@ def cancelling():
 @pytest.mark.parametrize("verify", [True, False])
 @pytest.mark.parametrize("passes", ["int8", "int4", "float16"])
 def test_a_layer_that_would_break_the_budget_is_kept_and_named(passes, verify):
-    result = transform(cancelling(), passes, verify=verify)
+    result = lowered(cancelling(), passes, verify=verify)
     assert noise(cancelling(), result.model, {"x": floats(200, 128, seed=9)}) < budget(passes)
     assert result.report.steps[0].declined["at float32, to stay within the budget"] == ["MatMul node 'second'"]
     assert size(result.model) < 0.7 * size(cancelling())
@@ -108,32 +110,32 @@ def test_a_layer_that_would_break_the_budget_is_kept_and_named(passes, verify):
 
 def test_a_budget_that_nothing_fits_is_refused_and_a_smaller_one_is_kept():
     with pytest.raises(RefusedError, match="nothing worthwhile fits a budget of 1e-09"):
-        transform(mlp(), "int8:budget=1e-9")
+        lowered(mlp(), "int8:budget=1e-9")
     feed = {"x": floats(200, 128, seed=9)}
     assert (
-        noise(mlp(), transform(mlp(), "int4:budget=0.002").model, feed)
+        noise(mlp(), lowered(mlp(), "int4:budget=0.002").model, feed)
         < 0.002
-        < noise(mlp(), transform(mlp(), "int4").model, feed)
+        < noise(mlp(), lowered(mlp(), "int4").model, feed)
     )
 
 
 @pytest.mark.parametrize("text", ["0", "-1", "nan", "inf", "much"])
 def test_a_bad_budget_is_bad_usage(text):
     with pytest.raises(InputError, match="number"):
-        transform(mlp(), f"int8:budget={text}")
+        lowered(mlp(), f"int8:budget={text}")
 
 
 @pytest.mark.parametrize("passes", BUDGETS)
 def test_a_model_without_weights_is_refused(passes):
     with pytest.raises(RefusedError, match="no weights"):
-        transform(model("(float[N] x) => (float[N] y) { y = Relu(x) }"), passes)
+        lowered(model("(float[N, 128] x) => (float[N, 128] y) { y = Relu(x) }"), passes)
 
 
 @pytest.mark.parametrize("passes", WAYS)
 def test_a_row_depends_on_no_other(passes):
-    result, rows = transform(mlp(), passes).model, floats(3, 128) * np.float32([[1], [100], [0]])
-    together = answer(result, {"x": rows})
-    np.testing.assert_allclose(together[:1], answer(result, {"x": rows[:1]}), atol=1e-5)
+    result, batch = lowered(mlp(), passes).model, floats(3, 128) * np.float32([[1], [100], [0]])
+    together = answer(result, {"x": batch})
+    np.testing.assert_allclose(together[:1], answer(result, {"x": batch[:1]}), atol=1e-5)
     np.testing.assert_allclose(together[2], 0, atol=1e-20)
 
 
@@ -180,7 +182,7 @@ def test_every_kind_of_layer_keeps_its_meaning(seed):
     passes = [*WAYS, "float16"][seed]
     for original, feed in random_layer(np.random.default_rng(seed)):
         original = onnx.shape_inference.infer_shapes(original)
-        result = transform(original, f"{passes}:budget=0.1", verify=False).model
+        result = transform(original, f"{passes}:budget=0.1", inputs=[feed], verify=False).model
         onnx.checker.check_model(result, full_check=True)
         assert 0 < noise(original, result, feed) < {"int4": 0.02, "int8": 1e-3, "float16": 1e-6}[passes.split(":")[0]]
         assert size(result) < size(original)
@@ -188,8 +190,13 @@ def test_every_kind_of_layer_keeps_its_meaning(seed):
 
 def test_convolutions_run_in_integers_only_on_request():
     original = model("(float[N, 16, H, W] x) => (float[N, 32, A, B] y) { y = Conv(x, w) }", w=weight(32, 16, 3, 3))
-    assert ops(transform(original, "int8").model)["Conv"] == 1
-    assert ops(transform(original, "int8:mode=dynamic").model)["ConvInteger"] == 1
+    feed = {"x": floats(4, 16, 9, 9)}
+    assert ops(lowered(original, "int8", feed).model)["Conv"] == 1
+    assert ops(lowered(original, "int8:mode=dynamic", feed).model)["ConvInteger"] == 1
+
+
+# In turn, so that every second feed alone would never take the other branch.
+BOTH_WAYS = [feed | {"flag": np.array(index % 2 == 0)} for index, feed in enumerate(rows(64, count=8))]
 
 
 def branching(condition="Identity(flag)"):
@@ -210,7 +217,7 @@ def branching(condition="Identity(flag)"):
 @pytest.mark.parametrize("passes", [*WAYS, "float16"])
 def test_subgraphs_are_lowered(passes):
     original = branching()
-    result = transform(original, passes).model
+    result = lowered(original, passes, BOTH_WAYS).model
     assert_valid_with_same_interface(original, result)
     assert size(result) < 0.52 * size(original)
     for flag in (True, False):
@@ -219,7 +226,7 @@ def test_subgraphs_are_lowered(passes):
 
 @pytest.mark.parametrize("passes", BUDGETS)
 def test_a_weight_that_no_feed_reaches_stays(passes):
-    result = transform(branching("Or(flag, true)"), passes)
+    result = lowered(branching("Or(flag, true)"), passes, BOTH_WAYS)
     assert result.report.steps[0].declined["no feed reaches it, so it cannot be measured"] == ["MatMul node 'seldom'"]
     assert protos.constants(result.model)["w2"].data_type == onnx.TensorProto.FLOAT
 
@@ -232,7 +239,7 @@ def test_weights_in_functions_and_constant_nodes_are_lowered(passes):
     original.graph.node.insert(
         0, onnx.helper.make_node("Constant", [], ["w"], value=onnx.numpy_helper.from_array(weight(64, 64)))
     )
-    result = transform(original, passes).model
+    result = lowered(original, passes, rows(64)).model
     assert size(result) <= size(original) / 2
     assert noise(original, result, {"x": floats(50, 64)}) < budget(passes)
 
@@ -241,7 +248,7 @@ def test_weights_in_functions_and_constant_nodes_are_lowered(passes):
 @pytest.mark.parametrize("family", [families.decoder, families.encoder, families.cnn, families.audio])
 def test_other_kinds_of_model_hold_on_feeds_written_for_them(family, passes):
     original, feeds = family()
-    result = transform(original, passes).model
+    result = lowered(original, passes, feeds).model
     assert size(result) < size(original)
     assert noise(original, result, feeds[0]) < 2 * budget(passes)
     assert all(np.isfinite(run(result, feed)[0]).all() for feed in feeds)
@@ -254,6 +261,6 @@ def test_a_layer_that_decides_a_length_stays(passes):
         length = Reshape(d, any)   shape = Concat<axis = 0>(length, one)   frame = MatMul(x, w2)   y = Expand(frame, shape)
     }"""
     original = model(text, w1=weight(64, 64), w2=weight(64, 64, seed=1), any=[-1], one=[1])
-    result = transform(original, passes)
+    result = lowered(original, passes, rows(64, count=16, size=1))
     assert result.report.steps[0].declined["its result decides a size"] == ["MatMul node 'durations'"]
     assert noise(original, result.model, {"x": floats(1, 64)}) < budget(passes)

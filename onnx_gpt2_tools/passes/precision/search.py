@@ -150,7 +150,8 @@ class Search:
             groups += [(part, first), (total - part if can_subtract else alone(second), second)]
         blame = np.zeros(len(plan))
         for found, members in groups:
-            blame[members] = (found + 1e-6 * loss) * powers[members] / powers[members].sum()
+            share = powers[members] / powers[members].sum()
+            blame[members] = (found + 1e-6 * min(loss, target)) * share  # never 0, so that the layers keep an order
         return blame
 
     def _halves(self, members: np.ndarray, powers: np.ndarray) -> list[np.ndarray]:

@@ -17,6 +17,7 @@ from .search import RUINOUS, Plan, Search
 
 _FULL_COST = 4  # bytes for each value that stays a float
 _WORTHWHILE = 0.2  # the least share of the weights that must be lowered
+_SPARE = 1.25
 _WORTH_TELLING = 0.02  # the least share of the size that a larger budget must save
 # Sharing out the blame may take about ten seconds. A trial's time follows its feeds, its weights and its nodes.
 _SECONDS, _BYTES_A_SECOND, _NODES_A_SECOND = 10, 4e8, 2000
@@ -98,8 +99,8 @@ class Trials:
         )
 
     def _budget_for(self, trial: _Trial) -> float:
-        """Rounded up to two digits."""
-        needed = self._spent + (trial.loss - self._spent) / self._gauge.margin
+        """With room to spare, since the judge's feeds may be harder. Rounded up to two digits."""
+        needed = self._spent + _SPARE * (trial.loss - self._spent) / self._gauge.margin
         step = 10 ** (math.floor(math.log10(needed)) - 1)
         return math.ceil(needed / step) * step
 
@@ -132,5 +133,5 @@ class Trials:
         smaller = [trial for trial in over if trial.size < (1 - _WORTH_TELLING) * chosen.size]
         near = [trial for trial in smaller if self._budget_for(trial) <= 4 * self._budget]
         picks = dict.fromkeys(min(trials, key=lambda trial: trial.size) for trials in (near, smaller) if trials)
-        if offers := [f"budget={self._budget_for(trial):g} would give {byte_size(trial.size)}" for trial in picks]:
+        if offers := [f"budget={self._budget_for(trial):g} would give about {byte_size(trial.size)}" for trial in picks]:
             log.note(f"the budget binds at {byte_size(chosen.size)}; {', and '.join(offers)}")

@@ -145,6 +145,21 @@ class LinearScores:
         return both.or_part(label_kl, f"KL {label_kl:.2g} through a sigmoid")
 
 
+class StreamedProbability(Signal):
+    """A detector that runs on a stream acts on single frames, so its worst frame counts, and not only the mean."""
+
+    def __init__(self) -> None:
+        super().__init__(holds_probabilities=True)
+        self._largest_move = 0.0
+
+    def add(self, expected: np.ndarray, actual: np.ndarray, real: np.ndarray) -> None:
+        super().add(expected, actual, real)
+        self._largest_move = max(self._largest_move, float(np.nan_to_num(np.abs(expected - actual)).max()))
+
+    def result(self, name: str) -> OutputQuality:
+        return super().result(name).or_part(self._largest_move**2, f"moves by {self._largest_move:.2g} in one frame")
+
+
 class Cache(Signal):
     """Keys and values, or a stream's state. They matter only through later outputs."""
 

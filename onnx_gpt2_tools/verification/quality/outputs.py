@@ -14,7 +14,7 @@ from ...promise import Values
 from ...protos.roles import Input, Role, flattened, token_input, with_role
 from ...storage.snapshot import Snapshot
 from ..judges.compare import is_float
-from .measures import Cache, Choices, Labels, LinearScores, Measure
+from .measures import Cache, Choices, Labels, LinearScores, Measure, StreamedProbability
 from .signals import Signal
 
 _BEFORE_SIGMOID = " before its Sigmoid"
@@ -22,6 +22,7 @@ _SILENT = 0.05  # a probability under it is a detector's way of finding nothing
 _MAX_LOGIT_SPREAD = 30  # within a row; with more, they are quantities such as prices, and a softmax means nothing
 _VOCABULARY_SHARE = 0.9  # a table and its head may be padded differently
 _MIN_VOCABULARY = 4096  # where the model has no table to tell
+_MAX_VERDICTS = 8  # for one frame; more probabilities are a mask, of which one value matters little
 # Ops that hand on the kind of their first input: scores stay scores, and probabilities stay probabilities.
 _HANDING_ON = """Cast Dropout Flatten Gather GatherND GlobalAveragePool Identity ReduceMean Reshape Slice Split Squeeze
     Transpose Unsqueeze"""
@@ -44,7 +45,11 @@ class Outputs:
             return Signal()
         if values.shape[-1] > 1 and values.ndim <= 3 and (scores := self._scores(name, values)):
             return scores
-        return Signal(holds_probabilities=not self._last_ops(name).isdisjoint({"Sigmoid", "Softmax"}))
+        holds_probabilities = not self._last_ops(name).isdisjoint({"Sigmoid", "Softmax"})
+        is_a_verdict = values.size <= _MAX_VERDICTS * len(values) and 0 <= values.min() <= values.max() <= 1
+        if self._states and holds_probabilities and is_a_verdict:
+            return StreamedProbability()
+        return Signal(holds_probabilities)
 
     def _is_cache(self, name: str, values: np.ndarray) -> bool:
         return values.ndim >= 4 and bool(token_input(self.inputs) and re.search("present|past|cache", str(name)))

@@ -1,0 +1,107 @@
+"""Damage that a mean over a whole output hides, each beside an honest rounding that must pass."""
+
+import numpy as np
+import pytest
+from builders import floats, model
+from precision.lowering import rows, weight
+
+from onnx_gpt2_tools import MismatchError, assert_equivalent
+
+
+def worst(a, b, feeds):
+    return assert_equivalent(a, b, budget=1e9, inputs=feeds, only_inputs=True).quality.outputs[0]
+
+
+def rounded(array):
+    step = np.abs(array).max(axis=0) / 127
+    return (np.rint(array / step) * step).astype("f")
+
+
+def head(w, bias=0, name="y"):
+    text = f"(float[N, 32] x) => (float[N, {w.shape[1]}] {name}) {{ p = MatMul(x, w) {name} = Add(p, b) }}"
+    return model(text, w=w, b=np.broadcast_to(np.float32(bias), w.shape[1]))
+
+
+@pytest.mark.parametrize("width", [2, 5, 300])
+@pytest.mark.parametrize("count", [3, 200])
+def test_a_small_column_is_judged_by_its_own_spread(width, count):
+    w = weight(32, width) * np.float32([1e-2, *[10] * (width - 1)])
+    negated = w * np.float32([-1, *[1] * (width - 1)])
+    feeds = rows(32, count=1, size=count if width < 300 else 10 * count)
+    found = worst(head(w), head(negated), feeds)
+    assert found.loss > 0.1 and "in channel 0" in found.part
+    assert worst(head(w), head(rounded(w)), feeds).snr > 35
+
+
+@pytest.mark.parametrize("layout", ["[0, 1, 2]", "[0, 2, 1]"])
+def test_scores_count_beside_boxes(layout):
+    def detector(w, kept):
+        text = f"""(float[1, 500, 32] x) => (float[1, A, B] y) {{
+            a = MatMul(x, w)   b = Add(a, prior)   p = Sigmoid(b)   q = Mul(p, units)   y = Transpose<perm = {layout}>(q)
+        }}"""
+        return model(text, w=w, prior=np.float32([0] * 4 + [-7] * 40 + [-30] * 40), units=np.float32([640] * 4 + kept))
+
+    w, feed = weight(32, 84) * 2.5, {"x": floats(1, 500, 32)}
+    assert worst(detector(w, [1] * 80), detector(w, [0] * 80), feed).loss > 0.04
+    assert worst(detector(w, [1] * 80), detector(rounded(w), [1] * 80), feed).loss < 0.001
+
+
+@pytest.mark.parametrize("name", ["logits", "y"])
+def test_labels_that_lose_their_prior_are_not_close(name):
+    w = weight(32, 20)
+    found = worst(head(w, -4.6, name), head(w, 0, name), rows(32, count=1, size=4))
+    assert found.kl < 1e-6 and found.loss > 1
+    assert worst(head(w, -4.6, name), head(rounded(w), -4.6, name), rows(32)).loss < 1e-4
+
+
+def test_class_scores_are_told_by_the_graph_and_not_by_their_name():
+    w = weight(32, 100) * 8
+    other = w + weight(32, 100, seed=1) / 2
+    named, unnamed = (worst(head(w, 0, name), head(other, 0, name), rows(32)) for name in ("logits", "y"))
+    assert unnamed.loss == named.loss and unnamed.kl == named.kl > 10 ** (-unnamed.snr / 10)
+    assert worst(head(w * 1e4), head(other * 1e4), rows(32)).kl is None  # prices, say
+
+
+@pytest.mark.parametrize("positives", [4, 120])
+def test_a_mask_that_loses_its_few_positives_is_not_close(positives):
+    def mask(threshold):
+        return model("(float[1, 64, 64] x) => (bool[1, 64, 64] y) { y = Greater(x, t) }", t=np.float32(threshold))
+
+    x = floats(1, 64, 64)
+    ranked = np.sort(x.ravel())[::-1]
+    found = worst(mask(ranked[positives]), mask(99), {"x": x})
+    assert found.loss == pytest.approx((1 - positives**-0.5) ** 2)
+    assert found.part == f"{positives} of {positives} changed in class True"
+    assert worst(mask(ranked[positives]), mask(ranked[positives - 1]), {"x": x}).loss < 1e-6
+
+
+def test_embeddings_are_judged_without_the_mean_that_they_share():
+    def encoder(w):
+        text = "(float[N, 32] x) => (float[N, 64] y) { a = MatMul(x, w) b = Add(a, common) y = LpNormalization(b) }"
+        return model(text, w=w, common=floats(64, seed=3) * 30)
+
+    found = worst(encoder(weight(32, 64)), encoder(weight(32, 64, seed=1)), rows(32))
+    assert found.cosine < 0.1 and found.snr == pytest.approx(-3, abs=0.5)
+    assert worst(encoder(weight(32, 64)), encoder(rounded(weight(32, 64))), rows(32)).loss < 1e-4
+
+
+def test_features_that_never_fire_raise_no_alarm():
+    def features(w):
+        text = "(float[N, 32] x) => (float[N, 256] y) { a = MatMul(x, w) b = Add(a, bias) y = Relu(b) }"
+        return model(text, w=w, bias=np.linspace(-4, 1, 256, dtype="f"))
+
+    assert worst(features(weight(32, 256)), features(rounded(weight(32, 256))), rows(32)).loss < 0.001
+
+
+def test_the_error_is_ranked_inside_an_if():
+    def branching(w2):
+        text = """(float[N, 32] x, bool flag) => (float[N, 32] y) {
+            y = If(flag) <then_branch = yes() => (float[N, 32] c) { [calm] a = MatMul(x, w1) b = Tanh(a) [noisy] c = MatMul(b, w2) },
+                else_branch = no() => (float[N, 32] d) { d = Identity(x) }>
+        }"""
+        return model(text, w1=weight(32, 32), w2=w2)
+
+    w2 = weight(32, 32, seed=1)
+    with pytest.raises(MismatchError, match="Most error enters at MatMul node 'noisy'"):
+        feed = {"x": floats(50, 32), "flag": True}
+        assert_equivalent(branching(w2), branching(w2 + weight(32, 32, seed=2) / 3), approximate=True, inputs=feed)
