@@ -54,16 +54,25 @@ class Lowering(Pass):
             return round_weights(model, self.name, log)
 
     def _lower_within_budget(self, model: ir.Model, gauge: Gauge, log: Log) -> CloseOutputs:
+        budget = self.budget or self.default_budget
+        if gauge.attempt is None:
+            gauge.attempt = self._prepare(model, gauge, budget)
+        trials, preparation = gauge.attempt
+        log.changes.update(preparation.changes)
+        log.refusals.update(preparation.refusals)
+        log.notes += preparation.notes
+        lowered, layers = trials.result(log)
+        bridge.take_over(model, lowered)
+        return CloseOutputs(budget, layers)
+
+    def _prepare(self, model: ir.Model, gauge: Gauge, budget: float) -> tuple[Trials, Log]:
+        """What a second attempt need not do again, and the log of it."""
         gauge.require_data()
         gauge.effort = max(gauge.effort, self.effort)
-        budget = self.budget or self.default_budget
+        log = Log()
         inline_functions(model, log)
         gauge.tell(f"{self.name}: measuring the model")
         scheme = self.scheme(model, gauge, log)
         if not scheme.weights:
             raise no_weights(model, self.name, " among those that the feeds reach")
-        trials = Trials(self.name, scheme, gauge, bridge.from_ir(model), budget)
-        plan = trials.best_plan()
-        layers = trials.account(plan, log)
-        bridge.take_over(model, scheme.build(plan, log))
-        return CloseOutputs(budget, layers)
+        return Trials(self.name, scheme, gauge, bridge.from_ir(model), budget), log

@@ -14,13 +14,14 @@ from ...protos.noise import relative_error
 from ...rewriting.base import Log
 from ...rewriting.workspace import Workspace
 from .base import Lowering
-from .halving import COMPUTED, KEPT, Halving, fits
+from .halving import COMPUTED, KEPT, STORED, Halving, fits
 from .scheme import Gauge, Rung, Scheme
 from .search import Plan
 from .taps import Tap, observe
 from .weights import FLOAT, Weight, find_weights, lowerable
 
 _SAMPLE_VALUES = 1 << 14
+_ARITHMETIC_ERROR = 4  # times that of a weight: every result up to the next layer is rounded too
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,11 @@ class _Halves(Scheme):
         return [Rung("float16", size=2, cost=2), Rung("float16 (computed in float32)", size=2, cost=2.3)]
 
     def error(self, index: int, rung: int) -> float:
-        return self._errors[index] * (3**0.5, 1)[rung]  # arithmetic rounds the input and the result too
+        return self._errors[index] * (_ARITHMETIC_ERROR if rung == COMPUTED else 1)
+
+    def starts(self) -> list[Plan]:
+        """It is mostly the arithmetic that breaks a budget, so the weights alone get a try of their own."""
+        return [[COMPUTED] * len(self.weights), [STORED] * len(self.weights)]
 
     def build(self, plan: Plan, log: Log | None = None) -> ir.Model:
         model = bridge.to_ir(self._source)

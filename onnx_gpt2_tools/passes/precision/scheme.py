@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import onnx_ir as ir
 
@@ -21,6 +21,7 @@ class Gauge(Protocol):
     budget: float  # of the lossy passes so far
     effort: int  # how many times the usual number of feeds to use
     tell: Callable[[str], None]
+    attempt: Any  # what a pass keeps for when its result is over the budget, and it is applied again
 
     @property
     def given(self) -> Sequence[object]:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
+import onnx_ir as ir
+
 from ...adapters import bridge
 from ...closeness import LayerError
 from ...errors import RefusedError
@@ -18,7 +20,7 @@ from .search import RUINOUS, Plan, Search
 _FULL_COST = 4  # bytes for each value that stays a float
 _WORTHWHILE = 0.2  # the least share of the weights that must be lowered
 _SPARE = 1.25
-_WORTH_TELLING = 0.02  # the least share of the size that a larger budget must save
+_WORTH_TELLING = 0.05  # the least share of the size that a larger budget must save
 # Sharing out the blame may take about ten seconds. A trial's time follows its feeds, its weights and its nodes.
 _SECONDS, _BYTES_A_SECOND, _NODES_A_SECOND = 10, 4e8, 2000
 _FEW_TRIALS, _MANY_TRIALS = 6, 60
@@ -38,14 +40,22 @@ class Trials:
         self._model = model
         self._budget = max(budget, gauge.budget)
         self._spent = gauge.loss(model) if gauge.budget else 0.0  # by the lossy passes before
-        self._room = gauge.margin * max(0.0, self._budget - self._spent)
+        self._searches: dict[tuple[int, ...], Search] = {}  # by where they start
         self._tried: dict[tuple[int, ...], _Trial] = {}
         self._costs = [
             [*(weight.size * rung.cost for rung in scheme.rungs(index)), weight.size * _FULL_COST]
             for index, weight in enumerate(scheme.weights)
         ]
 
-    def best_plan(self) -> Plan:
+    @property
+    def _room(self) -> float:
+        """The loss that this pass aims to add."""
+        return self._gauge.margin * max(0.0, self._budget - self._spent)
+
+    def _best_plan(self) -> Plan:
+        """Asked again, after the gauge has lowered its aim, it goes on from what it has learnt."""
+        if not self._gauge.given:  # there is more sampled text by then
+            self._tried.clear()
         first, *others = self._scheme.starts()
         best = self._search_from(first)
         for start in others:
@@ -53,6 +63,7 @@ class Trials:
                 best = min(best, self._search_from(start), key=self._size)
         lowered = sum(costs[-1] for costs, rung in zip(self._costs, best) if rung < len(costs) - 1)
         if lowered < _WORTHWHILE * sum(costs[-1] for costs in self._costs):
+            self._added_loss(first)
             raise RefusedError(self._why_nothing_fits(self._tried[tuple(first)]))
         self._gauge.chose(self._tried[tuple(best)].loss)
         return best
@@ -65,11 +76,18 @@ class Trials:
         return total
 
     def _search_from(self, start: Plan) -> Plan:
+        if tuple(start) not in self._searches:
+            self._searches[tuple(start)] = Search(
+                self._costs, self._scheme.error, self._added_loss, self._allowance, start
+            )
+        return self._searches[tuple(start)].find(self._room)
+
+    @property
+    def _allowance(self) -> int:
         model = self._model
         seconds = self._gauge.trial_work + model.weight_bytes() / _BYTES_A_SECOND
         seconds += model.census.ops.total() / _NODES_A_SECOND
-        allowance = min(max(int(_SECONDS / seconds), _FEW_TRIALS), _MANY_TRIALS)
-        return Search(self._costs, self._scheme.error, self._added_loss, allowance).find(start, self._room)
+        return min(max(int(_SECONDS / seconds), _FEW_TRIALS), _MANY_TRIALS)
 
     def _added_loss(self, plan: Plan) -> float:
         if tuple(plan) not in self._tried:
@@ -104,7 +122,13 @@ class Trials:
         step = 10 ** (math.floor(math.log10(needed)) - 1)
         return math.ceil(needed / step) * step
 
-    def account(self, plan: Plan, log: Log) -> tuple[LayerError, ...]:
+    def result(self, log: Log) -> tuple[ir.Model, tuple[LayerError, ...]]:
+        """The model with the best plan, and the error of each layer."""
+        plan = self._best_plan()
+        layers = self._account(plan, log)
+        return self._scheme.build(plan, log), layers
+
+    def _account(self, plan: Plan, log: Log) -> tuple[LayerError, ...]:
         """Log what became of each weight, and why."""
         layers = []
         for index, (weight, rung) in enumerate(zip(self._scheme.weights, plan)):
@@ -133,5 +157,7 @@ class Trials:
         smaller = [trial for trial in over if trial.size < (1 - _WORTH_TELLING) * chosen.size]
         near = [trial for trial in smaller if self._budget_for(trial) <= 4 * self._budget]
         picks = dict.fromkeys(min(trials, key=lambda trial: trial.size) for trials in (near, smaller) if trials)
-        if offers := [f"budget={self._budget_for(trial):g} would give about {byte_size(trial.size)}" for trial in picks]:
+        if offers := [
+            f"budget={self._budget_for(trial):g} would give about {byte_size(trial.size)}" for trial in picks
+        ]:
             log.note(f"the budget binds at {byte_size(chosen.size)}; {', and '.join(offers)}")

@@ -59,6 +59,7 @@ class Gauge:
         self.effort = 1
         self.budget = 0.0  # until a pass gives up exactness
         self.spent = 0.0  # before the last change of interface
+        self.attempt: object = None  # of the pass in hand
         self._first_model = model
         self._runtime = runtime
         self._settings = settings
@@ -90,6 +91,7 @@ class Gauge:
 
     def follow(self, promise: Promise, model: Snapshot) -> None:
         """Take note of a pass. Past a change of interface the old answers are of no use, so the loss is carried."""
+        self.attempt = None
         if isinstance(promise, CloseOutputs):
             self.budget = max(self.budget, promise.budget)
         elif not (self.budget and isinstance(promise, SameOutputs)):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Protocol
 
@@ -120,9 +121,9 @@ class LinearScores:
     So they are read in all three ways, and the worst counts.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, axes: Sequence[int]) -> None:
         self._choices = Choices(are_probabilities=False)
-        self._signal = Signal()
+        self._signal = Signal(axes)
         self._label_divergence = 0.0
         self._positives = 0.0
 
@@ -149,7 +150,7 @@ class StreamedProbability(Signal):
     """A detector that runs on a stream acts on single frames, so its worst frame counts, and not only the mean."""
 
     def __init__(self) -> None:
-        super().__init__(holds_probabilities=True)
+        super().__init__(axes=())
         self._largest_move = 0.0
 
     def add(self, expected: np.ndarray, actual: np.ndarray, real: np.ndarray) -> None:
@@ -164,7 +165,7 @@ class Cache(Signal):
     """Keys and values, or a stream's state. They matter only through later outputs."""
 
     def __init__(self) -> None:
-        super().__init__(by_channel=False)
+        super().__init__(axes=())
 
     def result(self, name: str) -> OutputQuality:
         whole = super().result(name)

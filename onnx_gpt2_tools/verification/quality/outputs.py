@@ -22,7 +22,9 @@ _SILENT = 0.05  # a probability under it is a detector's way of finding nothing
 _MAX_LOGIT_SPREAD = 30  # within a row; with more, they are quantities such as prices, and a softmax means nothing
 _VOCABULARY_SHARE = 0.9  # a table and its head may be padded differently
 _MIN_VOCABULARY = 4096  # where the model has no table to tell
+_MAX_FEATURES = 1024  # of a frame or a patch; a longer last axis counts frames
 _MAX_VERDICTS = 8  # for one frame; more probabilities are a mask, of which one value matters little
+_MAX_CHANNELS = 8192  # the widest hidden state; a longer axis holds the samples of a sound
 # Ops that hand on the kind of their first input: scores stay scores, and probabilities stay probabilities.
 _HANDING_ON = """Cast Dropout Flatten Gather GatherND GlobalAveragePool Identity ReduceMean Reshape Slice Split Squeeze
     Transpose Unsqueeze"""
@@ -42,14 +44,23 @@ class Outputs:
         if name in self._states or self._is_cache(name, values):
             return Cache()
         if name.endswith(_BEFORE_SIGMOID):
-            return Signal()
+            return Signal(self._channel_axes(values.shape))
         if values.shape[-1] > 1 and values.ndim <= 3 and (scores := self._scores(name, values)):
             return scores
         holds_probabilities = not self._last_ops(name).isdisjoint({"Sigmoid", "Softmax"})
         is_a_verdict = values.size <= _MAX_VERDICTS * len(values) and 0 <= values.min() <= values.max() <= 1
         if self._states and holds_probabilities and is_a_verdict:
             return StreamedProbability()
-        return Signal(holds_probabilities)
+        return Signal(self._channel_axes(values.shape), holds_probabilities)
+
+    def _channel_axes(self, shape: tuple[int, ...]) -> list[int]:
+        """The last and the second, but not one that counts tokens, frames or anchors."""
+        axes = [-1]
+        if len(shape) > 3:
+            axes = [1, -1]
+        elif len(shape) == 3 and shape[1] < shape[2] and token_input(self.inputs) is None:
+            axes = [1] if shape[2] > _MAX_FEATURES else [1, -1]
+        return [axis for axis in axes if 1 < shape[axis] <= _MAX_CHANNELS]
 
     def _is_cache(self, name: str, values: np.ndarray) -> bool:
         return values.ndim >= 4 and bool(token_input(self.inputs) and re.search("present|past|cache", str(name)))
@@ -60,9 +71,11 @@ class Outputs:
         if self.scores_tokens(name, values) or _are_probabilities(np.exp(values)):
             return Choices(are_probabilities=False)
         if "logit" in str(name).lower():
-            return LinearScores()
+            return LinearScores(self._channel_axes(values.shape))
         is_linear = bool(last_ops := self._last_ops(name)) and last_ops <= _PRODUCTS
-        return LinearScores() if is_linear and values.std(axis=-1).mean() <= _MAX_LOGIT_SPREAD else None
+        if is_linear and values.std(axis=-1).mean() <= _MAX_LOGIT_SPREAD:
+            return LinearScores(self._channel_axes(values.shape))
+        return None
 
     def scores_tokens(self, name: str, values: np.ndarray) -> bool:
         """Whether it holds one score for each token of the vocabulary."""

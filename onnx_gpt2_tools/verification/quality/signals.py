@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +12,6 @@ from ...protos.noise import MASKING
 from ...report.record import OutputQuality
 
 _ENOUGH = 8  # fewer values have neither a direction nor a spread
-_MAX_CHANNELS = 4096  # a longer axis is time, or a vocabulary
 _FEW_CHANNELS = 32  # so few are quantities of their own; more are features, of which one alone matters little
 _MAX_LENIENCE = 10  # the worst of many channels is so many times the usual one by chance
 _LEAST_SPREAD = 1e-6  # as a share of a value's power: a smaller variance is rounding
@@ -93,9 +93,10 @@ class _Rows(NamedTuple):
 
 
 class Signal:
-    def __init__(self, holds_probabilities: bool = False, by_channel: bool = True) -> None:
+    def __init__(self, axes: Sequence[int], holds_probabilities: bool = False) -> None:
+        """`axes` are those along which its channels may lie."""
+        self._axes = list(axes)
         self._holds_probabilities = holds_probabilities
-        self._axes = [1, -1] if by_channel else []  # where channels may lie
         self._channels: dict[int, _Channels] = {}
         self._rows: list[_Rows] = []
         self._count = 0
@@ -116,10 +117,8 @@ class Signal:
 
     def _holds_channels(self, axis: int, shape: tuple[int, ...]) -> bool:
         """Not an axis whose length differs from feed to feed."""
-        if axis == 1 and len(shape) <= 2:  # it is the last
-            return False
         known = self._channels.get(axis)
-        return 1 < shape[axis] <= _MAX_CHANNELS and (known is None or len(known.counts) == shape[axis])
+        return known is None or len(known.counts) == shape[axis]
 
     def result(self, name: str) -> OutputQuality:
         ratio = self._noise / self._spread()
