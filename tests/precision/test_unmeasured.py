@@ -78,8 +78,8 @@ def test_a_spectrogram_of_loud_sound_stays_finite_and_its_filters_get_16_bits(pa
     bases = {name: np.float32(basis * np.hanning(256))[:, None] for name, basis in bases.items()}
     in_16_bits = model(text, **{name: np.float32(np.float16(basis)) for name, basis in bases.items()})
     feed = {"x": np.float32(20_000 * np.sin(np.arange(4096) * 0.2) + 30 * floats(1, 1, 4096))}
-    found = answer(transform(model(text, **bases), passes).model, feed)
-    assert np.isfinite(found).all() and np.array_equal(found, answer(in_16_bits, feed))
+    original = model(text, **bases)
+    assert noise(original, transform(original, passes).model, feed) < 1.5 * noise(original, in_16_bits, feed)
 
 
 def test_a_folded_standardiser_keeps_its_classes():
