@@ -32,6 +32,17 @@ class NewInterface(Promise):
 
 
 @dataclass(frozen=True)
+class FrozenWeights(NewInterface):
+    """These inputs are gone, and the outputs are those that their defaults gave."""
+
+    names: frozenset[str] = frozenset()
+
+    @classmethod
+    def of(cls, names: frozenset[str]) -> FrozenWeights:
+        return cls(feed=lambda old: {name: value for name, value in old.items() if name not in names}, names=names)
+
+
+@dataclass(frozen=True)
 class NewInputDims(Promise):
     """The inputs take other sizes than before. With `row_by_row`, a batch gives what its rows gave one at a time."""
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 
@@ -11,15 +12,17 @@ from ..adapters import bridge
 from ..errors import RefusedError
 from ..graph.values import all_nodes, is_op, opset, walk
 from ..promise import Promise
-from ..rewriting.base import Log, Pass, Preset
+from ..rewriting.base import Log, Pass, Preset, Wanted
+from ..text import listing
 from .dropout import Dropout
 from .fuse import Fuse
 from .inline_functions import InlineFunctions
 from .interface.repair_shapes import RepairShapes
-from .opset import Opset, first_gap
+from .opset import Opset, first_gap, settle_ir_version
 
 Step = tuple[Pass, Promise | None]
 _LAYER_NORM_OPSET = 17
+_WIDELY_LOADED = 17  # the opset that brought LayerNormalization; many runtimes lack the fused ops of later ones
 _SIGNS_OF_A_FUSION = ("Softmax", "ReduceMean", "Erf", "Tanh", "BatchNormalization")
 
 
@@ -27,8 +30,9 @@ _SIGNS_OF_A_FUSION = ("Softmax", "ReduceMean", "Erf", "Tanh", "BatchNormalizatio
 class Optimize(Preset):
     """The best exact result: repair the model, clean it and fuse it, in the lowest opset that has those fusions.
 
-    The interface and training-mode dropout stay as they are. `opset` is the newest that the result may have, for an
-    older runtime: optimize:opset=17. `skip` is that of `fuse`.
+    The interface and training-mode dropout stay as they are. `opset` is the newest that the result may have: by
+    default 17, or the model's own if that is newer. optimize:opset=23 fuses attention too, and optimize:opset=13 lowers
+    the opset and the IR version for an older runtime. `skip` is that of `fuse`.
     """
 
     opset: int | None = None
@@ -38,11 +42,16 @@ class Optimize(Preset):
         Opset(self.opset), Fuse(self.skip)  # they check the options
 
     def steps(self, model: ir.Model, log: Log) -> Iterator[Step]:
+        ceiling = self.opset or max(opset(model), _WIDELY_LOADED)
         for repair in self._repairs(model):
             yield repair, repair.apply(model, log)
         yield from Fuse(self.skip).steps(model, log)
-        if (yield from self._change_opset(model, log)):
+        if (yield from _change_opset(model, ceiling, log)):
             yield from Fuse(self.skip).steps(model, log)
+        if self.opset:
+            settle_ir_version(model, self.opset, log)
+            yield Opset(self.opset), None
+        _offer_newer_opset(model, ceiling, log)
 
     def _repairs(self, model: ir.Model) -> Iterator[Pass]:
         """Each is chosen after those before it have been applied."""
@@ -56,23 +65,49 @@ class Optimize(Preset):
         if self.opset and opset(model) > self.opset:
             yield Opset(self.opset)
 
-    def _change_opset(self, model: ir.Model, log: Log) -> Generator[Step, None, bool]:
-        """Go to the best of the opsets that the fusions asked for. False if none can be reached."""
-        for target in sorted(log.wanted_opsets, reverse=True):
-            if self.opset and target > self.opset:
-                continue
-            if gap := first_gap(model, target):
-                log.note(f"Opset {target} would allow more fusions, but ONNX Runtime does not run {gap[0]} in it.")
-                continue
-            before, changes = bridge.from_ir(model), log.changes.copy()
-            try:
-                Opset(target).apply(model, log)
-            except RefusedError as error:
-                bridge.take_over(model, bridge.to_ir(before))
-                log.changes = changes
-                log.note(f"Opset {target} would allow more fusions, but cannot be reached: {error}")
-                continue
-            log.refusals.clear()  # the next round gives those that still hold
-            yield Opset(target), None
-            return True
-        return False
+
+def _wanted_ops(log: Log, above: int) -> Counter[Wanted]:
+    """How many of each op were left unfused only for want of a newer opset than this."""
+    counts = Counter[Wanted]()
+    for reason, wanted in log.wanted.items():
+        if wanted.opset > above and reason in log.refusals:
+            counts[wanted] += len(log.refusals[reason])
+    return counts
+
+
+def _change_opset(model: ir.Model, ceiling: int, log: Log) -> Generator[Step, None, bool]:
+    """Go to the best of the opsets that the fusions asked for. False if none can be reached."""
+    targets = {wanted.opset for wanted in log.wanted.values() if wanted.opset <= ceiling}
+    for target in sorted(targets, reverse=True):
+        if not _runs_in(model, target, log):
+            continue
+        before, changes = bridge.from_ir(model), log.changes.copy()
+        try:
+            Opset(target).apply(model, log)
+        except RefusedError as error:
+            bridge.take_over(model, bridge.to_ir(before))
+            log.changes = changes
+            log.note(f"Opset {target} would allow more fusions, but cannot be reached: {error}")
+            continue
+        log.refusals.clear()  # the next round gives those that still hold
+        yield Opset(target), None
+        return True
+    return False
+
+
+def _runs_in(model: ir.Model, target: int, log: Log) -> bool:
+    if gap := first_gap(model, target):
+        log.note(f"Opset {target} would allow more fusions, but ONNX Runtime does not run {gap[0]} in it.")
+    return gap is None
+
+
+def _offer_newer_opset(model: ir.Model, ceiling: int, log: Log) -> None:
+    """One note, in place of a refusal for each fusion."""
+    counts = _wanted_ops(log, above=ceiling)
+    for reason, wanted in log.wanted.items():
+        if wanted in counts:
+            del log.refusals[reason]
+    targets = sorted({wanted.opset for wanted in counts}, reverse=True)
+    if target := next((target for target in targets if _runs_in(model, target, log)), None):
+        gains = listing(f"{count} x {wanted.op_type}" for wanted, count in counts.items() if wanted.opset <= target)
+        log.note(f"optimize:opset={target} would also fuse {gains}, but fewer runtimes load that opset.")

@@ -31,6 +31,12 @@ Pipeline = Any  # text, a Pass, a rule, an onnx-ir pass, an onnxscript rewrite r
 Entry = type[Pass] | Pass  # a class takes options
 Catalogue = dict[str, Entry]
 
+# Tensors' names hold colons too, as in `onnx::Add_1` and `input:0`. So a value ends only at a colon that a name and
+# `=` follow, unless it is a size, which holds none.
+_NAME = r"[^:=+]+(?:::[^:=+]+)*(?::\d+)?"
+_SETTING = re.compile(rf"([^=]+)=(.*?)(?:(?<!:):(?={_NAME}=)|$)", re.DOTALL)
+_SETTING_OF_A_SIZE = re.compile(r"([^=]+)=(.*?)(?::(?=[^=]+=)|$)", re.DOTALL)
+
 # In the order of the listing. A module is imported when one of its passes is asked for, since all together take long.
 _BUILT_IN = {
     "optimize": "optimize",
@@ -45,6 +51,7 @@ _BUILT_IN = {
     "last-token": "interface.last_token",
     "rename": "interface.inputs",
     "int32-inputs": "interface.inputs",
+    "freeze-weights": "interface.listed_weights",
     "float16": "precision.float16",
     "int8": "precision.integers",
     "int4": "precision.integers",
@@ -144,11 +151,10 @@ def parse(pipeline: Pipeline, own: Catalogue | None = None) -> list[Pass]:
 
 
 def _parse_one(text: str, own: Catalogue) -> Pass:
-    # A colon starts an option only if `name=` follows, since tensor names such as `onnx::Add_1` hold colons too.
-    name, *settings = re.split(r"(?<!:):(?=[^:=+]+=)", text)
+    name, colon, settings = text.partition(":")
     if version := re.fullmatch(r"opset(\d{1,4})|opset-latest", text):
         return Opset(int(version[1]) if version[1] else None)
-    if ":" in name or (settings and name.startswith("opset")):
+    if colon and (not re.match("[^=]+=", settings) or name.startswith("opset")):
         raise InputError(f"Cannot read {text!r}. Options are written PASS:NAME=VALUE, and opset passes take none.")
     known = (_built_in(name) if name in _BUILT_IN else catalogue(plugins=False)) | own
     known = known if name in known else catalogue() | known
@@ -156,7 +162,7 @@ def _parse_one(text: str, own: Catalogue) -> Pass:
         numbered = "opset" + (re.sub(r"\D", "", name) or "12")
         names = [*(other for other in known if other != OPSET_NAME), "opset-latest", numbered]
         raise InputError(f"There is no pass {name!r}.{suggestion(name, names)} `onnx-gpt2 passes` lists them.")
-    pairs = [setting.split("=", 1) for setting in settings]
+    pairs = (_SETTING_OF_A_SIZE if name == "static-shapes" else _SETTING).findall(settings)
     if len(dict(pairs)) < len(pairs):
         raise InputError(f"{text!r} gives an option twice.")
     return _build(known[name], dict(pairs))

@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import onnx_ir as ir
 
@@ -24,6 +24,13 @@ def kebab_case(name: str) -> str:
     return re.sub(r"(?<=[a-z0-9])(?=[A-Z])|_", "-", name.strip("_")).lower()
 
 
+class Wanted(NamedTuple):
+    """An op that could be made in this opset."""
+
+    op_type: str
+    opset: int
+
+
 @dataclass
 class Log:
     """What a pass says about its work. It goes into the report, and plays no part in the verdict."""
@@ -31,7 +38,7 @@ class Log:
     changes: Counter[str] = field(default_factory=Counter)
     refusals: dict[str, dict[str, None]] = field(default_factory=dict)  # reason -> the nodes, in order
     notes: list[str] = field(default_factory=list)
-    wanted_opsets: set[int] = field(default_factory=set)  # in which something that was declined could be done
+    wanted: dict[str, Wanted] = field(default_factory=dict)  # by reason, the refusals that another opset would end
 
     def changed(self, what: str, count: int = 1) -> None:
         if count:

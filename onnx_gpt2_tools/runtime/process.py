@@ -19,6 +19,7 @@ from .builds import warn_of_clash
 
 # ONNX Runtime's official builds otherwise report on each model they load. It reads this when it is imported.
 NO_TELEMETRY = {"ORT_DISABLE_TELEMETRY": "1"}
+_PIPE_BYTES = 1 << 20  # the most that Linux grants by default
 _idle: list[Worker] = []
 
 
@@ -43,10 +44,11 @@ class Worker:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
-            pipesize=1 << 20,
             start_new_session=True,  # Ctrl-C is for the parent to handle
             env=os.environ | {"OPENBLAS_NUM_THREADS": "1", **NO_TELEMETRY},
         )
+        _widen(self._process.stdin)
+        _widen(self._process.stdout)
 
     @property
     def usable(self) -> bool:
@@ -84,6 +86,15 @@ class Worker:
         for pipe in (self._process.stdin, self._process.stdout):
             with suppress(OSError):
                 pipe.close()  # type: ignore[union-attr]
+
+
+def _widen(pipe: Any) -> None:
+    """Large tensors cross a wide pipe sooner. Only Linux has them, and only within the user's quota."""
+    if sys.platform == "linux":
+        import fcntl
+
+        with suppress(OSError):
+            fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
 
 
 def import_here(module: str = "onnxruntime") -> ModuleType:

@@ -20,13 +20,13 @@ from ..promise import Values
 from ..storage.datafile import common_folder
 from ..storage.snapshot import Snapshot, inline, once_per_snapshot, point_at
 from . import process
+from .memory import memory_cap
 from .process import RunFailure
 
 BASE_TIMEOUT = 30.0
 TIMEOUT_PER_GB = 60.0
 _MAX_SESSIONS = 4
 _MAX_KEPT_BYTES = 2 << 30  # each session maps its weights anew, and that counts towards the limit on memory
-_SMALL_BYTES = 1 << 20  # below it, starting threads takes longer than the runs do
 
 
 class Session(NamedTuple):
@@ -109,12 +109,11 @@ class Runtime:
         return self._worker.call("give_same_bits", jobs, timeout=min(2 * sessions[0].timeout, limit))
 
     def session(self, model: Snapshot, feed: Values, afresh: bool = False, optimise: bool = False) -> Session:
-        """The loaded model, ready for feeds of about this size. Raises LoadFailure."""
+        """The loaded model. Raises LoadFailure."""
         self._revive()
         session = self._loaded.pop((model, optimise), None)
         if session is None or afresh:
-            is_small = model.weight_bytes() + sum(getattr(value, "nbytes", 0) for value in feed.values()) < _SMALL_BYTES
-            session = self._load(model, optimise, threads=1 if is_small else 0)
+            session = self._load(model, optimise)
         self._loaded[model, optimise] = session
         return session
 
@@ -136,7 +135,7 @@ class Runtime:
     def _kept_bytes(self) -> int:
         return sum(model.weight_bytes() for model, _ in self._loaded)
 
-    def _load(self, model: Snapshot, optimise: bool, threads: int) -> Session:
+    def _load(self, model: Snapshot, optimise: bool) -> Session:
         model.check_files_unchanged()
         while len(self._loaded) >= _MAX_SESSIONS or self._kept_bytes() > _MAX_KEPT_BYTES:
             del self._loaded[next(iter(self._loaded))]
@@ -150,10 +149,9 @@ class Runtime:
                 kept,
                 session.key,
                 *serialise(model),
-                size + self._kept_bytes(),
+                memory_cap(size + self._kept_bytes()),
                 self._libraries,
                 optimise,
-                threads,
                 timeout=limit,
             )
         except RunFailure as failure:

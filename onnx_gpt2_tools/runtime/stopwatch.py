@@ -9,10 +9,12 @@ from pathlib import Path
 from ..errors import InputError
 from ..promise import Values
 from ..text import listing
+from .memory import memory_cap
 from .process import RunFailure, Worker
 from .session import BASE_TIMEOUT, packed, time_limit
 
 _SUFFIX = "ExecutionProvider"
+_WEIGHT_COPIES = 3  # as read, as optimised and as prepacked
 _LOAD_FACTOR = 4  # optimising and prepacking take longer than a run
 
 
@@ -40,7 +42,7 @@ class Stopwatch:
     def load(self, path: Path, threads: int, libraries: Sequence[str | os.PathLike[str]]) -> None:
         resolved = [str(Path(library).resolve()) for library in libraries]
         limit = max(self._timeout, _LOAD_FACTOR * time_limit(self._weight_bytes))
-        arguments = str(path), self._weight_bytes, resolved, self.provider, threads
+        arguments = str(path), memory_cap(_WEIGHT_COPIES * self._weight_bytes), resolved, self.provider, threads
         self.load_seconds = self._worker.call("load_as_users_do", *arguments, timeout=limit)
 
     def hold(self, feed: Values) -> None:
@@ -55,5 +57,5 @@ class Stopwatch:
             self.has_failed = True
             raise
 
-    def peak_bytes(self) -> int:
+    def peak_bytes(self) -> int | None:
         return self._worker.call("peak_bytes", timeout=BASE_TIMEOUT)

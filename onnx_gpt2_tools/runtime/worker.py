@@ -10,10 +10,12 @@ import os
 import pickle
 import queue
 import sys
+import tempfile
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 
@@ -25,13 +27,13 @@ def listen(requests: queue.SimpleQueue[Any]) -> None:
         os._exit(0)  # the parent is gone, so stop even in the middle of a run
 
 
-def cap_memory(weight_bytes: int) -> None:
-    with suppress(ImportError, ValueError, OSError):  # not every system has the limit
+def cap_memory(cap: int | None) -> None:
+    if cap is not None:
         import resource
 
-        cap = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2 + weight_bytes
         _, hard = resource.getrlimit(resource.RLIMIT_DATA)
-        resource.setrlimit(resource.RLIMIT_DATA, (cap if hard < 0 else min(cap, hard), hard))
+        with suppress(ValueError):  # macOS refuses a limit below what is mapped already
+            resource.setrlimit(resource.RLIMIT_DATA, (cap, hard))
 
 
 class Server:
@@ -52,6 +54,7 @@ class Server:
         self.sessions = {key: session for key, session in self.sessions.items() if key in keys}
 
     def options(self, libraries: list[str]) -> Any:
+        """Every session has the default number of threads. Sums are split by it, so another would round otherwise."""
         options = self.ort.SessionOptions()
         options.add_session_config_entry("session.disable_prepacking", "1")  # it would copy the weights
         options.add_session_config_entry(
@@ -71,22 +74,35 @@ class Server:
         schemas = self.ort.capi.onnxruntime_pybind11_state.get_all_operator_schema()
         return {(schema.domain, schema.name) for schema in schemas}
 
+    def newest_opset(self) -> int:
+        schemas = self.ort.capi.onnxruntime_pybind11_state.get_all_operator_schema()
+        return max(schema.since_version for schema in schemas if not schema.domain)
+
+    def as_loaded(self, model: bytes) -> bytes:
+        """The model once each node has a kernel. An op without one has been replaced by its definition."""
+        options = self.options([])
+        options.graph_optimization_level = self.ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.intra_op_num_threads = 1
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "loaded.onnx")
+            options.optimized_model_filepath = str(path)
+            self.ort.InferenceSession(model, options, ["CPUExecutionProvider"], enable_fallback=False)
+            return path.read_bytes()
+
     def load(
         self,
         kept: list[int],
         key: int,
         model: bytes,
         folder: str,
-        weight_bytes: int,
+        memory_cap: int | None,
         libraries: list[str],
         optimise: bool,
-        threads: int,
     ) -> None:
         self.keep_only(kept)
-        cap_memory(weight_bytes)
+        cap_memory(memory_cap)
         options = self.options(libraries)
         options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
-        options.intra_op_num_threads = threads
         if optimise and (b"MatMulNBits" in model or b"DequantizeLinear" in model):
             # Only with packed weights does MatMulNBits round its other input, as it will for the user.
             options.add_session_config_entry("session.disable_prepacking", "0")
@@ -132,7 +148,7 @@ class Server:
         return self.ort.__version__, self.ort.get_available_providers()
 
     def load_as_users_do(
-        self, path: str, weight_bytes: int, libraries: list[str], provider: str, threads: int
+        self, path: str, memory_cap: int | None, libraries: list[str], provider: str, threads: int
     ) -> float:
         """Returns the seconds that it took."""
         options = self.ort.SessionOptions()
@@ -140,7 +156,7 @@ class Server:
         for library in libraries:
             options.register_custom_ops_library(library)
         if provider == "CPUExecutionProvider":  # a GPU's driver reserves far more than it uses
-            cap_memory(3 * weight_bytes)
+            cap_memory(memory_cap)
         start = time.perf_counter()
         self.sessions[0] = self.ort.InferenceSession(path, options, [provider], enable_fallback=False)
         seconds = time.perf_counter() - start
@@ -161,11 +177,14 @@ class Server:
         wait_until_idle()
         return times
 
-    def peak_bytes(self) -> int:
+    def peak_bytes(self) -> int | None:
+        """None on a system that does not say, such as Windows."""
         with suppress(OSError), open("/proc/self/status") as status:  # on Linux, getrusage counts the parent's too
             return next(int(line.split()[1]) for line in status if line.startswith("VmHWM")) * 1024
-        import resource
-
+        try:
+            import resource
+        except ImportError:
+            return None
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 

@@ -11,6 +11,7 @@ from ...graph.values import all_nodes, describe
 from ...promise import Promise
 from ...rewriting.base import Log, Pass, Preset
 from ...rewriting.driver import Rewrite, rounds
+from ..interface.listed_weights import note_listed_weights
 from .broadcasts import remove_broadcasts, remove_zero_states
 from .casts import merge_casts
 from .chains import merge_concats, merge_reductions, merge_reshapes, merge_transposes
@@ -71,6 +72,7 @@ class Cleanup(Preset):
         if not (yield from rounds(members, model, log)):
             log.note("stopped at the limit of rounds; run it again to go on")
         _forget_refusals_of_gone_nodes(model, log)
+        note_listed_weights(model, log)
 
 
 def _forget_refusals_of_gone_nodes(model: ir.Model, log: Log) -> None:

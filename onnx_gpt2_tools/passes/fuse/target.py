@@ -1,11 +1,15 @@
 """Whether a fused op can be used."""
 
+from typing import NoReturn
+
 import onnx_ir as ir
 
 from ...graph.values import RESHAPES, is_op, producer, upstream
+from ...rewriting.base import Wanted
 from ...rewriting.formulas import ARITHMETIC
 from ...rewriting.site import Site, decline
-from ..opset.runtime import ALWAYS_RUNS, has_kernel, last_kernel
+from ...runtime.kernels import has_kernel
+from ..opset.runtime import ALWAYS_RUNS, last_kernel
 
 _MOVING = ("Cast", "Slice", "Split", "Gather", "Concat", *RESHAPES)
 _COMPUTING = (*(name for name in ARITHMETIC if name != "Cast"), "Sqrt", "Erf", "Tanh", "ReduceMean", "ReduceSum")
@@ -22,14 +26,18 @@ def require_op(site: Site, op_type: str, since: int, dtype: ir.DataType | None) 
     """To be asked last, since `optimize` takes it that another opset is all that the fusion lacks."""
     require_float(op_type, dtype)
     if site.opset < since:
-        site.space.log.wanted_opsets.add(since)
-        decline(f"{op_type} needs opset {since}; put opset{since} before fuse")
+        _ask_for(site, op_type, since, f"{op_type} needs opset {since}")
     if site.opset > ALWAYS_RUNS and not has_kernel(op_type, site.opset):  # it would be slower than the original
-        advice = ""
+        reason = f"the installed ONNX Runtime has no kernel for {op_type} in opset {site.opset}"
         if last := last_kernel(op_type, since, site.opset):
-            site.space.log.wanted_opsets.add(last)
-            advice = f"; put opset{last} before fuse"
-        decline(f"the installed ONNX Runtime has no kernel for {op_type} in opset {site.opset}{advice}")
+            _ask_for(site, op_type, last, reason)
+        decline(reason)
+
+
+def _ask_for(site: Site, op_type: str, opset: int, reason: str) -> NoReturn:
+    reason = f"{reason}; put opset{opset} before fuse"
+    site.space.log.wanted[reason] = Wanted(op_type, opset)
+    decline(reason)
 
 
 def shared_step(source: ir.Value, *results: ir.Value) -> ir.Node | None:

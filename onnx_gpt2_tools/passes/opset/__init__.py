@@ -9,17 +9,18 @@ import onnx_ir as ir
 from ...errors import InputError
 from ...graph.values import all_nodes, opset
 from ...rewriting.base import Log, Pass
+from .container import settle_ir_version
 from .runtime import gap, newest_opset
 
-__all__ = ["Opset", "convert", "first_gap", "newest_opset"]
+__all__ = ["Opset", "convert", "first_gap", "newest_opset", "settle_ir_version"]
 
 
 @dataclass(frozen=True)
 class Opset(Pass):
     """Convert to another opset, up or down, keeping the meaning: `opset17`, `opset-latest`.
 
-    Upgrades start from opset 7. Downgrades go as far as 11, expand newer operators and lower the IR version.
-    What has no exact form in the target is refused, with the lowest opset that can be reached.
+    Upgrades start from opset 7. Downgrades go as far as 11, and expand newer operators. The IR version becomes that
+    of the target. What has no exact form there is refused, with the lowest opset that can be reached.
 
         opset 10                        opset13
         Clip<min=0>(x)             ->   Clip(x, 0)
@@ -40,7 +41,10 @@ class Opset(Pass):
         return "opset-latest" if self.version is None else f"opset{self.version}"
 
     def apply(self, model: ir.Model, log: Log) -> None:
-        convert(model, self.version or _latest_for(model, log), log)
+        target = self.version or _latest_for(model, log)
+        is_upgrade = opset(model) < target
+        convert(model, target, log)
+        settle_ir_version(model, target, log, keeps_functions=is_upgrade)
 
 
 def _latest_for(model: ir.Model, log: Log) -> int:

@@ -14,7 +14,14 @@ from ...rewriting.inlining import inline_functions
 from ...text import listing
 from .runtime import NEWEST_IN_TABLE
 
-_FUNCTIONS, _OPTIONALS, _ATTRIBUTE_DEFAULTS, _OVERLOADS, _NODE_METADATA, _DEVICES = 8, 8, 9, 10, 10, 11
+# The IR version that brought each.
+_UNLISTED_WEIGHTS = 4
+_FUNCTIONS = 8
+_OPTIONALS = 8
+_ATTRIBUTE_DEFAULTS = 9
+_OVERLOADS = 10
+_NODE_METADATA = 10
+_DEVICES = 11
 # Element types are numbered in the order they came: IR version -> the last one that it knows.
 _LAST_TYPE = {4: 16, 9: 20, 10: 22, 11: 23, 12: 24, 13: 26, 14: 28}
 
@@ -25,9 +32,8 @@ def ir_version_for(opset: int, domain: str = "ai.onnx") -> int:
     return min((needed for (name, version), needed in known.items() if name == domain and version >= opset), default=0)
 
 
-def adapt_functions(model: ir.Model, target: int, log: Log) -> None:
-    """Rewrite what the target's IR version does not know of local functions."""
-    version = ir_version_for(target)
+def adapt_functions(model: ir.Model, version: int, log: Log) -> None:
+    """Rewrite what this IR version does not know of local functions."""
     if version < _FUNCTIONS and model.functions:
         _inline_functions(model, log)
     if version < _ATTRIBUTE_DEFAULTS:
@@ -67,13 +73,36 @@ def _inline_functions(model: ir.Model, log: Log) -> None:
     inline_functions(model, log)
 
 
-def lower_version(model: ir.Model, target: int, log: Log) -> Iterator[tuple[int, str, str]]:
-    """Lower the IR version to the target's. Yields what stands in the way: the opset it needs, why, and its name."""
+def obstacles(model: ir.Model, target: int) -> Iterator[tuple[int, str, str]]:
+    """What the target's IR version cannot hold: the opset that it needs, why, and its name."""
     version = ir_version_for(target)
     for needed, what, holder in _features(model):
         if needed > version:
             opsets = (opset for opset in range(target, NEWEST_IN_TABLE + 1) if ir_version_for(opset) >= needed)
             yield next(opsets, NEWEST_IN_TABLE), f"IR version {version} has no {what}", holder
+
+
+def settle_ir_version(model: ir.Model, target: int, log: Log, keeps_functions: bool = False) -> None:
+    """Lower the IR version to that of this opset, or as far towards it as the model's contents allow."""
+    version = max(ir_version_for(target) or onnx.IR_VERSION, _UNLISTED_WEIGHTS)
+    if model.ir_version <= version:
+        return
+    if not keeps_functions:
+        adapt_functions(model, version, log)
+    needed, what, holder = max(_features(model), default=(0, "", ""))
+    if needed > version:
+        version = needed
+        log.note(f"The IR version cannot go below {needed}, which brought {what}, as in {holder}.")
+    version = _settle_domains(model, version, log)
+    if version < _NODE_METADATA <= model.ir_version and any(node.metadata_props for node in all_nodes(model)):
+        log.note(f"Node metadata is kept. A reader of IR version {version} skips it.")
+    if version < model.ir_version:
+        log.changed(f"IR version {model.ir_version} to {version}")
+        model.ir_version = version
+
+
+def _settle_domains(model: ir.Model, version: int, log: Log) -> int:
+    """The IR version that the other domains allow, once those that are too new and unused have been dropped."""
     used = {node.domain for node in all_nodes(model)}
     for domain, opset in list(model.opset_imports.items()):
         if domain and (needed := ir_version_for(opset, domain)) > version:
@@ -84,15 +113,20 @@ def lower_version(model: ir.Model, target: int, log: Log) -> Iterator[tuple[int,
                 for graph in roots(model):
                     graph.opset_imports.pop(domain, None)
                 log.note(f"The import of {domain} was dropped: no node uses it, and an older runtime would refuse it.")
-    if version < _NODE_METADATA <= model.ir_version and any(node.metadata_props for node in all_nodes(model)):
-        log.note(f"Node metadata is kept. A reader of IR version {version} skips it.")
-    model.ir_version = min(model.ir_version, version)
+    return version
 
 
 def _features(model: ir.Model) -> Iterator[tuple[int, str, str]]:
     """Whatever needs a certain IR version: that version, the feature, and what holds it."""
     if model.device_configurations:
         yield _DEVICES, "device configurations", "the model"
+    for function in model.functions.values():
+        holder = f"function {function.name!r}"
+        yield _FUNCTIONS, "local functions", holder
+        if defaults_of(function):
+            yield _ATTRIBUTE_DEFAULTS, "defaults for attributes", holder
+        if function.overload:
+            yield _OVERLOADS, "overloads", holder
     for graph in all_graphs(model):
         for value in (*graph.inputs, *graph.outputs, *graph.initializers.values()):
             type_ = value.type

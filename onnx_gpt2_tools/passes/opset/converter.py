@@ -42,7 +42,7 @@ class Converter:
         if target > self.source:
             require_ir_version(model, container.ir_version_for(target))
         elif target < self.source:
-            container.adapt_functions(model, target, self.log)
+            container.adapt_functions(model, container.ir_version_for(target), self.log)
         if target != self.source or any(graph.opset_imports.get("", target) != target for graph in roots(model)):
             model.opset_imports[""] = target
             space = Workspace(model, self.log, Shapes(model, self.source))
@@ -56,7 +56,7 @@ class Converter:
             self.log.changed(f"opset {self.source} to {target}")
         model.opset_imports[""] = target
         if target < self.source:
-            for needed, reason, what in container.lower_version(model, target, self.log):
+            for needed, reason, what in container.obstacles(model, target):
                 self._blockers[needed, reason][what] = None
         if self._blockers:
             raise RefusedError(self._refusal())

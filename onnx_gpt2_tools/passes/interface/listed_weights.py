@@ -1,0 +1,57 @@
+"""Weights that are listed as inputs too. A caller may then override them, so no pass may count on their values."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from ...errors import InputError
+from ...graph.editor import require_ir_version
+from ...promise import FrozenWeights
+from ...rewriting.base import Log, Pass
+from ...text import suggestion
+
+
+@dataclass(frozen=True)
+class FreezeWeights(Pass):
+    """Take weights off the list of inputs, where old exporters put them, so that they can be folded and quantised.
+
+    They can then no longer be fed. `keep` names inputs whose default is meant to be overridden: freeze-weights:keep=A+B
+
+        inputs x, w = [...]  ->  input x, constant w = [...]
+    """
+
+    keep: tuple[str, ...] = ()
+
+    def apply(self, model: ir.Model, log: Log) -> FrozenWeights:
+        listed = {str(value.name): value for value in model.graph.inputs if value.is_initializer()}
+        if unknown := next((name for name in self.keep if name not in listed), None):
+            raise InputError(f"freeze-weights: no input {unknown!r} has a default.{suggestion(unknown, listed)}")
+        if self.keep and model.ir_version < 4:
+            raise InputError("freeze-weights: below IR version 4 no weight can be fed, so there is none to keep.")
+        frozen = frozenset(listed).difference(self.keep)
+        if frozen:
+            kept = [value for value in model.graph.inputs if value.name not in frozen]
+            model.graph.inputs.clear()
+            model.graph.inputs.extend(kept)
+            require_ir_version(model, 4)
+        log.changed("weight taken off the inputs", len(frozen))
+        return FrozenWeights.of(frozen)
+
+
+def count_listed_weights(model: ir.Model) -> int:
+    """0 unless they are most of the model. A few inputs with defaults are options, and are meant to be fed."""
+    if model.ir_version < 4:  # it lists every weight, and none can be fed
+        return 0
+    weights = model.graph.initializers.values()
+    listed = [value for value in weights if value.is_graph_input()]
+    sizes = {value: value.const_value.size for value in weights if value.const_value is not None}
+    has_layer = any(len(value.const_value.shape) >= 2 for value in listed if value.const_value is not None)
+    is_most = 2 * sum(sizes.get(value, 0) for value in listed) > sum(sizes.values())
+    return len(listed) if has_layer and is_most else 0
+
+
+def note_listed_weights(model: ir.Model, log: Log) -> None:
+    if count := count_listed_weights(model):
+        log.note(f"Weights that are listed as inputs cannot be folded, and it has {count:,}. Put freeze-weights first.")
