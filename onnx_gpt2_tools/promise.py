@@ -77,6 +77,7 @@ class WithCache(Promise):
     mask: str | None  # the input that covers past and new tokens
     outputs: Mapping[str, tuple[int, int | None]]  # the axis of the new tokens, and that of all tokens if there is one
     counted_positions: bool = False  # the past positions are taken to count up to the first new one
+    guard: str | None = None  # names the nodes that stop a run whose cache the old model would not have had
 
 
 @dataclass(frozen=True)

@@ -53,9 +53,13 @@ ATTENTIONS = {
 }
 
 
-def decoder(positions="range", mask="compared", attention="spelt out", after="out = Identity(h)", vocabulary=20):
-    """Each part is a name from above, or nodes of its own."""
+def decoder(
+    positions="range", mask="compared", attention="spelt out", after="out = Identity(h)", vocabulary=20, rates=""
+):
+    """Each part is a name from above, or nodes of its own. `rates` makes other rotary rates, named `chosen`."""
     before, rotation = POSITIONS[positions]
+    if rates:
+        rotation = rates + rotation.replace("rates", "chosen")
     heads = " ".join(
         f"{x}p = MatMul(x, w{x[0]}) {x}h = Reshape({x}p, heads) {x} = Transpose<perm=[0, 2, 1, 3]>({x}h)"
         for x in ("q0", "k0", "v")

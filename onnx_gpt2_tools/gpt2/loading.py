@@ -5,17 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
-from pathlib import Path
 
 from ..errors import InputError
 from ..storage.reading import PathLike
 from ..text import listing
-from ..weights.files import read_object
 from . import tokenizer as tokenizers
 from .compiled import Compiled, CompiledForGreedy
 from .engines import Engine, Limits, NumPyEngine
-from .formats import hf, sources
-from .model import GPT2, declared_stops
+from .formats import sources
+from .model import GPT2
 
 Notify = Callable[[str], None]
 Start = Callable[[bool], Engine]  # given whether only the likeliest token matters
@@ -76,9 +74,7 @@ def _from_source(found: sources.Source, engine: str) -> tuple[Start, Limits, lis
         start, limits = lambda _: file, file.limits
     else:
         start, limits, _ = _from_weights(found.weights(), engine)
-    # An exporter leaves Hugging Face's settings beside the file.
-    beside = [found.place.with_name(name) for name in (hf.GENERATION, hf.CONFIG) if isinstance(found.place, Path)]
-    return start, limits, declared_stops(*(read_object(path) for path in beside if path.is_file()))
+    return start, limits, found.declared_stops()
 
 
 def _tokenizer(files: tokenizers.Files, limits: Limits, where: object, notify: Notify | None) -> tokenizers.Tokenizer:

@@ -7,15 +7,19 @@ import os
 import shlex
 from collections.abc import Sequence
 from dataclasses import asdict
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .. import protos
 from ..adapters.sources import ModelSource, label, open_model
 from ..report.summary import summarise
 from ..storage.reading import load_damaged
-from .advice import advise, offers, remedy
+from ..storage.snapshot import Snapshot
+from .advice import advise, remedy
 from .architecture import recognise
-from .diagnosis import diagnose
+from .diagnosis import Finding, diagnose
+
+if TYPE_CHECKING:
+    from .readiness import Obstacle
 
 FORMAT_VERSION = 1
 _LARGEST = 5
@@ -26,11 +30,19 @@ def inspect_model(source: ModelSource) -> dict[str, Any]:
     is_file = isinstance(source, str | os.PathLike)
     snapshot, damage = load_damaged(source) if is_file else (open_model(source), [])
     model, summary = snapshot.proto, summarise(snapshot)
-    findings = advise(snapshot, diagnose(snapshot, damage))
+    findings, offered = advise(snapshot, diagnose(snapshot, damage))
     passes = remedy(findings)
+    options: tuple[str, ...] | None = ()
+    if (passes or offered) and (obstacle := _obstacle(snapshot, findings)):
+        findings.append(obstacle.finding)
+        options = obstacle.options
+    if options is None:  # every command would fail
+        passes = []
+        offered = []
 
     def command(names: Sequence[str]) -> str:
-        return shlex.join(["onnx-gpt2", "transform", str(source) if is_file else "MODEL", "--passes", ",".join(names)])
+        path = str(source) if is_file else "MODEL"
+        return shlex.join(["onnx-gpt2", "transform", path, "--passes", ",".join(names), *(options or ())])
 
     weights = protos.constants(model)
     largest = sorted(weights.items(), key=lambda item: -protos.byte_count(item[1]))[:_LARGEST]
@@ -58,6 +70,12 @@ def inspect_model(source: ModelSource) -> dict[str, Any]:
         ],
         "architecture": recognise(model),
         "findings": [asdict(finding) for finding in findings],
-        "offers": [asdict(offer) | {"command": command(offer.passes)} for offer in offers(snapshot, findings)],
+        "offers": [asdict(offer) | {"command": command(offer.passes)} for offer in offered],
         "command": command(passes) if passes else None,
     }
+
+
+def _obstacle(snapshot: Snapshot, findings: list[Finding]) -> Obstacle | None:
+    from .readiness import obstacle_to_verifying  # slow to import, and not needed where there is nothing to mend
+
+    return obstacle_to_verifying(snapshot.sorted(), any(finding.kind == "unknown-op" for finding in findings))

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -15,42 +16,55 @@ from .diagnosis import Finding, limitations
 if TYPE_CHECKING:
     from .rehearsal import Gains, Rehearsal
 
-_ORDER = ["repair-shapes", "dropout", "strip-dropout", "attention-mask", "optimize"]
+_ORDER = ["repair-shapes", "freeze-weights", "dropout", "strip-dropout", "attention-mask", "optimize"]
 _WITHIN_OPTIMIZE = {"repair-shapes", "dropout", "opset17", "cleanup", "optimize"}
 _LOOP_SECONDS = 2.0
 _FORMULAS = ("Gelu", "LayerNormalization", "RMSNormalization", "RotaryEmbedding")
 
 
-def advise(snapshot: Snapshot, findings: list[Finding]) -> list[Finding]:
-    """The findings, without the passes that would refuse, and with what `optimize` would do."""
+def advise(snapshot: Snapshot, findings: list[Finding]) -> tuple[list[Finding], list[Finding]]:
+    """The findings, without the passes that would refuse, and with what `optimize` would do. Then the offers."""
     if any(finding.kind == "damaged" for finding in findings):
-        return findings
+        return findings, []
     from .rehearsal import Rehearsal  # the passes take as long to import as all the rest takes to run
 
     snapshot = snapshot.sorted()
     rehearsal = Rehearsal(snapshot)
+    if count := rehearsal.listed_weights():
+        text = f"Weights that are listed as inputs cannot be folded or quantised, and it has {count:,}."
+        findings = [*findings, Finding("listed-weights", text, ("freeze-weights",))]
     findings, accepted = _without_refusals(findings, rehearsal)
     blocks = spelt_out_attention(snapshot.proto)
+    offers = list(_other_interfaces(snapshot, accepted))
     try:
-        return [*findings, *_describe(rehearsal.optimize_after(accepted), blocks)]
+        gains = rehearsal.optimize_after(accepted)
     except RefusedError as error:
         findings = _refused(findings, _WITHIN_OPTIMIZE.difference(accepted), error)
-        return findings + [_unfusable(blocks, str(error))] * bool(blocks)
+        return findings + ([_unfusable(blocks, str(error))] if blocks else []), offers
+    return [*findings, *_describe(gains, blocks)], [*_newer_opset(gains, accepted), *offers]
 
 
-def offers(snapshot: Snapshot, findings: list[Finding]) -> Iterator[Finding]:
+def _other_interfaces(snapshot: Snapshot, repairs: list[str]) -> Iterator[Finding]:
     """What changes how the model is called, and so is no part of the remedy. Each is tried after the repairs."""
-    if any(finding.kind == "damaged" for finding in findings):
-        return
     from .rehearsal import Rehearsal
 
-    snapshot = snapshot.sorted()
-    repairs = [name for name in _ORDER[:-1] if any(name in finding.passes for finding in findings)]
     may_not_end = snapshot.census.has({"Loop"})
     for finding in limitations(snapshot.proto):
         with suppress(RefusedError):
             Rehearsal(snapshot, _LOOP_SECONDS if may_not_end else None).run(passes := (*repairs, *finding.passes))
             yield replace(finding, passes=passes)
+
+
+def _newer_opset(gains: Gains, repairs: list[str]) -> Iterator[Finding]:
+    """It shuts some runtimes out, and so is no part of the remedy either."""
+    if counts := _counts(gains.made_later, ("Attention", *_FORMULAS)):
+        text = f"{counts} can be fused in opset {gains.later_opset}, which fewer runtimes load."
+        before = (name for name in repairs if name not in _WITHIN_OPTIMIZE)
+        yield Finding("newer-opset", text, (*before, f"optimize:opset={gains.later_opset}"))
+
+
+def _counts(made: Counter[str], op_types: Iterable[str]) -> str:
+    return " and ".join(f"{made[op_type]} x {op_type}" for op_type in op_types if made[op_type])
 
 
 def remedy(findings: list[Finding]) -> list[str]:
@@ -88,13 +102,14 @@ def _refused(findings: list[Finding], names: set[str], error: RefusedError) -> l
 def _describe(gains: Gains, blocks: int) -> Iterator[Finding]:
     if fused := gains.made["Attention"]:
         yield Finding("fusable-attention", f"{fused} x attention spelt out in small ops.", ("optimize",))
-    if counts := [f"{gains.made[op_type]} x {op_type}" for op_type in _FORMULAS if gains.made[op_type]]:
-        yield Finding("fusable-formula", f"{' and '.join(counts)} spelt out in small ops.", ("optimize",))
+    if counts := _counts(gains.made, _FORMULAS):
+        yield Finding("fusable-formula", f"{counts} spelt out in small ops.", ("optimize",))
     if gains.nodes_after < gains.nodes_before:
         text = f"{gains.nodes_after:,} nodes can do the work of {gains.nodes_before:,}."
         yield Finding("extra-nodes", text, ("optimize",))
-    if gains.obstacles and blocks > fused:
-        yield _unfusable(blocks - fused, gains.obstacles[0])
+    left = blocks - fused - gains.made_later["Attention"]
+    if gains.obstacles and left > 0:
+        yield _unfusable(left, gains.obstacles[0])
 
 
 def _unfusable(blocks: int, reason: str) -> Finding:

@@ -14,6 +14,7 @@ from ..protos.inference import contradictions
 from ..protos.mask_dims import mended_dims
 from ..protos.random_ops import Dropout
 from ..protos.roles import Role, describe_inputs, find_mask, token_input, with_role
+from ..runtime.session import Runtime
 from ..storage.bits import same_bits
 from ..storage.snapshot import Snapshot
 from ..text import byte_size, listing
@@ -62,16 +63,30 @@ def limitations(model: onnx.ModelProto) -> Iterator[Finding]:
 
 def _operators(snapshot: Snapshot) -> Iterator[Finding]:
     model = snapshot.proto
-    functions = {function.name for function in model.functions}
     counts = Counter(str(node.op_type) for node in protos.nodes(model) if node.domain in protos.DEFAULT_DOMAINS)
-    if count := counts.pop("TrainableDropout", 0):
+    if count := counts["TrainableDropout"]:
         yield Finding("legacy-op", f"{count} x TrainableDropout, which no current runtime loads.", ("dropout",))
-    if protos.opset(model) < 17 and (count := counts.pop("LayerNormalization", 0)):
+    if protos.opset(model) < 17 and (count := counts["LayerNormalization"]):
         yield Finding(
             "legacy-op", f"{count} x LayerNormalization below opset 17, which onnx's checker rejects.", ("opset17",)
         )
-    if unknown := [name for name in counts if name not in functions and not onnx.defs.has(name)]:
-        yield Finding("unknown-op", f"Not standard ops: {listing(unknown)}. They may need --custom-ops.")
+    if custom := _custom_ops(model):
+        text = f"Neither standard ops nor ONNX Runtime's: {listing(custom)}. They may need --custom-ops."
+        yield Finding("unknown-op", text)
+
+
+def _custom_ops(model: onnx.ModelProto) -> list[str]:
+    kinds = {(_domain(node.domain), str(node.op_type)) for node in protos.nodes(model)}
+    kinds -= {(_domain(function.domain), function.name) for function in model.functions}
+    kinds = {(domain, name) for domain, name in kinds if not onnx.defs.has(name, domain)} - {("", "TrainableDropout")}
+    if kinds:
+        with Runtime() as runtime:
+            kinds -= runtime.known_ops()
+    return sorted(f"{domain}.{name}" if domain else name for domain, name in kinds)
+
+
+def _domain(name: str) -> str:
+    return "" if name in protos.DEFAULT_DOMAINS else str(name)
 
 
 def _training_dropout(snapshot: Snapshot) -> Iterator[Finding]:

@@ -11,7 +11,8 @@ import onnx_ir as ir
 
 from ..adapters import bridge
 from ..errors import RefusedError, ToolError
-from ..graph.values import all_nodes
+from ..graph.values import all_nodes, opset
+from ..passes.interface.listed_weights import count_listed_weights
 from ..passes.optimize import Optimize
 from ..passes.registry import parse
 from ..rewriting.base import TIME_LIMIT, Log
@@ -23,6 +24,8 @@ class Gains:
     made: Counter[str]  # the nodes that there are more of, by op type
     nodes_before: int
     nodes_after: int
+    made_later: Counter[str]  # likewise, if the opset may rise further than it does by default
+    later_opset: int
     obstacles: list[str]  # to fusing attention
 
 
@@ -48,16 +51,35 @@ class Rehearsal:
         self._model, self._applied = model, list(passes)
         return model
 
+    def listed_weights(self) -> int:
+        try:
+            return count_listed_weights(self.run([]))
+        except RefusedError:
+            return 0
+
     def optimize_after(self, passes: Sequence[str]) -> Gains:
-        model, self._model, log = self.run(passes), None, Log()
-        before = Counter(node.op_type for node in all_nodes(model))
-        with _as_refusal("optimize"):
-            Optimize().apply(model, log)
-        after = Counter(node.op_type for node in all_nodes(model))
+        model = self.run(passes)
+        self._model = None
+        before = _op_counts(model)
+        log = _optimize(model, None)
+        after = _op_counts(model)
+        newest = max((wanted.opset for wanted in log.wanted.values()), default=0)
+        if newest > opset(model):
+            log = _optimize(model, newest)
         # A note on the opset says why a fusion that asks for one cannot have it.
         obstacles = [note.rstrip(".") for note in log.notes if note.startswith("Opset 23")]
         obstacles += [reason for reason in log.refusals if "Attention" in reason]
-        return Gains(after - before, before.total(), after.total(), obstacles)
+        return Gains(after - before, before.total(), after.total(), _op_counts(model) - after, opset(model), obstacles)
+
+
+def _optimize(model: ir.Model, ceiling: int | None) -> Log:
+    with _as_refusal("optimize"):
+        Optimize(ceiling).apply(model, log := Log())
+    return log
+
+
+def _op_counts(model: ir.Model) -> Counter[str]:
+    return Counter(node.op_type for node in all_nodes(model))
 
 
 @contextmanager

@@ -6,6 +6,7 @@ are never chosen.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -21,7 +22,8 @@ _IR_VERSION = 10  # every supported release reads it
 _MISSING_KERNEL = "Could not find an implementation"
 # A kernel serves some of the types that its op allows. None of those at issue lacks the first of these that is allowed.
 _LIKELY_TYPES = ("float", "uint8", "int64", "int32", "bool", "string")
-_PLAIN_VALUES = {"INT": 1, "INTS": [1, 1], "FLOAT": 1.0, "FLOATS": [1.0], "STRING": "", "STRINGS": [""]}
+_KINDS = OpSchema.AttrType
+_PLAIN_VALUES = {_KINDS.INT: 1, _KINDS.INTS: [1, 1], _KINDS.FLOAT: 1.0, _KINDS.STRING: ""}
 _BRANCH = parse_graph("branch () => (bool y) { y = Not(cond) }")
 _SETTINGS: dict[str, dict[str, Any]] = {  # where a plain value will not do
     "BitShift": {"direction": "LEFT"},
@@ -73,10 +75,8 @@ def _probe(schema: OpSchema, opset: int) -> onnx.ModelProto:
         for port in schema.inputs[: max(schema.min_input, 1)]
     ]
     outputs = [onnx.ValueInfoProto(name=f"result_{index}") for index in range(max(schema.min_output, 1))]
-    settings = {
-        name: _PLAIN_VALUES.get(attribute.type.name)
-        for name, attribute in schema.attributes.items()
-        if attribute.required
+    settings: dict[str, Any] = {
+        name: _PLAIN_VALUES.get(attribute.type) for name, attribute in schema.attributes.items() if attribute.required
     }
     settings |= _SETTINGS.get(schema.name, {})
     node = helper.make_node(schema.name, [info.name for info in inputs], [info.name for info in outputs], **settings)
@@ -84,6 +84,6 @@ def _probe(schema: OpSchema, opset: int) -> onnx.ModelProto:
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=_IR_VERSION)
 
 
-def _likely_type(allowed: list[str]) -> onnx.TypeProto:
+def _likely_type(allowed: Sequence[str]) -> onnx.TypeProto:
     name = next((name for name in _LIKELY_TYPES if f"tensor({name})" in allowed), "float")
     return helper.make_tensor_type_proto(TensorProto.DataType.Value(name.upper()), None)

@@ -25,6 +25,7 @@ from ..storage.snapshot import DATA_FIELDS, Snapshot, belongs_on_disk, point_at
 from ..text import listing, suggestion
 from . import jsonl_reading, jsonl_writing, npz, safetensors
 from .arrays import cast_exactly, shape_of
+from .merged import MergedWeights
 
 Progress = Callable[[int, int], None]  # work done, and work in all
 Initializer = onnx.TensorProto | onnx.SparseTensorProto
@@ -73,8 +74,12 @@ def inject(model: PathLike, weights: PathLike, output: PathLike) -> Injection:
     initializers = _initializers(result.proto)
     old = _tensors(result, initializers)
     spill, places, given, files = Spill(), {}, set(), dict(result.files)
-    for name, new, array in _fitting(source, old):
+    merged = MergedWeights(initializers, old)
+    for name, new, array in _fitting(source, old | merged.gone()):
         given.add(name)
+        merged.note(name, array)
+        if name not in initializers:
+            continue
         if isinstance(held := initializers[name], onnx.SparseTensorProto):
             _store_sparse(held, array)
         elif not belongs_on_disk(held.data_type, [*held.dims]):
@@ -87,6 +92,8 @@ def inject(model: PathLike, weights: PathLike, output: PathLike) -> Injection:
             places[name] = spill.append(ir.Tensor(array).tobytes() if packed else array.ravel().view(np.uint8).data)
     if not given:
         raise InputError(f"{source} holds no tensors.")
+    if problems := list(merged.problems()):
+        raise RefusedError("\n  ".join([f"{source} would change more than it names:", *problems]))
     file = spill.finish()
     for name, place in places.items():
         point_at(initializers[name], file.location, *place)

@@ -6,13 +6,14 @@ from decoders import decoder
 
 from onnx_gpt2_tools import transform
 from onnx_gpt2_tools.adapters.sources import open_model
-from onnx_gpt2_tools.inspection.advice import advise, offers
+from onnx_gpt2_tools.inspection.advice import advise
 from onnx_gpt2_tools.inspection.diagnosis import diagnose
 
 
 def offered(proto):
     snapshot = open_model(proto)
-    return [",".join(offer.passes) for offer in offers(snapshot, advise(snapshot, diagnose(snapshot, [])))]
+    _, offers = advise(snapshot, diagnose(snapshot, []))
+    return [",".join(offer.passes) for offer in offers if offer.kind != "newer-opset"]
 
 
 def test_an_offer_comes_after_the_repairs_that_it_needs():

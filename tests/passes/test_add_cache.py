@@ -55,8 +55,9 @@ def test_it_has_optimums_interface():
     new = transform(old, "add-cache").model
     assert protos.opset(new) == protos.opset(old)
     slots = [f"{layer}.{kind}" for layer in range(2) for kind in ("key", "value")]
-    assert declared(new) == declared(old) | {"attention_mask": ["batch", "past + sequence"]} | {
-        f"{side}.{slot}": ["batch", 2, length, 8]
+    renamed = {name: ["batch_size", *dims[1:]] for name, dims in declared(old).items()}
+    assert declared(new) == renamed | {"attention_mask": ["batch_size", "past + sequence"]} | {
+        f"{side}.{slot}": ["batch_size", 2, length, 8]
         for side, length in (("past_key_values", "past"), ("present", "past + sequence"))
         for slot in slots
     }
@@ -218,3 +219,47 @@ class Careless(AddCache):
 def test_verification_hands_the_cache_on():
     with pytest.raises(MismatchError, match="piece 2"):
         transform(decoder(mask="padded"), [Careless()])
+
+
+_LONG = "is_long = Greater({0}, twenty) chosen = Where(is_long, slow, rates)"
+SWITCHES = {
+    "by the length": _LONG.format("count"),
+    "by the last position": "top = ReduceMax<keepdims=0>(position_ids) n = Add(top, unit) " + _LONG.format("n"),
+    "in a branch": """is_long = Greater(count, twenty) chosen = If(is_long) <then_branch = a () => (float[4] r) {
+        r = Identity(slow) }, else_branch = b () => (float[4] r) { r = Identity(rates) }>""",
+    "stretched": "n = Max(count, twenty) f = Cast<to=1>(n) chosen = Div(rates, f)",
+}
+
+
+def switching(nodes):
+    """Its rotary rates change past twenty tokens."""
+    proto = decoder("rotary", rates=f"slow = Mul(rates, rates) {nodes}")
+    return proto, transform(proto, "add-cache")
+
+
+@pytest.mark.parametrize("name", SWITCHES)
+def test_a_cache_does_not_cross_a_change_of_rotary_rates(name):
+    old, result = switching(SWITCHES[name])
+    assert "across that length fails" in " ".join(result.report.steps[0].notes)
+    for new in (result.model, transform(result.model, "optimize").model):
+        right = [(0, 4, 19, 20), (0, 23)] + ([] if name == "stretched" else [(0, 21, 22, 30)])
+        for cuts in right:
+            text = text_for(old, cuts[-1])
+            logits = np.concatenate(list(in_pieces(new, text, cuts, optimised=True)), axis=1)
+            np.testing.assert_allclose(logits, run(old, text)[0], atol=2e-5, rtol=1e-4)
+        for cuts in [(0, 20, 21), (0, 5, 30)]:
+            with pytest.raises(Exception, match="cache_is_stale"):
+                list(in_pieces(new, text_for(old, cuts[-1]), cuts, optimised=True))
+
+
+def test_a_change_of_rates_that_cannot_be_guarded_is_refused():
+    with pytest.raises(RefusedError, match="past some length"):
+        switching("n = Cast<to=1>(count) d = Div(n, slow) r = Div(d, huge) f = Max(r, slow) chosen = Mul(rates, f)")
+
+
+def test_a_limit_on_the_length_that_changes_nothing_needs_no_guard():
+    old, result = switching("is_long = Greater(count, twenty) chosen = Where(is_long, rates, rates)")
+    assert not result.report.steps[0].notes
+    text = text_for(old, 30)
+    logits = np.concatenate(list(in_pieces(result.model, text, (0, 5, 30))), axis=1)
+    np.testing.assert_allclose(logits, run(old, text)[0], atol=2e-5, rtol=1e-4)

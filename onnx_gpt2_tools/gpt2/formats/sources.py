@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -10,8 +11,9 @@ from ...errors import InputError
 from ...storage.hub import is_hub_path, parse
 from ...storage.reading import PathLike, open_file
 from ...text import listing
+from ...weights.files import read_object
 from .. import hub, tokenizer
-from ..model import GPT2
+from ..model import GPT2, declared_stops
 from . import hf, openai, tfjs
 from .registry import FORMATS, HF, ONNX, OPENAI, TFJS, Format
 
@@ -25,14 +27,25 @@ class Source:
         return self.format.read(self.place)
 
     def tokenizer(self) -> tokenizer.Files:
-        """The tokenizer beside it. Optimum's repositories keep it one level above the folder `onnx`."""
+        """The tokenizer beside it."""
+        return next(filter(None, map(tokenizer.in_folder, self._folders(tokenizer.NAMES))), {})
+
+    def declared_stops(self) -> list[int]:
+        """The end-of-text ids in the Hugging Face settings that an exporter left beside the file."""
+        names = (hf.GENERATION, hf.CONFIG)
+        paths = [folder / name for folder in self._folders(names) for name in names]
+        return declared_stops(*(read_object(path) for path in paths if path.is_file()))
+
+    def _folders(self, names: Iterable[str]) -> list[Path]:
+        """Where such files may lie, the nearest first. Optimum's repositories keep them above the folder `onnx`."""
         if isinstance(self.place, str):
             inner = Path(parse(self.place).path_in_repo).parent
-            patterns = [(folder / file).as_posix() for folder in (inner, inner.parent) for file in tokenizer.NAMES]
+            patterns = [(folder / name).as_posix() for folder in (inner, inner.parent) for name in names]
             folder = hub.download(self.place, patterns) / inner
         else:
-            folder = self.place if self.place.is_dir() else self.place.parent
-        return tokenizer.in_folder(folder) or (tokenizer.in_folder(folder.parent) if folder.name == "onnx" else {})
+            place = Path(os.path.abspath(self.place))  # not resolved, since the hub's cache links to blobs
+            folder = place if place.is_dir() else place.parent
+        return [folder, folder.parent] if folder.name == "onnx" else [folder]
 
     def read(self) -> GPT2:
         model, files = self.weights(), self.tokenizer()

@@ -9,6 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ...graph.values import attribute_key, constant_tensor, is_op, is_random, is_used, nested_graphs, subgraphs
+from ...protos import merges
 from ...rewriting.driver import Rewrite
 from ...rewriting.workspace import Workspace
 from ...storage.bits import same_bits
@@ -17,6 +18,7 @@ from ...storage.bits import same_bits
 QUANTISATION_OPS = ("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear")
 _COMMUTATIVE = ("Add", "Mul", "And", "Or", "Equal")
 _SAMPLED_VALUES = 256
+_MAX_RANK = 8  # so few integers are most likely a shape, or axes
 
 
 class MergeNodes(Rewrite):
@@ -81,6 +83,7 @@ def _merge_equal(space: Workspace) -> dict[Hashable, list[ir.Value]]:
             if twin is None:
                 alike.append(value)
             else:
+                _record_merge(value, twin, transposed=False)
                 value.replace_all_uses_with(twin)
                 del graph.initializers[name]
                 space.log.changed("duplicate initializer merged")
@@ -103,7 +106,20 @@ def _holds(value: ir.Value, array: np.ndarray) -> bool:
     return same_bits(held, array) if array.flags.c_contiguous else same_bits(held.T, array.T)
 
 
+def _record_merge(gone: ir.Value, kept: ir.Value, transposed: bool) -> None:
+    """Scalars and shapes are merged by the thousand, and their names would outweigh them."""
+    assert gone.const_value is not None and kept.const_value is not None
+    tensor = gone.const_value
+    is_weight = tensor.size > (1 if tensor.dtype.is_floating_point() else _MAX_RANK)
+    merged = merges.read(kept.const_value.metadata_props)
+    merged[str(gone.name) if is_weight else merges.UNNAMED] = transposed
+    for name, was_transposed in merges.read(tensor.metadata_props).items():
+        merged[name] = was_transposed != transposed
+    kept.const_value.metadata_props.update(merges.written(merged))
+
+
 def _tie(copy: ir.Value, table: ir.Value, space: Workspace) -> None:
+    _record_merge(copy, table, transposed=True)
     readers = set(copy.consumers())
     main = space.model.graph
     first = next(node for node in main if node in readers or subgraphs(node))

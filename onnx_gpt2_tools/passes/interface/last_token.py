@@ -6,12 +6,14 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from ...errors import RefusedError
+from ...errors import InputError, RefusedError
 from ...graph.editor import Editor
 from ...graph.shapes import Shapes
 from ...graph.values import attribute, full_op_type, opset
 from ...promise import NewInterface
 from ...rewriting.base import Log, Pass
+from .flow.building import relabel
+from .token_axis import token_axis
 
 _ELEMENTWISE = "Add Sub Mul Div Pow Neg Cast Identity Sqrt Reciprocal Tanh Erf Sigmoid Relu Gelu"
 _ON_THE_LAST_AXIS = "LayerNormalization RMSNormalization Softmax LogSoftmax Gather"
@@ -22,10 +24,17 @@ _PRODUCTS = "MatMul MatMulInteger com.microsoft.MatMulNBits"
 class LastToken(Pass):
     """Compute an output for the last token only, which is all that generation reads.
 
-    logits[batch, sequence, vocabulary]  ->  logits[batch, 1, vocabulary]
+    The tokens may be on the output's `axis` 0 or 1. By default a run of the model shows which.
+
+        logits[batch, sequence, vocabulary]  ->  logits[batch, 1, vocabulary]
     """
 
     output: str = "logits"
+    axis: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.axis not in (None, 0, 1):
+            raise InputError(f"last-token: the tokens are on axis 0 or 1, not {self.axis}.")
 
     def apply(self, model: ir.Model, log: Log) -> NewInterface:
         graph, shapes, editor = model.graph, Shapes(model), Editor(model)
@@ -34,32 +43,40 @@ class LastToken(Pass):
             raise RefusedError(f"it has no output {self.output!r} of rank 3. Name one, as in last-token:output=NAME.")
         if opset(model) < 10:
             raise RefusedError("it needs opset 10 or later; put opset12 first.")
+        axis = self._token_axis(model, logits, log)
         # Cutting in front of an Identity is right whatever makes the output, and whatever else reads it.
-        end = ir.node("Identity", [logits], outputs=[ir.Value(name=self.output, type=logits.type)])
-        graph.append(end)
-        logits.name, graph.outputs[graph.outputs.index(logits)] = editor.fresh_name(self.output), end.outputs[0]
-        tail = _tail(end, shapes)
+        result = ir.Value(name=self.output, type=logits.type, shape=logits.shape)
+        relabel(result, axis, 1)
+        graph.append(end := ir.node("Identity", [logits], outputs=[result]))
+        logits.name = editor.fresh_name(self.output)
+        graph.outputs[graph.outputs.index(logits)] = result
+        tail = _tail(end, shapes, axis)
         cuts: dict[ir.Value, ir.Value] = {}
         for node, indices in reversed(tail.items()):
             for index in indices:
                 if (value := node.inputs[index]) and value.producer() not in tail:
-                    cuts[value] = cuts.get(value) or editor.before(node).Slice(
-                        value, [-1], [2**63 - 1], [_axis(value, shapes)]
-                    )
+                    if value not in cuts:
+                        own_axis = axis - 3 + (shapes.rank(value) or 3)  # an operand may lack the first axes
+                        cuts[value] = editor.before(node).Slice(value, [-1], [2**63 - 1], [own_axis])
                     node.replace_input_with(index, cuts[value])
-        end.outputs[0].shape = logits.shape and ir.Shape([logits.shape[0], 1, logits.shape[2]])
         for node in tail.keys() - {end}:
             node.outputs[0].shape = None
         editor.replace(end, end.inputs[0])
         log.changed("node applied to the last token only", max(1, len(tail) - 1))
-        return NewInterface(outputs=lambda old: old | {self.output: old[self.output][:, -1:]})
+        last = (*[slice(None)] * axis, slice(-1, None))
+        return NewInterface(outputs=lambda old: old | {self.output: old[self.output][last]})
+
+    def _token_axis(self, model: ir.Model, logits: ir.Value, log: Log) -> int:
+        axis = token_axis(model, logits) if self.axis is None else self.axis
+        if axis is None:
+            log.note("nothing shows where the tokens are, so axis 1 was taken. last-token:axis=0 takes the other")
+            return 1
+        if axis == 0:
+            log.note("the tokens are on axis 0")
+        return axis
 
 
-def _axis(value: ir.Value, shapes: Shapes) -> int:
-    return (shapes.rank(value) or 3) - 2
-
-
-def _tail(end: ir.Node, shapes: Shapes) -> dict[ir.Node, list[int]]:
+def _tail(end: ir.Node, shapes: Shapes, axis: int) -> dict[ir.Node, list[int]]:
     """The nodes, last first, that treat each token alone and serve only `end`, with their inputs that hold tokens."""
     tail = {end: [0]}
     for node in reversed(end.graph or ()):
@@ -67,18 +84,18 @@ def _tail(end: ir.Node, shapes: Shapes) -> dict[ir.Node, list[int]]:
             continue
         uses = node.outputs[0].uses()
         serves_tail = uses and all(index in tail.get(reader, ()) for reader, index in uses)
-        if serves_tail and (indices := _inputs_by_token(node, shapes)):
+        if serves_tail and (indices := _inputs_by_token(node, shapes, axis)):
             tail[node] = indices
     return tail
 
 
-def _inputs_by_token(node: ir.Node, shapes: Shapes) -> list[int]:
+def _inputs_by_token(node: ir.Node, shapes: Shapes, axis: int) -> list[int]:
     """Empty unless each token's result comes from that token's inputs alone."""
     ranks = [shapes.rank(value) for value in node.inputs if value]
     if None in ranks or shapes.rank(node.outputs[0]) != 3:
         return []
     if full_op_type(node) in _ELEMENTWISE.split():
-        return [index for index, rank in enumerate(ranks) if rank not in (0, 1)]
+        return [index for index, rank in enumerate(ranks) if (rank or 0) >= 3 - axis]
     return [0] if ranks[0] == 3 and _works_on_the_last_axis(node, ranks[1:], shapes.opset) else []
 
 

@@ -114,7 +114,7 @@ class WithCacheContract(OtherSizesContract, promise=WithCache):
 
     def cases(self) -> list[Case]:
         """One for each piece, so that every stage, and every later pass, sees filled caches too."""
-        usable = [case for case in self.baseline.cases if self._is_one_text(case.feed)]
+        usable = [case for case in self.baseline.cases if self._is_one_text(case.feed) and not self._is_stopped(case)]
         if not any(self._length(case.feed) > 1 for case in usable):
             raise RefusedError(
                 "it cannot be verified without a text of several tokens. Give one with --inputs FEED.npz."
@@ -128,6 +128,20 @@ class WithCacheContract(OtherSizesContract, promise=WithCache):
     def _is_one_text(self, feed: Values) -> bool:
         lengths = {feed[name].shape[axis] for name, axis in self._axes.items()}
         return len(lengths) == 1 and all(feed[name].size for name in self._axes)
+
+    def _is_stopped(self, case: Case) -> bool:
+        """Whether a later piece of this text runs into the promised guard, so that there is no answer to compare."""
+        if self.promise.guard is None:
+            return False
+        text = self._counted(case.feed)
+        cache = self._empty_cache(text)
+        for start, end in pairwise(_cuts(self._length(text))):
+            try:
+                outputs = self.candidate.run(self._piece(text, start, end) | cache)
+            except RunFailure as failure:
+                return start > 0 and self.promise.guard in str(failure)
+            cache = {name: outputs[source] for name, source in self.promise.caches.items()}
+        return False
 
     def _pieces(self, case: Case) -> Iterator[Case]:
         text, run = self._counted(case.feed), self.reference.run

@@ -12,13 +12,14 @@ import onnx_ir as ir
 
 from ....errors import InputError, RefusedError
 from ....promise import AnyBatch, Values
-from ....protos.roles import Input, Role, token_input
+from ....protos.roles import Input, token_input
 from ....rewriting.base import Log, Pass
 from ....text import listing, suggestion
 from ..flow.preparing import prepare
-from ..flow.trace import Trace, Tracer, does_not_run, sample, tracing
+from ..flow.trace import Trace, Tracer, does_not_run, sized_feed, tracing
 from .rewriting import RowRewriter
 from .rows import Rows
+from .states import find_states, is_closed
 
 Axes = dict[str, int]  # input -> the axis that holds the batch
 _LEAST_OPSET = 7  # for NumPy's broadcasting
@@ -59,6 +60,9 @@ class DynamicBatch(Pass):
                 log.note("it takes any batch already")
                 return None
             rows = self._follow(tracer, axes, tuple(sizes) or _HIDDEN_BATCHES)
+            if not self.inputs:
+                rows = _with_states(rows)
+            self._check_states(rows, log)
             return RowRewriter(rows, log).rewrite(self.dim)
 
     def _named_axes(self, ports: list[Input]) -> Axes:
@@ -96,6 +100,13 @@ class DynamicBatch(Pass):
                     f"dynamic-batch: another dim of {port.name!r} is named {self.dim!r}. Choose a name with dim=NAME."
                 )
 
+    def _check_states(self, rows: Rows, log: Log) -> None:
+        for state in (state for state in find_states(rows) if not is_closed(state, rows)):
+            problem = f"with a batch, its output {state.output.name!r} no longer fits its input {state.input!r}"
+            if state.is_named_alike and not self.inputs:
+                raise RefusedError(f"{problem}. If that is no state, say which have the batch with inputs=A+B.")
+            log.note(problem)
+
     def _follow(self, tracer: Tracer, axes: Axes, sizes: tuple[int, ...]) -> Rows:
         """An input that was not named may have a dim that merely equals the batch, or have its batch elsewhere."""
         size, feed = _feed_that_runs(tracer, axes, sizes)
@@ -112,12 +123,21 @@ class DynamicBatch(Pass):
 
 
 def _choices(axes: Axes, feed: Values, size: int) -> Iterator[Axes]:
-    """As guessed; then with further inputs on their axis 1, as recurrent states are; then with some left out."""
+    """As guessed; then with further inputs on later axes, as states have it; then with some left out."""
     main, *others = axes
-    states = {name: 1 for name, array in feed.items() if name != main and array.ndim == 3 and array.shape[1] == size}
-    for start in [axes, axes | states][: 1 + bool(states)]:
+    later_axes = {
+        name: [axis for axis in range(1, array.ndim) if array.shape[axis] == size]
+        for name, array in feed.items()
+        if name != main
+    }
+    recurrent = {name: 1 for name, found in later_axes.items() if feed[name].ndim == 3 and 1 in found}
+    starts = [axes, axes | recurrent] if recurrent else [axes]
+    for start in starts:
         yield start
         yield from ({name: axis for name, axis in start.items() if name != other} for other in others[:8])
+    # States of layers, or of keys and values, are stacked on axes in front of the batch.
+    for skipped in range(max(map(len, later_axes.values()), default=0)):
+        yield axes | {name: found[min(skipped, len(found) - 1)] for name, found in later_axes.items() if found}
     if len(others) > 1:
         yield {main: axes[main]}
 
@@ -137,38 +157,36 @@ def _with_inputs_as_read(rows: Rows) -> Rows:
     return rows
 
 
+def _with_states(rows: Rows) -> Rows:
+    """A state's input gets the batch where its output has it."""
+    axes = dict(rows.axes)
+    for state in find_states(rows):
+        place = rows.declared_place(state.output)
+        if place.is_alone and place.axis >= 0:
+            axes[state.input] = place.axis
+    if axes == rows.axes:
+        return rows
+    with suppress(RefusedError):
+        return Rows(Trace(rows.trace.tracer, _with_equal_rows(rows.trace.feed, axes)), axes, rows.size)
+    return rows
+
+
 def _with_equal_rows(feed: Values, axes: Axes) -> Values:
     """Whatever then differs from row to row does so because of the graph."""
     return feed | {name: np.take(feed[name], [0] * feed[name].shape[axis], axis) for name, axis in axes.items()}
 
 
-def _feed(ports: list[Input], axes: Axes, size: int, other: int) -> Values:
-    has_cache = any(port.role is Role.CACHE for port in ports)
-
-    def dim(port: Input, axis: int) -> int:
-        if axis == axes.get(port.name):
-            return size
-        if has_cache and port.role is Role.MASK and axis == len(port.sizes) - 1:
-            return 2 * other
-        return other
-
-    return {
-        port.name: sample(port, [dim(port, axis) if fixed is None else fixed for axis, fixed in enumerate(port.sizes)])
-        for port in ports
-    }
-
-
 def _feed_that_runs(tracer: Tracer, axes: Axes, sizes: tuple[int, ...]) -> tuple[int, Values]:
     ports, failures = tracer.inputs, []
     if all(None not in port.sizes for port in ports):
-        return sizes[0], _feed(ports, axes, sizes[0], 0)
+        return sizes[0], sized_feed(ports, axes, sizes[0], 0)
     free = max(
         sum(dim is None and axis != axes.get(port.name) for axis, dim in enumerate(port.sizes)) for port in ports
     )
     others = [other for other in (_TEXT_SIZES if token_input(ports) else _OTHER_SIZES) if other**free < 2**24]
     for other in others if free else [0]:
         for size in sizes:
-            if (failure := tracer.failure_on(feed := _feed(ports, axes, size, other))) is None:
+            if (failure := tracer.failure_on(feed := sized_feed(ports, axes, size, other))) is None:
                 return size, feed
             failures.append(failure)
     raise does_not_run(failures[0])

@@ -16,7 +16,7 @@ from ....text import listing
 from ..flow import indexing
 from ..flow.building import Building, Size, relabel, stated_sizes
 from ..flow.lanes import Traced, reduced_axes
-from ..flow.places import EXTRA_AXIS, Place, operands
+from ..flow.places import EXTRA_AXIS, operands
 from .moving import Mover
 from .rows import Rows
 from .steps import Kind, Step
@@ -207,10 +207,10 @@ class RowRewriter:
 
     def _declare_output(self, index: int, name: str) -> BatchAxis:
         rows, value = self._rows, self._model.graph.outputs[index]
-        place, dims, fixed = rows.places[value], self._trace.dims(value), self._mover.fixed[value]
+        place, fixed = rows.places[value], self._mover.fixed[value]
         if not isinstance(value.type, ir.TensorType):
             return BatchAxis(0)
-        if rows.size == 1 and value not in rows.plain and (wanted := _expected_place(place, dims)) != place:
+        if (wanted := rows.declared_place(value)) != place:
             value, place = self._mover.moved_output(value, wanted), wanted
             self._model.graph.outputs[index] = value
         if place.axis == EXTRA_AXIS:
@@ -221,15 +221,6 @@ class RowRewriter:
         label = name if place.is_alone else f"{place.outer * place.inner}*{name}" if is_fixed else None
         relabel(value, place.axis, label)
         return BatchAxis(place.axis, *place.factors())
-
-
-def _expected_place(place: Place, dims: tuple[int, ...]) -> Place:
-    """Where a caller would look for a batch of 1 that has been moved about."""
-    if dims[:1] == (1,):
-        return Place(0)
-    if place.is_alone or (place.axis == 0 and 1 in (place.outer, place.inner)):
-        return place
-    return Place(dims.index(1)) if 1 in dims else Place(0, 1, dims[0])
 
 
 def _fixed_dims(rows: Rows) -> dict[ir.Value, tuple[int | None, ...]]:

@@ -53,6 +53,12 @@ class Rows:
         if not any(value in self.places for value in tracer.model.graph.outputs):
             raise RefusedError("no output depends on its rows.")
 
+    def declared_place(self, output: ir.Value) -> Place:
+        """Where the caller is to find the batch."""
+        place = self.places[output]
+        is_sure = self.size > 1 or output in self.plain
+        return place if is_sure else _expected_place(place, self.trace.dims(output))
+
     def _visit(self, node: ir.Node) -> None:
         given = operands(node)
         batched = {index: self.places[value] for index, value in given.items() if value in self.places}
@@ -198,6 +204,15 @@ class Rows:
         if value.is_graph_input() or rows.dtype.kind != "f":
             return not value.is_graph_input() and bool(np.all(rows == rows[0]))
         return is_close(rows, rows[0])  # an exporter that folds a product rounds each row in its own way
+
+
+def _expected_place(place: Place, dims: tuple[int, ...]) -> Place:
+    """Where a caller would look for a batch of 1 that has been moved about."""
+    if dims[:1] == (1,):
+        return Place(0)
+    if place.is_alone or (place.axis == 0 and 1 in (place.outer, place.inner)):
+        return place
+    return Place(dims.index(1)) if 1 in dims else Place(0, 1, dims[0])
 
 
 def _misplaced(lane: Lane, batched: dict[int, Place]) -> set[int]:

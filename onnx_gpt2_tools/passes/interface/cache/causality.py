@@ -69,10 +69,8 @@ def _sees_later(node: ir.Node) -> RefusedError:
     return NotCausal(f"in {describe(node)} tokens attend to later ones")
 
 
-def check_prefixes(tokens: Tokens) -> None:
-    """What is cached was worked out for a shorter text. So what a token meets must not change as the text grows."""
-    if (shorter := tokens.measures.varied.get(LENGTH)) is None:
-        return
+def met_by_tokens(tokens: Tokens) -> dict[ir.Value, tuple[ir.Node, Marks]]:
+    """What is worked out from sizes, positions or the mask and then applied to the tokens, with where that is."""
     met: dict[ir.Value, tuple[ir.Node, Marks]] = {}
     for node, step in tokens.steps.items():
         for index, value in operands(node).items():
@@ -81,6 +79,14 @@ def check_prefixes(tokens: Tokens) -> None:
             )
             if value in tokens.varying and value not in tokens.marks and not is_setting:
                 met[value] = node, step.inputs.get(index, Marks()).spanned(tokens.trace.dims(value))
+    return met
+
+
+def check_prefixes(tokens: Tokens) -> None:
+    """What is cached was worked out for a shorter text. So what a token meets must not change as the text grows."""
+    if (shorter := tokens.measures.varied.get(LENGTH)) is None:
+        return
+    met = met_by_tokens(tokens)
     for (node, marks), long, short in zip(met.values(), tokens.trace.contents([*met]), shorter.contents([*met])):
         for place in marks.places().values():
             rows = by_row(long, place, tokens.measures.length)[: short.shape[place.axis] // (place.outer * place.inner)]

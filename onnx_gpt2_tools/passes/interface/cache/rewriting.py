@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from ....errors import RefusedError
 from ....graph.shapes import Shapes
-from ....graph.values import full_op_type, is_op
+from ....graph.values import all_graphs, defined_values, describe, full_op_type, is_op
 from ....promise import WithCache
 from ....rewriting.base import Log
 from ..flow import indexing
@@ -20,10 +20,12 @@ from ..flow.places import operands
 from .fused import FUSED
 from .pieces import Pieces
 from .slots import Slot, best_slot, fused_operand, fused_slots, join
+from .switches import GUARD, find_switches, guard
 from .tokens import Marks, Operand, Step, Tokens
 
 Edit = tuple[ir.Node, int, ir.Value]  # an input to set
 _PAST = "past"
+_BATCH = "batch_size"  # in an empty cache, transformers.js sets a dim of any other name to 0
 _END = 2**63 - 1
 _CACHE_NAME = re.compile(r"(past_key_values|present)\.\d+\.(key|value)")
 
@@ -34,13 +36,15 @@ class CacheRewriter:
         self._model = tokens.trace.tracer.model
         self._graph, self._shapes = self._model.graph, Shapes(self._model)
         declared = self._text.tokens.dims or []
-        self._batch = 1 if self._text.batch_axis is None else declared[self._text.batch_axis] or "batch"
+        self._old_batch = 1 if self._text.batch_axis is None else declared[self._text.batch_axis]
+        self._batch = self._old_batch if isinstance(self._old_batch, int) else _BATCH
         self._length = name if isinstance(name := declared[self._text.axis], str) else "sequence"
         self._presents: dict[str, ir.Value] = {}
         self._pasts: list[ir.Value] = []
 
     def rewrite(self) -> WithCache:
         tokens, nodes = self._tokens, list(self._graph)
+        switches = find_switches(tokens)
         dropped = self._free_names()
         layers = self._layers()
         self._build = Building(self._model)
@@ -57,7 +61,14 @@ class CacheRewriter:
                 self._build.state_shape(node, self._pieces.sure_dims(node.inputs[0]))
         for node, index, value in (edit for layer in edits for edit in layer):
             self._build.set_input(node, index, value)
+        for switch in switches:
+            guard(switch, self._pieces, self._build)
+            self._log.note(
+                f"past some length {describe(switch.node)} changes what is done to earlier tokens. A step that takes "
+                "a cache across that length fails; feed the whole text again, with an empty cache"
+            )
         outputs = self._declare_outputs()
+        self._rename_batch()
         self._declare_inputs()
         self._forget_lengths()
         self._build.finish(*dropped)
@@ -69,9 +80,8 @@ class CacheRewriter:
                 f"it was traced at {self._text.fixed_length:,} tokens, so past and new ones together may be no more"
             )
         caches = {str(past.name): name for past, name in zip(self._pasts, self._presents)}
-        return WithCache(
-            caches, self._text.axes, self._text.mask.name if self._text.mask else None, outputs, is_counted
-        )
+        mask = self._text.mask.name if self._text.mask else None
+        return WithCache(caches, self._text.axes, mask, outputs, is_counted, guard=GUARD if switches else None)
 
     def _free_names(self) -> list[ir.Value]:
         """A decoder may give the cache of its first step, and take none. Those outputs now cover the past too."""
@@ -202,6 +212,14 @@ class CacheRewriter:
                 relabel(value, marks.whole.axis, f"{_PAST} + {self._length}")
         self._graph.outputs.extend(self._presents.values())
         return axes
+
+    def _rename_batch(self) -> None:
+        if not isinstance(self._old_batch, str):
+            return
+        for value in (value for graph in all_graphs(self._model) for value in defined_values(graph)):
+            for axis, dim in enumerate(value.shape or ()):
+                if str(dim) == self._old_batch:
+                    relabel(value, axis, _BATCH)
 
     def _forget_lengths(self) -> None:
         """Dims that were declared for the whole text would mislead a runtime's optimiser."""

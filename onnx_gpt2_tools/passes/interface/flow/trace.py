@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import numpy as np
@@ -103,6 +103,23 @@ def sample(port: Input, sizes: Sequence[int]) -> np.ndarray:
     return np.asarray(random.uniform(0.1, 0.9, sizes)).astype(str if port.dtype.kind == "O" else port.dtype)
 
 
+def sized_feed(ports: list[Input], axes: Mapping[str, int], size: int, other: int) -> Values:
+    """A free dim gets `size` if it is among `axes`, and else `other`."""
+    has_cache = any(port.role is Role.CACHE for port in ports)
+
+    def dim(port: Input, axis: int) -> int:
+        if axis == axes.get(port.name):
+            return size
+        if has_cache and port.role is Role.MASK and axis == len(port.sizes) - 1:
+            return 2 * other
+        return other
+
+    return {
+        port.name: sample(port, [dim(port, axis) if fixed is None else fixed for axis, fixed in enumerate(port.sizes)])
+        for port in ports
+    }
+
+
 def is_close(ours: np.ndarray, theirs: np.ndarray) -> bool:
     """Equal but for rounding. Masking constants do not widen that."""
     ours, theirs = ours.astype(np.float64), theirs.astype(np.float64)
@@ -178,6 +195,12 @@ class Trace:
             names = [self.tracer.names[value] for value in missing]
             self._contents |= zip(missing, self.tracer.run(names, self.feed | self._shape_contents()))
         return [self._contents[value] for value in values]
+
+    def contents_if(self, values: Sequence[ir.Value], changed: Mapping[ir.Value, np.ndarray]) -> list[np.ndarray]:
+        """What these values would hold if the others held something else."""
+        names = self.tracer.names
+        feed = self.feed | self._shape_contents() | {names[value]: array for value, array in changed.items()}
+        return self.tracer.run([names[value] for value in values], feed)
 
     def _without_a_run(self, value: ir.Value) -> np.ndarray | None:
         if (tensor := self._shapes.tensor(value)) is not None:
