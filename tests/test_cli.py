@@ -185,9 +185,9 @@ def test_inspect_describes_the_model_and_its_command_mends_every_finding(tmp_pat
     assert found["architecture"] == {"name": "GPT-2", "layers": 2, "heads": 2, "width": 16, "vocabulary": 97}
     assert (found["ops"]["TrainableDropout"], found["largest_weights"][0]["bytes"]) == (7, 97 * 16 * 4)
     kinds = "unsorted legacy-op pinned-mask dead-weight wrong-shapes training-dropout duplicated-head"
-    kinds += " fusable-attention fusable-formula extra-nodes"
+    kinds += " fusable-formula extra-nodes"
     assert [finding["kind"] for finding in found["findings"]] == kinds.split()
-    [offer], printed = found["offers"], command("inspect", path).stdout
+    [_, offer], printed = found["offers"], command("inspect", path).stdout
     assert offer["command"].endswith(",add-cache") and offer["command"] in printed
     assert printed.rstrip().endswith(found["command"])
 
