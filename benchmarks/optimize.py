@@ -46,18 +46,22 @@ def cells(model, result):
 def row(model, folder):
     ours, slimmed, rewritten = (folder / f"{name}.onnx" for name in ("ours", "slim", "transformer"))
     run = measure([*TOOL, "transform", model, "--passes", "optimize", "-o", ours])
+    fused = folder / "fused.onnx"
+    measure([*TOOL, "transform", model, "--passes", "optimize:opset=23", "-o", fused])
     run_peer(SLIM, model, slimmed)
     if model_type := MODEL_TYPES.get(model.stem):
         run_peer(TRANSFORMER, model, rewritten, model_type)
     nodes = sum(1 for _ in protos.nodes(open_model(model).proto))
-    results = [*cells(model, ours), *cells(model, slimmed), *(cells(model, rewritten) if model_type else ["", ""])]
+    results = [*cells(model, ours), *cells(model, fused), *cells(model, slimmed)]
+    results += cells(model, rewritten) if model_type else ["", ""]
     return [model.stem, f"{nodes:,}", *results, f"{run.seconds:.1f}", f"{run.megabytes:.0f}"]
 
 
 if __name__ == "__main__":
     source, *names = sys.argv[1:]
-    print("| model | nodes | `optimize` | speed | onnxslim | speed | ORT's optimizer | speed | our seconds | our MB |")
-    print("| --- |" + " ---: |" * 9)
+    tools = "".join(f" {tool} | speed |" for tool in ("`optimize`", "`opset=23`", "onnxslim", "ORT's optimizer"))
+    print(f"| model | nodes |{tools} our seconds | our MB |")
+    print("| --- |" + " ---: |" * 11)
     for model in [Path(source, f"{name}.onnx") for name in names] or sorted(Path(source).glob("*.onnx")):
         with tempfile.TemporaryDirectory() as folder:
             print("|", " | ".join(row(model, Path(folder))), "|", flush=True)

@@ -1,4 +1,4 @@
-"""The tests that cannot hold with onnx 1.19 and ONNX Runtime 1.23, by the starts of their names."""
+"""The tests that cannot hold with onnx 1.19 and ONNX Runtime 1.23.1, by the starts of their names."""
 
 SKIPPED = {
     "it needs a newer opset": """test_every_operator_version_is_in test_gaps_in_the_runtime test_an_upgrade_says_when_it
@@ -13,8 +13,7 @@ SKIPPED = {
         test_each_rule_keeps_the_outputs_at_every_older_opset[reduce test_each_rule_keeps_the_outputs_at_every_older_opset[quantize
         test_a_waveform_that_crashes test_nesting_up_to_the_limit test_random_mixtures_of_free_and_fixed_length[0]
         test_random_mixtures_of_free_and_fixed_length[6]""",
-    "the pass declines or refuses, for want of a sound kernel": """test_our_passes_raise_no_alarm[encoder]
-        test_grouped_heads_are_not_repeated[tile-capped test_grouped_heads_are_not_repeated[gather-biased""",
+    "the pass refuses, for want of a sound kernel": "test_our_passes_raise_no_alarm[encoder]",
     "the optimiser lacks the fault that it needs": "test_the_result_must_load_under_the_default",
 }
 

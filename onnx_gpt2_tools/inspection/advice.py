@@ -59,8 +59,7 @@ def _newer_opset(gains: Gains, repairs: list[str]) -> Iterator[Finding]:
     """It shuts some runtimes out, and so is no part of the remedy either."""
     if counts := _counts(gains.made_later, ("Attention", *_FORMULAS)):
         text = f"{counts} can be fused in opset {gains.later_opset}, which fewer runtimes load."
-        before = (name for name in repairs if name not in _WITHIN_OPTIMIZE)
-        yield Finding("newer-opset", text, (*before, f"optimize:opset={gains.later_opset}"))
+        yield Finding("newer-opset", text, (*repairs, f"optimize:opset={gains.later_opset}"))
 
 
 def _counts(made: Counter[str], op_types: Iterable[str]) -> str:

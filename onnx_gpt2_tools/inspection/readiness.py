@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ..errors import RefusedError
+from ..errors import InputError, RefusedError
 from ..pipeline.transforming import transform
 from ..runtime.session import LoadFailure, Runtime
 from ..storage.snapshot import Snapshot
@@ -31,6 +31,8 @@ def obstacle_to_verifying(snapshot: Snapshot, has_custom_ops: bool) -> Obstacle 
             if Program(snapshot, runtime).loads({}):
                 return Obstacle(Finding("no-feed", reason), ("--inputs", "FEED.npz", "--only-inputs"))
             return Obstacle(Finding("does-not-load", reason), ("--custom-ops", "LIBRARY") if has_custom_ops else None)
+        except (InputError, ValueError, IndexError, TypeError) as error:
+            return Obstacle(Finding("damaged", f"Part of the graph is malformed: {error}"), None)
     return None
 
 

@@ -1,6 +1,7 @@
 """Sources that are legitimate but unusual, and ones that only look like GPT-2."""
 
 import json
+import shutil
 
 import onnx
 import pytest
@@ -69,6 +70,28 @@ def test_a_file_stops_where_the_config_beside_it_says(tmp_path, hf):
     conversion = gpt2.convert(source, "onnx", source / "model.onnx")
     assert any("eos_token_id" in note for note in conversion.notes)
     assert gpt2.generate(conversion.path, "the", 4).stop_reason == "end_of_text"
+
+
+@pytest.mark.parametrize("settings", ["config.json", "generation_config.json"])
+@pytest.mark.parametrize("source", ["repo/onnx/model.onnx", "repo/onnx", "hf://owner/name/onnx/model.onnx"])
+def test_a_file_stops_where_the_config_above_it_says(tmp_path, hf, monkeypatch, source, settings):
+    def download(repo, *, allow_patterns, **_):
+        assert repo == "owner/name"
+        for name in allow_patterns:
+            if (tmp_path / "repo" / name).exists():
+                shutil.copy(tmp_path / "repo" / name, tmp_path / "cache" / name)
+        return tmp_path / "cache"
+
+    [first] = gpt2.generate(hf, "the", 1).token_ids
+    (tiny.write_hf(tmp_path / "repo") / "onnx").mkdir()
+    (tmp_path / "cache/onnx").mkdir(parents=True)
+    path = gpt2.convert(hf, "onnx", tmp_path / "alone.onnx").path.rename(tmp_path / "repo/onnx/model.onnx")
+    (tmp_path / "repo" / settings).write_text(json.dumps({"eos_token_id": [first]}))
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *_, **__: path)
+    monkeypatch.chdir(tmp_path)
+    result = gpt2.generate(source, "the", 4)
+    assert (result.token_ids, result.stop_reason) == ([], "end_of_text")
 
 
 def test_the_second_model_is_checked_before_the_first_is_scored(tmp_path, hf, command):

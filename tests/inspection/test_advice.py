@@ -28,11 +28,12 @@ def texts(found):
 
 @pytest.fixture
 def pasted(tmp_path, command):
-    """The opset and the ops of the model that the advised command makes."""
+    """The opset and the ops of the model that the advised command makes, in a newer opset if one is offered."""
 
     def paste(proto):
         found = inspect_model(saved(proto, tmp_path / "model.onnx"))
-        words = shlex.split(found["command"])
+        newer = [offer["command"] for offer in found["offers"] if offer["kind"] == "newer-opset"]
+        words = shlex.split(newer[0] if newer else found["command"])
         result = command(*words[1:], "-o", tmp_path / "out.onnx")
         assert result.exit_code == 0, result.stderr
         assert inspect_model(tmp_path / "out.onnx")["command"] is None
@@ -44,10 +45,11 @@ def pasted(tmp_path, command):
 
 def test_the_counts_are_those_that_fuse_makes(pasted):
     _, made = pasted(inference_gpt2())
-    found = texts(inspect_model(inference_gpt2()))
+    found = inspect_model(inference_gpt2())
     assert (made["Attention"], made["Gelu"], made["LayerNormalization"]) == (2, 2, 5)
-    assert found["fusable-attention"].startswith("2 x")
-    assert found["fusable-formula"].startswith("2 x Gelu and 5 x LayerNormalization")
+    assert texts(found)["fusable-formula"].startswith("5 x LayerNormalization")
+    assert found["offers"][0]["text"].startswith("2 x Attention and 2 x Gelu can be fused in opset 23")
+    assert texts(inspect_model(inference_gpt2(opset=23)))["fusable-attention"].startswith("2 x")
 
 
 def test_an_opset_that_the_runtime_cannot_run_is_not_advised(pasted):
@@ -154,3 +156,25 @@ def test_fusing_does_not_change_the_architecture():
     fused = transform(encoder(), "opset23,fuse", verify=False).model
     assert ops(fused)["Attention"] == 1
     assert inspect_model(fused)["architecture"] == inspect_model(encoder())["architecture"]
+
+
+def test_the_runtimes_own_ops_are_not_custom():
+    body = "n = SimplifiedLayerNormalization(x, g) y = com.microsoft.FastGelu(n)"
+    proto = model(f"(float[N, 4] x) => (float[N, 4] y) {{ {body} }}", domains=', "com.microsoft" : 1', g=floats(4))
+    assert inspect_model(proto)["findings"] == []
+    proto.graph.node[1].op_type = "Homemade"
+    assert "com.microsoft.Homemade" in texts(inspect_model(proto))["unknown-op"]
+
+
+def test_a_command_asks_for_the_feed_that_it_needs(tmp_path, command, monkeypatch):
+    text = "(string[N] x) => (float[N] y) { same = Identity(x) n = Cast<to=7>(same) at = Sub(n, key) y = Gather(table, at) }"
+    found = inspect_model(saved(model(text, key=[104729], table=floats(3)), tmp_path / "model.onnx"))
+    assert "none of the generated feeds" in texts(found)["no-feed"]
+    monkeypatch.chdir(tmp_path)
+    np.savez("FEED.npz", x=np.array(["104730"]))
+    assert command(*shlex.split(found["command"])[1:]).exit_code == 0
+
+
+def test_no_command_is_given_for_a_model_that_does_not_load():
+    found = inspect_model(model("(double[N] x) => (double[N] y) { same = Identity(x) y = Atanh(same) }"))
+    assert found["command"] is None and "Atanh" in texts(found)["does-not-load"]

@@ -26,7 +26,8 @@ def test_the_advice_works_when_pasted(tmp_path, command, name, architecture, fus
     found = json.loads(command("inspect", published(name), "--json").stdout)
     assert (found["architecture"] or {}).get("name") == architecture
     assert found["command"].endswith("--passes optimize")
-    result = command(*shlex.split(found["command"])[1:], "-o", tmp_path / "out.onnx")
+    newer = [offer["command"] for offer in found["offers"] if offer["kind"] == "newer-opset"]
+    result = command(*shlex.split(newer[0] if newer else found["command"])[1:], "-o", tmp_path / "out.onnx")
     assert result.exit_code == 0, result.stderr
     mended = json.loads(command("inspect", tmp_path / "out.onnx", "--json").stdout)
     assert {op_type: mended["ops"].get(op_type) for op_type in fused} == fused

@@ -47,7 +47,7 @@ def test_int8_without_a_zero_point_keeps_its_sign_in_an_older_opset():
 
 def test_an_upgrade_says_when_it_costs_a_kernel():
     original = model("(float[1, 2, S, 4] q) => (float[1, 2, S, 4] y) { y = Attention(q, q, q) }", 23)
-    assert not transform(original, "opset24", verify=False).report.steps[0].notes
+    assert "kernel" not in " ".join(transform(original, "opset24", verify=False).report.steps[0].notes)
     result = transform(original, "opset25", verify=False)
     assert ops(result.model) == {"Attention": 1}
     assert ("Opset 24 keeps the kernel" in " ".join(result.report.steps[0].notes)) != has_kernel("Attention", 25)

@@ -74,7 +74,7 @@ def test_it_has_optimums_interface():
 def test_each_way_of_writing_a_decoder(parts):
     old = decoder(**parts)
     new = transform(old, "add-cache").model
-    assert declared(new)["past_key_values.0.key"] == ["batch", 2, "past", 4]  # before the heads are repeated
+    assert declared(new)["past_key_values.0.key"] == ["batch_size", 2, "past", 4]  # before the heads are repeated
     assert_same_in_pieces(old, new)
 
 
@@ -87,7 +87,7 @@ def test_random_mixtures_of_free_and_fixed_length(seed):
     assert_same_in_pieces(old, transform(old, "add-cache", verify=False).model)
 
 
-@pytest.mark.parametrize("passes", ["optimize,add-cache", "add-cache,optimize"])
+@pytest.mark.parametrize("passes", ["optimize:opset=23,add-cache", "add-cache,optimize:opset=23"])
 def test_it_composes_with_optimize(passes):
     new = transform(inference_gpt2(), passes).model
     assert (ops(new)["Attention"], ops(new)["Softmax"]) == (2, 0)
@@ -120,7 +120,7 @@ def test_attention_to_an_encoder_is_left_as_it_is():
     old.graph.input.append(onnx.helper.make_tensor_value_info("memory", 1, ["batch", "frames", 16]))
     new = transform(old, "add-cache").model
     assert [name for name in declared(new) if name.startswith("present")] == ["present.0.key", "present.0.value"]
-    assert declared(new)["memory"] == ["batch", "frames", 16]
+    assert declared(new)["memory"] == ["batch_size", "frames", 16]
 
 
 def test_a_text_past_the_fixed_length_fails():

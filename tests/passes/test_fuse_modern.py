@@ -93,8 +93,8 @@ OTHER_ORDERS = {"tiled whole": "{0} = Tile({0}w, tiles)", "in turns": "{0} = Gat
 PADDING = "m4 = Unsqueeze(attention_mask, middle) keep = Cast<to=9>(m4) padding = Where(keep, zero, lowest)"
 SCORES = {
     "masked": "z = Add(s, padding)",
-    "capped": "d = Div(s, cap) t = Tanh(d) c = Mul(t, cap) z = Add(c, padding)",
-    "biased": "b = Add(s, bias) z = Where(keep, b, lowest)",
+    "capped": "d = Div(s, cap) t = Tanh(d) z = Mul(t, cap)",
+    "filled": "z = Where(keep, s, lowest)",
     "floored": "a = Add(s, padding) b = Add(a, padding) z = Max(b, lowest)",
 }
 
@@ -135,6 +135,14 @@ def test_grouped_heads_are_not_repeated(repeat, scores, cache):
     )
     assert len(node.output) == 1 + 2 * cache and not {"Transpose", "Reshape", "Tile"} & ops(fused).keys()
     assert_same_outputs(original, fused, *(grouped_feed(seed, cache) for seed in range(12)))
+
+
+@pytest.mark.parametrize("cache", [False, True])
+def test_heads_stay_repeated_beside_a_bias_for_each(cache):
+    original = grouped(REPEATS["expand"], "b = Add(s, bias) z = Where(keep, b, lowest)", cache)
+    fused = transform(original, "fuse").model
+    assert ops(fused)["Attention"] == 1 and settings(nodes(fused, "Attention")[0]).get("kv_num_heads") != 2
+    assert_same_outputs(original, fused, *(grouped_feed(seed, cache) for seed in range(4)))
 
 
 @pytest.mark.parametrize("name", OTHER_ORDERS)
@@ -246,6 +254,6 @@ def test_real_decoders(tmp_path, family, dynamo, options):
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(family, **sizes, **tokens, **options, initializer_range=0.2)
     path = export_decoder(transformers.AutoModelForCausalLM.from_config(config), tmp_path / "model.onnx", dynamo)
-    fused = transform(path, "optimize").model
+    fused = transform(path, "optimize:opset=23").model
     assert [len(node.output) for node in nodes(fused, "Attention")] == [3, 3]
     assert (ops(fused)["RotaryEmbedding"], ops(fused)["ReduceMean"]) == (4 * (family != "bloom"), 0)

@@ -130,8 +130,8 @@ def check(opset: int) -> None:
 def write(model: GPT2, path: Path, cache: bool, opset: int) -> None:
     graph = _OptimumGraph(model, cache).finish()
     if opset != OPSET:
-        from ...passes.opset import convert
+        from ...passes.opset import Opset
         from ...rewriting.base import Log
 
-        convert(graph, opset, Log())
+        Opset(opset).apply(graph, Log())
     writing.save(bridge.from_ir(graph), path)

@@ -33,7 +33,8 @@ class Source:
     def declared_stops(self) -> list[int]:
         """The end-of-text ids in the Hugging Face settings that an exporter left beside the file."""
         names = (hf.GENERATION, hf.CONFIG)
-        paths = [folder / name for folder in self._folders(names) for name in names]
+        folders = self._folders(names)
+        paths = [folder / name for name in names for folder in folders]
         return declared_stops(*(read_object(path) for path in paths if path.is_file()))
 
     def _folders(self, names: Iterable[str]) -> list[Path]:
