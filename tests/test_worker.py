@@ -82,10 +82,10 @@ builtins.open = lambda path, *more, **options: usual(str(path).replace("/proc/",
 
 
 def test_weights_that_nothing_reads_do_not_change_the_rounding():
-    """ONNX Runtime splits this convolution's sums by the number of threads."""
-    text = "(float[1, 1, N] x) => (float[1, 258, ?] y) { y = Conv<strides=[64]>(x, w) }"
-    feed = {"x": floats(1, 1, 1728)}
-    small, large = (model(text, w=floats(258, 1, 256), spare=floats(size)) for size in (1, 300_000))
+    """ONNX Runtime splits this product's sums by the number of threads."""
+    text = "(float[8, 512] x) => (float[8, 64] y) { y = MatMul(x, w) }"
+    feed = {"x": floats(8, 512)}
+    small, large = (model(text, w=floats(512, 64), spare=floats(size)) for size in (1, 300_000))
     with Runtime() as runtime:
         np.testing.assert_array_equal(*(runtime.run(Snapshot(proto), feed)["y"] for proto in (small, large)))
 

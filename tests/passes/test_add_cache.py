@@ -252,9 +252,18 @@ def test_a_cache_does_not_cross_a_change_of_rotary_rates(name):
                 list(in_pieces(new, text_for(old, cuts[-1]), cuts, optimised=True))
 
 
-def test_a_change_of_rates_that_cannot_be_guarded_is_refused():
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "n = Cast<to=1>(count) d = Div(n, slow) r = Div(d, huge) f = Max(r, slow) chosen = Mul(rates, f)",
+        """late = Greater(position_ids, twenty) flags = Cast<to=7>(late) some = ReduceMax<keepdims=0>(flags)
+        is_long = Cast<to=9>(some) chosen = Where(is_long, slow, rates)""",
+    ],
+    ids=["by a ratio", "by any position"],
+)
+def test_a_change_of_rates_that_cannot_be_guarded_is_refused(nodes):
     with pytest.raises(RefusedError, match="past some length"):
-        switching("n = Cast<to=1>(count) d = Div(n, slow) r = Div(d, huge) f = Max(r, slow) chosen = Mul(rates, f)")
+        switching(nodes)
 
 
 def test_a_limit_on_the_length_that_changes_nothing_needs_no_guard():

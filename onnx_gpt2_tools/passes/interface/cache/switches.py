@@ -13,7 +13,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ....errors import RefusedError
-from ....graph.values import describe, subgraphs
+from ....graph.values import describe, subgraphs, upstream
 from ....runtime.process import RunFailure
 from ..flow.building import Building, stated_sizes
 from ..flow.places import operands
@@ -25,6 +25,8 @@ from .tokens import Tokens
 
 GUARD = "the_cache_is_stale_at_this_length__feed_the_whole_text_with_an_empty_cache"  # ONNX Runtime's error quotes it
 _FURTHER_TOKENS = [4**power for power in range(1, 13)]  # up to 16 million, past any model's context
+_ON_POSITIONS = ("Cast", "Not", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Max", "Min", "Clip", "Relu", "Div")
+_MAX_STEPS = 8  # a comparison and its casts
 _FLOAT = int(ir.DataType.FLOAT)
 
 
@@ -54,12 +56,33 @@ def find_switches(tokens: Tokens) -> list[Switch]:
         if not _changes_the_tokens(node.outputs[0], count, slopes[count], met, tokens):
             continue
         if not np.all(slopes[count] == 1):
-            raise RefusedError(
-                f"past some length {describe(node)} changes what is done to all earlier tokens, "
-                "which a cache cannot follow."
-            )
+            raise _unguarded(node)
         switches.append(Switch(node, index, ir.DataType.from_numpy(tokens.trace.content(count).dtype)))
+    for setting in (value for value, slope in slopes.items() if not slope.any()):
+        _check_reduction(setting, met, tokens)
     return switches
+
+
+def _unguarded(node: ir.Node) -> RefusedError:
+    return RefusedError(
+        f"past some length {describe(node)} changes what is done to all earlier tokens, which a cache cannot follow."
+    )
+
+
+def _check_reduction(setting: ir.Value, met: list[ir.Value], tokens: Tokens) -> None:
+    """Refuse a switch that asks each position, as `any(positions > limit)` does. It has no count to go back by."""
+    reduction = setting.producer()
+    if reduction is None or not reduction.op_type.startswith("Reduce"):
+        return
+    trace, shorter = tokens.trace, tokens.measures.varied[LENGTH]
+    for value in upstream(operands(reduction)[0], _ON_POSITIONS, _MAX_STEPS):
+        if value not in tokens.varying or value in tokens.marks or trace.dims(value) == shorter.dims(value):
+            continue
+        positions = trace.content(value)
+        if positions.dtype.kind in "if" and positions.max(initial=0) > shorter.content(value).max(initial=0):
+            if _changes_the_tokens(setting, value, np.ones(()), met, tokens):
+                raise _unguarded(reduction)
+            return
 
 
 def _sources(met: list[ir.Value], tokens: Tokens) -> list[ir.Value]:
