@@ -38,6 +38,12 @@ def test_two_layers_are_not_changed_by_one_tensor(injected, tmp_path, names, siz
     assert not (tmp_path / "out.onnx").exists()
 
 
+def test_the_record_outlives_float16(injected):
+    same = floats(64, 64)
+    with pytest.raises(RefusedError, match="'b1' was merged with 'b2'"):
+        injected(adapters(first=same, second=same), "optimize,float16", b1=np.ones((64, 64), np.float16))
+
+
 def test_the_way_on_that_the_refusal_names(injected):
     new = floats(64, 64)
     result = injected(adapters(), "optimize:skip=merge-initializers", b1=new)

@@ -114,6 +114,7 @@ class Halving:
         for weight, tensor in halves.items():
             old, name = weight.value, str(weight.value.name)
             assert old.graph is not None
+            tensor.metadata_props.update(weight.tensor.metadata_props)  # it says what was merged into this weight
             old.name = editor.fresh_name(f"{name}.old")
             new = editor.initializer(name if old.graph is editor.model.graph else editor.fresh_name(name), tensor)
             [wide] = editor.add(old.producer() or old.graph[0], "Cast", [new], to=int(FLOAT))
