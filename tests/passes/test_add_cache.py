@@ -55,8 +55,9 @@ def test_it_has_optimums_interface():
     new = transform(old, "add-cache").model
     assert protos.opset(new) == protos.opset(old)
     slots = [f"{layer}.{kind}" for layer in range(2) for kind in ("key", "value")]
-    assert declared(new) == declared(old) | {"attention_mask": ["batch", "past + sequence"]} | {
-        f"{side}.{slot}": ["batch", 2, length, 8]
+    renamed = {name: ["batch_size", *dims[1:]] for name, dims in declared(old).items()}
+    assert declared(new) == renamed | {"attention_mask": ["batch_size", "past + sequence"]} | {
+        f"{side}.{slot}": ["batch_size", 2, length, 8]
         for side, length in (("past_key_values", "past"), ("present", "past + sequence"))
         for slot in slots
     }
@@ -73,7 +74,7 @@ def test_it_has_optimums_interface():
 def test_each_way_of_writing_a_decoder(parts):
     old = decoder(**parts)
     new = transform(old, "add-cache").model
-    assert declared(new)["past_key_values.0.key"] == ["batch", 2, "past", 4]  # before the heads are repeated
+    assert declared(new)["past_key_values.0.key"] == ["batch_size", 2, "past", 4]  # before the heads are repeated
     assert_same_in_pieces(old, new)
 
 
@@ -86,7 +87,7 @@ def test_random_mixtures_of_free_and_fixed_length(seed):
     assert_same_in_pieces(old, transform(old, "add-cache", verify=False).model)
 
 
-@pytest.mark.parametrize("passes", ["optimize,add-cache", "add-cache,optimize"])
+@pytest.mark.parametrize("passes", ["optimize:opset=23,add-cache", "add-cache,optimize:opset=23"])
 def test_it_composes_with_optimize(passes):
     new = transform(inference_gpt2(), passes).model
     assert (ops(new)["Attention"], ops(new)["Softmax"]) == (2, 0)
@@ -119,7 +120,7 @@ def test_attention_to_an_encoder_is_left_as_it_is():
     old.graph.input.append(onnx.helper.make_tensor_value_info("memory", 1, ["batch", "frames", 16]))
     new = transform(old, "add-cache").model
     assert [name for name in declared(new) if name.startswith("present")] == ["present.0.key", "present.0.value"]
-    assert declared(new)["memory"] == ["batch", "frames", 16]
+    assert declared(new)["memory"] == ["batch_size", "frames", 16]
 
 
 def test_a_text_past_the_fixed_length_fails():
@@ -218,3 +219,56 @@ class Careless(AddCache):
 def test_verification_hands_the_cache_on():
     with pytest.raises(MismatchError, match="piece 2"):
         transform(decoder(mask="padded"), [Careless()])
+
+
+_LONG = "is_long = Greater({0}, twenty) chosen = Where(is_long, slow, rates)"
+SWITCHES = {
+    "by the length": _LONG.format("count"),
+    "by the last position": "top = ReduceMax<keepdims=0>(position_ids) n = Add(top, unit) " + _LONG.format("n"),
+    "in a branch": """is_long = Greater(count, twenty) chosen = If(is_long) <then_branch = a () => (float[4] r) {
+        r = Identity(slow) }, else_branch = b () => (float[4] r) { r = Identity(rates) }>""",
+    "stretched": "n = Max(count, twenty) f = Cast<to=1>(n) chosen = Div(rates, f)",
+}
+
+
+def switching(nodes):
+    """Its rotary rates change past twenty tokens."""
+    proto = decoder("rotary", rates=f"slow = Mul(rates, rates) {nodes}")
+    return proto, transform(proto, "add-cache")
+
+
+@pytest.mark.parametrize("name", SWITCHES)
+def test_a_cache_does_not_cross_a_change_of_rotary_rates(name):
+    old, result = switching(SWITCHES[name])
+    assert "across that length fails" in " ".join(result.report.steps[0].notes)
+    for new in (result.model, transform(result.model, "optimize").model):
+        right = [(0, 4, 19, 20), (0, 23)] + ([] if name == "stretched" else [(0, 21, 22, 30)])
+        for cuts in right:
+            text = text_for(old, cuts[-1])
+            logits = np.concatenate(list(in_pieces(new, text, cuts, optimised=True)), axis=1)
+            np.testing.assert_allclose(logits, run(old, text)[0], atol=2e-5, rtol=1e-4)
+        for cuts in [(0, 20, 21), (0, 5, 30)]:
+            with pytest.raises(Exception, match="cache_is_stale"):
+                list(in_pieces(new, text_for(old, cuts[-1]), cuts, optimised=True))
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "n = Cast<to=1>(count) d = Div(n, slow) r = Div(d, huge) f = Max(r, slow) chosen = Mul(rates, f)",
+        """late = Greater(position_ids, twenty) flags = Cast<to=7>(late) some = ReduceMax<keepdims=0>(flags)
+        is_long = Cast<to=9>(some) chosen = Where(is_long, slow, rates)""",
+    ],
+    ids=["by a ratio", "by any position"],
+)
+def test_a_change_of_rates_that_cannot_be_guarded_is_refused(nodes):
+    with pytest.raises(RefusedError, match="past some length"):
+        switching(nodes)
+
+
+def test_a_limit_on_the_length_that_changes_nothing_needs_no_guard():
+    old, result = switching("is_long = Greater(count, twenty) chosen = Where(is_long, rates, rates)")
+    assert not result.report.steps[0].notes
+    text = text_for(old, 30)
+    logits = np.concatenate(list(in_pieces(result.model, text, (0, 5, 30))), axis=1)
+    np.testing.assert_allclose(logits, run(old, text)[0], atol=2e-5, rtol=1e-4)
