@@ -10,11 +10,11 @@ from pathlib import Path
 import onnx_ir as ir
 
 from ..errors import InputError, MismatchError, RefusedError
+from ..inputs import tokenizer as tokenizers
 from ..storage import atomic
 from ..storage.reading import PathLike
 from ..text import listing, suggestion
 from . import checks, placing
-from . import tokenizer as tokenizers
 from .formats import onnx_writing, sources
 from .formats.registry import FORMATS, Format, Options
 from .model import GPT2, Config

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import InputError
+from ..storage.manifests import brief, checked_object, parse_json, parse_object
 from ..storage.reading import open_file
-from ..weights.files import brief, checked_object, parse_json, parse_object
 
 Encode = Callable[[str], list[int]]
 _DISCO_TOKENS = 128

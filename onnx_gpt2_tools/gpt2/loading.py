@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from ..errors import InputError
+from ..inputs import tokenizer as tokenizers
 from ..storage.reading import PathLike
 from ..text import listing
-from . import tokenizer as tokenizers
 from .compiled import Compiled, CompiledForGreedy
 from .engines import Engine, Limits, NumPyEngine
 from .formats import sources

@@ -14,9 +14,9 @@ import onnx_ir as ir
 
 from ..errors import InputError, RefusedError
 from ..storage.bits import same_bits
+from ..storage.manifests import brief, is_count
 from ..text import listing
 from ..weights.arrays import shape_of
-from ..weights.files import brief, is_count
 
 Weights = dict[str, ir.TensorProtocol]
 Spell = Callable[[str], str]  # gives a format's own name for a weight

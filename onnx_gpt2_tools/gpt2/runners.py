@@ -17,10 +17,10 @@ from ..protos.roles import flattened, input_by_name
 from ..runtime.process import RunFailure, import_here
 from ..runtime.session import Runtime, serialise, time_limit
 from ..storage import reading
+from ..storage.manifests import optional
 from ..storage.snapshot import Snapshot
 from ..text import listing
 from ..verification.randomness import inventory
-from ..weights.files import optional
 from .engines import FileEngine, Limits, Run
 from .formats.onnx_weights import FoundWeights, find_weights
 

@@ -9,11 +9,11 @@ import numpy as np
 import onnx
 
 from ..errors import InputError, RefusedError
-from ..gpt2 import tokenizer as tokenizers
 from ..promise import Values
 from ..protos.convention import Convention
 from ..protos.roles import Input, flattened, language_model_inputs, lookups
 from ..storage.snapshot import Snapshot
+from . import tokenizer as tokenizers
 
 _MAX_TOKENS = 512  # what most encoders take; a longer text tells no more about rounding
 _SMALLEST_POSITION_TABLE = 16  # token types have fewer rows
@@ -60,10 +60,9 @@ def _is_token_type(port: Input) -> bool:
 def _tokenizer_files(model: Snapshot, tokenizer: object) -> tokenizers.Files:
     if tokenizer is not None:
         return tokenizers.named(tokenizer)
-    path = model.origin.path
-    for folder in path.absolute().parents[:2] if path else ():
-        if files := tokenizers.in_folder(folder):
-            return files
+    place = model.origin.address or model.origin.path
+    if place and (files := tokenizers.beside(place)):
+        return files
     raise InputError("No tokenizer lies beside the model. Name its own with --tokenizer FOLDER_OR_ID.")
 
 

@@ -28,7 +28,7 @@ def obstacle_to_verifying(snapshot: Snapshot, has_custom_ops: bool) -> Obstacle 
                 transform(snapshot, "remove-dead-code")  # it tries harder, and takes longer
         except RefusedError as refusal:
             reason = str(refusal).splitlines()[0].replace("The input model", "It")
-            if Program(snapshot, runtime).loads({}):
+            if Program(snapshot, runtime).loads():
                 return Obstacle(Finding("no-feed", reason), ("--inputs", "FEED.npz", "--only-inputs"))
             return Obstacle(Finding("does-not-load", reason), ("--custom-ops", "LIBRARY") if has_custom_ops else None)
         except (InputError, ValueError, IndexError, TypeError) as error:

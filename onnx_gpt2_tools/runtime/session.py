@@ -98,17 +98,17 @@ class Runtime:
         self, model: Snapshot, feed: Values, afresh: bool = False, optimise: bool = False, limit: float = math.inf
     ) -> Values:
         """`afresh` restarts the model's random generators. `limit` shortens the time that a run may take."""
-        session = self.session(model, feed, afresh, optimise)
+        session = self.session(model, afresh, optimise)
         outputs = self._worker.call("run", session.key, packed(feed), timeout=min(session.timeout, limit))
         return {name: _unpack(value) for name, value in outputs.items()}
 
     def give_same_bits(self, runs: Sequence[tuple[Snapshot, Values]], limit: float = math.inf) -> bool:
         """Whether the first outputs of two runs are equal arrays. They never leave the worker, which is quicker."""
-        sessions = [self.session(model, feed) for model, feed in runs]
+        sessions = [self.session(model) for model, _ in runs]
         jobs = [(session.key, packed(feed)) for session, (_, feed) in zip(sessions, runs)]
         return self._worker.call("give_same_bits", jobs, timeout=min(2 * sessions[0].timeout, limit))
 
-    def session(self, model: Snapshot, feed: Values, afresh: bool = False, optimise: bool = False) -> Session:
+    def session(self, model: Snapshot, afresh: bool = False, optimise: bool = False) -> Session:
         """The loaded model. Raises LoadFailure."""
         self._revive()
         session = self._loaded.pop((model, optimise), None)

@@ -76,7 +76,8 @@ def load_damaged(source: PathLike, weights_in: Sequence[PathLike] = ()) -> tuple
     unattached = Snapshot(proto)
     problems = list(dict.fromkeys(_attach(unattached.census, find, str(source))))
     files = {data_file.location: data_file for data_file in (file, *opened.values())}
-    return unattached.stored_in(files, Origin(path, frozenset(opened), frozenset(external_names))), problems
+    origin = Origin(path, frozenset(opened), frozenset(external_names), str(source) if is_hub_path(source) else None)
+    return unattached.stored_in(files, origin), problems
 
 
 def data_paths(model: Path) -> frozenset[Path]:

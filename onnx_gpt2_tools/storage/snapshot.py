@@ -34,6 +34,7 @@ class Origin:
     path: Path | None = None
     data_paths: frozenset[Path] = frozenset()
     external_names: frozenset[str] = frozenset()
+    address: str | None = None  # on the hub, of which `path` is then the cached copy
 
 
 @dataclass(frozen=True, eq=False)

@@ -47,9 +47,9 @@ class Program:
                 raise
         return self.runtime.run(self._without_dim_names, feed, self._stateful, optimise, limit)
 
-    def loads(self, feed: Values) -> bool:
+    def loads(self) -> bool:
         try:
-            self.runtime.session(self._model, feed)
+            self.runtime.session(self._model)
         except LoadFailure:
             return False
         return True

@@ -17,9 +17,9 @@ import orjson
 
 from .. import protos
 from ..errors import InputError
+from ..storage.manifests import brief, checked_shape, parse_object
 from ..storage.reading import open_file
 from .arrays import cast, is_integer, shape_of
-from .files import brief, checked_shape, parse_object
 
 _PIECE_BYTES = 1 << 20
 _WORDS = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}

@@ -16,8 +16,8 @@ from numpy.lib import format as npy
 
 from ..errors import InputError
 from ..storage.bits import blocks
+from ..storage.manifests import brief, checked_shape
 from ..storage.reading import open_file
-from .files import brief, checked_shape
 
 _MAX_STRING_BYTES = 1 << 30
 

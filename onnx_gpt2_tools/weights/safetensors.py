@@ -14,9 +14,9 @@ from ..adapters.bridge import StoredTensor
 from ..errors import InputError
 from ..storage.bits import blocks
 from ..storage.datafile import ALIGNMENT, DataFile, Range
+from ..storage.manifests import brief, checked_shape, parse_object
 from ..storage.reading import open_file
 from .arrays import shape_of
-from .files import brief, checked_shape, parse_object
 
 _METADATA = "__metadata__"
 _TYPES = {

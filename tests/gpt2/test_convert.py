@@ -17,10 +17,10 @@ from gpt2 import tiny
 
 from onnx_gpt2_tools import InputError, MismatchError, RefusedError
 from onnx_gpt2_tools.cli import cli
-from onnx_gpt2_tools.gpt2 import convert, generate, hub, network, read
+from onnx_gpt2_tools.gpt2 import convert, generate, network, read
 from onnx_gpt2_tools.gpt2.formats import hf as hf_format
 from onnx_gpt2_tools.gpt2.formats import tfjs_weights
-from onnx_gpt2_tools.storage import writing
+from onnx_gpt2_tools.storage import repositories, writing
 
 NANO = {"layers": 3, "width": 48}
 DEPARTURES = {
@@ -149,7 +149,7 @@ def test_a_pickle_is_not_read_without_torch(tmp_path, monkeypatch):
 
 def test_only_what_looks_like_a_hub_id_is_looked_up(tmp_path, hf, monkeypatch):
     asked = []
-    monkeypatch.setattr(hub, "download", lambda repo, _: asked.append(repo) or hf)
+    monkeypatch.setattr(repositories, "download", lambda repo, _: asked.append(repo) or hf)
     monkeypatch.chdir(tmp_path)
     (tmp_path / "models").mkdir()
     (tmp_path / "notes").write_text("hello")

@@ -13,13 +13,14 @@ from onnx import TensorProto
 
 from onnx_gpt2_tools import InputError, RefusedError
 from onnx_gpt2_tools.cli import cli
-from onnx_gpt2_tools.gpt2 import LanguageModel, convert, generate, hellaswag, hub, load, read
+from onnx_gpt2_tools.gpt2 import LanguageModel, convert, generate, hellaswag, load, read
 from onnx_gpt2_tools.gpt2.compiled import CompiledForGreedy
 from onnx_gpt2_tools.gpt2.engines import Engine, Limits
 from onnx_gpt2_tools.gpt2.generation import Sampling
 from onnx_gpt2_tools.gpt2.hellaswag_rows import RULES, Question, Row
 from onnx_gpt2_tools.gpt2.reference import ACTIVATE, Reference, erf, softmax
 from onnx_gpt2_tools.gpt2.scoring import losses
+from onnx_gpt2_tools.storage import repositories
 
 PROMPT = "in the sea"
 INT32 = dict.fromkeys(("input_ids", "position_ids"), TensorProto.INT32)
@@ -186,7 +187,7 @@ def test_a_seed_repeats(hf):
 
 
 def test_where_the_tokenizer_comes_from(tmp_path, hf, graphs, monkeypatch):
-    monkeypatch.setattr(hub, "download", lambda repo, _: {"openai-community/gpt2": hf}[repo])
+    monkeypatch.setattr(repositories, "download", lambda repo, _: {"openai-community/gpt2": hf}[repo])
     with pytest.raises(InputError, match=r"261 tokens are not GPT-2's.*--tokenizer"):
         load(graphs["plain"])
     padded = tiny.write_hf(tmp_path / "padded", tiny.arrays(1, 4, vocabulary=50304), tokenizer=False)

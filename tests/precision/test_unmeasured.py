@@ -5,7 +5,7 @@ import onnx
 import onnx_ir as ir
 import pytest
 from builders import Edit, floats, model, ops, saved, session
-from precision.lowering import answer, assert_valid_with_same_interface, mlp, noise, size, weight
+from precision.lowering import assert_valid_with_same_interface, mlp, noise, size, weight
 
 from onnx_gpt2_tools import MismatchError, RefusedError, assert_equivalent, transform
 from onnx_gpt2_tools.closeness import RoundedWeights

@@ -95,8 +95,8 @@ def test_a_model_that_never_ends_is_stopped_in_process_too(monkeypatch):
 
 def test_large_models_are_not_kept_loaded_side_by_side(monkeypatch):
     monkeypatch.setattr(sessions, "_MAX_KEPT_BYTES", 20_000)
-    text, feed = "(float[N, 64] x) => (float[N, 64] y) { y = MatMul(x, w) }", {"x": floats(1, 64)}
+    text = "(float[N, 64] x) => (float[N, 64] y) { y = MatMul(x, w) }"
     first, second, third = (Snapshot(model(text, w=floats(64, 64))) for _ in range(3))
     with sessions.Runtime() as runtime:
-        before = [runtime.session(snapshot, feed) for snapshot in (first, second, third)]
-        assert runtime.session(second, feed) == before[1] and runtime.session(first, feed) != before[0]
+        before = [runtime.session(snapshot) for snapshot in (first, second, third)]
+        assert runtime.session(second) == before[1] and runtime.session(first) != before[0]

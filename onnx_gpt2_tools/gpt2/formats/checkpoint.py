@@ -16,8 +16,8 @@ from ...errors import InputError, RefusedError
 from ...storage import atomic, wire
 from ...storage.bits import blocks
 from ...storage.datafile import DataFile, Range
+from ...storage.manifests import MAX_MANIFEST_BYTES, brief, checked_shape
 from ...storage.reading import open_file
-from ...weights.files import MAX_MANIFEST_BYTES, brief, checked_shape
 from . import table
 
 Message = dict[int, list[bytes]]  # each field's payloads, by number

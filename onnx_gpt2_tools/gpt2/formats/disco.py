@@ -19,10 +19,10 @@ from ...errors import InputError, RefusedError
 from ...storage import atomic
 from ...storage.bits import blocks
 from ...storage.datafile import DataFile, Range
+from ...storage.manifests import brief, checked_shape
 from ...storage.reading import open_file
 from ...text import listing
 from ...weights.arrays import shape_of
-from ...weights.files import brief, checked_shape
 from ..model import GPT2, Config, assemble, check_declared
 
 OPENING = b"\x93\x01"  # a list of three, the first of which is GPT's tag

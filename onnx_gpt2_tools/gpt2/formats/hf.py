@@ -13,12 +13,12 @@ from typing import Any
 import onnx_ir as ir
 
 from ...errors import InputError, RefusedError
-from ...storage import atomic
+from ...inputs import tokenizer
+from ...storage import atomic, repositories
+from ...storage.manifests import brief, read_object, sibling
 from ...storage.reading import open_file
 from ...text import listing
 from ...weights import safetensors
-from ...weights.files import brief, read_object, sibling
-from .. import hub, tokenizer
 from ..model import GPT2, HEAD, TOKENS, Weights, assemble, check_declared, count_in, description, options_in
 
 CONFIG, WEIGHTS, PICKLED = "config.json", "model.safetensors", "pytorch_model.bin"
@@ -46,11 +46,11 @@ _MASK_BUFFER = re.compile(r"h\.\d+\.attn\.(masked_)?bias")
 
 
 def download(repo: str) -> Path:
-    folder = hub.download(repo, [CONFIG, GENERATION, *tokenizer.NAMES])
+    folder = repositories.download(repo, [CONFIG, GENERATION, *tokenizer.NAMES])
     _settings(folder, repo)  # another architecture is refused before its weights are fetched
     for name in (WEIGHTS, PICKLED):
         stem, suffix = name.split(".")
-        folder = hub.download(repo, [name, f"{name}.index.json", f"{stem}-*-of-*.{suffix}"])
+        folder = repositories.download(repo, [name, f"{name}.index.json", f"{stem}-*-of-*.{suffix}"])
         if weights_file(folder):
             break
     return folder

@@ -9,12 +9,12 @@ from pathlib import Path, PureWindowsPath
 
 from ...adapters.bridge import StoredTensor
 from ...errors import InputError, RefusedError
+from ...inputs import tokenizer
 from ...storage import atomic
+from ...storage.manifests import brief, read_object
 from ...storage.reading import open_file
 from ...text import listing
 from ...weights.arrays import shape_of
-from ...weights.files import brief, read_object
-from .. import tokenizer
 from ..model import GPT2, Weights, assemble, check_declared, count_in
 from . import checkpoint
 from .names import OPENAI

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from .. import checks, runners, tokenizer
+from ...inputs import tokenizer
+from .. import checks, runners
 from ..engines import FileEngine
 from ..model import GPT2
 from . import disco, hf, onnx_reading, onnx_writing, openai, tfjs, tfjs_weights, tflite_reading, tflite_writing

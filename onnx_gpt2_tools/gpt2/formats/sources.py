@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ...errors import InputError
+from ...inputs import tokenizer
+from ...storage import repositories
 from ...storage.hub import is_hub_path, parse
+from ...storage.manifests import read_object
 from ...storage.reading import PathLike, open_file
 from ...text import listing
-from ...weights.files import read_object
-from .. import hub, tokenizer
 from ..model import GPT2, declared_stops
 from . import hf, openai, tfjs
 from .registry import FORMATS, HF, ONNX, OPENAI, TFJS, Format
@@ -28,25 +28,14 @@ class Source:
 
     def tokenizer(self) -> tokenizer.Files:
         """The tokenizer beside it."""
-        return next(filter(None, map(tokenizer.in_folder, self._folders(tokenizer.NAMES))), {})
+        return tokenizer.beside(self.place)
 
     def declared_stops(self) -> list[int]:
         """The end-of-text ids in the Hugging Face settings that an exporter left beside the file."""
         names = (hf.GENERATION, hf.CONFIG)
-        folders = self._folders(names)
+        folders = repositories.folders_beside(self.place, names)
         paths = [folder / name for name in names for folder in folders]
         return declared_stops(*(read_object(path) for path in paths if path.is_file()))
-
-    def _folders(self, names: Iterable[str]) -> list[Path]:
-        """Where such files may lie, the nearest first. Optimum's repositories keep them above the folder `onnx`."""
-        if isinstance(self.place, str):
-            inner = Path(parse(self.place).path_in_repo).parent
-            patterns = [(folder / name).as_posix() for folder in (inner, inner.parent) for name in names]
-            folder = hub.download(self.place, patterns) / inner
-        else:
-            place = Path(os.path.abspath(self.place))  # not resolved, since the hub's cache links to blobs
-            folder = place if place.is_dir() else place.parent
-        return [folder, folder.parent] if folder.name == "onnx" else [folder]
 
     def read(self) -> GPT2:
         model, files = self.weights(), self.tokenizer()
@@ -73,7 +62,7 @@ def recognise(source: PathLike) -> Source:
         return Source(OPENAI, Path(f"{text}.index"))
     if path.exists() or not isinstance(source, str):
         return Source(_format_of(path), path)
-    return Source(HF, hf.download(hub.repository(text.rstrip("/") if is_hub_path(text) else text)))
+    return Source(HF, hf.download(repositories.repository(text.rstrip("/") if is_hub_path(text) else text)))
 
 
 def _format_of(path: Path) -> Format:

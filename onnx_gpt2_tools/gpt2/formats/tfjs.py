@@ -12,9 +12,9 @@ import numpy as np
 
 from ...errors import InputError
 from ...storage import atomic
+from ...storage.manifests import brief, read_object
 from ...text import listing
 from ...weights.arrays import shape_of
-from ...weights.files import brief, read_object
 from ..model import GPT2, assemble_described, description
 from ..network import HIDDEN, UnfusedNetwork
 from . import tfjs_weights

@@ -16,7 +16,7 @@ import onnx_ir as ir
 from ...errors import InputError, RefusedError
 from ...storage import atomic
 from ...storage.bits import blocks
-from ...weights.files import brief, checked_shape, sibling
+from ...storage.manifests import brief, checked_shape, sibling
 
 SHARD_BYTES = 4 << 20
 SHARD_NAMES = r"group1-shard\d+of\d+\.bin"

@@ -9,8 +9,8 @@ import numpy as np
 import onnx_ir as ir
 
 from ...errors import InputError, RefusedError
+from ...storage.manifests import optional, parse_object
 from ...storage.reading import open_file
-from ...weights.files import optional, parse_object
 from ..model import GPT2, MAX_LAYERS, assemble_described
 from .tflite_writing import METADATA, is_kernel
 

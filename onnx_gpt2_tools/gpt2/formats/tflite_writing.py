@@ -14,9 +14,9 @@ from ...errors import InputError, RefusedError
 from ...storage import atomic
 from ...storage.bits import blocks
 from ...storage.datafile import ALIGNMENT
+from ...storage.manifests import optional
 from ...text import byte_size
 from ...weights.arrays import shape_of
-from ...weights.files import optional
 from ..int8 import outliers, rounded, without
 from ..model import GPT2, description
 from ..network import HIDDEN, UnfusedNetwork

@@ -145,9 +145,7 @@ class Trial:
         # Aimed values come in dims of their own, so fixed ones are declared only where the part needs them to load.
         for any_size in (True, False):
             model = side.circuit.extract(outputs, inner, list(gauges.values()), any_size)
-            if (program := Program(model, self.conditions.runtime, made_repeatable=True)).loads(
-                _feed(side, samples[0][1])
-            ):
+            if (program := Program(model, self.conditions.runtime, made_repeatable=True)).loads():
                 break
         return program
 

@@ -35,7 +35,7 @@ def run_optimised(program: Program, runs: Sequence[Run]) -> Iterator[Values]:
         parts = _parts(program.circuit) if may_be_large and not is_stream else []
         if len(parts) > 1:
             feeds = [in_types_of(program.source, run.feed) for run in runs]
-            runtime.session(program.repeatable, feeds[0])  # it must at least load whole
+            runtime.session(program.repeatable)  # it must at least load whole
             _make_room(program)
             yield from _run_in_parts(program, parts, feeds)
             _make_room(program)

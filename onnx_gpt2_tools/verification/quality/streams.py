@@ -8,13 +8,12 @@ from itertools import pairwise
 import numpy as np
 
 from ...promise import Values
-from ...protos.states import possible_states
+from ...protos.states import are_named_alike, possible_states, stem
 from ..cases import Run
 from ..program import Program
 
 _WATCHED_FRAMES = 16
-_STATE_NAME = re.compile(r"(\w*_)?(h|c|hidden|cell|states?|cache|memory)(_?\d+)?(_\w+)?")
-_DIRECTION = re.compile(r"^(input|output|in|out|prev|next|new|old)[_.]|[_.](input|output|in|out|prev|next|new)$|[n0]$")
+_STATE_STEM = re.compile("[hc]|hidden?|cell|.*(state|cache|memory).*")
 
 
 def find_states(program: Program, frames: list[Values]) -> dict[str, str]:
@@ -24,13 +23,14 @@ def find_states(program: Program, frames: list[Values]) -> dict[str, str]:
     if len(watched) < 2 or not pairs:
         return {}
     answers = [program.run(frame) for frame in watched]
-    first_input = program.source.proto.graph.input[0].name
-    states: dict[str, str] = {}
+    states = {fed: made for fed, made in pairs if _is_seen_fed_back(fed, made, watched, answers)}
+    # The feeds may not be consecutive, or may hold only zeros in a state's place. Numbered states pair off in order.
+    main_input = program.source.proto.graph.input[0].name
     for fed, made in pairs:
-        if _is_seen_fed_back(fed, made, watched, answers):
+        is_free = fed != main_input and fed not in states and made not in states.values()
+        is_named_so = _STATE_STEM.fullmatch(stem(str(fed))) and are_named_alike(str(fed), str(made))
+        if is_free and is_named_so and answers[0][made].shape == frames[0][fed].shape:
             states[fed] = made
-        elif fed != first_input and _are_named_alike(fed, made) and answers[0][made].shape == frames[0][fed].shape:
-            states.setdefault(fed, made)  # the feeds are not consecutive, or hold only zeros in its place
     return states
 
 
@@ -48,13 +48,6 @@ def _is_seen_fed_back(fed: str, made: str, frames: list[Values], answers: list[V
             if error < 0.01 * np.abs(state - frame[fed]).max():
                 return True
     return False
-
-
-def _are_named_alike(fed: str, made: str) -> bool:
-    """As state and stateN are, or h0 and hn, or cache_in and cache_out."""
-    fed, made = str(fed).lower(), str(made).lower()
-    fed_stems = {fed, _DIRECTION.sub("", fed)}
-    return bool(_STATE_NAME.fullmatch(fed)) and not fed_stems.isdisjoint({made, _DIRECTION.sub("", made)})
 
 
 def stream(program: Program, frames: list[Values], states: dict[str, str]) -> list[Run]:

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import re
 from dataclasses import dataclass
 
 import onnx_ir as ir
 
 from ....protos.roles import Input
+from ....protos.states import are_named_alike
 from ..flow.places import Place
 from .rows import Rows
-
-_TENSES = "in input out output old new prev next init initial updated past present"
 
 
 @dataclass(frozen=True)
@@ -28,7 +26,7 @@ def find_states(rows: Rows) -> list[State]:
     outputs = [value for value in tracer.model.graph.outputs if value in rows.places]
     states = []
     for port in list(ports):
-        alike = (value for value in outputs if _stem(port.name) and _stem(port.name) == _stem(str(value.name)))
+        alike = (value for value in outputs if are_named_alike(port.name, str(value.name)))
         if output := next((value for value in alike if _fits(value, port, rows)), None):
             states.append(State(port.name, output, is_named_alike=True))
             ports.remove(port)
@@ -53,9 +51,3 @@ def _fits(output: ir.Value, port: Input, rows: Rows) -> bool:
     if output.dtype not in (None, port.type.tensor_type.elem_type) or len(dims) != len(port.sizes):
         return False
     return all(size in (None, dim) for size, dim in zip(port.sizes, dims))
-
-
-def _stem(name: str) -> str:
-    """What state and state_out have in common, and h0 and hn, and in_cache1 and out_cache1."""
-    words = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower())
-    return "".join(word for word in words if word not in _TENSES.split()).removesuffix("n")

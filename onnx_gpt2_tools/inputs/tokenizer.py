@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import InputError
+from ..storage import repositories
+from ..storage.manifests import brief, optional, parse_object
 from ..storage.reading import open_file
-from ..weights.files import brief, optional, parse_object
-from . import hub
 
 Files = Mapping[str, bytes]
 
@@ -33,13 +33,18 @@ def in_folder(folder: Path) -> Files:
     return files if WHOLE in files or {VOCABULARY, MERGES} <= files.keys() else {}
 
 
+def beside(place: Path | str) -> Files:
+    """Those that come with a model at a path or an hf:// address, if any do."""
+    return next(filter(None, map(in_folder, repositories.folders_beside(place, NAMES))), {})
+
+
 def named(source: object) -> Files:
     """The tokenizer in a folder, beside a file, or in a repository on the hub."""
     path = Path(str(source))
     if path.is_file() and path.name not in (*NAMES, *OPENAI_NAMES.values()) and path.suffix == ".json":
         return {WHOLE: path.read_bytes()}
     if not path.exists():
-        path = hub.download(hub.repository(str(source)), NAMES)
+        path = repositories.download(repositories.repository(str(source)), NAMES)
     if not (files := in_folder(path if path.is_dir() else path.parent)):
         raise InputError(
             f"{source} holds no tokenizer: {WHOLE}, {VOCABULARY} and {MERGES}, or encoder.json and vocab.bpe."

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from ..errors import InputError
-from ..storage.hub import is_hub_path, parse
-from ..weights.files import optional
+from .hub import is_hub_path, parse
+from .manifests import optional
 
 _ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _FILE_SUFFIXES = (".onnx", ".tflite", ".json", ".safetensors", ".bin", ".index", ".msgpack")
@@ -47,3 +48,18 @@ def download(repo: str, patterns: Iterable[str]) -> Path:
     except Exception as error:  # the hub's client and its HTTP library share no base class
         cause = " ".join(str(error).split())
         raise InputError(f"{repo} is not a file or folder here, and cannot be had from the hub: {cause}") from error
+
+
+def folders_beside(place: Path | str, names: Iterable[str]) -> list[Path]:
+    """Where files of these names may lie for a model at a path or an hf:// address, the nearest first.
+
+    Optimum's repositories keep them above the folder `onnx`.
+    """
+    if isinstance(place, str):
+        inner = Path(parse(place).path_in_repo).parent
+        patterns = [(folder / name).as_posix() for folder in (inner, inner.parent) for name in names]
+        folder = download(place, patterns) / inner
+    else:
+        place = Path(os.path.abspath(place))  # not resolved, since the hub's cache links to blobs
+        folder = place if place.is_dir() else place.parent
+    return [folder, folder.parent] if folder.name == "onnx" else [folder]

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import InputError
-from ..storage.datafile import DataFile
-from ..storage.reading import MAX_RANK, MAX_TENSOR_VALUES, open_file
 from ..text import listing
+from .datafile import DataFile
+from .reading import MAX_RANK, MAX_TENSOR_VALUES, open_file
 
 MAX_MANIFEST_BYTES = 64 << 20
 
