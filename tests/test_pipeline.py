@@ -169,7 +169,7 @@ def test_the_json_report_has_the_fields_of_format_1(tmp_path):
     [step] = report["steps"]
     assert (report["format_version"], report["verdict"], step["largest_error"]) == (1, "different", "inf")
     assert (
-        " ".join(step) == "name verdict changes declined notes largest_error seconds comparisons after coverage quality"
+        " ".join(step) == "name verdict changes declined notes largest_error seconds comparisons after coverage quality rounding"
     )
     assert " ".join(step["comparisons"][0]) == "feed output error tolerance largest_error"
     assert " ".join(report["before"]) == "opset ops inputs outputs weight_bytes"

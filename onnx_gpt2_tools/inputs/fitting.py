@@ -46,6 +46,9 @@ def fit_feed(given: Mapping[str, Any], model: onnx.ModelProto, label: str) -> Va
             feed[name] = value
         elif (sequence := _sequence_of(name)) in types:
             feed.setdefault(sequence, []).append(value)
+    if given and not feed:
+        first = str(next(iter(given)))
+        raise InputError(f"{label}: the model has no input {first!r}, only {listing(types)}.{suggestion(first, types)}")
     required = [info.name for info in protos.required_inputs(model) if not info.type.HasField("optional_type")]
     if missing := [name for name in required if name not in feed]:
         hints = (suggestion(name, missing) for name in spare_names(given, feed))

@@ -142,7 +142,7 @@ if __name__ == "__main__":
         ("make.py", b"def feeds():\n    yield 1 / 0", "line 2, raised ZeroDivisionError"),
         ("make.py", b"def feeds():\n    return []", "no feeds in"),
         ("make.py", b"def feeds():\n    yield 5", "feed 1 is a int"),
-        ("make.py", b"def feeds():\n    yield {'z': [1]}", "no value for x. It holds z"),
+        ("make.py", b"def feeds():\n    yield {'z': [1]}", "no input 'z', only x"),
         ("rows.csv", b"1,2", "is none of"),
         ("lines.txt", b"hello", "no input takes token ids"),
         ("feed.npz", b"", "cannot be read as a .npz"),
