@@ -4,27 +4,28 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property, partial
 
 from ...promise import Values
 from ...runtime.process import RunFailure
 from ..circuit import Circuit, Node
-from ..judges.compare import arrays_in
 from ..program import tap
 from ..randomness import STAND_IN
 from .bodies import Opened, open_bodies, paired_holders
 from .bounds import ANY, Bounds, Range
 from .fingerprints import fingerprints, paired
-from .limits import Limit
+from .limits import limits
 from .matching import Matcher
+from .parts import Inputs
 from .regions import Region, Side, isolate
-from .trial import Conditions, Inputs, Parting, Sample, Trial
+from .straddling import Sizes, Straddling
+from .trial import Conditions, Parting, Sample, Trial
 
 _MAX_GROWTH = 3  # times that a region which differs takes in the nodes after it, which may undo the difference
-SamplesAt = Callable[[int], Iterable[Sample] | None]  # with some dim at this size; None if that would cost too much
+SizesLike = Callable[[list[Sample]], Sizes]  # gives feeds like these, in other sizes
 
 
 @dataclass
@@ -43,9 +44,19 @@ class Doubt:
 
 class Examination:
     def __init__(
-        self, matcher: Matcher, samples: list[Sample], conditions: Conditions, samples_at: SamplesAt = lambda size: ()
+        self,
+        matcher: Matcher,
+        samples: list[Sample],
+        conditions: Conditions,
+        sizes_like: SizesLike | None = None,
+        is_taken: Callable[[Sample], bool] = lambda sample: True,
     ) -> None:
-        self._matcher, self._samples, self._conditions, self._samples_at = matcher, samples, conditions, samples_at
+        """`is_taken` tells whether a feed gets to these graphs, if they are branches."""
+        self._matcher = matcher
+        self._samples = samples
+        self._conditions = conditions
+        self._sizes_like = sizes_like
+        self._is_taken = is_taken
         self._sides = matcher.sides
         self._guesses, self._match = matcher.first_try
         self._dropped: set[str] = set()
@@ -86,7 +97,7 @@ class Examination:
         for region in regions:
             alike[region.template if self._conditions.stress else region].append(region)
         groups = {key: group for key, group in alike.items() if key not in self._agreed}
-        inputs = self._real_inputs([group[0] for group in groups.values()], self._samples)
+        inputs = self._real_inputs([group[0] for group in groups.values()])
         doubts = []
         for key, group in groups.items():
             doubt = self._doubt(group[0], inputs, bounded=False)
@@ -98,11 +109,18 @@ class Examination:
                     *(Doubt(region, reason="it is like another that differs", is_real=True) for region in group[1:]),
                 ]
             else:
-                own = inputs if len(group) == 1 else self._real_inputs(group, self._samples)
+                own = inputs if len(group) == 1 else self._real_inputs(group)
                 doubts += filter(None, (self._doubt(region, own, bounded=True) for region in group))
         return doubts
 
-    def _real_inputs(self, regions: list[Region], samples: list[Sample]) -> list[tuple[Sample, Inputs]]:
+    def _real_inputs(self, regions: list[Region]) -> list[tuple[Sample, Inputs]]:
+        if not regions:
+            return []
+        found = zip(self._samples, map(self._reader(regions), self._samples))
+        return [(sample, inputs) for sample, inputs in found if inputs is not None]
+
+    def _reader(self, regions: list[Region]) -> Callable[[Sample], Inputs | None]:
+        """A function from a feed to these regions' inputs, or to None if the nodes before them fail."""
         match = self._match
         names = {
             number: match.cuts[number]
@@ -110,18 +128,22 @@ class Examination:
             for number in region.inputs
             if match.cuts.get(number) in match.new.circuit.maker
         }
-        run, found = tap(match.new.circuit, names.values(), self._conditions.runtime), []
-        for sample in samples if regions else ():
-            with suppress(RunFailure):  # a branch need not run on a feed that does not take it
+        run = tap(match.new.circuit, names.values(), self._conditions.runtime)
+
+        def read(sample: Sample) -> Inputs | None:
+            try:
                 inner = run(sample.new)
-                fed = {
-                    side.values[name]: value
-                    for side, feed in ((match.old, sample.old), (match.new, sample.new))
-                    for name, value in (side.circuit.defaults | feed).items()
-                    if name in side.circuit.inputs
-                }
-                found.append((sample, fed | {number: inner[name] for number, name in names.items()}))
-        return found
+            except RunFailure:  # a branch need not run on a feed that does not take it
+                return None
+            fed = {
+                side.values[name]: value
+                for side, feed in ((match.old, sample.old), (match.new, sample.new))
+                for name, value in (side.circuit.defaults | feed).items()
+                if name in side.circuit.inputs
+            }
+            return fed | {number: inner[name] for number, name in names.items()}
+
+        return read
 
     def _doubt(self, region: Region, samples: list[tuple[Sample, Inputs]], bounded: bool) -> Doubt | None:
         if not samples:
@@ -132,12 +154,7 @@ class Examination:
             region, conditions, self._holders(region), is_grown, self._input_bounds(region) if bounded else {}
         )
         trial.run([(sample, _only(inputs, region)) for sample, inputs in samples])
-        reasons = (
-            self._go_past(limit, trial)
-            for limit in trial.limits
-            if limit.is_untried and not trial.partings and conditions.stress
-        )
-        reason = next(filter(None, reasons), None) or trial.shortfall()
+        reason = self._straddle(trial, [inputs for _, inputs in samples]) or trial.shortfall()
         is_empty = any(0 in region.old.circuit.outline(name)[1] for name in (region.old.output, *region.old.inputs))
         if reason and bounded and (is_empty or all(map(_is_fixed, region.sides, self._bounds))):
             reason = None
@@ -163,31 +180,26 @@ class Examination:
                 return False
         return True
 
-    def _go_past(self, limit: Limit, trial: Trial) -> str | None:
-        """Try sizes at and past a limit, also times the stride by which sizes reach it. Returns what fell short."""
-        longest = max(
-            size
-            for sample in self._samples
-            for value in sample.old.values()
-            for array in arrays_in(value)
-            for size in (1, *array.shape)
-        )
-        stride = max(1, round(longest / max(1, *limit.seen)))
-        edge = [limit.size, limit.size + 1]
-        for size in dict.fromkeys([*edge, (limit.size + 1) * stride, 2 * (limit.size + 2) * stride]):
-            if not limit.is_open and size not in edge:
-                break
-            if (samples := self._samples_at(size)) is None:
-                reason = f"it would take a feed with a dim of {size:,} to get past the limit in {limit.node}"
-                return reason if limit.is_open and not limit.is_optional else None
-            for sample in samples:
-                if real := self._real_inputs([trial.region], [sample]):
-                    trial.run([(sample, _only(real[0][1], trial.region))])
-                if trial.partings:
-                    return None
-                if size in limit.seen or (size not in edge and not limit.is_open):
-                    break
-        return None  # the model runs at no such size, or the limited value does not grow that far
+    def _straddle(self, trial: Trial, samples: list[Inputs]) -> str | None:
+        """Try the region at and past its limits. Returns what fell short."""
+        if trial.partings or not trial.conditions.stress or self._sizes is None or not self._sizes.stretches:
+            return None
+        region = trial.region
+        # Where a difference has been undone, or lies in a branch, it may come back past a limit that both sides have.
+        has_branches = any(node.op == "If" for side in region.sides for node in side.changed)
+        with_cheap = self._conditions.is_light or trial.is_grown or has_branches
+        found = limits(region, samples, self._conditions.runtime, with_cheap)
+        read = cache(lambda: self._reader([region]))
+
+        def inputs_on(sample: Sample) -> Inputs | None:
+            inputs = read()(sample) if self._is_taken(sample) else None
+            return inputs and _only(inputs, region)
+
+        return Straddling(trial, self._sizes, inputs_on).shortfall(found)
+
+    @cached_property
+    def _sizes(self) -> Sizes | None:
+        return self._sizes_like(self._samples) if self._sizes_like else None
 
     def _guesses_by_value(self, sample: Sample) -> dict[str, str]:
         (old, new), runtime = (self._sides.old, self._sides.new), self._conditions.runtime
@@ -236,10 +248,15 @@ class Examination:
             # A branch that only other dims could pick is one for which the limits have been passed.
             is_open = opened.taken_if is not None and opened.holder.inputs[0] in self._sides.new.varying
             return [Doubt(region, reason=f"a branch of {opened.holder} differs, and runs on no feed")] * is_open
-        inner = Examination(matcher, samples, self._conditions)
+        inner = Examination(matcher, samples, self._conditions, self._sizes_like, partial(self._takes, opened))
         doubts = inner.doubts()
         self.leads += inner.leads
         return doubts
+
+    def _takes(self, opened: Opened, sample: Sample) -> bool:
+        if not self._is_taken(sample):
+            return False
+        return opened.taken_if is None or self._branches(self._sides.new, opened.holder, [sample.new]) == [opened.taken_if]
 
     def _samples_for(self, opened: Opened) -> list[Sample]:
         """Those that take the branch; or else those on which it can be made to run."""

@@ -1,115 +1,140 @@
-"""The limits in a region, such as a window's length, and whether any run has gone past each."""
+"""The limits in a region: the integers that its nodes set against a size or a position that varies with the feed."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+from enum import IntEnum
 
 import numpy as np
-import onnx
 
-from ...promise import Values
-from ..circuit import Node
-from ..feeds.pullback import pull_back, thresholds
-from ..judges.compare import MASKING_FLOORS
-from ..judges.rounding import COMPARISONS
+from ...runtime.session import Runtime
+from ..circuit import Circuit, Node
+from ..feeds.pullback import GATES, pull_back
+from .gauges import Gauge, Gauges
+from .integers import Kind, Meeting, is_count, meetings
+from .parts import Inputs
 from .regions import Region, Side
 
-_ENDLESS = 2**24  # exporters write "to the end" as a number past this
-_SURVIVORS = 4  # about one random box in so many is kept
+
+class Need(IntEnum):
+    """How far the verifier goes to get past a limit."""
+
+    IF_CHEAP = 0  # both sides have it
+    IF_POSSIBLE = 1
+    ALWAYS = 2  # the change is unchecked if no feed can be that large
 
 
-@dataclass
+@dataclass(frozen=True)
 class Limit:
-    side: Side
     node: Node
-    subject: str
-    axis: int | None  # the subject's size on this axis is what is limited; or else its largest value
     size: int
-    is_optional: bool = False  # it is passed if that is cheap
-    seen: set[float] = field(default_factory=set)
-
-    @property
-    def gauge(self) -> onnx.NodeProto:
-        """The node whose result tells how far a run went."""
-        op = "Identity" if self.axis is None else "Shape"
-        return onnx.helper.make_node(op, [self.subject], [f"{self.subject}/{op} for a limit"])
-
-    def record(self, outputs: Values) -> None:
-        values = outputs[self.gauge.output[0]]
-        if values.size and (self.axis is None or -values.size <= self.axis < values.size):
-            self.seen.add(float(np.abs(values.astype(float)).max() if self.axis is None else values[self.axis]))
-
-    @property
-    def is_open(self) -> bool:
-        """What it limits varies with the feed, and has stayed below it."""
-        return len(self.seen) > 1 and max(self.seen) <= self.size
-
-    @property
-    def is_untried(self) -> bool:
-        """No run has been on each side of its very edge, where a limit that is off by one shows."""
-        return len(self.seen) > 1 and not {self.size, self.size + 1} <= self.seen
+    gauges: Gauges
+    gauge: Gauge
+    need: Need
 
 
-def limits(region: Region, shared_too: bool) -> list[Limit]:
-    """Those that only one side has, or with `shared_too` all."""
-    old, new = (list(_limits(side, side.nodes if shared_too else side.changed)) for side in region.sides)
-    shared = (
-        set()
-        if shared_too
-        else {(limit.node.op, limit.size) for limit in old} & {(limit.node.op, limit.size) for limit in new}
-    )
-    return [limit for limit in (*old, *new) if 1 < limit.size < _ENDLESS and (limit.node.op, limit.size) not in shared]
+def limits(region: Region, samples: list[Inputs], runtime: Runtime, with_cheap: bool) -> list[Limit]:
+    """The smallest first, and each once."""
+    found: dict[Hashable, Limit] = {}
+    least = Need.IF_CHEAP if with_cheap else Need.IF_POSSIBLE
+    for side, needs in zip(region.sides, _needs(region)):
+        wanted = {meeting: need for meeting, need in needs.items() if need >= least}
+        for limit in _measured(side, wanted, samples, runtime) if wanted else ():
+            # Gauges that read alike on every feed follow one size.
+            key = limit.size, tuple(reading.get(limit.gauge) for reading in limit.gauges.usual)
+            if key not in found or limit.need > found[key].need:
+                found[key] = limit
+    return sorted(found.values(), key=lambda limit: limit.size)
 
 
-def shared_switches(region: Region) -> list[Limit]:
-    """Comparisons of a size that both sides share. A change beside one may act only past it."""
-    shared = [node for node in region.old.nodes if node not in region.old.changed and node.op in COMPARISONS]
-    return [replace(limit, is_optional=True) for limit in _limits(region.old, shared) if 1 < limit.size < _ENDLESS]
+def _needs(region: Region) -> Iterator[dict[Meeting, Need]]:
+    """For each side, as far as can be told without a run."""
+    old, new = (list(meetings(side.circuit, side.nodes)) for side in region.sides)
+    for side, own, others in ((region.old, old, new), (region.new, new, old)):
+        shared = {_mark(meeting) for meeting in others}
+        needs = {}
+        for meeting in own:
+            if not _may_vary(side, meeting):
+                continue
+            if meeting.node not in side.changed or _mark(meeting) in shared:
+                needs[meeting] = Need.IF_CHEAP
+            elif _is_sure(side.circuit, meeting) and not (meeting.kind is Kind.ROWS and _has_rows_within(old, meeting)):
+                needs[meeting] = Need.ALWAYS
+            else:
+                needs[meeting] = Need.IF_POSSIBLE
+        yield needs
 
 
-def _limits(side: Side, nodes: list[Node]) -> Iterator[Limit]:
+def _mark(meeting: Meeting) -> tuple[str, int]:
+    """A table ends where it ends, whatever op reads it."""
+    return "" if meeting.kind is Kind.ROWS else meeting.node.op, meeting.size
+
+
+def _has_rows_within(old: list[Meeting], meeting: Meeting) -> bool:
+    """The original itself fails past the end of its own table."""
+    return any(other.kind is Kind.ROWS and not other.limits_dims and other.size <= meeting.size for other in old)
+
+
+def _may_vary(side: Side, meeting: Meeting) -> bool:
     circuit = side.circuit
-    for node, subject, bound in thresholds(circuit, nodes):
-        is_counted = subject not in circuit.data and bound.size == 1 and bound.dtype.kind in "iuf"
-        is_fill = bound.dtype.kind == "f" and (
-            (bound < 0).any() or (subject in circuit.varying and (bound >= MASKING_FLOORS[-1]).any())
-        )
-        if (
-            is_counted
-            and not is_fill
-            and abs(bound.item()) < _ENDLESS
-            and not pull_back(circuit, subject, bound, side.inputs, exact=True)
-        ):
-            yield Limit(side, node, subject, None, int(abs(bound.item())))
-    yield from _cut_offs(side, nodes)
+    if not meeting.limits_dims:
+        # Values that are fed are given the limit itself, as a hard value.
+        fed = side.inputs.keys() & circuit.inputs
+        is_fed = pull_back(circuit, meeting.subject, np.zeros(()), fed, exact=True)
+        return is_count(circuit, meeting.subject) and not is_fed
+    dims = circuit.outline(meeting.subject)[1]
+    return _is_tensor(circuit, meeting.subject) and (not dims or any(dims[axis] is None for axis in _axes(meeting, len(dims))))
 
 
-def _cut_offs(side: Side, nodes: list[Node]) -> Iterator[Limit]:
+def _is_tensor(circuit: Circuit, name: str) -> bool:
+    return name not in circuit.types or circuit.types[name].HasField("tensor_type")
+
+
+def _is_sure(circuit: Circuit, meeting: Meeting) -> bool:
+    """Whether the node surely acts otherwise past it, on what grows with the feed's sizes."""
+    if meeting.limits_dims:
+        return meeting.kind is Kind.SETTING
+    if meeting.kind is Kind.SCALE or meeting.subject in circuit.data:
+        return False
+    return meeting.subject not in circuit.varying or meeting.kind is Kind.ROWS or meeting.node.op in GATES
+
+
+def _axes(meeting: Meeting, rank: int) -> list[int]:
+    if meeting.axes is not None:
+        return [axis % rank for axis in meeting.axes if -rank <= axis < rank]
+    has_batch = rank > 2  # an op that names no axes works within each row
+    return list(range(1 if has_batch else 0, rank))
+
+
+def _measured(side: Side, needs: dict[Meeting, Need], samples: list[Inputs], runtime: Runtime) -> Iterator[Limit]:
     circuit = side.circuit
-    for node in nodes:
-        if node.op == "Slice" and node.inputs[0] not in circuit.constants:
-            starts, ends, axes = (_listed(side, node, *where) for where in (("starts", 1), ("ends", 2), ("axes", 3)))
-            for bounds in (starts, ends):
-                yield from (
-                    Limit(side, node, node.inputs[0], axis, abs(size)) for axis, size in zip(axes or range(64), bounds)
-                )
-        elif node.op == "NonMaxSuppression":
-            yield from (Limit(side, node, node.inputs[0], 1, _SURVIVORS * size) for size in _listed(side, node, "", 2))
-        elif node.op in ("Mod", "Trilu", "Attention"):
-            yield from _windows(side, node)
+    nodes = (meeting.node for meeting in needs if meeting.limits_dims or _may_be_a_width(meeting))
+    around = {node: _tensors_around(circuit, node) for node in nodes}
+    dims_of = dict.fromkeys(name for names in around.values() for name in names)
+    values_of = dict.fromkeys(meeting.subject for meeting in needs if not meeting.limits_dims)
+    gauges = Gauges(side, dims_of, values_of, samples, runtime)
+    for meeting, need in needs.items():
+        if meeting.limits_dims:
+            dims = gauges.dims(meeting.subject)
+            candidates = [dims[axis] for axis in _axes(meeting, len(dims))]
+        else:
+            candidates = gauges.values(meeting.subject)
+        if _may_be_a_width(meeting) and gauges.fixed_dims(around[meeting.node])[meeting.size]:
+            if meeting.kind is Kind.ROWS:
+                continue
+            need = min(need, Need.IF_POSSIBLE)
+        for gauge in candidates:
+            seen = gauges.seen(gauge)
+            if len(seen) > 1 and max(seen) > 1:  # a mask or a sine stays within 1
+                yield Limit(meeting.node, meeting.size, gauges, gauge, need)
 
 
-def _windows(side: Side, node: Node) -> Iterator[Limit]:
-    if node.op == "Mod" and node.inputs[0] not in side.circuit.varying:
-        sizes = [abs(size) for size in _listed(side, node, "", 1)]
-        yield from (Limit(side, node, node.inputs[0], None, int(size)) for size in sizes if size < _ENDLESS)
-    elif node.op != "Mod":
-        sizes = _listed(side, node, "", 1) if node.op == "Trilu" else [node.attributes.get("left_window_size", 0)]
-        yield from (Limit(side, node, node.inputs[0], -2, abs(size)) for size in sizes)
+def _may_be_a_width(meeting: Meeting) -> bool:
+    """Such as a layer's number of outputs. What is said of one axis, or set against a value, is not."""
+    return meeting.axes is None and (meeting.limits_dims or meeting.kind is Kind.ROWS)
 
 
-def _listed(side: Side, node: Node, name: str, index: int) -> list[int]:
-    """Empty unless it is constant."""
-    array = side.circuit.constant(node.inputs[index], 64) if index < len(node.inputs) else None
-    return list(node.attributes.get(name, ())) if array is None else array.ravel().tolist()
+def _tensors_around(circuit: Circuit, node: Node) -> list[str]:
+    names = (*node.reads, *node.outputs[:1])
+    return [name for name in names if name in circuit.dependent and _is_tensor(circuit, name)]

@@ -10,7 +10,6 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
-import onnx
 
 from ...promise import Values
 from ...runtime.builds import is_older_than
@@ -25,7 +24,7 @@ from ..judges.compare import MASKING_FLOORS, Deviation, Tolerance, Yardstick, ar
 from ..judges.rounding import MOVES, Nudged, precision
 from ..program import Program
 from .bounds import Range
-from .limits import Limit, limits, shared_switches
+from .parts import Inputs, feed_of, part_program
 from .regions import Region, Side
 from .slots import region_slots
 
@@ -37,7 +36,6 @@ _HIDING |= {"ArgMax", "Compress", "If", "Loop", "NonMaxSuppression", "NonZero"}
 _ERR_NEAR_ZERO = ("Cos", "Erf", "Exp", "Log", "Sigmoid", "Softplus", "Tanh")  # by an amount that does not shrink
 _FEW_KINDS, _LARGE_VALUES, _LARGE_WEIGHTS = 4, 1 << 18, 1 << 22
 _TRIAL_SECONDS = 5.0  # a made-up value can keep a loop from ending
-Inputs = dict[int, Any]  # a region's, by their numbers
 
 
 class Sample(NamedTuple):
@@ -90,9 +88,6 @@ class Trial:
         self._is_exact = True  # so far, the sides have given the same bits
         self._outcomes: dict[str, set[bool]] = {}
         self._opened = {node for pair in self.holders for node in pair}
-        shared_too = self.is_grown or any(self._changed("If"))
-        self.limits: list[Limit] = limits(self.region, shared_too)
-        self.limits += shared_switches(self.region) if self.conditions.is_light and not shared_too else []
         # The changed nodes that work on the inputs' contents, and not only on their shapes.
         self._on_values = [
             (side, node)
@@ -118,21 +113,24 @@ class Trial:
             return
         largest = max(samples, key=lambda pair: _size(pair[1]))
         first = next((pair for pair in samples if _size(pair[1])), largest)
-        for (sample, real), kinds in [
-            (first, self._kinds(first[1])),
-            (largest, 0 if largest is first or _size(largest[1]) > _LARGE_VALUES else _FEW_KINDS),
-        ]:
-            for about, inputs in self._hard(real, min(kinds, self._kinds(real))) if kinds else ():
-                if not self._try(about, sample, real, inputs) or len(self.partings) >= _FEW_KINDS:
-                    return
+        goes_on = self._try_hard(*first, len(FLOATS))
+        if goes_on and largest is not first and _size(largest[1]) <= _LARGE_VALUES:
+            self._try_hard(*largest, _FEW_KINDS)
+
+    def run_briefly(self, sample: Sample, real: Inputs) -> None:
+        """A further sample, and the most telling of the hard values in its dims."""
+        self._try("its real values", sample, real, real)
+        if not self.partings and _size(real) <= _LARGE_VALUES:
+            self._try_hard(sample, real, _FEW_KINDS)
+
+    def _try_hard(self, sample: Sample, real: Inputs, kinds: int) -> bool:
+        """False if no further values should be tried."""
+        for about, inputs in self._hard(real, min(kinds, self._kinds(real))):
+            if not self._try(about, sample, real, inputs) or len(self.partings) >= _FEW_KINDS:
+                return False
+        return True
 
     def _program(self, side: Side, samples: list[tuple[Sample, Inputs]]) -> Program:
-        inner = {
-            name: _type_of([real[number] for _, real in samples])
-            for name, number in side.inputs.items()
-            if name not in side.circuit.inputs
-        }
-        gauges = {limit.gauge.output[0]: limit.gauge for limit in self.limits if limit.side is side}
         conditions = [node.inputs[0] for own, node in self._lone_ifs if own is side]
         # ONNX Runtime can drop a Cast that only a subgraph reads, unless it is an output.
         captured = [
@@ -141,15 +139,8 @@ class Trial:
             for name in node.reads
             if name not in (*node.inputs, *side.inputs, *side.constants)
         ]
-        outputs = list(dict.fromkeys([side.output, *gauges, *conditions, *captured]))
-        # Aimed values come in dims of their own, so fixed ones are declared only where the part needs them to load.
-        for any_size in (True, False):
-            model = side.circuit.extract(outputs, inner, list(gauges.values()), any_size)
-            if (program := Program(model, self.conditions.runtime, made_repeatable=True)).loads(
-                _feed(side, samples[0][1])
-            ):
-                break
-        return program
+        outputs = [side.output, *conditions, *captured]
+        return part_program(side, outputs, [real for _, real in samples], self.conditions.runtime)
 
     def _kinds(self, real: Inputs) -> int:
         """Where data is only moved, or summed, one or two kinds of values show all that any could."""
@@ -198,7 +189,7 @@ class Trial:
 
     def _try(self, about: str, sample: Sample, real: Inputs, inputs: Inputs) -> bool:
         """False if no further values should be tried."""
-        old_feed, new_feed = (_feed(side, inputs) for side in self.region.sides)
+        old_feed, new_feed = (feed_of(side, inputs) for side in self.region.sides)
         limit = math.inf if inputs is real else _TRIAL_SECONDS
         if self._is_exact and not self._needs_outputs():
             with suppress(RunFailure):
@@ -229,7 +220,7 @@ class Trial:
         return True
 
     def _needs_outputs(self) -> bool:
-        return bool(self.limits or self._lone_ifs) or (self._may_hide and not self._has_varied())
+        return bool(self._lone_ifs) or (self._may_hide and not self._has_varied())
 
     def _has_varied(self) -> bool:
         low, high = self._spread
@@ -254,8 +245,6 @@ class Trial:
     def _note(self, expected: Values, actual: Values, inputs: Inputs) -> None:
         self._runs += 1
         outputs = {id(self.region.old): expected, id(self.region.new): actual}
-        for limit in self.limits:
-            limit.record(outputs[id(limit.side)])
         for side, node in self._lone_ifs:
             self._outcomes.setdefault(str(node), set()).add(bool(outputs[id(side)][node.inputs[0]].any()))
         self._had_values |= any(_size({number: inputs.get(number)}) for number in self.region.old.read)
@@ -297,10 +286,6 @@ class Trial:
         return None
 
 
-def _feed(side: Side, inputs: Inputs) -> Values:
-    return {name: inputs[number] for name, number in side.inputs.items() if number in inputs}
-
-
 def _is_linear(side: Side, node: Node) -> bool:
     scales = node.op == "Mul" and not side.circuit.varying.issuperset(node.inputs)
     return node.op in _LINEAR or scales
@@ -308,11 +293,3 @@ def _is_linear(side: Side, node: Node) -> bool:
 
 def _size(inputs: Inputs) -> int:
     return sum(array.size for value in inputs.values() for array in arrays_in(value))
-
-
-def _type_of(values: list[Any]) -> onnx.TypeProto:
-    arrays = [array for value in values for array in arrays_in(value)] or [np.zeros(0, np.float32)]
-    ranks = {array.ndim for array in arrays}
-    element = onnx.helper.np_dtype_to_tensor_dtype(arrays[0].dtype)
-    tensor = onnx.helper.make_tensor_type_proto(element, [None] * min(ranks) if len(ranks) == 1 else None)
-    return onnx.helper.make_sequence_type_proto(tensor) if isinstance(values[0], list) else tensor

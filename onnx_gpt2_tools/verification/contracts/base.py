@@ -55,6 +55,10 @@ class Contract:
         """What the candidate should do, given a feed of the reference and a way to run the reference."""
         return (Run(feed, run(feed)),)
 
+    def candidate_feed(self, feed: Values) -> Values:
+        """A feed of the reference, as the candidate takes it."""
+        return feed
+
     @cached_property
     def finder(self) -> CaseFinder:
         is_plain = type(self).answer is Contract.answer and self.reference is self.baseline.program

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -35,18 +36,19 @@ class NewInterfaceContract(Contract, promise=NewInterface):
     def random_ops(self, before: Counter[RandomOp], after: Counter[RandomOp]) -> Counter[RandomOp]:
         return before & after  # dropping an output drops the ops behind it
 
-    def _mapped(self, run: Run) -> Run:
-        def arrays(values: Values) -> Values:
-            return {
-                name: np.asarray(value) if isinstance(value, np.generic) else value for name, value in values.items()
-            }
+    def candidate_feed(self, feed: Values) -> Values:
+        return _applied(self.promise.feed, feed)
 
-        try:
-            return Run(arrays(self.promise.feed(dict(run.feed))), arrays(self.promise.outputs(dict(run.expected))))
-        except Exception as error:  # the mappings are the user's code
-            raise RefusedError(
-                f"its NewInterface must map a dict to a dict, but {type(error).__name__}: {error}"
-            ) from error
+    def _mapped(self, run: Run) -> Run:
+        return Run(self.candidate_feed(run.feed), _applied(self.promise.outputs, run.expected))
+
+
+def _applied(mapping: Callable[[Values], Values], values: Values) -> Values:
+    try:
+        mapped = mapping(dict(values))
+        return {name: np.asarray(value) if isinstance(value, np.generic) else value for name, value in mapped.items()}
+    except Exception as error:  # the mappings are the user's code
+        raise RefusedError(f"its NewInterface must map a dict to a dict, but {type(error).__name__}: {error}") from error
 
 
 def _handed_on(old: Values, new: Values) -> dict[str, str]:

@@ -88,11 +88,6 @@ def past_every_kernel(circuit: Circuit) -> Iterator[list[Plan]]:
             yield [Plan(1, (*channels, height, width)) for channels in ((), (3,), (1,))] + [Plan(1, (even + step,))]
 
 
-def with_one_dim_at(size: int) -> Iterator[Plan]:
-    """The length, the batch, the cache or a later dim at this size, and all others small."""
-    yield from (Plan(1, (size, 2, 2, 2)), Plan(size, (2,)), Plan(1, (1,), past=size), Plan(1, (2, size, 2, 2)))
-
-
 def declared_dims(port: Input, rank: int) -> list[int | str | None]:
     type_ = port.type
     while (kind := type_.WhichOneof("value")) in ("sequence_type", "optional_type"):

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 
 from ...runtime.process import RunFailure
@@ -14,13 +14,11 @@ from ..changes.examination import Doubt, Examination
 from ..changes.trial import Sample
 from ..changes.witnesses import candidate_feeds
 from ..check import Check, Difference, Unchecked
-from ..feeds import sizes
 from ..judges import Observation, without_overflow
 from ..judges.compare import Tolerance
+from .sizes import AimedSizes
 
 _HEAVY_SAMPLES = 2
-_MAX_WORK = 3e12  # a dim's size times the weights' bytes: about a minute
-_MAX_TOKENS, _MAX_SIZE = 8200, 1 << 21
 _SEARCH_RUNS, _HEAVY_SEARCH_RUNS = 600, 32
 
 
@@ -29,7 +27,7 @@ def examine_changes(check: Check) -> None:
         check.coverage.only_inputs = True
         return
     samples = _samples(check)
-    examination = Examination(check.matcher(), samples, check.conditions, lambda size: _samples_at(check, size))
+    examination = Examination(check.matcher(), samples, check.conditions, partial(AimedSizes, check))
     doubts = examination.doubts()
     if check.contract.settings.tolerance != Tolerance():  # what differs on real values has been judged at the outputs
         doubts = [doubt for doubt in doubts if not doubt.is_real]
@@ -53,22 +51,6 @@ def _samples(check: Check) -> list[Sample]:
     if check.contract.ignores_padding:
         cases = [case for case in cases if not check.contract.maker.is_left_padded(case.asked)] or cases
     return [Sample(case.asked, case.feed) for case in cases]
-
-
-def _samples_at(check: Check, size: int) -> Iterator[Sample] | None:
-    maker = check.contract.maker
-    if size * maker.weight_bytes > _MAX_WORK or size > (_MAX_TOKENS if maker.tokens else _MAX_SIZE):
-        return None
-    choices = {
-        str(shapes): shapes
-        for plan in sizes.with_one_dim_at(size)
-        if size in sum((shapes := sizes.resolve(maker.inputs, plan)).values(), ())
-    }
-    groups = (maker.at(shapes, f"a dim of {size:,}, at or past a limit in the graph") for shapes in choices.values())
-    return (
-        Sample(case.asked, case.feed)
-        for case in map(check.compare, check.contract.finder.first_of_each(groups, "aimed feed"))
-    )
 
 
 def _search(check: Check, leads: list[Doubt], doubts: list[Doubt], samples: list[Sample]) -> None:

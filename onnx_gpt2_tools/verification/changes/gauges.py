@@ -1,0 +1,84 @@
+"""Reads the sizes and positions inside one side of a region, as it runs."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+from onnx import helper
+
+from ...runtime.process import RunFailure
+from ...runtime.session import Runtime
+from .parts import Inputs, feed_of, part_program
+from .regions import Side
+
+_MAX_RANK = 8  # a vector this short may be a shape, in which a fixed dim would hide one that grows
+
+
+class Gauge(NamedTuple):
+    """One of a value's dims, or the magnitude of one of its entries, or with no `place` of the largest."""
+
+    subject: str
+    is_dim: bool
+    place: int | None = None
+
+
+Reading = dict[Gauge, float]
+
+
+class Gauges:
+    def __init__(
+        self, side: Side, dims_of: Iterable[str], values_of: Iterable[str], samples: list[Inputs], runtime: Runtime
+    ) -> None:
+        self._side = side
+        self._outputs = {f"{name}/dims": Gauge(name, True) for name in dims_of}
+        self._outputs |= {f"{name}/values": Gauge(name, False) for name in values_of}
+        nodes = [
+            helper.make_node("Shape" if gauge.is_dim else "Identity", [gauge.subject], [output])
+            for output, gauge in self._outputs.items()
+        ]
+        self._program = part_program(side, list(self._outputs), samples, runtime, nodes)
+        self._inputs = {info.name for info in self._program.source.proto.graph.input}
+        self.usual = list(filter(None, map(self.read, samples)))
+
+    def read(self, inputs: Inputs) -> Reading:
+        """Empty if the side does not run on these."""
+        feed = {name: value for name, value in feed_of(self._side, inputs).items() if name in self._inputs}
+        try:
+            outputs = self._program.run(feed)
+        except RunFailure:
+            return {}
+        reading: Reading = {}
+        for output, gauge in self._outputs.items():
+            values = outputs[output]
+            if not isinstance(values, np.ndarray) or values.dtype.kind in "OUc":
+                continue
+            sizes = np.nan_to_num(np.abs(values.astype(float)), posinf=0)
+            if gauge.is_dim or (sizes.ndim == 1 and 1 < sizes.size <= _MAX_RANK):
+                reading |= {gauge._replace(place=place): size for place, size in enumerate(sizes.tolist())}
+            if not gauge.is_dim and sizes.size:
+                reading[gauge] = float(sizes.max())
+        return reading
+
+    def seen(self, gauge: Gauge) -> set[float]:
+        """On the usual feeds."""
+        return {reading[gauge] for reading in self.usual if gauge in reading}
+
+    def dims(self, subject: str) -> list[Gauge]:
+        first = self.usual[0] if self.usual else {}
+        return [gauge for gauge in first if gauge.subject == subject and gauge.is_dim]
+
+    def values(self, subject: str) -> list[Gauge]:
+        """Each entry of what may be a shape, or else the largest."""
+        entries = [
+            {gauge for gauge in reading if gauge.subject == subject and not gauge.is_dim and gauge.place is not None}
+            for reading in self.usual
+        ]
+        is_shape = entries and entries[0] and all(own == entries[0] for own in entries)
+        return sorted(entries[0]) if is_shape else [Gauge(subject, False)]
+
+    def fixed_dims(self, subjects: Iterable[str]) -> Counter[float]:
+        sizes = (self.seen(gauge) for subject in subjects for gauge in self.dims(subject))
+        return Counter(min(seen) for seen in sizes if len(seen) == 1)

@@ -1,0 +1,155 @@
+"""Tries a region on feeds whose sizes bring it to each of its limits, just past it, and well past it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from ..feeds.stretches import Stretch
+from .gauges import Gauges, Reading
+from .limits import Limit, Need
+from .parts import Inputs
+from .trial import Sample, Trial
+
+_SMALL = 8  # the ordinary feeds' sizes lie around any limit below it
+_MAX_STEPS = 6  # towards a limit's edge; a stride makes the first guesses miss it
+_GROWTH = 1.4  # of what follows a size, when that size is doubled; an offset keeps it below 2
+# One item past a limit seldom decides a maximum, and only about one random box in four survives NonMaxSuppression.
+_FAR_FACTORS = (4, 2)
+
+
+class Sizes(Protocol):
+    """Whole-model feeds of any size."""
+
+    stretches: list[Stretch]
+    largest: int  # of a dim, for a run to be affordable
+    roomy: int  # of a dim, for a run to cost little
+
+    def sample(self, stretch: Stretch, size: int) -> Sample | None:
+        """None if no such feed can be made."""
+
+    def confirm(self, sample: Sample) -> bool:
+        """Run both models, and raise if they differ. False if the original does not run on it."""
+
+
+@dataclass
+class Straddling:
+    trial: Trial
+    sizes: Sizes
+    inputs_on: Callable[[Sample], Inputs | None]  # the region's; None if the nodes before it fail
+    _inputs: dict[tuple[Stretch, int], Inputs | None] = field(default_factory=dict)
+    _readings: dict[tuple[Stretch, int, Gauges], Reading] = field(default_factory=dict)
+    _tried: dict[tuple[Stretch, int], bool] = field(default_factory=dict)
+
+    def shortfall(self, limits: list[Limit]) -> str | None:
+        """Goes past each limit until the sides part. Returns why one that must be passed was not."""
+        for limit in limits:
+            if not _is_straddled(limit) and (needed := self._straddle(limit)) and limit.need is Need.ALWAYS:
+                return f"it would take a feed with a dim of {needed:,} to get past the limit in {limit.node}"
+            if self.trial.partings:
+                break
+        return None
+
+    def _straddle(self, limit: Limit) -> int | None:
+        """Returns the size that it takes, if that is too large to try and the original may well run on it."""
+        needed = None
+        for stretch in self.sizes.stretches:
+            seen = self._growth(limit, stretch)
+            if not seen:
+                continue
+            edge = _size_for(limit.size + 1, seen)
+            if edge <= self.sizes.largest:
+                self._cross(limit, stretch, seen)
+                return None
+            if limit.need is Need.ALWAYS and self._runs_at(stretch, self.sizes.largest):
+                needed = needed or edge
+        return None if self.trial.partings else needed
+
+    def _growth(self, limit: Limit, stretch: Stretch) -> dict[int, float]:
+        """What the limit's gauge reads at two sizes, if it grows with them."""
+        short, long = stretch.start, 2 * stretch.start
+        low = self._read(limit, stretch, short)
+        high = None if low is None else self._read(limit, stretch, long)
+        if low is None or high is None or high <= max(1, _GROWTH * low):
+            return {}
+        return {short: low, long: high}
+
+    def _cross(self, limit: Limit, stretch: Stretch, seen: dict[int, float]) -> None:
+        for wanted in (limit.size, limit.size + 1):
+            size = self._home_in(limit, stretch, wanted, seen)
+            if not self._try(stretch, size) and wanted == limit.size:
+                self._try(stretch, size - 1)  # a table's last row is one short of its size
+        for far in _far_sizes(size, stretch):
+            if far <= max(self.sizes.roomy, 2 * stretch.start) and self._try(stretch, far):
+                break
+
+    def _home_in(self, limit: Limit, stretch: Stretch, wanted: int, seen: dict[int, float]) -> int:
+        """A size at which the gauge reads `wanted`, or about that."""
+        for _ in range(_MAX_STEPS):
+            size = min(_size_for(wanted, seen), self.sizes.largest)
+            if size in seen or (value := self._read(limit, stretch, size)) is None:
+                break
+            seen[size] = value
+            if value == wanted:
+                break
+        return size
+
+    def _read(self, limit: Limit, stretch: Stretch, size: int) -> float | None:
+        key = stretch, size, limit.gauges
+        if key not in self._readings:
+            inputs = self._inputs_at(stretch, size)
+            self._readings[key] = {} if inputs is None else limit.gauges.read(inputs)
+        return self._readings[key].get(limit.gauge)
+
+    def _inputs_at(self, stretch: Stretch, size: int) -> Inputs | None:
+        if (stretch, size) not in self._inputs:
+            sample = self.sizes.sample(stretch, size)
+            self._inputs[stretch, size] = sample and self.inputs_on(sample)
+        return self._inputs[stretch, size]
+
+    def _try(self, stretch: Stretch, size: int) -> bool:
+        """Whether nothing more is to be learnt from a smaller size."""
+        if (stretch, size) not in self._tried:
+            self._tried[stretch, size] = bool(self.trial.partings) or self._runs_at(stretch, size)
+        return self._tried[stretch, size]
+
+    def _runs_at(self, stretch: Stretch, size: int) -> bool:
+        """Run the region alone, which spares a heavy model its other layers, unless anything is amiss."""
+        sample = self.sizes.sample(stretch, size)
+        if sample is None:
+            return False
+        inputs = self._inputs_at(stretch, size)
+        if inputs is None:
+            return self.sizes.confirm(sample)
+        if self.trial.conditions.is_light and not self.sizes.confirm(sample):
+            return False
+        self.trial.run_briefly(sample, inputs)
+        if self.trial.partings and not self.sizes.confirm(sample):
+            self.trial.partings.clear()
+            return False
+        return True
+
+
+def _is_straddled(limit: Limit) -> bool:
+    """A limit that one side alone has may be off by one, which shows only at its very edge."""
+    seen = limit.gauges.seen(limit.gauge)
+    if limit.need is Need.IF_CHEAP:
+        return max(*seen, _SMALL) > limit.size
+    return {limit.size, limit.size + 1} <= seen
+
+
+def _size_for(wanted: int, seen: dict[int, float]) -> int:
+    """By the slope between the ends of what was seen, from the reading that came closest."""
+    short, long = min(seen), max(seen)
+    slope = (seen[long] - seen[short]) / (long - short)
+    nearest = min(seen, key=lambda size: abs(seen[size] - wanted))
+    step = (wanted - seen[nearest]) / slope if slope > 0 else 0
+    return max(1, nearest + math.ceil(step))
+
+
+def _far_sizes(edge: int, stretch: Stretch) -> Iterator[int]:
+    """In multiples of a size that runs, since many a model takes only those."""
+    for factor in _FAR_FACTORS:
+        yield max(1, factor * edge // stretch.start) * stretch.start
