@@ -19,7 +19,7 @@ _FIXED = dict.fromkeys(
 )
 _FIXED |= dict.fromkeys(["Sin", "Cos", "Sign", "Softsign", "LpNormalization"], (-1.0, 1.0))
 _FIXED |= dict.fromkeys(
-    ["Shape", "Size", "ArgMax", "ArgMin", "NonZero", "ReduceL1", "ReduceL2", "ReduceSumSquare"], POSITIVE
+    ["Shape", "Size", "NonMaxSuppression", "NonZero", "ReduceL1", "ReduceL2", "ReduceSumSquare"], POSITIVE
 )
 _FIXED |= {
     "LogSoftmax": (-math.inf, 0.0),
@@ -64,9 +64,25 @@ class Bounds:
             with np.errstate(all="ignore"), suppress(IndexError):  # it lacks an input, and cannot run
                 found = self._of_node(node) if not node.proto.domain else ANY
             found = ANY if math.isnan(found[0]) or math.isnan(found[1]) else found
-            others = {"Split": found, "Dropout": (1.0, 1.0)}.get(node.op, ANY)  # as it is run, a dropout drops nothing
-            self._known |= dict.fromkeys(node.outputs, others) | {node.outputs[0]: found}
+            self._known |= dict.fromkeys(node.outputs, self._of_other_outputs(node, found))
+            self._known[node.outputs[0]] = found
         return self._read(name)
+
+    def _of_other_outputs(self, node: Node, first: Range) -> Range:
+        match node.op:
+            case "Split":
+                return first
+            case "Dropout":
+                return 1.0, 1.0  # as it is run, it drops nothing
+            case "TopK":
+                return self._of_indices(node, default_axis=-1)
+        return ANY
+
+    def _of_indices(self, node: Node, default_axis: int) -> Range:
+        dims = self._circuit.outline(node.inputs[0])[1]
+        axis = node.attributes.get("axis", default_axis)
+        size = dims[axis] if -len(dims) <= axis < len(dims) else None
+        return (0.0, size - 1.0) if size else POSITIVE
 
     def _read(self, name: str) -> Range:
         if name not in self._known:
@@ -93,6 +109,8 @@ class Bounds:
             return min(lows), max(highs)
         if node.op == "Not":
             return 1 - min(1, self._read(node.inputs[0])[1]), 1.0
+        if node.op in ("ArgMax", "ArgMin"):
+            return self._of_indices(node, default_axis=0)
         if node.op in _FIXED:
             return _FIXED[node.op]
         if node.op in ("MatMul", "Conv", "Gemm"):
@@ -125,6 +143,8 @@ class Bounds:
                 return low, high
             case "Cast" if 0 <= low <= high <= 127:  # to integers or bools
                 return float(low >= 1), math.ceil(high)
+            case "Cast" if self._circuit.dtype_name(node.outputs[0]) in ("int32", "int64") and max(-low, high) < 2**31:
+                return math.floor(low), math.ceil(high)
         return ANY
 
     def _limit(self, clip: Node, index: int, name: str, default: float) -> Range:
@@ -135,6 +155,7 @@ class Bounds:
         ranges = [self._read(name) for name in node.inputs]
         (a, b), (c, d) = ranges[0], ranges[-1]
         magnitude = max(a, -b, 0), max(b, -a)
+        is_whole = "int" in self._circuit.dtype_name(node.outputs[0])
         match node.op:
             case "Add" | "Sum":
                 return sum(low for low, _ in ranges), sum(high for _, high in ranges)
@@ -143,9 +164,10 @@ class Bounds:
             case "Abs":
                 return magnitude
             case "Mod" if c > 0:
-                return 0.0 if a >= 0 or not node.attributes.get("fmod") else -d, d - (
-                    "int" in self._circuit.dtype_name(node.outputs[0])
-                )
+                keeps_sign = node.attributes.get("fmod") and a < 0
+                return -d if keeps_sign else 0.0, d - 1 if is_whole else d
+            case "Div" if is_whole and a >= 0 and c > 0:
+                return 0.0, np.floor(b / c)
             case "Mul":
                 return _product(magnitude, magnitude) if node.inputs[0] == node.inputs[1] else _product((a, b), (c, d))
             case "Pow" if c == d == 2:

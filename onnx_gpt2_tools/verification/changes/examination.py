@@ -154,12 +154,16 @@ class Examination:
             region, conditions, self._holders(region), is_grown, self._input_bounds(region) if bounded else {}
         )
         trial.run([(sample, _only(inputs, region)) for sample, inputs in samples])
-        reason = self._straddle(trial, [inputs for _, inputs in samples]) or trial.shortfall()
+        # What parts on made-up values alone is tried again within its bounds, so its limits can wait until then.
+        is_open = not trial.partings or (bounded and not trial.parts_on_real_values)
+        reason = self._straddle(trial, [inputs for _, inputs in samples]) if is_open else None
+        reason = reason or trial.shortfall()
         is_empty = any(0 in region.old.circuit.outline(name)[1] for name in (region.old.output, *region.old.inputs))
         if reason and bounded and (is_empty or all(map(_is_fixed, region.sides, self._bounds))):
             reason = None
-        is_real = any(parting.is_real for parting in trial.partings)
-        return Doubt(region, trial.partings, reason or "", trial.loudest, is_real) if trial.partings or reason else None
+        if not trial.partings and not reason:
+            return None
+        return Doubt(region, trial.partings, reason or "", trial.loudest, trial.parts_on_real_values)
 
     def _input_bounds(self, region: Region) -> dict[int, Range]:
         sides = zip(region.sides, self._bounds)
@@ -182,7 +186,7 @@ class Examination:
 
     def _straddle(self, trial: Trial, samples: list[Inputs]) -> str | None:
         """Try the region at and past its limits. Returns what fell short."""
-        if trial.partings or not trial.conditions.stress or self._sizes is None or not self._sizes.stretches:
+        if not trial.conditions.stress or self._sizes is None or not self._sizes.stretches:
             return None
         region = trial.region
         # Where a difference has been undone, or lies in a branch, it may come back past a limit that both sides have.

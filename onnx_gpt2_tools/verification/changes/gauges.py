@@ -66,6 +66,13 @@ class Gauges:
         """On the usual feeds."""
         return {reading[gauge] for reading in self.usual if gauge in reading}
 
+    def may_grow(self, gauge: Gauge) -> bool:
+        """A mask or a sine stays within 1. One feed alone, as a rare branch may have, does not show what is fixed."""
+        seen = self.seen(gauge)
+        if len(self.usual) == 1:
+            return bool(seen)
+        return len(seen) > 1 and max(seen) > 1
+
     def dims(self, subject: str) -> list[Gauge]:
         first = self.usual[0] if self.usual else {}
         return [gauge for gauge in first if gauge.subject == subject and gauge.is_dim]

@@ -24,7 +24,7 @@ _MAX_LISTED = 64  # more numbers than this are a table's contents
 _RESHAPING = {"Cast", "CastLike", "Identity", "Reshape", "Squeeze", "Unsqueeze"}
 # Their integers are a result's dims or are handed on, so a wrong one shows at any size. An If's are in its branches.
 _EXEMPT = {"Concat", "ConstantOfShape", "Expand", "Identity", "If", "Reshape", "Shape", "Size", "Squeeze", "Tile"}
-_EXEMPT |= {"Unsqueeze", "Where"}
+_EXEMPT |= {"Transpose", "Unsqueeze", "Where"}
 _FITTED_WEIGHTS = {"Add", "Div", "Gemm", "LayerNormalization", "MatMul", "Mul", "Sub"}  # fit at every size, or at one
 _AXES = ("axis", "axes")
 # Attributes that name a thing, or that part a fixed dim.
@@ -78,7 +78,7 @@ def _meetings_of(held: _Held, circuit: Circuit, node: Node) -> Iterator[Meeting]
     for name in operands:
         is_narrowed = node.op in ("Cast", "CastLike") and "int" in circuit.dtype_name(node.outputs[0])
         if name in circuit.dependent and (is_count(circuit, name) or is_narrowed):
-            yield Meeting(node, held.size, held.kind, name, limits_dims=False)
+            yield Meeting(node, held.size, held.kind, name, limits_dims=False, axes=held.axes)
     if held.kind in (Kind.SETTING, Kind.ROWS):
         for name in node.reads if held.axes is None else node.inputs[:1]:
             if name in circuit.dependent:

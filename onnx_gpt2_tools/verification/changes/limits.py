@@ -124,10 +124,8 @@ def _measured(side: Side, needs: dict[Meeting, Need], samples: list[Inputs], run
             if meeting.kind is Kind.ROWS:
                 continue
             need = min(need, Need.IF_POSSIBLE)
-        for gauge in candidates:
-            seen = gauges.seen(gauge)
-            if len(seen) > 1 and max(seen) > 1:  # a mask or a sine stays within 1
-                yield Limit(meeting.node, meeting.size, gauges, gauge, need)
+        for gauge in filter(gauges.may_grow, candidates):
+            yield Limit(meeting.node, meeting.size, gauges, gauge, need)
 
 
 def _may_be_a_width(meeting: Meeting) -> bool:

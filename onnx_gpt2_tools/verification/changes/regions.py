@@ -57,6 +57,11 @@ class Region:
         places = {number: ("input", index) for index, number in enumerate(self.inputs)}
         return tuple(_outline(side, places, shared) for side in self.sides)
 
+    @cached_property
+    def attends(self) -> bool:
+        ops = (node.op for side in self.sides for node in side.nodes)
+        return any(op.endswith(("Softmax", "Attention")) for op in ops)
+
     def names(self) -> list[str]:
         """Of the nodes that differ."""
         return [str(node) for node in self.new.changed or self.old.changed] or [repr(self.new.output)]

@@ -43,12 +43,19 @@ class Straddling:
     _readings: dict[tuple[Stretch, int, Gauges], Reading] = field(default_factory=dict)
     _tried: dict[tuple[Stretch, int], bool] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        self._known_partings = len(self.trial.partings)  # on made-up values, to which a feed may yet be found
+
+    @property
+    def _has_parted(self) -> bool:
+        return len(self.trial.partings) > self._known_partings
+
     def shortfall(self, limits: list[Limit]) -> str | None:
         """Goes past each limit until the sides part. Returns why one that must be passed was not."""
         for limit in limits:
             if not _is_straddled(limit) and (needed := self._straddle(limit)) and limit.need is Need.ALWAYS:
                 return f"it would take a feed with a dim of {needed:,} to get past the limit in {limit.node}"
-            if self.trial.partings:
+            if self._has_parted:
                 break
         return None
 
@@ -65,7 +72,7 @@ class Straddling:
                 return None
             if limit.need is Need.ALWAYS and self._runs_at(stretch, self.sizes.largest):
                 needed = needed or edge
-        return None if self.trial.partings else needed
+        return None if self._has_parted else needed
 
     def _growth(self, limit: Limit, stretch: Stretch) -> dict[int, float]:
         """What the limit's gauge reads at two sizes, if it grows with them."""
@@ -112,7 +119,7 @@ class Straddling:
     def _try(self, stretch: Stretch, size: int) -> bool:
         """Whether nothing more is to be learnt from a smaller size."""
         if (stretch, size) not in self._tried:
-            self._tried[stretch, size] = bool(self.trial.partings) or self._runs_at(stretch, size)
+            self._tried[stretch, size] = self._has_parted or self._runs_at(stretch, size)
         return self._tried[stretch, size]
 
     def _runs_at(self, stretch: Stretch, size: int) -> bool:
@@ -126,8 +133,8 @@ class Straddling:
         if self.trial.conditions.is_light and not self.sizes.confirm(sample):
             return False
         self.trial.run_briefly(sample, inputs)
-        if self.trial.partings and not self.sizes.confirm(sample):
-            self.trial.partings.clear()
+        if self._has_parted and not self.sizes.confirm(sample):
+            del self.trial.partings[self._known_partings :]
             return False
         return True
 

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...promise import Values
+from ...protos.roles import Role
 from ...runtime.builds import is_older_than
 from ...runtime.process import Aborted, RunFailure
 from ...runtime.session import LoadFailure, Runtime
@@ -19,7 +20,7 @@ from ..circuit import Node
 from ..feeds.attributes import is_tree
 from ..feeds.hard import FLOATS, Slot, hard_feeds
 from ..feeds.pullback import GATES
-from ..judges import Observation, judge, within_rounding, without_overflow
+from ..judges import Observation, View, judge, only_where_not_finite, within_rounding, without_overflow
 from ..judges.compare import MASKING_FLOORS, Deviation, Tolerance, Yardstick, arrays_in, is_float
 from ..judges.rounding import MOVES, Nudged, precision
 from ..program import Program
@@ -101,6 +102,10 @@ class Trial:
             if node not in self._opened and node.inputs[0] in side.circuit.varying
         ]
 
+    @property
+    def parts_on_real_values(self) -> bool:
+        return any(parting.is_real for parting in self.partings)
+
     def _changed(self, *ops: str) -> Iterator[tuple[Side, Node]]:
         return ((side, node) for side in self.region.sides for node in side.changed if node.op in ops)
 
@@ -116,6 +121,25 @@ class Trial:
         goes_on = self._try_hard(*first, len(FLOATS))
         if goes_on and largest is not first and _size(largest[1]) <= _LARGE_VALUES:
             self._try_hard(*largest, _FEW_KINDS)
+        if goes_on and not self.partings:
+            self._try_empty_row(*first)
+
+    def _try_empty_row(self, sample: Sample, real: Inputs) -> None:
+        """A batch is often filled up with rows of only padding."""
+        masks = [
+            number
+            for name, number in self.region.old.inputs.items()
+            if self.conditions.fed.get(name, Slot()).role is Role.MASK and np.size(real.get(number, ()))
+        ]
+        is_left_to_rounding = self.region.attends and self._is_half  # a masked score may or may not overflow
+        if not masks or not self.conditions.left_padding or is_left_to_rounding:
+            return
+        inputs = real | {number: real[number].copy() for number in masks}
+        for number in masks:
+            inputs[number][0] = 0
+        # Attention to no token at all has no right answer. Any number will do, but a NaN spreads.
+        view = only_where_not_finite if self.region.attends else without_overflow
+        self._try("a row of only padding", sample, real, inputs, view)
 
     def run_briefly(self, sample: Sample, real: Inputs) -> None:
         """A further sample, and the most telling of the hard values in its dims."""
@@ -153,7 +177,7 @@ class Trial:
         return _FEW_KINDS if _size(real) > _LARGE_VALUES or weights > _LARGE_WEIGHTS else len(FLOATS)
 
     def _hard(self, real: Inputs, kinds: int) -> Iterator[tuple[str, Inputs]]:
-        slots = region_slots(self.region, real, self.conditions.fed, self._random)
+        slots = region_slots(self.region, real, self.conditions.fed, self._random, self.loudest)
         for number, (low, high) in self.bounds.items():
             if number in slots:
                 slots[number] = replace(
@@ -169,12 +193,15 @@ class Trial:
             value is not None and is_float(value.dtype) and (abs(value) >= MASKING_FLOORS[-1]).any()
             for value in scalars
         )
-        attends = any(
-            node.op in ("Softmax", "LogSoftmax", "Attention") for side in self.region.sides for node in side.nodes
-        )
         # That kernel takes a variance as E[x^2] - E[x]^2. The optimiser of those releases gives it to both sides.
         loses_digits = any(self._changed("LayerNormalization")) and is_older_than(1, 27)
-        return 3.0 if (masks and attends) or loses_digits else 10.0 if "16" in self._yardstick.precision else math.inf
+        if (masks and self.region.attends) or loses_digits:
+            return 3.0
+        return 10.0 if self._is_half else math.inf
+
+    @property
+    def _is_half(self) -> bool:
+        return "16" in self._yardstick.precision
 
     @cached_property
     def _yardstick(self) -> Yardstick:
@@ -187,8 +214,8 @@ class Trial:
     def _nudged(self) -> Nudged:
         return Nudged(self._programs[0])
 
-    def _try(self, about: str, sample: Sample, real: Inputs, inputs: Inputs) -> bool:
-        """False if no further values should be tried."""
+    def _try(self, about: str, sample: Sample, real: Inputs, inputs: Inputs, view: View = without_overflow) -> bool:
+        """False if no further values should be tried. Made-up values are judged through the `view`."""
         old_feed, new_feed = (feed_of(side, inputs) for side in self.region.sides)
         limit = math.inf if inputs is real else _TRIAL_SECONDS
         if self._is_exact and not self._needs_outputs():
@@ -211,7 +238,7 @@ class Trial:
             actual = self._programs[1].run(new_feed, limit=2 * limit)
             self._note(expected, actual, inputs)
             found = self._judge(
-                old_feed, expected[self.region.old.output], actual[self.region.new.output], inputs is real
+                old_feed, expected[self.region.old.output], actual[self.region.new.output], None if inputs is real else view
             )
         except RunFailure as failure:
             found = Deviation(math.inf, detail=f"the new nodes fail: {failure}")
@@ -226,7 +253,7 @@ class Trial:
         low, high = self._spread
         return high - low > (1e-3 * max(1, abs(low)) if self.is_grown and math.isfinite(low) else 0)
 
-    def _judge(self, feed: Values, expected: Any, actual: Any, is_real: bool) -> Deviation:
+    def _judge(self, feed: Values, expected: Any, actual: Any, view: View | None) -> Deviation:
         name = self.region.old.output
         seen = Observation(
             feed,
@@ -236,7 +263,7 @@ class Trial:
             self._yardstick,
             lambda: (run[name] for run in self._nudged.answers(lambda run: run(feed))),
         )
-        seen = seen if is_real else without_overflow(seen)
+        seen = view(seen) if view else seen
         found = judge(seen, [within_rounding])
         if not found.passes and self.conditions.tolerance != Tolerance():
             return judge(replace(seen, yardstick=replace(self._yardstick, tolerance=self.conditions.tolerance)), [])

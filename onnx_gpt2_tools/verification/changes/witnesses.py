@@ -13,7 +13,7 @@ from ...promise import Values
 from ..circuit import Circuit
 from ..feeds import sizes
 from ..feeds.attributes import vocabulary
-from ..feeds.hard import Slot, fitted, hard_feeds
+from ..feeds.hard import Slot, fitted, hard_feeds, in_shape
 from ..feeds.maker import Feed, FeedMaker
 from ..feeds.pullback import landmarks, pull_back, thresholds
 from ..feeds.sizes import Plan
@@ -143,8 +143,5 @@ class _Search:
     def _like(self, real: np.ndarray, name: str, values: np.ndarray, gain: float, row: int) -> np.ndarray:
         if values.size > real.size:
             values = np.roll(values, -row, axis=0)
-        try:
-            values = np.broadcast_to(values, real.shape)
-        except ValueError:
-            values = np.resize(values, real.shape)
+        values = in_shape(values, real.shape)
         return fitted(values * gain if is_float(real.dtype) else values, real.dtype, self._slots[name])

@@ -40,13 +40,17 @@ def is_tree(node: Node) -> bool:
     return node.op.startswith("TreeEnsemble") and node.proto.domain not in protos.DEFAULT_DOMAINS
 
 
-def leaf_rows(node: Node, width: int, random: np.random.Generator) -> np.ndarray:
-    """One row of features for each leaf, on the edge of the splits that lead to it."""
+def tracks_missing(node: Node) -> bool:
+    return is_tree(node) and any(node.attributes.get("nodes_missing_value_tracks_true", ()))
+
+
+def leaf_rows(node: Node, width: int, random: np.random.Generator, with_missing: bool) -> np.ndarray:
+    """A row of features for each leaf, on the edge of the splits before it. `with_missing` adds a NaN for each split."""
     roots, splits = _read_trees(node.attributes)
     by_feature: list[list[float]] = [[0.0] for _ in range(width)]
     for feature, threshold, *_ in splits.values():
         by_feature[feature % width].append(threshold)
-    paths = [path for _, path in zip(range(_MAX_LEAVES), _paths(roots, splits))]
+    paths = [path for _, path in zip(range(_MAX_LEAVES), _paths(roots, splits, with_missing))]
     rows = np.stack([random.choice(values, len(paths)) for values in by_feature], axis=1)
     for row, path in zip(rows, paths):
         for feature, value in path.items():
@@ -76,7 +80,7 @@ def _read_trees(given: dict[str, Any]) -> tuple[list[Any], _Splits]:
     return [id_ for id_ in splits if id_ not in children], splits
 
 
-def _paths(roots: list[Any], splits: _Splits) -> Iterator[dict[int, float]]:
+def _paths(roots: list[Any], splits: _Splits, with_missing: bool) -> Iterator[dict[int, float]]:
     """For each leaf, a value for each feature on the way. A later split of a feature lies within an earlier one."""
     pending: list[tuple[Any, dict[int, float]]] = [(root, {}) for root in roots]
     for _ in range(2 * _MAX_LEAVES + len(roots)):
@@ -87,6 +91,8 @@ def _paths(roots: list[Any], splits: _Splits) -> Iterator[dict[int, float]]:
             yield path
             continue
         feature, limit, mode, yes, no = splits[id_]
+        if with_missing:
+            yield path | {feature: np.nan}
         below, above = (float(np.nextafter(np.float32(limit), np.float32(end))) for end in (-np.inf, np.inf))
         sides = [(limit, above), (below, limit), (limit, below), (above, limit), (limit, above), (above, limit)][
             mode % 6

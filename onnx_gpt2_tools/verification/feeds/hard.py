@@ -6,7 +6,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import ml_dtypes
 import numpy as np
@@ -22,6 +22,11 @@ _MAX_SWITCHES = 6
 _ENOUGH_VALUES, _MAX_ROUNDS = 24, 4  # a slot with fewer values gets each kind several times
 
 
+class Aim(NamedTuple):
+    about: str
+    values: np.ndarray  # which may have other dims than the real ones
+
+
 @dataclass
 class Slot:
     """One input that may be given other values, in the type and dims of a real one."""
@@ -32,7 +37,8 @@ class Slot:
     landmarks: list[Any] = field(default_factory=list)  # numbers or words at which the graph changes its answer
     missing: list[float] = field(default_factory=list)  # NaN and infinities, if the graph looks for them
     sets_a_size: bool = False
-    aimed: list[np.ndarray] = field(default_factory=list)  # whole arrays to try, which may have other dims
+    aimed: list[Aim] = field(default_factory=list)  # each is tried beside the other inputs' real values
+    only_aimed: bool = False
 
 
 @dataclass(frozen=True)
@@ -113,6 +119,18 @@ def hard_feeds(
     live = {
         name: slot for name, slot in slots.items() if isinstance(sample.get(name), np.ndarray) and sample[name].size
     }
+    yield from _drawn_feeds({name: slot for name, slot in live.items() if not slot.only_aimed}, sample, random, kinds, loudest, left_padding)
+    yield from _aimed_feeds(live, sample, random)
+
+
+def _drawn_feeds(
+    live: Mapping[Key, Slot],
+    sample: dict[Key, Any],
+    random: np.random.Generator,
+    kinds: int,
+    loudest: float,
+    left_padding: bool,
+) -> Iterator[tuple[str, dict[Key, Any]]]:
     smallest = min((sample[name].size for name in live if sample[name].dtype != bool), default=_ENOUGH_VALUES)
     rounds = min(_MAX_ROUNDS, -(-_ENOUGH_VALUES // smallest)) if kinds == len(FLOATS) else 1
     # In each round, all slots first get the same kind, and then each its own.
@@ -129,13 +147,18 @@ def hard_feeds(
                 about,
                 sample | {name: fitted(values, sample[name].dtype, live[name]) for name, (_, values) in drawn.items()},
             )
-    yield from _aimed_feeds(live, sample)
 
 
-def _aimed_feeds(live: Mapping[Key, Slot], sample: dict[Key, Any]) -> Iterator[tuple[str, dict[Key, Any]]]:
+def _aimed_feeds(
+    live: Mapping[Key, Slot], sample: dict[Key, Any], random: np.random.Generator
+) -> Iterator[tuple[str, dict[Key, Any]]]:
     for name, slot in live.items():
-        for values in slot.aimed:
-            yield "values aimed at what differs", sample | {name: fitted(values, sample[name].dtype, slot)}
+        real = sample[name]
+        gaps = []
+        if slot.missing and is_float(real.dtype):  # a large input gets too few of the kinds to come to these
+            gaps.append(Aim("missing values", _Draw(slot, real.shape, random, math.inf).among(slot.missing, 0.3)))
+        for about, values in [*gaps, *slot.aimed]:
+            yield about, sample | {name: fitted(values, real.dtype, slot)}
     switches = [name for name in live if sample[name].dtype == bool and sample[name].size == 1][:_MAX_SWITCHES]
     for setting in itertools.product([False, True], repeat=len(switches)) if len(switches) > 1 else ():
         yield (
@@ -164,6 +187,13 @@ def _draw(draw: _Draw, dtype: np.dtype, turn: int, left_padding: bool) -> tuple[
     if slot.role is Role.POSITIONS and "constants" not in words:
         return "positions out of order", draw.whole(0, min(slot.high + 1, 2 * draw.shape[-1] + 30 * turn))
     return words, kind(draw)
+
+
+def in_shape(values: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    try:
+        return np.broadcast_to(values, shape)
+    except ValueError:
+        return np.resize(values, shape)
 
 
 def fitted(values: np.ndarray, dtype: np.dtype, slot: Slot) -> np.ndarray:

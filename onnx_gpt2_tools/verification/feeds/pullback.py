@@ -8,11 +8,14 @@ from contextlib import suppress
 
 import numpy as np
 
+from ... import protos
 from ..circuit import Circuit, Node
 from ..judges.rounding import COMPARISONS, MOVES
 
 _MAX_STEPS = 200
 _MAX_WEIGHT_VALUES = 1 << 18
+_MAX_SCORES = 1 << 22
+_STANDING_OUT = 100.0  # far more than a layer's bias
 _MAX_LANDMARKS = 64
 _MAX_LANDMARK = 1e7  # past it, a float stands for infinity
 _KEEP_VALUES = (MOVES - {"Shape", "Size"}) | {"Cast", "CastLike", "Mod", "Abs", "Relu", "Clip", "Min", "Max", "Where"}
@@ -89,10 +92,32 @@ def _undo(circuit: Circuit, node: Node, source: str, result: np.ndarray, exact: 
         if known is not None and (node.op, position) in _BINARY:
             return _BINARY[node.op, position](result, known.astype(np.float64))
         if known is not None and node.op in ("MatMul", "Gemm") and position == 0 and not exact:
-            matrix = known.reshape(len(known), -1).astype(np.float64)
-            matrix = matrix.T if node.attributes.get("transB") else matrix
-            return np.resize(result, (max(1, result.size // matrix.shape[1]), matrix.shape[1])) @ np.linalg.pinv(matrix)
+            return _undo_product(circuit, node, known, result)
+        if node.op in ("ArgMax", "ArgMin") and not exact:
+            return _undo_pick(circuit, node, result)
     return None
+
+
+def _undo_product(circuit: Circuit, node: Node, weight: np.ndarray, result: np.ndarray) -> np.ndarray:
+    matrix = weight.reshape(len(weight), -1).astype(np.float64) * node.attributes.get("alpha", 1)
+    matrix = matrix.T if node.attributes.get("transB") else matrix
+    rows = np.resize(result, (max(1, result.size // matrix.shape[1]), matrix.shape[1]))
+    bias = circuit.constant(protos.input_at(node.proto, 2), _MAX_WEIGHT_VALUES)
+    if bias is not None:
+        rows = rows - bias.astype(np.float64) * node.attributes.get("beta", 1)
+    return rows @ np.linalg.pinv(matrix)
+
+
+def _undo_pick(circuit: Circuit, node: Node, result: np.ndarray) -> np.ndarray | None:
+    """Scores in which the wanted labels stand out."""
+    dims = circuit.outline(node.inputs[0])[1]
+    axis = node.attributes.get("axis", 0)
+    if not dims or (depth := dims[axis]) is None or depth * result.size > _MAX_SCORES:
+        return None
+    has_axis = result.ndim == len(dims) or not result.ndim
+    labels = result if has_axis else np.expand_dims(result, axis)
+    places = np.arange(depth).reshape(-1, *[1] * (len(dims) - 1 - axis % len(dims)))
+    return np.where(labels == places, _STANDING_OUT if node.op == "ArgMax" else -_STANDING_OUT, 0.0)
 
 
 def _undo_batch_norm(circuit: Circuit, node: Node, result: np.ndarray) -> np.ndarray | None:

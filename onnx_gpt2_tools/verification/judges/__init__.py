@@ -27,6 +27,7 @@ class Observation:
 
 
 Judge = Callable[[Observation, Deviation], Deviation]  # given what has been found so far, which does not pass
+View = Callable[[Observation], Observation]  # hides the differences that do not count
 
 
 def judge(seen: Observation, judges: Iterable[Judge]) -> Deviation:
@@ -57,3 +58,12 @@ def without_overflow(seen: Observation) -> Observation:
     if not overflowed.any() or not any((np.abs(array[np.isfinite(array)]) > _LARGE).any() for array in floats):
         return seen
     return replace(seen, actual=np.where(overflowed, expected, actual))
+
+
+def only_where_not_finite(seen: Observation) -> Observation:
+    """Any number passes for any other."""
+    expected, actual = seen.expected, seen.actual
+    if not (isinstance(expected, np.ndarray) and np.shape(actual) == expected.shape):
+        return seen
+    is_lost = ~np.isfinite(actual) & np.isfinite(expected) if is_float(expected.dtype) else False
+    return replace(seen, actual=np.where(is_lost, actual, expected))

@@ -108,7 +108,7 @@ def _compare_sequences(expected: list[Any], actual: list[Any], by: Yardstick) ->
 
 def _compare_arrays(expected: np.ndarray, actual: np.ndarray, by: Yardstick) -> Deviation:
     if (expected.dtype, expected.shape) != (actual.dtype, actual.shape):
-        if any(other.shape == actual.shape for other in by.nudged):  # rounding alone can give that shape
+        if any((other.dtype, other.shape) == (actual.dtype, actual.shape) for other in by.nudged):  # by rounding alone
             return Deviation()
         return _unlike(f"it is {actual.dtype}{[*actual.shape]} instead of {expected.dtype}{[*expected.shape]}")
     if np.array_equal(expected, actual):
