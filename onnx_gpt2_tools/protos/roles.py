@@ -14,6 +14,7 @@ import onnx.inliner
 from onnx import numpy_helper
 
 from .. import protos
+from .head_sizes import head_sizes
 from .inference import declared_types, infer
 
 # Ops that pass values on, and through which of their inputs.
@@ -70,7 +71,8 @@ class Input:
         """Of a cache: the axis that grows."""
         dims = self.dims or []
         dynamic = [axis for axis, dim in enumerate(dims) if not isinstance(dim, int) and axis > self.batch_axis]
-        return dynamic[-1] if dynamic else len(dims) - 2
+        named = [axis for axis in dynamic if re.search("past|seq", str(dims[axis]).lower())]  # so may a head's size be
+        return (named or dynamic or [len(dims) - 2])[-1]
 
     @property
     def batch_axis(self) -> int:
@@ -145,7 +147,20 @@ def describe_inputs(model: onnx.ModelProto) -> list[Input]:
     token_dims = [dims for info in infos if info.name in limits and len(dims := _assumed_dims(info.type)) >= 2]
     extended = _extended(model) if any(len(protos.dims(info.type) or []) >= 3 for info in infos) else set()
     roles = (_role(info, info.name in limits, info.name in extended, token_dims) for info in infos)
-    return [Input(info.name, info.type, role, limits.get(info.name)) for info, role in zip(infos, roles)]
+    inputs = [Input(info.name, info.type, role, limits.get(info.name)) for info, role in zip(infos, roles)]
+    return _with_head_sizes(inputs, model)
+
+
+def _with_head_sizes(inputs: list[Input], model: onnx.ModelProto) -> list[Input]:
+    """Some exporters give the last dim of a cache a name, though the graph takes only one size there."""
+    named = {input_.name for input_ in with_role(inputs, Role.CACHE) if input_.sizes[-2:] == (None, None)}
+    sizes = head_sizes(model, named) if named else {}
+    return [_with_last_dim(input_, sizes[input_.name]) if input_.name in sizes else input_ for input_ in inputs]
+
+
+def _with_last_dim(input_: Input, size: int) -> Input:
+    dims = [*_assumed_dims(input_.type)[:-1], size]
+    return replace(input_, type=onnx.helper.make_tensor_type_proto(input_.type.tensor_type.elem_type, dims))
 
 
 def _assumed_dims(type_: onnx.TypeProto) -> Dims:

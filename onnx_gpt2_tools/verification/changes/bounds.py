@@ -10,7 +10,7 @@ import numpy as np
 
 from ..circuit import Circuit, Node
 from ..judges.rounding import COMPARISONS, MOVES
-from .bodies import first_turn
+from ..subgraphs import first_turn
 
 Range = tuple[float, float]
 ANY, UNIT, POSITIVE = (-math.inf, math.inf), (0.0, 1.0), (0.0, math.inf)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
@@ -59,6 +60,7 @@ class Examination:
         self._is_taken = is_taken
         self._sides = matcher.sides
         self._guesses, self._match = matcher.first_try
+        self._taken: dict[Node, set[bool | None]] = {}  # the branches of each If that the samples take
         self._dropped: set[str] = set()
         self._agreed: set[Hashable] = set()
         self.leads: list[Doubt] = []  # all places where the sides parted, if only until later nodes undid it
@@ -94,7 +96,7 @@ class Examination:
     def _examine(self, regions: list[Region]) -> list[Doubt]:
         """One region stands for all of its template, unless its agreement rests on what comes before or after it."""
         alike: dict[Hashable, list[Region]] = defaultdict(list)
-        for region in regions:
+        for region in itertools.filterfalse(self._lies_in_branches, regions):
             alike[region.template if self._conditions.stress else region].append(region)
         groups = {key: group for key, group in alike.items() if key not in self._agreed}
         inputs = self._real_inputs([group[0] for group in groups.values()])
@@ -112,6 +114,26 @@ class Examination:
                 own = inputs if len(group) == 1 else self._real_inputs(group)
                 doubts += filter(None, (self._doubt(region, own, bounded=True) for region in group))
         return doubts
+
+    def _lies_in_branches(self, region: Region) -> bool:
+        """Whether it ends in two Ifs on one condition. Their branches, compared apart, then tell all that it could.
+
+        A merged decoder would otherwise be run whole on every hard value, once for each of its outputs.
+        """
+        old, new = (side.circuit.maker.get(side.output) for side in region.sides)
+        if not (self._conditions.stress and old and new and old.op == "If" and (old, new) in paired_holders(region)):
+            return False
+        return (
+            self._match.old.values.get(old.inputs[0]) == self._match.new.values.get(new.inputs[0])
+            and len(old.outputs) == len(new.outputs)
+            and old.outputs.index(region.old.output) == new.outputs.index(region.new.output)
+            and self._takes_both_branches(new)
+        )
+
+    def _takes_both_branches(self, holder: Node) -> bool:
+        if holder not in self._taken:
+            self._taken[holder] = set(self._branches(self._sides.new, holder, [sample.new for sample in self._samples]))
+        return {True, False} <= self._taken[holder]
 
     def _real_inputs(self, regions: list[Region]) -> list[tuple[Sample, Inputs]]:
         if not regions:

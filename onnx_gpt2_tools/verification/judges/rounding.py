@@ -17,6 +17,7 @@ from ...promise import Values
 from ...runtime.process import RunFailure
 from ..circuit import Circuit, Node
 from ..program import Program
+from ..subgraphs import first_turn
 from .compare import coarsest
 
 _MOVES = """Concat DepthToSpace Expand Flatten Gather GatherElements GatherND Identity Pad Reshape Shape Size Slice
@@ -60,7 +61,8 @@ class Nudged:
     @cached_property
     def _program(self) -> Program:
         model = self._exact.circuit.snapshot.copy()
-        _Nudger(self._exact.circuit).rewrite(model.proto.graph)
+        names = (f"onnx_gpt2_tools.nudge.{number}" for number in itertools.count())
+        _Nudger(self._exact.circuit, names).rewrite(model.proto.graph)
         model.proto.graph.input.extend(
             helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, []) for name in (_PITCH, _PHASE)
         )
@@ -75,11 +77,11 @@ class Nudged:
 
 
 class _Nudger:
-    def __init__(self, circuit: Circuit) -> None:
+    def __init__(self, circuit: Circuit, names: Iterator[str]) -> None:
         self._circuit = circuit
         self._counts = circuit.maker.keys() - circuit.data
         self._sizes = circuit.sizing(circuit.nodes) - circuit.data  # whole numbers that floats merely carry
-        self._names = (f"onnx_gpt2_tools.nudge.{number}" for number in itertools.count())
+        self._names = names
         self._made: list[onnx.NodeProto] = []
 
     def rewrite(self, graph: onnx.GraphProto) -> None:
@@ -88,8 +90,10 @@ class _Nudger:
         graph.node.extend(rewritten)
 
     def _nudged(self, node: onnx.NodeProto) -> Iterator[onnx.NodeProto]:
-        for body in protos.subgraphs(node):
-            self.rewrite(body)
+        # Each body is read by itself: two branches may use one name for values of different types.
+        for attribute in (attribute for attribute in node.attribute if attribute.HasField("g")):
+            holder = self._circuit.maker[next(filter(None, node.output))]
+            _Nudger(first_turn(self._circuit, holder, attribute.name), self._names).rewrite(attribute.g)
         if node.op_type in _EXACT or node.domain == "ai.onnx.ml":
             yield node
             return
