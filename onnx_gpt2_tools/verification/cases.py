@@ -106,7 +106,7 @@ class CaseFinder:
         """The first feed that runs, and gives more than NaN if any does."""
         found, rejection, crashed_at = None, None, list[int]()
         for feed in feeds:
-            if len(crashed_at) >= _FEW_CRASHES and _size(feed.values) <= 4 * max(crashed_at):
+            if len(crashed_at) >= _FEW_CRASHES and _longest(feed.values) <= 4 * max(crashed_at):
                 continue  # it is mostly an input too short for a single frame that crashes it
             try:
                 case = self.case(name, feed)
@@ -116,7 +116,7 @@ class CaseFinder:
                 rejection = rejection or TriedFeed(name, describe_feed(feed.values), str(failure))
                 if isinstance(failure, Aborted):
                     _refuse_if_endless(failure, name if must_end else None)
-                    crashed_at.append(_size(feed.values))
+                    crashed_at.append(_longest(feed.values))
                     if len(crashed_at) >= _MAX_CRASHES or failure.timed_out:
                         break
                 continue
@@ -171,6 +171,10 @@ def _refuse_if_endless(failure: Aborted, name: str | None) -> None:
 
 def _size(feed: Values) -> int:
     return sum(array.size for array in arrays_in(list(feed.values())))
+
+
+def _longest(feed: Values) -> int:
+    return max((size for array in arrays_in(list(feed.values())) for size in array.shape), default=0)
 
 
 def check_informative(cases: list[Case]) -> None:
