@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 import numpy as np
 import onnx
 
 from .. import protos
 from ..promise import Values
+from ..storage.snapshot import Snapshot
 from ..text import listing
 
 
@@ -32,6 +33,21 @@ def difference(before: onnx.ModelProto, after: onnx.ModelProto, with_dims: bool)
                 was, now = protos.describe_type(info.type), protos.describe_type(types[info.name])
                 return f"{kind} {info.name!r} changed from {was} to {now}"
     return None
+
+
+def frozen_weights(before: onnx.ModelProto, after: onnx.ModelProto) -> list[str]:
+    """The inputs with a default that `after` no longer lists."""
+    others = {info.name for info in (*protos.required_inputs(before), *after.graph.input)}
+    return [info.name for info in protos.feedable_inputs(before) if info.name not in others]
+
+
+def with_frozen(model: Snapshot, names: Collection[str]) -> Snapshot:
+    """The model with these inputs fixed at their defaults."""
+    result = model.copy()
+    result.proto.graph.ClearField("input")
+    result.proto.graph.input.extend(info for info in model.proto.graph.input if info.name not in names)
+    result.proto.ir_version = max(result.proto.ir_version, 4)  # older ones must list every weight
+    return result
 
 
 def name_difference(kind: str, old: Iterable[str], new: Iterable[str]) -> str | None:
