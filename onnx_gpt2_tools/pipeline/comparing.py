@@ -15,8 +15,10 @@ from ..report.record import Step
 from ..report.summary import summarise
 from ..runtime.session import Runtime
 from ..storage.reading import PathLike
+from ..text import listing
 from ..verification.check import Difference, Unchecked
 from ..verification.explain import lower_precision_hint
+from ..verification.interface import frozen_weights, with_frozen
 from ..verification.judges.compare import Tolerance
 from ..verification.settings import Options, Settings
 from ..verification.stages.runs import compare_optimised
@@ -49,6 +51,11 @@ def assert_equivalent(
         first, second = open_model(a, weights_in), open_model(b, weights_in)
         step = Step(label(b), after=summarise(second))
         report = Report(label(a), summarise(first), steps=[step])
+        if not strict and (frozen := frozen_weights(first.proto, second.proto)):
+            first = with_frozen(first, frozen)
+            step.notes.append(
+                f"weights that the first model lists as inputs are frozen: {listing(map(repr, frozen), 3)}"
+            )
         verifier = Verifier(first, runtime, settings, report.feeds)
         with reported(report):
             check = verifier.prepare(verifier.original, second, promise, step, strict)
