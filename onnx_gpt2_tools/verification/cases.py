@@ -15,6 +15,7 @@ from ..storage.snapshot import Snapshot
 from .feeds.files import FeedSource, read_feed
 from .feeds.maker import CannotGenerate, Feed, FeedMaker, Group, describe_feed
 from .judges.compare import arrays_in, is_all_nan
+from .origin import Origin
 from .program import Program
 
 _FEW_CRASHES, _MAX_CRASHES = 2, 8  # in one group of alternatives, since each costs a new process
@@ -57,6 +58,7 @@ class Baseline:
     program: Program
     cases: tuple[Case, ...]
     maker: FeedMaker
+    origin: Origin | None = None  # None if that is this very model
 
 
 def label_of(source: FeedSource, number: int) -> str:
