@@ -139,7 +139,7 @@ def clip_cut_behind_a_stride(size):
 
 def sum_of_the_largest_only(size):
     top = "n = Shape<start = 2>(x)   e = Min(n, end)   v, i = TopK(x, e)   y = ReduceSum(v, third)"
-    return pair(_CLIP, "y = ReduceSum(x, third)", top, _rising(size + 2), end=[size])
+    return pair(_CLIP, "y = ReduceSum(x, third)", top, {"x": np.ones((1, 3, size + 2), F)}, end=[size])
 
 
 def image_cropped(size):
@@ -155,7 +155,9 @@ def table_cut_in_a_branch(size):
         else_branch = b() => (float[1, S, 4] q) { q = Neg(x) }>
     }"""
     table = floats(2 * size, 4)
-    return pair(text, "table", "cut", {"x": floats(1, size + 1, 4), "on": np.array(True)}, table=table, cut=table[:size])
+    return pair(
+        text, "table", "cut", {"x": floats(1, size + 1, 4), "on": np.array(True)}, table=table, cut=table[:size]
+    )
 
 
 def _labels(old, new, classes, shown, **constants):

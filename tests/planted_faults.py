@@ -128,5 +128,12 @@ def largest_effect(family, faulty):
             if actual.shape != expected.shape:
                 return np.inf
             if expected.size:
-                effects.append(np.nan_to_num(np.abs(actual - expected), nan=np.inf).max() / np.abs(expected).max())
+                effects.append(_share(expected, actual))
     return float(max(effects))
+
+
+def _share(expected, actual):
+    if (np.isnan(expected) != np.isnan(actual)).any():
+        return np.inf
+    error = np.nan_to_num(np.abs(actual - expected)).max()
+    return error / np.nanmax(np.abs(expected)) if error else 0.0

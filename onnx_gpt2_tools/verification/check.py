@@ -40,6 +40,7 @@ class Difference(Exception):
         super().__init__(problem)
         self.case, self.output = case, output
         self.nodes: list[str] = []  # those that differ, if a region led to it
+        self.check: Check | None = None  # the one that found it, if that compared with an earlier model
 
 
 class Unchecked(Exception):
@@ -56,6 +57,7 @@ class Check:
     accepted: list[Case] = field(default_factory=list)
     coverage: Coverage = field(default_factory=Coverage)
     gauge: Gauge | None = None  # for a promise of closeness
+    rounds_otherwise: bool = False  # some output was excused, or some region gave other bits
     _matching: Background[Matcher] | None = None
 
     @cached_property
@@ -103,7 +105,8 @@ class Check:
     ) -> Case:
         """Run a case, and raise Difference if it fails. With a `view` of the outputs, it is reported only then.
 
-        In the case that is returned, what was allowed to differ is what is expected from now on.
+        In the case that is returned, what was allowed to differ is what is expected from now on, which spares
+        the next pass the same excuse. `stages/drift.py` keeps such differences from adding up.
         """
         judges, nudged = cache(lambda: self.judges(case)), tee(self._nudged_answers(case), 1)[0]
         runs: list[Run] = []
@@ -131,6 +134,7 @@ class Check:
                 )
             )
         is_excused = any(deviation.note for deviation in found.values())
+        self.rounds_otherwise |= is_excused
         return replace(case, runs=tuple(runs), source=self.contract.candidate.source if is_excused else case.source)
 
     def _record(self, case: Case, found: dict[str, Deviation]) -> None:

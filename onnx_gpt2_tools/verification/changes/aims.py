@@ -80,7 +80,9 @@ class _Aiming:
         if pair is None:
             return
         table, twin = (array.T if node.attributes.get("transB") else array for array in pair)
-        depths = [meeting.size for meeting in meetings(self.side.circuit, self.side.nodes) if meeting.node.op == "OneHot"]
+        depths = [
+            meeting.size for meeting in meetings(self.side.circuit, self.side.nodes) if meeting.node.op == "OneHot"
+        ]
         starts = np.cumsum([0, *dict.fromkeys(depths)])[:_MAX_DIRECTIONS]  # several may have been joined
         for number in self.side.read:
             sample = self.real.get(number)

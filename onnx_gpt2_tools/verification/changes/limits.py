@@ -84,7 +84,9 @@ def _may_vary(side: Side, meeting: Meeting) -> bool:
         is_fed = pull_back(circuit, meeting.subject, np.zeros(()), fed, exact=True)
         return is_count(circuit, meeting.subject) and not is_fed
     dims = circuit.outline(meeting.subject)[1]
-    return _is_tensor(circuit, meeting.subject) and (not dims or any(dims[axis] is None for axis in _axes(meeting, len(dims))))
+    return _is_tensor(circuit, meeting.subject) and (
+        not dims or any(dims[axis] is None for axis in _axes(meeting, len(dims)))
+    )
 
 
 def _is_tensor(circuit: Circuit, name: str) -> bool:

@@ -17,6 +17,7 @@ from ...storage.snapshot import Snapshot
 from .. import interface
 from ..cases import Baseline, Case, CaseFinder, Run
 from ..feeds.maker import FeedMaker
+from ..origin import Origin
 from ..program import Program
 from ..settings import Settings
 
@@ -30,6 +31,7 @@ class Contract:
     candidate: Program
     settings: Settings
     tried: list[TriedFeed]
+    origin: Origin | None = None  # for the next pass, once this one has been held to it
 
     def __init_subclass__(cls, promise: type[Promise]) -> None:
         CONTRACTS[promise] = cls
@@ -90,7 +92,9 @@ class Contract:
 
     def next_baseline(self, model: Snapshot, cases: list[Case]) -> Baseline:
         maker = self.maker if type(self) is Contract else FeedMaker(self.candidate.source)
-        return Baseline(model, self.candidate, tuple(replace(case, asked=case.feed) for case in cases), maker)
+        return Baseline(
+            model, self.candidate, tuple(replace(case, asked=case.feed) for case in cases), maker, self.origin
+        )
 
 
 CONTRACTS: dict[type, type[Contract]] = {Promise: Contract, SameOutputs: Contract}

@@ -48,7 +48,9 @@ def _applied(mapping: Callable[[Values], Values], values: Values) -> Values:
         mapped = mapping(dict(values))
         return {name: np.asarray(value) if isinstance(value, np.generic) else value for name, value in mapped.items()}
     except Exception as error:  # the mappings are the user's code
-        raise RefusedError(f"its NewInterface must map a dict to a dict, but {type(error).__name__}: {error}") from error
+        raise RefusedError(
+            f"its NewInterface must map a dict to a dict, but {type(error).__name__}: {error}"
+        ) from error
 
 
 def _handed_on(old: Values, new: Values) -> dict[str, str]:

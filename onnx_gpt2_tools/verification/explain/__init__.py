@@ -14,6 +14,7 @@ from .traits import traits
 
 
 def explain(headline: str, difference: Difference, check: Check) -> Failure:
+    check = difference.check or check
     failure, case, contract = Failure(f"{headline}: {difference}"), difference.case, check.contract
     if difference.output is not None and difference.output in check.sides.outputs:
         failure.first_node, failure.along_graph = first_divergence(

@@ -119,7 +119,9 @@ def hard_feeds(
     live = {
         name: slot for name, slot in slots.items() if isinstance(sample.get(name), np.ndarray) and sample[name].size
     }
-    yield from _drawn_feeds({name: slot for name, slot in live.items() if not slot.only_aimed}, sample, random, kinds, loudest, left_padding)
+    yield from _drawn_feeds(
+        {name: slot for name, slot in live.items() if not slot.only_aimed}, sample, random, kinds, loudest, left_padding
+    )
     yield from _aimed_feeds(live, sample, random)
 
 

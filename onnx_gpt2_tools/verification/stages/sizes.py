@@ -52,7 +52,9 @@ class AimedSizes:
         first = self._feeds[0]
         single = (port.name for port in self._maker.inputs if port.dims in ([], [1]))
         return {
-            name: first[name] for name in single if isinstance(first.get(name), np.ndarray) and first[name].dtype.kind in "bi"
+            name: first[name]
+            for name in single
+            if isinstance(first.get(name), np.ndarray) and first[name].dtype.kind in "bi"
         }
 
     def confirm(self, sample: Sample) -> bool:
