@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from ..errors import RefusedError
-from ..promise import Values
+from ..promise import NewInterface, SameOutputs, Values
 from ..report.record import TriedFeed
 from ..runtime.process import Aborted, RunFailure
 from ..runtime.session import LoadFailure
@@ -15,7 +15,6 @@ from ..storage.snapshot import Snapshot
 from .feeds.files import FeedSource, read_feed
 from .feeds.maker import CannotGenerate, Feed, FeedMaker, Group, describe_feed
 from .judges.compare import arrays_in, is_all_nan
-from .origin import Origin
 from .program import Program
 
 _FEW_CRASHES, _MAX_CRASHES = 2, 8  # in one group of alternatives, since each costs a new process
@@ -59,6 +58,16 @@ class Baseline:
     cases: tuple[Case, ...]
     maker: FeedMaker
     origin: Origin | None = None  # None if that is this very model
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The model that a run of exact passes began with, and what they have promised and done since."""
+
+    baseline: Baseline
+    promise: SameOutputs | NewInterface
+    ignores_padding: bool = False
+    may_have_drifted: bool = False  # one of them rounds otherwise
 
 
 def label_of(source: FeedSource, number: int) -> str:
