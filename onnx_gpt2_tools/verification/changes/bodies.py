@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ..circuit import Circuit, Node
+from ..circuit import Node
 from ..subgraphs import first_turn
 from .matching import Sides
 from .regions import Region

@@ -15,9 +15,8 @@ from ...protos.random_ops import RandomOp
 from ...report.record import TriedFeed
 from ...storage.snapshot import Snapshot
 from .. import interface
-from ..cases import Baseline, Case, CaseFinder, Run
+from ..cases import Baseline, Case, CaseFinder, Origin, Run
 from ..feeds.maker import FeedMaker
-from ..origin import Origin
 from ..program import Program
 from ..settings import Settings
 

@@ -45,7 +45,7 @@ def tracks_missing(node: Node) -> bool:
 
 
 def leaf_rows(node: Node, width: int, random: np.random.Generator, with_missing: bool) -> np.ndarray:
-    """A row of features for each leaf, on the edge of the splits before it. `with_missing` adds a NaN for each split."""
+    """A row for each leaf, on the edge of the splits before it; and `with_missing`, one with a NaN for each split."""
     roots, splits = _read_trees(node.attributes)
     by_feature: list[list[float]] = [[0.0] for _ in range(width)]
     for feature, threshold, *_ in splits.values():

@@ -5,11 +5,11 @@ from __future__ import annotations
 from contextlib import suppress
 from dataclasses import replace
 
-from ...promise import SameOutputs
+from ...promise import NewInterface, Promise, SameOutputs
 from ...report.record import Step
+from ..cases import Origin
 from ..check import Check, Difference, Unchecked
 from ..contracts import contract_for
-from ..origin import Origin
 from .changes import examine_changes
 from .runs import compare_runs
 
@@ -17,10 +17,31 @@ from .runs import compare_runs
 def compare_with_origin(check: Check) -> None:
     contract = check.contract
     before = contract.baseline.origin or Origin(contract.baseline, SameOutputs())
-    is_unexamined = contract.settings.only_inputs
-    contract.origin = before.then(contract.promise, contract.ignores_padding, check.rounds_otherwise or is_unexamined)
-    if contract.origin and before.may_have_drifted and check.rounds_otherwise:
+    promise = _joined(before.promise, contract.promise)
+    if promise is None:
+        return
+    contract.origin = Origin(
+        before.baseline,
+        promise,
+        before.ignores_padding or contract.ignores_padding,
+        # On the user's feeds alone no region is tried, so any pass may have.
+        may_have_drifted=before.may_have_drifted or check.rounds_otherwise or contract.settings.only_inputs,
+    )
+    if before.may_have_drifted and check.rounds_otherwise:
         _compare(check, contract.origin)
+
+
+def _joined(first: SameOutputs | NewInterface, second: Promise) -> SameOutputs | NewInterface | None:
+    """Two promises as one. None if the first model cannot answer for the last, as after a change of sizes."""
+    if type(second) is SameOutputs:
+        return first
+    if type(second) is not NewInterface:
+        return None
+    if isinstance(first, SameOutputs):
+        return second
+    return NewInterface(
+        feed=lambda feed: second.feed(first.feed(feed)), outputs=lambda outputs: second.outputs(first.outputs(outputs))
+    )
 
 
 def _compare(check: Check, origin: Origin) -> None:
