@@ -67,7 +67,7 @@ class Origin:
     baseline: Baseline
     promise: SameOutputs | NewInterface
     ignores_padding: bool = False
-    may_have_drifted: bool = False  # one of them rounds otherwise
+    drift: float = 0.0  # the sum of the shares of the tolerance that each of them used
 
 
 def label_of(source: FeedSource, number: int) -> str:
