@@ -57,7 +57,7 @@ class Check:
     accepted: list[Case] = field(default_factory=list)
     coverage: Coverage = field(default_factory=Coverage)
     gauge: Gauge | None = None  # for a promise of closeness
-    rounds_otherwise: bool = False  # some output was excused, or some region gave other bits
+    drift: float = 0.0  # the largest share of its tolerance that a region used; 1 if an output was excused
     _matching: Background[Matcher] | None = None
 
     @cached_property
@@ -134,7 +134,8 @@ class Check:
                 )
             )
         is_excused = any(deviation.note for deviation in found.values())
-        self.rounds_otherwise |= is_excused
+        if is_excused:
+            self.drift = 1.0
         return replace(case, runs=tuple(runs), source=self.contract.candidate.source if is_excused else case.source)
 
     def _record(self, case: Case, found: dict[str, Deviation]) -> None:

@@ -63,7 +63,7 @@ class Examination:
         self._taken: dict[Node, set[bool | None]] = {}  # the branches of each If that the samples take
         self._dropped: set[str] = set()
         self._agreed: set[Hashable] = set()
-        self.is_exact = True  # every region that was tried gave the same bits on both sides
+        self.drift = 0.0  # the largest of any trial
         self.leads: list[Doubt] = []  # all places where the sides parted, if only until later nodes undid it
 
     def doubts(self) -> list[Doubt]:
@@ -181,7 +181,7 @@ class Examination:
         is_open = not trial.partings or (bounded and not trial.parts_on_real_values)
         reason = self._straddle(trial, [inputs for _, inputs in samples]) if is_open else None
         reason = reason or trial.shortfall()
-        self.is_exact &= trial.is_exact
+        self.drift = max(self.drift, trial.drift)
         is_empty = any(0 in region.old.circuit.outline(name)[1] for name in (region.old.output, *region.old.inputs))
         if reason and bounded and (is_empty or all(map(_is_fixed, region.sides, self._bounds))):
             reason = None
@@ -279,7 +279,7 @@ class Examination:
         inner = Examination(matcher, samples, self._conditions, self._sizes_like, partial(self._takes, opened))
         doubts = inner.doubts()
         self.leads += inner.leads
-        self.is_exact &= inner.is_exact
+        self.drift = max(self.drift, inner.drift)
         return doubts
 
     def _takes(self, opened: Opened, sample: Sample) -> bool:

@@ -81,12 +81,13 @@ class Trial:
     is_grown: bool = False  # it reaches past a place where the sides are known to differ
     bounds: Mapping[int, Range] = field(default_factory=dict)
     partings: list[Parting] = field(default_factory=list)
+    drift: float = 0.0  # the largest share of the tolerance that the sides have used
 
     def __post_init__(self) -> None:
         self._programs: list[Program] = []
         self._random = np.random.default_rng(0)
         self._runs, self._had_values, self._spread = 0, False, (math.inf, -math.inf)
-        self.is_exact = True  # so far, the sides have given the same bits
+        self._is_exact = True  # so far, the sides have given the same bits
         self._outcomes: dict[str, set[bool]] = {}
         self._opened = {node for pair in self.holders for node in pair}
         # The changed nodes that work on the inputs' contents, and not only on their shapes.
@@ -218,10 +219,10 @@ class Trial:
         """False if no further values should be tried. Made-up values are judged through the `view`."""
         old_feed, new_feed = (feed_of(side, inputs) for side in self.region.sides)
         limit = math.inf if inputs is real else _TRIAL_SECONDS
-        if self.is_exact and not self._needs_outputs():
+        if self._is_exact and not self._needs_outputs():
             with suppress(RunFailure):
-                self.is_exact = self._programs[0].gives_same_bits(old_feed, self._programs[1], new_feed, limit)
-                if self.is_exact:
+                self._is_exact = self._programs[0].gives_same_bits(old_feed, self._programs[1], new_feed, limit)
+                if self._is_exact:
                     self._runs += 1
                     return True
         try:
@@ -245,7 +246,7 @@ class Trial:
             )
         except RunFailure as failure:
             found = Deviation(math.inf, detail=f"the new nodes fail: {failure}")
-        self.is_exact &= found.largest == 0
+        self.drift = max(self.drift, min(1.0, found.severity))
         if not found.passes:
             self.partings.append(Parting(about, sample, real, inputs, found))
         return True

@@ -32,7 +32,7 @@ def examine_changes(check: Check) -> None:
     if check.contract.settings.tolerance != Tolerance():  # what differs on real values has been judged at the outputs
         doubts = [doubt for doubt in doubts if not doubt.is_real]
     check.coverage.identical, check.coverage.exercised = examination.counts()
-    check.rounds_otherwise |= not examination.is_exact
+    check.drift = max(check.drift, examination.drift)
     if examination.leads:
         _search(check, examination.leads, doubts, samples)
     if doubts:

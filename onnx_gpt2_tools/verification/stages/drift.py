@@ -1,4 +1,4 @@
-"""Two changes that each pass for rounding may not do so together, so the second is held to the original too."""
+"""Changes that each pass for rounding may not do so together. Once they could add up, the original judges them."""
 
 from __future__ import annotations
 
@@ -20,14 +20,10 @@ def compare_with_origin(check: Check) -> None:
     promise = _joined(before.promise, contract.promise)
     if promise is None:
         return
-    contract.origin = Origin(
-        before.baseline,
-        promise,
-        before.ignores_padding or contract.ignores_padding,
-        # On the user's feeds alone no region is tried, so any pass may have.
-        may_have_drifted=before.may_have_drifted or check.rounds_otherwise or contract.settings.only_inputs,
-    )
-    if before.may_have_drifted and check.rounds_otherwise:
+    drift = 1.0 if contract.settings.only_inputs else check.drift  # no region was tried, so it may have used it all
+    ignores_padding = before.ignores_padding or contract.ignores_padding
+    contract.origin = Origin(before.baseline, promise, ignores_padding, before.drift + drift)
+    if check.drift and before.drift + check.drift > 1:
         _compare(check, contract.origin)
 
 
