@@ -66,6 +66,14 @@ def test_silero_with_one_sample_rate_wrecked(branch, command, tmp_path):
     assert_caught(published("silero"), tmp_path / "broken.onnx", command)
 
 
+def test_minilm_with_its_position_table_cut(command, tmp_path):
+    broken = onnx.load(published("minilm"))
+    [table] = (tensor for tensor in broken.graph.initializer if "position_embeddings" in tensor.name)
+    rewrite(table, lambda rows: rows[:128])
+    onnx.save(broken, tmp_path / "broken.onnx")
+    assert "int64[1, 129]" in assert_caught(published("minilm"), tmp_path / "broken.onnx", command)
+
+
 def test_a_resnet_whose_deep_kernels_keep_only_their_middle_column(command, tmp_path):
     import torch
     import transformers
