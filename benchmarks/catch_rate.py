@@ -4,8 +4,8 @@
 
 A fault counts if the faulty model loads, and ONNX Runtime shows an error above the verifier's tolerance of 1e-5 of an
 output's scale on feeds that were written for that family. The verifier never sees those feeds. Far faults are pairs
-of models that part only past a limit or on a rare value, each at a random size for every 30 seeds. The honest changes are
-our own passes' results on the same models, and on random graphs, which the property tests judge independently.
+of models that part only past a limit or on a rare value, each at a random size for every 30 seeds. The honest changes
+are our own passes' results on the same models, and on random graphs, which the property tests judge independently.
 """
 
 import random

@@ -16,7 +16,7 @@ _KEEPING_WIDTH = ("Add", "Cast", "Identity", "Mul", "RotaryEmbedding")
 def head_sizes(model: onnx.ModelProto, caches: Container[str]) -> dict[str, int]:
     """By the cache's name, for those of which it can be told."""
     widths = _Widths(model)
-    found = {}
+    found: dict[str, int] = {}
     for node in protos.nodes(model):
         read = [name for name in node.input if name in caches]
         if read and (size := _head_size(node, widths)):

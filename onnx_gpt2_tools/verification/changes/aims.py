@@ -57,8 +57,9 @@ class _Aiming:
             for values in self._reading(node, is_lookup, self.real[reached[0]]):
                 if reached := self._behind(subject, values):
                     yield reached[0], Aim("values aimed at what differs", reached[1])
-        if node.op in ("MatMul", "Gemm", "Mul") and subject not in self.side.circuit.data:
-            yield from self._at_categories(node)
+        if not is_lookup and self.side.circuit.data.isdisjoint(node.inputs):
+            for name in node.inputs:
+                yield from self._at_categories(name)
 
     def _reading(self, node: Node, is_lookup: bool, sample: np.ndarray) -> Iterator[np.ndarray]:
         """Values for the node that read every leaf or row, or that lie along the weights which differ."""
@@ -74,22 +75,22 @@ class _Aiming:
             for line in _changed_lines(*pair, sample):
                 yield np.resize(4 * line / np.abs(line).max(), sample.shape)
 
-    def _at_categories(self, node: Node) -> _Aims:
+    def _at_categories(self, weight: str) -> _Aims:
         """A weight that is applied to one-hot rows is a table, however those rows are made."""
-        pair = _changed_weight(self.side, self.other, node.inputs[1])
+        pair = _changed_weight(self.side, self.other, weight)
         if pair is None:
             return
-        table, twin = (array.T if node.attributes.get("transB") else array for array in pair)
-        depths = [
-            meeting.size for meeting in meetings(self.side.circuit, self.side.nodes) if meeting.node.op == "OneHot"
-        ]
-        starts = np.cumsum([0, *dict.fromkeys(depths)])[:_MAX_DIRECTIONS]  # several may have been joined
+        table, twin = pair
+        one_hots = [node for node in self.side.nodes if node.op == "OneHot"]
+        depths = {meeting.node: meeting.size for meeting in meetings(self.side.circuit, one_hots)}
+        starts = np.cumsum([0, *depths.values()])  # several may have been joined
         for number in self.side.read:
             sample = self.real.get(number)
-            if isinstance(sample, np.ndarray) and sample.dtype.kind in "iu":
-                for rows in _reading_rows(table, twin, sample):
-                    for start in starts[starts <= rows.max(initial=0)]:
-                        yield number, Aim("the rows in which a table differs", rows - start)
+            if not isinstance(sample, np.ndarray) or sample.dtype.kind not in "iu":
+                continue
+            for rows in (*_reading_rows(table, twin, sample), *_reading_rows(table.T, twin.T, sample)):
+                for start in starts[starts <= rows.max(initial=0)][-2:]:
+                    yield number, Aim("the rows in which a table differs", rows - start)
 
     def at_limits(self) -> _Aims:
         """Each integer that only this side holds, and its neighbours, where it meets an input's values."""
@@ -116,14 +117,14 @@ class _Aiming:
         for subject, bound in own[:_MAX_TARGETS]:
             reach = np.maximum(1, np.abs(bound))
             about = f"values past a bound of {bound.flat[0]:g}"
-            for wanted in (bound + reach / 2, bound - reach / 2):
-                if reached := self._behind(subject, wanted, exact=False):
+            # Working back through a layer is a rough guess, so the bound is also overshot by far.
+            for step in (reach / 2, -reach / 2, reach * _LAYER_LOSS, -reach * _LAYER_LOSS):
+                if reached := self._behind(subject, bound + step, exact=False):
                     number, values = reached
                     yield number, Aim(about, in_shape(values, self.real[number].shape))
             if reached and not self._behind(subject, bound) and is_float(self.real[number].dtype):
-                # Not every layer can be worked back through, but loud noise gets through any.
-                noise = self.random.standard_normal(self.real[number].shape)
-                yield number, Aim(about, noise * reach.max() * _LAYER_LOSS)
+                noise = self.random.standard_normal(self.real[number].shape) * reach.max() * _LAYER_LOSS
+                yield from ((number, Aim(about, loud)) for loud in (noise, -noise))  # which gets through any layer
 
 
 def with_top(real: np.ndarray, value: np.ndarray) -> np.ndarray:

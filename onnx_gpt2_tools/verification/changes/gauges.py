@@ -67,11 +67,16 @@ class Gauges:
         return {reading[gauge] for reading in self.usual if gauge in reading}
 
     def may_grow(self, gauge: Gauge) -> bool:
-        """A mask or a sine stays within 1. One feed alone, as a rare branch may have, does not show what is fixed."""
+        """One feed alone, as a rare branch may have, does not show what is fixed. Nor do a few picked indices."""
         seen = self.seen(gauge)
-        if len(self.usual) == 1:
+        is_index = self.follows_contents(gauge) and gauge.subject in self._side.circuit.data
+        if len(self.usual) == 1 or is_index:
             return bool(seen)
-        return len(seen) > 1 and max(seen) > 1
+        return len(seen) > 1 and not (self.follows_contents(gauge) and max(seen) <= 1)  # as a mask does
+
+    def follows_contents(self, gauge: Gauge) -> bool:
+        """Such a reading may go up by chance."""
+        return not gauge.is_dim and gauge.subject in self._side.circuit.varying
 
     def dims(self, subject: str) -> list[Gauge]:
         first = self.usual[0] if self.usual else {}

@@ -44,6 +44,11 @@ class _Held(NamedTuple):
     size: int
     kind: Kind
     axes: tuple[int, ...] | None = None  # of the node's first input, if it names any
+    least: int = 2  # a count of 0 or 1 is on every ordinary feed's way
+
+    @property
+    def is_a_limit(self) -> bool:
+        return self.least <= self.size < _ENDLESS
 
 
 @dataclass(frozen=True)
@@ -63,7 +68,7 @@ def meetings(circuit: Circuit, nodes: list[Node]) -> Iterator[Meeting]:
         if node.op in _EXEMPT or node.proto.domain == "ai.onnx.ml":  # trees and vocabularies hold ids
             continue
         for held in dict.fromkeys(_held(circuit, node)):
-            if 1 < held.size < _ENDLESS:
+            if held.is_a_limit:
                 yield from _meetings_of(held, circuit, node)
 
 
@@ -121,7 +126,12 @@ def _in_attribute(node: Node, array: np.ndarray, axes: tuple[int, ...] | None) -
     if array.dtype.kind == "i" and array.size <= _MAX_LISTED:
         yield from _settings(array, axes)
     elif array.dtype.kind == "f" and node.op in GATES:
-        yield from (_Held(size, Kind.NUMBER) for size in _magnitudes(array))
+        yield from _float_bounds(array)
+
+
+def _float_bounds(array: np.ndarray) -> Iterator[_Held]:
+    """A position may have been scaled down, so a bound of 1 or less counts too."""
+    return (_Held(max(1, size), Kind.NUMBER, least=1) for size in _magnitudes(array[array != 0]))
 
 
 def _settings(array: np.ndarray, axes: tuple[int, ...] | None) -> Iterator[_Held]:
@@ -134,14 +144,15 @@ def _in_operand(circuit: Circuit, node: Node, array: np.ndarray) -> Iterator[_He
     if node.op in MOVES:
         return
     if not is_float(array.dtype):
+        divisors = 2.0**array if node.op == "BitShift" else array
         if node.op != "Mul":  # a whole factor stretches, and sets no limit
-            yield from (_Held(size, Kind.NUMBER) for size in _magnitudes(array))
+            yield from (_Held(size, Kind.NUMBER) for size in _magnitudes(divisors))
         return
     is_masking = not circuit.varying.isdisjoint(node.inputs) and (abs(array) >= MASKING_FLOORS[-1]).any()
     if is_masking or (array <= -MASKING_FLOORS[-1]).any():
         return
     if node.op in GATES or node.op == "Mod":
-        yield from (_Held(size, Kind.NUMBER) for size in _magnitudes(array))
+        yield from _float_bounds(array)
     elif array.size == 1 and array.any():
         divisor = np.round(1 / array.astype(float)) if node.op == "Mul" else array
         yield from (_Held(size, Kind.SCALE) for size in _magnitudes(divisor))

@@ -15,7 +15,7 @@ from .trial import Sample, Trial
 
 _SMALL = 8  # the ordinary feeds' sizes lie around any limit below it
 _MAX_STEPS = 6  # towards a limit's edge; a stride makes the first guesses miss it
-_GROWTH = 1.4  # of what follows a size, when that size is doubled; an offset keeps it below 2
+_GROWTH = 1.4  # more than this, with a size that doubles, is not by chance
 # One item past a limit seldom decides a maximum, and only about one random box in four survives NonMaxSuppression.
 _FAR_FACTORS = (4, 2)
 
@@ -23,14 +23,21 @@ _FAR_FACTORS = (4, 2)
 class Sizes(Protocol):
     """Whole-model feeds of any size."""
 
-    stretches: list[Stretch]
     largest: int  # of a dim, for a run to be affordable
+    long: int  # of a dim, for a run to be affordable and to need little memory
     roomy: int  # of a dim, for a run to cost little
+
+    @property
+    def stretches(self) -> list[Stretch]:
+        """The ways in which they can grow."""
 
     def sample(self, stretch: Stretch, size: int) -> Sample | None:
         """None if no such feed can be made."""
 
-    def confirm(self, sample: Sample) -> bool:
+    def is_rejected(self, stretch: Stretch, size: int) -> bool:
+        """By the original. To run out of time or to crash is not to reject."""
+
+    def confirm(self, stretch: Stretch, size: int) -> bool:
         """Run both models, and raise if they differ. False if the original does not run on it."""
 
 
@@ -67,21 +74,31 @@ class Straddling:
             if not seen:
                 continue
             edge = _size_for(limit.size + 1, seen)
-            if edge <= self.sizes.largest:
+            if edge <= self.sizes.largest and self.sizes.sample(stretch, edge):
                 self._cross(limit, stretch, seen)
                 return None
-            if limit.need is Need.ALWAYS and self._runs_at(stretch, self.sizes.largest):
+            if limit.need is Need.ALWAYS and self._goes_on_growing(limit, stretch, seen):
                 needed = needed or edge
-        return None if self._has_parted else needed
+        return needed
 
     def _growth(self, limit: Limit, stretch: Stretch) -> dict[int, float]:
         """What the limit's gauge reads at two sizes, if it grows with them."""
-        short, long = stretch.start, 2 * stretch.start
-        low = self._read(limit, stretch, short)
-        high = None if low is None else self._read(limit, stretch, long)
-        if low is None or high is None or high <= max(1, _GROWTH * low):
+        low = self._read(limit, stretch, stretch.start)
+        if low is None:
             return {}
-        return {short: low, long: high}
+        least = max(1, _GROWTH * low) if limit.gauges.follows_contents(limit.gauge) else low
+        for size in (2 * stretch.start, 4 * stretch.start):
+            high = self._read(limit, stretch, size)
+            if high is not None and high > least:
+                return {stretch.start: low, size: high}
+        return {}
+
+    def _goes_on_growing(self, limit: Limit, stretch: Stretch, seen: dict[int, float]) -> bool:
+        """No feed gets to the limit if the gauge levels off, or if the original has a lower limit of its own."""
+        value = self._read(limit, stretch, self.sizes.long)
+        if value is not None and value <= _GROWTH * max(seen.values()) and self.sizes.long > 2 * max(seen):
+            return False
+        return not self.sizes.is_rejected(stretch, self.sizes.long)
 
     def _cross(self, limit: Limit, stretch: Stretch, seen: dict[int, float]) -> None:
         for wanted in (limit.size, limit.size + 1):
@@ -129,11 +146,11 @@ class Straddling:
             return False
         inputs = self._inputs_at(stretch, size)
         if inputs is None:
-            return self.sizes.confirm(sample)
-        if self.trial.conditions.is_light and not self.sizes.confirm(sample):
+            return self.sizes.confirm(stretch, size)
+        if self.trial.conditions.is_light and not self.sizes.confirm(stretch, size):
             return False
         self.trial.run_briefly(sample, inputs)
-        if self._has_parted and not self.sizes.confirm(sample):
+        if self._has_parted and not self.sizes.confirm(stretch, size):
             del self.trial.partings[self._known_partings :]
             return False
         return True
@@ -148,8 +165,9 @@ def _is_straddled(limit: Limit) -> bool:
 
 
 def _size_for(wanted: int, seen: dict[int, float]) -> int:
-    """By the slope between the ends of what was seen, from the reading that came closest."""
-    short, long = min(seen), max(seen)
+    """From the reading that came closest, by the slope over at least the upper half of the sizes seen."""
+    long = max(seen)
+    short = max((size for size in seen if 2 * size <= long), default=min(seen))
     slope = (seen[long] - seen[short]) / (long - short)
     nearest = min(seen, key=lambda size: abs(seen[size] - wanted))
     step = (wanted - seen[nearest]) / slope if slope > 0 else 0

@@ -24,6 +24,7 @@ from .slots import input_slots
 from .trial import Parting
 
 _MAX_GATES = 12
+_MAX_CATEGORIES = 4096  # their one-hot rows then take 64 MiB
 _GAINS = (1, 4, 32, 1 / 32)  # working back through a layer keeps the direction, more or less, but not the size
 _GENTLE = 10.0
 
@@ -37,7 +38,9 @@ def candidate_feeds(
     yield from itertools.islice(
         itertools.chain.from_iterable(itertools.starmap(search.from_region, partings)), budget // 3
     )
-    yield from itertools.islice(search.through_gates(samples[0]), budget // 6)
+    yield from itertools.islice(
+        itertools.chain(search.categories(samples[0]), search.through_gates(samples[0])), budget // 6
+    )
     roomy = [
         feed.values
         for plan in (Plan(16, (24, 16, 8, 4)), Plan(1, (128, 32, 8, 4)))
@@ -79,6 +82,16 @@ class _Search:
         yield from self._feeds(
             parting.sample.old, dict(filter(None, wanted)), about, next(iter(parting.deviation.place), 0)
         )
+
+    def categories(self, base: Values) -> Iterator[Feed]:
+        """Every category of each OneHot at once, since each is the only way to some weights."""
+        circuit = self._circuit
+        for node in (node for node in circuit.nodes if node.op == "OneHot"):
+            depth = circuit.constant(node.inputs[1], 1)
+            if depth is None or depth.item() > _MAX_CATEGORIES:
+                continue
+            if reached := pull_back(circuit, node.inputs[0], np.arange(depth.item()), circuit.inputs):
+                yield from self._feeds(base, dict([reached]), f"every category of {node}")
 
     def through_gates(self, base: Values) -> Iterator[Feed]:
         """Noise may never pass a detector's threshold, so work back from either side of it."""
