@@ -66,6 +66,15 @@ def transposed_table_cut(size):
     return _cut_table("u = Transpose(%s)   v = Slice(u, first, count, second)   e = Transpose(v)", size)
 
 
+def table_just_past_the_ordinary_feeds_cut(_):
+    text = """(float[1, S, 4] x) => (float[1, S, 4] y) {
+        shape = Shape(x)   n = Gather(shape, one)   position = Range(zero, n, one)   q = Unsqueeze(position, second)
+        e = GatherND(%s, q)   y = Add(x, e)
+    }"""
+    table = floats(100, 4)
+    return pair(text, "table", "cut", {"x": floats(1, 51, 4)}, table=table, cut=table[:50])
+
+
 def table_by_counted_tokens_cut(size):
     counted = "g = GreaterOrEqual(input_ids, zero)   c = Cast<to = 7>(g)   place = CumSum(c, one)"
     return _cut_table(counted + " e = Gather(%s, place)", size)
@@ -95,6 +104,12 @@ def positions_wrapped(size):
 
 def positions_clamped(size):
     return _positions_through("r = Min(q, end)   f = Cast<to = 1>(r)", size, end=size)
+
+
+def log_of_positions_capped(size):
+    log = "c = Cast<to = 1>(q)   d = Add(c, unit)   g = Log(d)"
+    capped = log + " f = Min(g, cap)" + _SINES
+    return pair(_TEXT, log + " f = Identity(g)" + _SINES, capped, _ids(2 * size), unit=F(1), cap=F(np.log(size)))
 
 
 def positions_in_half(_):
@@ -265,6 +280,13 @@ def row_behind_a_one_hot(size):
     return _changed_row(text, 5 * size, 4 * size + 7, {"kind": np.array([4 * size + 7])}, depth=5 * size)
 
 
+def row_behind_an_einsum(size):
+    text = """(int64[N] kind) => (float[N, 4] y) {
+        h = OneHot(kind, depth, levels)   y = Einsum<equation = "nk,kc->nc">(h, %s)
+    }"""
+    return _changed_row(text, 5 * size, 4 * size + 7, {"kind": np.array([4 * size + 7])}, depth=5 * size)
+
+
 def row_behind_joined_one_hots(size):
     text = """(int64[N] shop, int64[N] kind) => (float[N, 4] y) {
         a = OneHot(shop, shops, levels)   b = OneHot(kind, kinds, levels)   h = Concat<axis = 1>(a, b)   y = Gemm(h, %s)
@@ -278,6 +300,7 @@ FAR_FAULTS = {
         sliced_table_cut,
         gathered_table_cut,
         transposed_table_cut,
+        table_just_past_the_ordinary_feeds_cut,
         table_by_counted_tokens_cut,
         table_cut_in_a_branch,
         sines_baked,
@@ -285,10 +308,10 @@ FAR_FAULTS = {
     ],
     "window": [chunks_dropped, chunks_by_a_rate_dropped, window_dropped, window_in_a_table_dropped],
     "length": [pool_of_fixed_length, clip_cut_behind_a_stride, sum_of_the_largest_only, image_cropped],
-    "position": [positions_wrapped, positions_clamped, positions_in_half],
+    "position": [positions_wrapped, positions_clamped, log_of_positions_capped, positions_in_half],
     "label": [labels_in_a_byte, last_label_clamped, one_label_dropped, repeats_not_merged],
     "cap": [price_capped, price_kept_positive, cap_behind_a_conv],
     "missing value": [missing_values_filled, missing_values_sent_the_other_way],
     "padding": [mean_of_no_tokens, attention_to_no_tokens],
-    "one-hot": [row_behind_a_one_hot, row_behind_joined_one_hots],
+    "one-hot": [row_behind_a_one_hot, row_behind_an_einsum, row_behind_joined_one_hots],
 }

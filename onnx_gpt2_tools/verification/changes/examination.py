@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cache, cached_property, partial
+from functools import cache, cached_property
 
-from ...promise import Values
 from ...runtime.process import RunFailure
-from ..circuit import Circuit, Node
 from ..program import tap
 from ..randomness import STAND_IN
-from .bodies import Opened, open_bodies, paired_holders
+from .bodies import Opened, open_bodies
 from .bounds import ANY, Bounds, Range
+from .branches import Branches
 from .fingerprints import fingerprints, paired
 from .limits import limits
 from .matching import Matcher
@@ -60,7 +57,7 @@ class Examination:
         self._is_taken = is_taken
         self._sides = matcher.sides
         self._guesses, self._match = matcher.first_try
-        self._taken: dict[Node, set[bool | None]] = {}  # the branches of each If that the samples take
+        self._branches = Branches(matcher.sides, samples, conditions.runtime)
         self._dropped: set[str] = set()
         self._agreed: set[Hashable] = set()
         self.drift = 0.0  # the largest of any trial
@@ -97,8 +94,11 @@ class Examination:
     def _examine(self, regions: list[Region]) -> list[Doubt]:
         """One region stands for all of its template, unless its agreement rests on what comes before or after it."""
         alike: dict[Hashable, list[Region]] = defaultdict(list)
-        for region in itertools.filterfalse(self._lies_in_branches, regions):
-            alike[region.template if self._conditions.stress else region].append(region)
+        for region in regions:
+            if not self._conditions.stress:
+                alike[region].append(region)
+            elif not self._branches.cover(region):
+                alike[region.template].append(region)
         groups = {key: group for key, group in alike.items() if key not in self._agreed}
         inputs = self._real_inputs([group[0] for group in groups.values()])
         doubts = []
@@ -115,26 +115,6 @@ class Examination:
                 own = inputs if len(group) == 1 else self._real_inputs(group)
                 doubts += filter(None, (self._doubt(region, own, bounded=True) for region in group))
         return doubts
-
-    def _lies_in_branches(self, region: Region) -> bool:
-        """Whether it ends in two Ifs on one condition. Their branches, compared apart, then tell all that it could.
-
-        A merged decoder would otherwise be run whole on every hard value, once for each of its outputs.
-        """
-        old, new = (side.circuit.maker.get(side.output) for side in region.sides)
-        if not (self._conditions.stress and old and new and old.op == "If" and (old, new) in paired_holders(region)):
-            return False
-        return (
-            self._match.old.values.get(old.inputs[0]) == self._match.new.values.get(new.inputs[0])
-            and len(old.outputs) == len(new.outputs)
-            and old.outputs.index(region.old.output) == new.outputs.index(region.new.output)
-            and self._takes_both_branches(new)
-        )
-
-    def _takes_both_branches(self, holder: Node) -> bool:
-        if holder not in self._taken:
-            self._taken[holder] = set(self._branches(self._sides.new, holder, [sample.new for sample in self._samples]))
-        return {True, False} <= self._taken[holder]
 
     def _real_inputs(self, regions: list[Region]) -> list[tuple[Sample, Inputs]]:
         if not regions:
@@ -174,7 +154,11 @@ class Examination:
         conditions = self._conditions if self._is_fed_alike(region) else self._conditions.without_stress()
         is_grown = any(not self._dropped.isdisjoint(node.outputs) for node in region.new.nodes)
         trial = Trial(
-            region, conditions, self._holders(region), is_grown, self._input_bounds(region) if bounded else {}
+            region,
+            conditions,
+            self._branches.counterparts(region),
+            is_grown,
+            self._input_bounds(region) if bounded else {},
         )
         trial.run([(sample, _only(inputs, region)) for sample, inputs in samples])
         # What parts on made-up values alone is tried again within its bounds, so its limits can wait until then.
@@ -241,28 +225,8 @@ class Examination:
         unseen = {name: guess for name, guess in self._guesses.items() if name not in ours}
         return unseen | paired(theirs, ours, self._guesses) | dict(self._sides.outputs)
 
-    def _holders(self, region: Region) -> list[tuple[Node, Node]]:
-        """Two Ifs are each other's counterparts only if they take the same branch."""
-        old, new = self._sides.old, self._sides.new
-        return [
-            (ours, theirs)
-            for ours, theirs in paired_holders(region)
-            if ours.op != "If"
-            or self._match.old.values.get(ours.inputs[0]) == self._match.new.values.get(theirs.inputs[0])
-            or self._branches(old, ours, [sample.old for sample in self._samples])
-            == self._branches(new, theirs, [sample.new for sample in self._samples])
-        ]
-
-    def _branches(self, circuit: Circuit, holder: Node, feeds: list[Values]) -> list[bool | None]:
-        """Which one an If takes on each feed."""
-        decide, taken = tap(circuit, holder.inputs[:1], self._conditions.runtime), dict[int, bool]()
-        for index, feed in enumerate(feeds):
-            with suppress(RunFailure):
-                taken[index] = bool(decide(feed)[holder.inputs[0]].any())
-        return [taken.get(index) for index in range(len(feeds))]
-
     def _doubts_inside(self, region: Region) -> Iterator[Doubt]:
-        for old, new in self._holders(region) if self._conditions.stress else ():
+        for old, new in self._branches.counterparts(region) if self._conditions.stress else ():
             if (old, new) not in self._agreed:
                 self._agreed.add((old, new))
                 for opened in open_bodies(old, new, self._sides):
@@ -272,35 +236,21 @@ class Examination:
         matcher = Matcher(opened.sides)
         if not matcher.match({}).pairs:
             return []
-        if not (samples := self._samples_for(opened)):
+        if not (samples := self._branches.samples_for(opened)):
             # A branch that only other dims could pick is one for which the limits have been passed.
             is_open = opened.taken_if is not None and opened.holder.inputs[0] in self._sides.new.varying
-            return [Doubt(region, reason=f"a branch of {opened.holder} differs, and runs on no feed")] * is_open
-        inner = Examination(matcher, samples, self._conditions, self._sizes_like, partial(self._takes, opened))
+            return (
+                [Doubt(region, reason=f"a branch of {opened.holder} differs, and runs on no feed")] if is_open else []
+            )
+
+        def is_taken(sample: Sample) -> bool:
+            return self._is_taken(sample) and self._branches.leads_into(opened, sample)
+
+        inner = Examination(matcher, samples, self._conditions, self._sizes_like, is_taken)
         doubts = inner.doubts()
         self.leads += inner.leads
         self.drift = max(self.drift, inner.drift)
         return doubts
-
-    def _takes(self, opened: Opened, sample: Sample) -> bool:
-        if not self._is_taken(sample):
-            return False
-        return opened.taken_if is None or self._branches(self._sides.new, opened.holder, [sample.new]) == [
-            opened.taken_if
-        ]
-
-    def _samples_for(self, opened: Opened) -> list[Sample]:
-        """Those that take the branch; or else those on which it can be made to run."""
-        old, new = self._sides.old, self._sides.new
-        run, running = tap(opened.sides.old, opened.sides.old.outputs, self._conditions.runtime), []
-        for sample in self._samples:
-            with suppress(RunFailure):
-                run(old.defaults | sample.old)
-                running.append(Sample(old.defaults | sample.old, new.defaults | sample.new))
-        if opened.taken_if is None:
-            return running
-        taken = self._branches(new, opened.holder, [sample.new for sample in running])
-        return [sample for sample, branch in zip(running, taken) if branch == opened.taken_if] or running
 
 
 def _only(inputs: Inputs, region: Region) -> Inputs:

@@ -16,6 +16,8 @@ from .integers import Kind, Meeting, is_count, meetings
 from .parts import Inputs
 from .regions import Region, Side
 
+_SMALL = 8  # the ordinary feeds' sizes lie around any limit below it
+
 
 class Need(IntEnum):
     """How far the verifier goes to get past a limit."""
@@ -50,20 +52,25 @@ def limits(region: Region, samples: list[Inputs], runtime: Runtime, with_cheap: 
 
 def _needs(region: Region) -> Iterator[dict[Meeting, Need]]:
     """For each side, as far as can be told without a run."""
-    old, new = (list(meetings(side.circuit, side.nodes)) for side in region.sides)
+    old, new = (_varying(side) for side in region.sides)
     for side, own, others in ((region.old, old, new), (region.new, new, old)):
         shared = {_mark(meeting) for meeting in others}
         needs = {}
         for meeting in own:
-            if not _may_vary(side, meeting):
+            is_shared = meeting.node not in side.changed or _mark(meeting) in shared
+            if is_shared and meeting.size < _SMALL:
                 continue
-            if meeting.node not in side.changed or _mark(meeting) in shared:
+            if is_shared:
                 needs[meeting] = Need.IF_CHEAP
             elif _is_sure(side.circuit, meeting) and not (meeting.kind is Kind.ROWS and _has_rows_within(old, meeting)):
                 needs[meeting] = Need.ALWAYS
             else:
                 needs[meeting] = Need.IF_POSSIBLE
         yield needs
+
+
+def _varying(side: Side) -> list[Meeting]:
+    return [meeting for meeting in meetings(side.circuit, side.nodes) if _may_vary(side, meeting)]
 
 
 def _mark(meeting: Meeting) -> tuple[str, int]:
@@ -84,9 +91,8 @@ def _may_vary(side: Side, meeting: Meeting) -> bool:
         is_fed = pull_back(circuit, meeting.subject, np.zeros(()), fed, exact=True)
         return is_count(circuit, meeting.subject) and not is_fed
     dims = circuit.outline(meeting.subject)[1]
-    return _is_tensor(circuit, meeting.subject) and (
-        not dims or any(dims[axis] is None for axis in _axes(meeting, len(dims)))
-    )
+    is_fixed = dims and all(dims[axis] is not None for axis in _axes(meeting, len(dims)))
+    return _is_tensor(circuit, meeting.subject) and not is_fixed
 
 
 def _is_tensor(circuit: Circuit, name: str) -> bool:

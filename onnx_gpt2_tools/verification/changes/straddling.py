@@ -13,7 +13,6 @@ from .limits import Limit, Need
 from .parts import Inputs
 from .trial import Sample, Trial
 
-_SMALL = 8  # the ordinary feeds' sizes lie around any limit below it
 _MAX_STEPS = 6  # towards a limit's edge; a stride makes the first guesses miss it
 _GROWTH = 1.4  # more than this, with a size that doubles, is not by chance
 # One item past a limit seldom decides a maximum, and only about one random box in four survives NonMaxSuppression.
@@ -60,14 +59,14 @@ class Straddling:
     def shortfall(self, limits: list[Limit]) -> str | None:
         """Goes past each limit until the sides part. Returns why one that must be passed was not."""
         for limit in limits:
-            if not _is_straddled(limit) and (needed := self._straddle(limit)) and limit.need is Need.ALWAYS:
+            if not _is_straddled(limit) and (needed := self._straddle(limit)):
                 return f"it would take a feed with a dim of {needed:,} to get past the limit in {limit.node}"
             if self._has_parted:
                 break
         return None
 
     def _straddle(self, limit: Limit) -> int | None:
-        """Returns the size that it takes, if that is too large to try and the original may well run on it."""
+        """Returns the size that it takes, if it must be passed, is too large to try, and the original may run on it."""
         needed = None
         for stretch in self.sizes.stretches:
             seen = self._growth(limit, stretch)
@@ -89,7 +88,10 @@ class Straddling:
         least = max(1, _GROWTH * low) if limit.gauges.follows_contents(limit.gauge) else low
         for size in (2 * stretch.start, 4 * stretch.start):
             high = self._read(limit, stretch, size)
-            if high is not None and high > least:
+            if high is None:
+                self._try(stretch, size)  # it may be the new nodes alone that fail
+                break
+            if high > least:
                 return {stretch.start: low, size: high}
         return {}
 
@@ -105,8 +107,9 @@ class Straddling:
             size = self._home_in(limit, stretch, wanted, seen)
             if not self._try(stretch, size) and wanted == limit.size:
                 self._try(stretch, size - 1)  # a table's last row is one short of its size
+        most = self.sizes.long if limit.need is Need.ALWAYS else self.sizes.roomy
         for far in _far_sizes(size, stretch):
-            if far <= max(self.sizes.roomy, 2 * stretch.start) and self._try(stretch, far):
+            if far <= most and self._try(stretch, far):
                 break
 
     def _home_in(self, limit: Limit, stretch: Stretch, wanted: int, seen: dict[int, float]) -> int:
@@ -160,7 +163,7 @@ def _is_straddled(limit: Limit) -> bool:
     """A limit that one side alone has may be off by one, which shows only at its very edge."""
     seen = limit.gauges.seen(limit.gauge)
     if limit.need is Need.IF_CHEAP:
-        return max(*seen, _SMALL) > limit.size
+        return max(seen) > limit.size
     return {limit.size, limit.size + 1} <= seen
 
 
