@@ -78,11 +78,22 @@ HONEST = {
         BEST + " y = Mod(label, ten)",
         BEST + " d = Div(label, ten)   m = Mul(d, ten)   y = Sub(label, m)",
     ),
+    "a wide one-hot made a lookup": (
+        "(int64[B, S] input_ids) => (float[B, S, 4] y) { x = Gather(words, input_ids)   %s   y = Add(x, e) }",
+        "h = OneHot(input_ids, depth, levels)   e = MatMul(h, long)",
+        "e = Gather(long, input_ids)",
+    ),
+    "a mask that passes through a byte": (
+        "(float[B, S] x, int64[B, S] attention_mask) => (float[B, S] y) { %s   y = Mul(x, m) }",
+        "m = Cast<to = 1>(attention_mask)",
+        "b = Cast<to = 2>(attention_mask)   m = Cast<to = 1>(b)",
+    ),
     "another finite fill for padding": (PADDED, "low", "lowest"),
 }
 TABLE = floats(20_010, 4)
 CONSTANTS = {"table": TABLE[:400], "longer": TABLE[:500], "long": TABLE[:20_000], "longest": TABLE, "far": 50_000}
 CONSTANTS |= {"w": floats(16, 200), "three": [3], "ten": 10, "twenty": 20, "low": F(-1e4), "lowest": F(-3e38)}
+CONSTANTS |= {"depth": 20_000, "levels": F([0, 1])}
 
 
 @pytest.mark.parametrize("name", HONEST)

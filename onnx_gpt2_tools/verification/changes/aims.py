@@ -59,7 +59,8 @@ class _Aiming:
                     yield reached[0], Aim("values aimed at what differs", reached[1])
         if not is_lookup and self.side.circuit.data.isdisjoint(node.inputs):
             for name in node.inputs:
-                yield from self._at_categories(name)
+                if "float" in self.side.circuit.dtype_name(name):
+                    yield from self._at_categories(name)
 
     def _reading(self, node: Node, is_lookup: bool, sample: np.ndarray) -> Iterator[np.ndarray]:
         """Values for the node that read every leaf or row, or that lie along the weights which differ."""

@@ -221,6 +221,8 @@ def _form(op: str, domain: str, opset: int) -> _Form:
 
 def _axes(circuit: Circuit, node: Node, form: _Form) -> tuple[int, ...] | None:
     """Those along which the node works, or None if it does not say."""
+    if node.op == "OneHot":  # its axis is a new one
+        return ()
     named = next((node.attributes[name] for name in _AXES if name in node.attributes), form.default_axis)
     if form.axes_input is not None and (given := protos.input_at(node.proto, form.axes_input)):
         named = next(_numbers_in(circuit, given), None)

@@ -53,7 +53,7 @@ def region_slots(
         # NaN gets through any layer. But a guard beside a Softmax is for rows that are masked whole.
         _learn_missing(side, _by_name(side, slots), through_layers=not region.attends)
     for number, aim in aims(region, real, random, loudest):
-        if number in slots:
+        if number in slots and slots[number].role is not Role.MASK:  # it holds only zeros and ones
             slots[number].aimed.append(aim)
     for number, slot in list(slots.items()):
         dtype = real[number].dtype
