@@ -15,8 +15,11 @@ from ..report.record import Step
 from ..report.summary import summarise
 from ..runtime.session import Runtime
 from ..storage.reading import PathLike
+from ..storage.snapshot import Snapshot
+from ..text import listing
 from ..verification.check import Difference, Unchecked
 from ..verification.explain import lower_precision_hint
+from ..verification.interface import frozen_weights, with_frozen
 from ..verification.judges.compare import Tolerance
 from ..verification.quality.gauge import Gauge
 from ..verification.settings import Options, Settings
@@ -51,6 +54,8 @@ def assert_equivalent(
     with Runtime(settings.custom_ops, settings.timeout) as runtime:
         step = Step(label(b), notes=list(settings.data.notes), after=summarise(second))
         report = Report(label(a), summarise(first), steps=[step])
+        if not strict:
+            first = _with_weights_frozen_alike(first, second, settings, step)
         gauge = Gauge(first, runtime, settings)
         verifier = Verifier(first, runtime, settings, report.feeds, gauge)
         with reported(report):
@@ -73,3 +78,13 @@ def assert_equivalent(
                 step.seconds = time.perf_counter() - start
     report.verdict = step.verdict = "verified"
     return report
+
+
+def _with_weights_frozen_alike(first: Snapshot, second: Snapshot, settings: Settings, step: Step) -> Snapshot:
+    """Not a weight that the user's own feeds replace: to lose that input is a difference."""
+    fed = {name for feed in settings.inputs for name in feed.values}
+    frozen = [name for name in frozen_weights(first.proto, second.proto) if name not in fed]
+    if not frozen:
+        return first
+    step.notes.append(f"weights that the first model lists as inputs are frozen: {listing(map(repr, frozen), 3)}")
+    return with_frozen(first, frozen)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from ..errors import RefusedError
 from ..inputs.sources import GivenFeed
-from ..promise import Values
+from ..promise import NewInterface, SameOutputs, Values
 from ..report.record import TriedFeed
 from ..runtime.process import Aborted, RunFailure
 from ..runtime.session import LoadFailure
@@ -56,6 +56,17 @@ class Baseline:
     program: Program
     cases: tuple[Case, ...]
     maker: FeedMaker
+    origin: Origin | None = None  # None if that is this very model
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The model that a run of exact passes began with, and what they have promised and done since."""
+
+    baseline: Baseline
+    promise: SameOutputs | NewInterface
+    ignores_padding: bool = False
+    drift: float = 0.0  # the sum of the shares of the tolerance that each of them used
 
 
 Oracle = Callable[[Values], tuple[Run, ...]]
@@ -100,7 +111,7 @@ class CaseFinder:
         """The first feed that runs, and gives more than NaN if any does."""
         found, rejection, crashed_at = None, None, list[int]()
         for feed in feeds:
-            if len(crashed_at) >= _FEW_CRASHES and _size(feed.values) <= 4 * max(crashed_at):
+            if len(crashed_at) >= _FEW_CRASHES and _longest(feed.values) <= 4 * max(crashed_at):
                 continue  # it is mostly an input too short for a single frame that crashes it
             try:
                 case = self.case(name, feed)
@@ -110,7 +121,7 @@ class CaseFinder:
                 rejection = rejection or TriedFeed(name, describe_feed(feed.values), str(failure))
                 if isinstance(failure, Aborted):
                     _refuse_if_endless(failure, name if must_end else None)
-                    crashed_at.append(_size(feed.values))
+                    crashed_at.append(_longest(feed.values))
                     if len(crashed_at) >= _MAX_CRASHES or failure.timed_out:
                         break
                 continue
@@ -165,6 +176,10 @@ def _refuse_if_endless(failure: Aborted, name: str | None) -> None:
 
 def _size(feed: Values) -> int:
     return sum(array.size for array in arrays_in(list(feed.values())))
+
+
+def _longest(feed: Values) -> int:
+    return max((size for array in arrays_in(list(feed.values())) for size in array.shape), default=0)
 
 
 def check_informative(cases: list[Case]) -> None:

@@ -20,9 +20,9 @@ def adapters(size=64, first=None, second=None):
 
 @pytest.fixture
 def injected(tmp_path):
-    def into_optimised(proto, passes="optimize", **arrays):
+    def into_optimised(proto, passes="optimize", inputs=(), **arrays):
         np.savez(tmp_path / "new.npz", **arrays)
-        optimised = saved(transform(proto, passes).model, tmp_path / "model.onnx")
+        optimised = saved(transform(proto, passes, inputs=inputs).model, tmp_path / "model.onnx")
         inject(optimised, tmp_path / "new.npz", tmp_path / "out.onnx")
         return onnx.load(tmp_path / "out.onnx")
 
@@ -38,10 +38,11 @@ def test_two_layers_are_not_changed_by_one_tensor(injected, tmp_path, names, siz
     assert not (tmp_path / "out.onnx").exists()
 
 
-def test_the_record_outlives_float16(injected):
-    same = floats(64, 64)
-    with pytest.raises(RefusedError, match="'b1' was merged with 'b2'"):
-        injected(adapters(first=same, second=same), "optimize,float16", b1=np.ones((64, 64), np.float16))
+@pytest.mark.parametrize(("inputs", "name"), [(FEED, "b1"), ((), "b1.codes")])
+def test_the_record_outlives_float16(injected, inputs, name):
+    same = floats(64, 64) / 8
+    with pytest.raises(RefusedError, match=f"'{name}' was merged with 'b2'"):
+        injected(adapters(first=same, second=same), "optimize,float16", inputs, **{name: np.ones((64, 64), np.float16)})
 
 
 def test_the_way_on_that_the_refusal_names(injected):

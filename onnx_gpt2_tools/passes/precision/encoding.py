@@ -17,7 +17,7 @@ from .forms import Dynamic, Form, Stored
 from .restored import Restored
 from .rounding import balancing, levelling, outliers, quantise
 from .scaling import restore
-from .weights import FLOAT, Use, Weight
+from .weights import FLOAT, Use, Weight, store
 
 AnyForm = Form | Restored
 _SAMPLE_ROWS, _SAMPLE_COLUMNS = 128, 128  # on which an error is estimated
@@ -92,11 +92,8 @@ def _error(
 
 def install(space: Workspace, weight: Weight, form: AnyForm, tensors: Mapping[str, ir.TensorProtocol]) -> None:
     """`weight` is the form's own, in this copy of the model."""
-    editor, form = space.editor, replace(form, weight=weight)
-    stored = {
-        part: editor.initializer(editor.fresh_name(f"{weight.value.name}.{part}"), tensor)
-        for part, tensor in tensors.items()
-    }
+    form = replace(form, weight=weight)
+    stored = store(space.editor, weight.value, weight.tensor, tensors)
     if isinstance(form, Restored) or not (weight.is_matrix or isinstance(form, Dynamic)):
         _replace_weight(space, form, stored)
     else:

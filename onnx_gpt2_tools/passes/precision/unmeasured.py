@@ -19,7 +19,7 @@ from ...rewriting.base import Log
 from ...rewriting.inlining import inline_functions
 from .risks import risky_weights
 from .scaling import Rounded, Scaler, restore
-from .weights import FLOAT, Weight, no_weights, worth_shrinking
+from .weights import FLOAT, Weight, no_weights, store, worth_shrinking
 
 # Of each row and column. A value in float16 is off by 0.05% at most, and a usual row in 8 bits by 0.6%.
 PRECISIONS = {"float16": 0.001, "int8": 0.02}
@@ -94,7 +94,7 @@ def _smallest_rounding(weight: Weight, kind: str) -> Rounded | None:
 def _install(editor: Editor, old: ir.Value, tensor: ir.TensorProtocol, parts: dict[str, ir.TensorProtocol]) -> None:
     """The nodes' result takes over the weight's name."""
     assert old.graph is not None
-    stored = {part: editor.initializer(editor.fresh_name(f"{old.name}.{part}"), held) for part, held in parts.items()}
+    stored = store(editor, old, tensor, parts)
     op = editor.before(old.producer() or old.graph[0])
     new = restore(op, stored, tensor.shape.numpy())
     editor.redirect(old, new if tensor.dtype == FLOAT else op.Cast(new, to=int(tensor.dtype)))

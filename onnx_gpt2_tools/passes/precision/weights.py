@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple
@@ -12,6 +12,7 @@ import onnx_ir as ir
 
 from ... import protos
 from ...errors import RefusedError
+from ...graph.editor import Editor
 from ...graph.values import (
     attribute,
     constant_tensor,
@@ -151,6 +152,15 @@ def worth_shrinking(model: ir.Model, log: Log) -> list[Weight]:
     found = [weight for weight in lowerable(model, log) if not str(weight.value.name).endswith(_SCALES)]
     least = max(_MIN_VALUES, _MIN_SHARE * sum(weight.size for weight in found) / max(1, len(found)))
     return [weight for weight in found if weight.size >= least and weight.peak < MASKING]
+
+
+def store(
+    editor: Editor, old: ir.Value, tensor: ir.TensorProtocol, parts: Mapping[str, ir.TensorProtocol]
+) -> dict[str, ir.Value]:
+    """Initializers for the parts of a rounded weight. Each keeps its metadata, such as what was merged into it."""
+    for part in parts.values():
+        part.metadata_props.update(tensor.metadata_props)
+    return {name: editor.initializer(editor.fresh_name(f"{old.name}.{name}"), part) for name, part in parts.items()}
 
 
 def no_weights(model: ir.Model, name: str, among: str = "") -> RefusedError:

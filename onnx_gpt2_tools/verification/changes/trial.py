@@ -10,9 +10,9 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
-import onnx
 
 from ...promise import Values
+from ...protos.roles import Role
 from ...runtime.builds import is_older_than
 from ...runtime.process import Aborted, RunFailure
 from ...runtime.session import LoadFailure, Runtime
@@ -20,12 +20,12 @@ from ..circuit import Node
 from ..feeds.attributes import is_tree
 from ..feeds.hard import FLOATS, Slot, hard_feeds
 from ..feeds.pullback import GATES
-from ..judges import Observation, judge, within_rounding, without_overflow
+from ..judges import Observation, View, judge, only_where_not_finite, within_rounding, without_overflow
 from ..judges.compare import MASKING_FLOORS, Deviation, Tolerance, Yardstick, arrays_in, is_float
 from ..judges.rounding import MOVES, Nudged, precision
 from ..program import Program
 from .bounds import Range
-from .limits import Limit, limits, shared_switches
+from .parts import Inputs, feed_of, part_program
 from .regions import Region, Side
 from .slots import region_slots
 
@@ -37,7 +37,6 @@ _HIDING |= {"ArgMax", "Compress", "If", "Loop", "NonMaxSuppression", "NonZero"}
 _ERR_NEAR_ZERO = ("Cos", "Erf", "Exp", "Log", "Sigmoid", "Softplus", "Tanh")  # by an amount that does not shrink
 _FEW_KINDS, _LARGE_VALUES, _LARGE_WEIGHTS = 4, 1 << 18, 1 << 22
 _TRIAL_SECONDS = 5.0  # a made-up value can keep a loop from ending
-Inputs = dict[int, Any]  # a region's, by their numbers
 
 
 class Sample(NamedTuple):
@@ -82,6 +81,7 @@ class Trial:
     is_grown: bool = False  # it reaches past a place where the sides are known to differ
     bounds: Mapping[int, Range] = field(default_factory=dict)
     partings: list[Parting] = field(default_factory=list)
+    drift: float = 0.0  # the largest share of the tolerance that the sides have used
 
     def __post_init__(self) -> None:
         self._programs: list[Program] = []
@@ -90,9 +90,6 @@ class Trial:
         self._is_exact = True  # so far, the sides have given the same bits
         self._outcomes: dict[str, set[bool]] = {}
         self._opened = {node for pair in self.holders for node in pair}
-        shared_too = self.is_grown or any(self._changed("If"))
-        self.limits: list[Limit] = limits(self.region, shared_too)
-        self.limits += shared_switches(self.region) if self.conditions.is_light and not shared_too else []
         # The changed nodes that work on the inputs' contents, and not only on their shapes.
         self._on_values = [
             (side, node)
@@ -106,6 +103,10 @@ class Trial:
             if node not in self._opened and node.inputs[0] in side.circuit.varying
         ]
 
+    @property
+    def parts_on_real_values(self) -> bool:
+        return any(parting.is_real for parting in self.partings)
+
     def _changed(self, *ops: str) -> Iterator[tuple[Side, Node]]:
         return ((side, node) for side in self.region.sides for node in side.changed if node.op in ops)
 
@@ -118,21 +119,43 @@ class Trial:
             return
         largest = max(samples, key=lambda pair: _size(pair[1]))
         first = next((pair for pair in samples if _size(pair[1])), largest)
-        for (sample, real), kinds in [
-            (first, self._kinds(first[1])),
-            (largest, 0 if largest is first or _size(largest[1]) > _LARGE_VALUES else _FEW_KINDS),
-        ]:
-            for about, inputs in self._hard(real, min(kinds, self._kinds(real))) if kinds else ():
-                if not self._try(about, sample, real, inputs) or len(self.partings) >= _FEW_KINDS:
-                    return
+        goes_on = self._try_hard(*first, len(FLOATS))
+        if goes_on and largest is not first and _size(largest[1]) <= _LARGE_VALUES:
+            self._try_hard(*largest, _FEW_KINDS)
+        if goes_on and not self.partings:
+            self._try_empty_row(*first)
+
+    def _try_empty_row(self, sample: Sample, real: Inputs) -> None:
+        """A batch is often filled up with rows of only padding."""
+        masks = [
+            number
+            for name, number in self.region.old.inputs.items()
+            if self.conditions.fed.get(name, Slot()).role is Role.MASK and np.size(real.get(number, ()))
+        ]
+        is_left_to_rounding = self.region.attends and self._is_half  # a masked score may or may not overflow
+        if not masks or not self.conditions.left_padding or is_left_to_rounding:
+            return
+        inputs = real | {number: real[number].copy() for number in masks}
+        for number in masks:
+            inputs[number][0] = 0
+        # Attention to no token at all has no right answer. Any number will do, but a NaN spreads.
+        view = only_where_not_finite if self.region.attends else without_overflow
+        self._try("a row of only padding", sample, real, inputs, view)
+
+    def run_briefly(self, sample: Sample, real: Inputs) -> None:
+        """A further sample, and the most telling of the hard values in its dims."""
+        self._try("its real values", sample, real, real)
+        if not self.partings and _size(real) <= _LARGE_VALUES:
+            self._try_hard(sample, real, _FEW_KINDS)
+
+    def _try_hard(self, sample: Sample, real: Inputs, kinds: int) -> bool:
+        """False if no further values should be tried."""
+        for about, inputs in self._hard(real, min(kinds, self._kinds(real))):
+            if not self._try(about, sample, real, inputs) or len(self.partings) >= _FEW_KINDS:
+                return False
+        return True
 
     def _program(self, side: Side, samples: list[tuple[Sample, Inputs]]) -> Program:
-        inner = {
-            name: _type_of([real[number] for _, real in samples])
-            for name, number in side.inputs.items()
-            if name not in side.circuit.inputs
-        }
-        gauges = {limit.gauge.output[0]: limit.gauge for limit in self.limits if limit.side is side}
         conditions = [node.inputs[0] for own, node in self._lone_ifs if own is side]
         # ONNX Runtime can drop a Cast that only a subgraph reads, unless it is an output.
         captured = [
@@ -141,13 +164,8 @@ class Trial:
             for name in node.reads
             if name not in (*node.inputs, *side.inputs, *side.constants)
         ]
-        outputs = list(dict.fromkeys([side.output, *gauges, *conditions, *captured]))
-        # Aimed values come in dims of their own, so fixed ones are declared only where the part needs them to load.
-        for any_size in (True, False):
-            model = side.circuit.extract(outputs, inner, list(gauges.values()), any_size)
-            if (program := Program(model, self.conditions.runtime, made_repeatable=True)).loads():
-                break
-        return program
+        outputs = [side.output, *conditions, *captured]
+        return part_program(side, outputs, [real for _, real in samples], self.conditions.runtime)
 
     def _kinds(self, real: Inputs) -> int:
         """Where data is only moved, or summed, one or two kinds of values show all that any could."""
@@ -160,7 +178,7 @@ class Trial:
         return _FEW_KINDS if _size(real) > _LARGE_VALUES or weights > _LARGE_WEIGHTS else len(FLOATS)
 
     def _hard(self, real: Inputs, kinds: int) -> Iterator[tuple[str, Inputs]]:
-        slots = region_slots(self.region, real, self.conditions.fed, self._random)
+        slots = region_slots(self.region, real, self.conditions.fed, self._random, self.loudest)
         for number, (low, high) in self.bounds.items():
             if number in slots:
                 slots[number] = replace(
@@ -176,12 +194,15 @@ class Trial:
             value is not None and is_float(value.dtype) and (abs(value) >= MASKING_FLOORS[-1]).any()
             for value in scalars
         )
-        attends = any(
-            node.op in ("Softmax", "LogSoftmax", "Attention") for side in self.region.sides for node in side.nodes
-        )
         # That kernel takes a variance as E[x^2] - E[x]^2. The optimiser of those releases gives it to both sides.
         loses_digits = any(self._changed("LayerNormalization")) and is_older_than(1, 27)
-        return 3.0 if (masks and attends) or loses_digits else 10.0 if "16" in self._yardstick.precision else math.inf
+        if (masks and self.region.attends) or loses_digits:
+            return 3.0
+        return 10.0 if self._is_half else math.inf
+
+    @property
+    def _is_half(self) -> bool:
+        return "16" in self._yardstick.precision
 
     @cached_property
     def _yardstick(self) -> Yardstick:
@@ -194,9 +215,9 @@ class Trial:
     def _nudged(self) -> Nudged:
         return Nudged(self._programs[0])
 
-    def _try(self, about: str, sample: Sample, real: Inputs, inputs: Inputs) -> bool:
-        """False if no further values should be tried."""
-        old_feed, new_feed = (_feed(side, inputs) for side in self.region.sides)
+    def _try(self, about: str, sample: Sample, real: Inputs, inputs: Inputs, view: View = without_overflow) -> bool:
+        """False if no further values should be tried. Made-up values are judged through the `view`."""
+        old_feed, new_feed = (feed_of(side, inputs) for side in self.region.sides)
         limit = math.inf if inputs is real else _TRIAL_SECONDS
         if self._is_exact and not self._needs_outputs():
             with suppress(RunFailure):
@@ -218,22 +239,26 @@ class Trial:
             actual = self._programs[1].run(new_feed, limit=2 * limit)
             self._note(expected, actual, inputs)
             found = self._judge(
-                old_feed, expected[self.region.old.output], actual[self.region.new.output], inputs is real
+                old_feed,
+                expected[self.region.old.output],
+                actual[self.region.new.output],
+                None if inputs is real else view,
             )
         except RunFailure as failure:
             found = Deviation(math.inf, detail=f"the new nodes fail: {failure}")
+        self.drift = max(self.drift, min(1.0, found.severity))
         if not found.passes:
             self.partings.append(Parting(about, sample, real, inputs, found))
         return True
 
     def _needs_outputs(self) -> bool:
-        return bool(self.limits or self._lone_ifs) or (self._may_hide and not self._has_varied())
+        return bool(self._lone_ifs) or (self._may_hide and not self._has_varied())
 
     def _has_varied(self) -> bool:
         low, high = self._spread
         return high - low > (1e-3 * max(1, abs(low)) if self.is_grown and math.isfinite(low) else 0)
 
-    def _judge(self, feed: Values, expected: Any, actual: Any, is_real: bool) -> Deviation:
+    def _judge(self, feed: Values, expected: Any, actual: Any, view: View | None) -> Deviation:
         name = self.region.old.output
         seen = Observation(
             feed,
@@ -243,7 +268,7 @@ class Trial:
             self._yardstick,
             lambda: (run[name] for run in self._nudged.answers(lambda run: run(feed))),
         )
-        seen = seen if is_real else without_overflow(seen)
+        seen = view(seen) if view else seen
         found = judge(seen, [within_rounding])
         if not found.passes and self.conditions.tolerance != Tolerance():
             return judge(replace(seen, yardstick=replace(self._yardstick, tolerance=self.conditions.tolerance)), [])
@@ -252,8 +277,6 @@ class Trial:
     def _note(self, expected: Values, actual: Values, inputs: Inputs) -> None:
         self._runs += 1
         outputs = {id(self.region.old): expected, id(self.region.new): actual}
-        for limit in self.limits:
-            limit.record(outputs[id(limit.side)])
         for side, node in self._lone_ifs:
             self._outcomes.setdefault(str(node), set()).add(bool(outputs[id(side)][node.inputs[0]].any()))
         self._had_values |= any(_size({number: inputs.get(number)}) for number in self.region.old.read)
@@ -295,10 +318,6 @@ class Trial:
         return None
 
 
-def _feed(side: Side, inputs: Inputs) -> Values:
-    return {name: inputs[number] for name, number in side.inputs.items() if number in inputs}
-
-
 def _is_linear(side: Side, node: Node) -> bool:
     scales = node.op == "Mul" and not side.circuit.varying.issuperset(node.inputs)
     return node.op in _LINEAR or scales
@@ -306,11 +325,3 @@ def _is_linear(side: Side, node: Node) -> bool:
 
 def _size(inputs: Inputs) -> int:
     return sum(array.size for value in inputs.values() for array in arrays_in(value))
-
-
-def _type_of(values: list[Any]) -> onnx.TypeProto:
-    arrays = [array for value in values for array in arrays_in(value)] or [np.zeros(0, np.float32)]
-    ranks = {array.ndim for array in arrays}
-    element = onnx.helper.np_dtype_to_tensor_dtype(arrays[0].dtype)
-    tensor = onnx.helper.make_tensor_type_proto(element, [None] * min(ranks) if len(ranks) == 1 else None)
-    return onnx.helper.make_sequence_type_proto(tensor) if isinstance(values[0], list) else tensor

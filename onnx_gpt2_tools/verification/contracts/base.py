@@ -15,7 +15,7 @@ from ...protos.random_ops import RandomOp
 from ...report.record import TriedFeed
 from ...storage.snapshot import Snapshot
 from .. import interface
-from ..cases import Baseline, Case, CaseFinder, Run
+from ..cases import Baseline, Case, CaseFinder, Origin, Run
 from ..feeds.maker import FeedMaker
 from ..program import Program
 from ..settings import Settings
@@ -30,6 +30,7 @@ class Contract:
     candidate: Program
     settings: Settings
     tried: list[TriedFeed]
+    origin: Origin | None = None  # for the next pass, once this one has been held to it
 
     def __init_subclass__(cls, promise: type[Promise]) -> None:
         CONTRACTS[promise] = cls
@@ -54,6 +55,10 @@ class Contract:
     def answer(self, feed: Values, run: Runner) -> tuple[Run, ...]:
         """What the candidate should do, given a feed of the reference and a way to run the reference."""
         return (Run(feed, run(feed)),)
+
+    def candidate_feed(self, feed: Values) -> Values:
+        """A feed of the reference, as the candidate takes it."""
+        return feed
 
     @cached_property
     def finder(self) -> CaseFinder:
@@ -86,7 +91,9 @@ class Contract:
 
     def next_baseline(self, model: Snapshot, cases: list[Case]) -> Baseline:
         maker = self.maker if type(self) is Contract else FeedMaker(self.candidate.source)
-        return Baseline(model, self.candidate, tuple(replace(case, asked=case.feed) for case in cases), maker)
+        return Baseline(
+            model, self.candidate, tuple(replace(case, asked=case.feed) for case in cases), maker, self.origin
+        )
 
 
 CONTRACTS: dict[type, type[Contract]] = {Promise: Contract, SameOutputs: Contract}

@@ -43,10 +43,4 @@ class FrozenWeightsContract(Contract, promise=FrozenWeights):
         return self.finder.case(case.name, Feed(self.promise.feed(case.feed), case.about))
 
     def _unlisted(self, model: Snapshot) -> Snapshot:
-        result = model.copy()
-        inputs = result.proto.graph.input
-        for index in reversed(range(len(inputs))):
-            if inputs[index].name in self.promise.names:
-                del inputs[index]
-        result.proto.ir_version = max(result.proto.ir_version, 4)  # older ones must list every weight
-        return result
+        return interface.with_frozen(model, self.promise.names)
