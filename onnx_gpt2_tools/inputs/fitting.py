@@ -44,7 +44,7 @@ def fit_feed(given: Mapping[str, Any], model: onnx.ModelProto, label: str) -> Va
     for name, value in given.items():
         if name in types:
             feed[name] = value
-        elif (sequence := _sequence_of(name)) in types:
+        elif (sequence := sequence_of(name)) in types:
             feed.setdefault(sequence, []).append(value)
     if given and not feed:
         first = str(next(iter(given)))
@@ -57,12 +57,23 @@ def fit_feed(given: Mapping[str, Any], model: onnx.ModelProto, label: str) -> Va
     return {name: _convert(value, types[name], f"{label}: {name!r}") for name, value in feed.items()}
 
 
+def accepts(model: onnx.ModelProto, feed: Values) -> bool:
+    """Whether the feed has the sizes that the model's inputs fix."""
+    for info in model.graph.input:
+        dims, value = protos.dims(info.type), feed.get(info.name)
+        if dims is not None and isinstance(value, np.ndarray):
+            wanted = [dim if isinstance(dim, int) else size for dim, size in zip(dims, value.shape)]
+            if len(dims) != value.ndim or wanted != list(value.shape):
+                return False
+    return True
+
+
 def spare_names(given: Mapping[str, Any], feed: Values) -> list[str]:
     """Those that fitting left out."""
-    return [str(name) for name in given if name not in feed and _sequence_of(name) not in feed]
+    return [str(name) for name in given if name not in feed and sequence_of(name) not in feed]
 
 
-def _sequence_of(name: object) -> str:
+def sequence_of(name: object) -> str:
     """NAME, of `NAME[3]`."""
     item = re.fullmatch(r"(.*)\[\d+\]", str(name))
     return item[1] if item else ""

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import zipfile
 import zlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import BinaryIO
 
@@ -16,10 +17,11 @@ from ..errors import InputError
 from ..promise import Values
 
 
-def read_npz(path: Path) -> Values:
+def read_npz(path: Path, is_wanted: Callable[[str], bool]) -> Values:
+    """A key that is not wanted is not read, and has None."""
     try:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-            return dict(archive)
+            return {key: archive[key] if is_wanted(key) else None for key in archive}
     except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise InputError(f"{path} cannot be read as a .npz file of plain arrays (see numpy.savez): {error}") from error
 

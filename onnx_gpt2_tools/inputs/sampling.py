@@ -9,6 +9,7 @@ from typing import Generic, TypeVar
 T = TypeVar("T")
 MAX_FEEDS = 256  # a mean over so many is steady, and they still run in seconds
 MAX_BYTES = 256 << 20
+MAX_CALLERS = 8  # so many streams may take turns in one session, and still be told apart
 _STRETCH = 256  # frames in a row: eight seconds of a voice detector's sound
 _MAX_STRETCHES = 8
 
@@ -24,9 +25,14 @@ class EvenSample(Generic[T]):
         self._halvings = 0
         self._stretch = 1
 
+    @property
+    def may_keep_stretches(self) -> bool:
+        """Not once any feed has gone, nor a second time."""
+        return not self._halvings and self._stretch == 1
+
     def keep_stretches(self, feed_bytes: int) -> None:
-        """For a stream, whose errors only show over many frames in a row. Too late, once any feed has gone."""
-        if not self._halvings:
+        """For a stream, whose errors only show over many frames in a row."""
+        if self.may_keep_stretches:
             affordable = MAX_BYTES // (_MAX_STRETCHES * max(1, feed_bytes))
             self._stretch = max(1, min(_STRETCH, affordable))
 

@@ -2,43 +2,47 @@
 
 from __future__ import annotations
 
-import runpy
+import importlib.util
+import os
 import sys
 import traceback
-from collections.abc import Iterator, Mapping
-from contextlib import redirect_stdout
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, chdir, contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any
 
 from ..errors import InputError
-from .fitting import is_array
 
 
+@contextmanager
 def feeds_of(path: Path) -> Iterator[Any]:
-    folder = str(path.resolve().parent)
-    sys.path.insert(0, folder)  # so that it can import its neighbours, as it could if it were run
-    try:
-        with redirect_stdout(sys.stderr):  # what it prints is no result of ours
-            yield from _run(path)
-    except InputError:
-        raise
-    except (Exception, SystemExit) as error:
-        raise InputError(f"{_place(path, error)} raised {type(error).__name__}: {error}") from error
-    finally:
-        sys.path.remove(folder)
+    """What `feeds()` returns, to be drawn from in the block. The file runs as a module, with no arguments."""
+    file = path.resolve()
+    with ExitStack() as stack:
+        stack.enter_context(chdir(os.getcwd()))  # it may leave for another folder
+        stack.enter_context(redirect_stdout(sys.stderr))  # what it prints is no result of ours
+        stack.callback(setattr, sys, "argv", sys.argv)
+        sys.argv = [str(path)]
+        sys.path.insert(0, str(file.parent))  # so that it can import its neighbours
+        stack.callback(sys.path.remove, str(file.parent))
+        try:
+            yield _function(file, stack)()
+        except InputError:
+            raise
+        except (Exception, SystemExit) as error:
+            lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(file)]
+            place = f"{path}, line {lines[-1]}," if lines else path
+            raise InputError(f"{place} raised {type(error).__name__}: {error}") from error
 
 
-def _run(path: Path) -> Iterator[Any]:
-    function = runpy.run_path(str(path)).get("feeds")
-    if not callable(function):
-        raise InputError(f"{path} defines no feeds(). It should be a function that yields feeds, or returns them.")
-    feeds = function()
-    if isinstance(feeds, Mapping) or is_array(feeds):
-        yield feeds
-    elif feeds is not None:
-        yield from feeds
-
-
-def _place(path: Path, error: BaseException) -> str:
-    lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
-    return f"{path}, line {lines[-1]}," if lines else str(path)
+def _function(file: Path, stack: ExitStack) -> Callable[[], Any]:
+    """The module is known by its own name meanwhile, since worker processes find its functions by that."""
+    name = file.stem if file.stem not in sys.modules else f"{file.stem}_feeds"
+    spec = importlib.util.spec_from_file_location(name, file)
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    stack.callback(sys.modules.pop, name, None)
+    spec.loader.exec_module(module)
+    if not callable(getattr(module, "feeds", None)):
+        raise InputError(f"{file.name} defines no feeds(). It should be a function that yields feeds, or returns them.")
+    return module.feeds

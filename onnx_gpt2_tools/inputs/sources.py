@@ -5,21 +5,26 @@ from __future__ import annotations
 import os
 import re
 import zipfile
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from itertools import islice
+from operator import getitem
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import onnx
 
+from .. import protos
 from ..errors import InputError
 from ..promise import Values
+from ..protos.roles import Input, describe_inputs
 from ..protos.states import possible_states
+from ..storage.manifests import brief
 from ..storage.snapshot import Snapshot
 from ..text import listing
-from .fitting import by_name, fit_feed, is_array, spare_names
+from .batches import in_fixed_batches
+from .fitting import accepts, by_name, fit_feed, is_array, sequence_of, spare_names
 from .lines import TextFeeds, lines_of
 from .npz import feed_bytes, read_npz
 from .sampling import MAX_FEEDS, EvenSample, spread
@@ -56,8 +61,8 @@ def read_inputs(
     most: int = MAX_FEEDS,
 ) -> UserData:
     """Feeds that fit `model`, or else `interface`: all that are listed one by one, and `most` of a source of many."""
-    reader = _Reader(model, tokenizer, interface or model.proto, most)
-    is_list = isinstance(inputs, list | tuple)
+    reader = _Reader(model, tokenizer, interface, most)
+    is_list = isinstance(inputs, list) or (isinstance(inputs, tuple) and not _is_one_tuple(inputs, model.proto))
     for source in inputs if is_list else [inputs]:
         if source is not None:
             reader.add(source)
@@ -65,7 +70,7 @@ def read_inputs(
 
 
 class _Reader:
-    def __init__(self, model: Snapshot, tokenizer: object, interface: onnx.ModelProto, most: int) -> None:
+    def __init__(self, model: Snapshot, tokenizer: object, interface: onnx.ModelProto | None, most: int) -> None:
         self._model = model
         self._tokenizer = tokenizer
         self._interface = interface
@@ -77,6 +82,9 @@ class _Reader:
     def add(self, source: Any) -> None:
         if isinstance(source, str | os.PathLike):
             self._add_path(Path(source))
+        elif _is_list_of_feeds(source):
+            for item in source:
+                self.add(item)
         elif _is_one_feed(source):
             self._add_one(f"given feed {len(self._data.feeds) + 1}", source)
         else:
@@ -91,16 +99,16 @@ class _Reader:
         return self._data
 
     def _add_path(self, path: Path) -> None:
-        if not path.exists():
-            raise InputError(f"--inputs {path} does not exist.")
+        if not os.path.exists(path):
+            raise InputError(f"--inputs {brief(str(path))} does not exist.")
         suffix = path.suffix.lower()
         if path.is_dir():
             files = _feed_files(path, self._model.origin.path)
-            self._add_sample(str(path), (_Offer(str(file), partial(read_npz, file)) for file in files))
+            self._add_sample(str(path), (_Offer(str(file), partial(self._read_npz, file)) for file in files))
         elif suffix == ".npz" or zipfile.is_zipfile(path):
             self._add_one(str(path), path)
         elif suffix == ".py":
-            self._add_sample(str(path), self._drawn(feeds_of(path), f"{path}, feed"))
+            self._add_script(path)
         elif suffix in (".txt", ""):
             self._add_text(path)
         else:
@@ -108,6 +116,11 @@ class _Reader:
                 f"--inputs {path} is none of: a .npz feed, a folder of them, a .txt file with one text a line, "
                 "or a .py file that defines feeds()."
             )
+
+    def _add_script(self, path: Path) -> None:
+        with feeds_of(path) as feeds:
+            is_one = isinstance(feeds, Mapping) or is_array(feeds) or _is_one_tuple(feeds, self._model.proto)
+            self._add_sample(str(path), self._drawn([feeds] if is_one else feeds or (), f"{path}, feed"))
 
     def _add_text(self, path: Path) -> None:
         self._has_text = True
@@ -119,7 +132,10 @@ class _Reader:
     def _text_feeds(self) -> TextFeeds:
         return TextFeeds(self._model, self._tokenizer)
 
-    def _drawn(self, items: Iterable[Any], label: str) -> Iterator[_Offer]:
+    def _drawn(self, items: Any, label: str) -> Iterator[_Offer]:
+        if isinstance(items, Sized) and not isinstance(items, Iterable):  # a dataset: only what is kept is loaded
+            yield from (_Offer(f"{label} {index + 1}", partial(getitem, items, index)) for index in range(len(items)))
+            return
         number = 0
         for number, item in enumerate(islice(items, MAX_DRAWN), 1):
             yield _Offer(f"{label} {number}", lambda item=item: item)  # type: ignore[misc]
@@ -127,9 +143,9 @@ class _Reader:
             self._data.notes.append(f"drew only the first {MAX_DRAWN:,} feeds")
 
     def _add_one(self, label: str, item: Any) -> None:
-        feed = self._fitted(label, item)
-        self._data.feeds.append(feed)
-        self._data.frames.append(feed.values)
+        feeds = self._in_batches([self._fitted(label, item)])
+        self._data.feeds += spread(feeds, self._most)
+        self._data.frames += [feed.values for feed in feeds]
 
     def _add_sample(self, source: str, offers: Iterable[_Offer]) -> None:
         sample = EvenSample[GivenFeed]()
@@ -146,16 +162,47 @@ class _Reader:
         kept = sample.items
         if len(kept) < count:
             self._data.notes.append(f"took an even sample of {len(kept):,} of the {count:,} feeds in {source}")
+        kept = self._in_batches(kept)
         self._data.feeds += spread(kept, self._most)
         self._data.frames += [feed.values for feed in kept]
 
+    def _in_batches(self, feeds: list[GivenFeed]) -> list[GivenFeed]:
+        if self._interface or all(accepts(self._model.proto, feed.values) for feed in feeds):
+            return feeds
+        batches: list[GivenFeed] = []
+        for label, values in feeds:
+            parts = in_fixed_batches(values, self._ports)
+            labels = [f"{label}, part {number + 1}" for number in range(len(parts))] if len(parts) > 1 else [label]
+            batches += map(GivenFeed, labels, parts)
+        return batches
+
+    @cached_property
+    def _ports(self) -> list[Input]:
+        return describe_inputs(self._model.proto)
+
+    def _read_npz(self, path: Path) -> Values:
+        names = {info.name for info in (self._interface or self._model.proto).graph.input}
+        return read_npz(path, lambda key: key in names or sequence_of(key) in names)
+
     def _fitted(self, label: str, item: Any) -> GivenFeed:
         if isinstance(item, str | os.PathLike):
-            item = read_npz(Path(item))
+            item = self._read_npz(Path(item))
         given = by_name(item, self._model.proto, label)
-        feed = fit_feed(given, self._interface, label)
+        feed = fit_feed(given, self._interface or self._model.proto, label)
         self._spare |= dict.fromkeys(spare_names(given, feed))
         return GivenFeed(label, feed)
+
+
+def _is_list_of_feeds(source: object) -> bool:
+    is_list = isinstance(source, list | tuple)
+    return is_list and all(isinstance(item, Mapping | str | os.PathLike) for item in source)  # type: ignore[attr-defined]
+
+
+def _is_one_tuple(source: object, model: onnx.ModelProto) -> bool:
+    """A model's inputs in their order, or an input and its labels. Not several arrays for its only input."""
+    if not (isinstance(source, tuple) and source and all(map(is_array, source))):
+        return False
+    return len(protos.required_inputs(model)) > 1 or len({len(array.shape) for array in source}) > 1
 
 
 def _is_one_feed(source: object) -> bool:

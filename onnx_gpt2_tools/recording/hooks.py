@@ -29,12 +29,13 @@ class Hooks:
     def install(self, collection: ModuleType) -> None:
         """`collection` is the module that defines ONNX Runtime's Python classes."""
         session, binding = collection.Session, collection.IOBinding
+        self._wrap(collection.InferenceSession, "__init__", self._load)
         self._wrap(session, "run", self._running(_feed_of_run))
         self._wrap(session, "run_async", self._running(_feed_of_run))
         self._wrap(session, "run_with_ort_values", self._running(_feed_of_ort_values))
         self._wrap(session, "run_with_ortvaluevector", self._running(_feed_of_vector))
         self._wrap(session, "run_with_iobinding", self._run_with_binding)
-        self._wrap(binding, "bind_cpu_input", self._binding(lambda name, arr_on_cpu: {name: arr_on_cpu}))
+        self._wrap(binding, "bind_cpu_input", self._binding(_bound_array))
         self._wrap(binding, "bind_ortvalue_input", self._binding(lambda name, ortvalue: {name: ortvalue}))
         self._wrap(binding, "bind_input", self._binding(_bound_buffer))
         self._wrap(binding, "clear_binding_inputs", self._clear_binding)
@@ -53,6 +54,10 @@ class Hooks:
 
         self._originals.append((owner, name, original))
         setattr(owner, name, method)
+
+    def _load(self, original: Any, session: Any, *arguments: Any, **keywords: Any) -> None:
+        original(session, *arguments, **keywords)
+        self._recorder.loaded(session)
 
     def _running(self, feed_of: Callable[..., Values]) -> Callable[..., Any]:
         def around(original: Any, session: Any, *arguments: Any, **keywords: Any) -> Any:
@@ -110,6 +115,11 @@ class _Buffer:
             raise ValueError(f"an input is bound by its address on {self._device}. Record a run on the CPU.")
         content = ctypes.string_at(self._address, math.prod(self._shape) * dtype.itemsize)
         return np.frombuffer(content, dtype).reshape(self._shape)
+
+
+def _bound_array(name: str, arr_on_cpu: Any) -> Values:
+    """ONNX Runtime copies an array that is not contiguous, and sees no later write to it."""
+    return {name: np.asarray(arr_on_cpu, order="C")}
 
 
 def _bound_buffer(

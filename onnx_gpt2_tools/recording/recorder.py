@@ -7,6 +7,7 @@ import io
 import os
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -15,14 +16,13 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from ..inputs.npz import write_feed
-from ..inputs.sampling import EvenSample
+from ..inputs.npz import feed_bytes, write_feed
+from ..inputs.sampling import MAX_CALLERS, EvenSample
 from ..promise import Values
 from .ledger import Ledger
 
 PRIVATE_FOLDER = 0o700
 _PRIVATE_FILE = 0o600
-_WATCHED_RUNS = 32  # in which a stream shows that it is one, even after a few runs to warm up
 
 
 class _Model:
@@ -33,8 +33,7 @@ class _Model:
         self.id = model_id
         self.sample = EvenSample[Path]()
         self.runs = 0
-        self.last_feed: Values = {}
-        self.last_outputs: list[Any] = []
+        self.recent: deque[tuple[Values, list[Any]]] = deque(maxlen=MAX_CALLERS)  # feeds, and what may be their states
 
 
 class Run:
@@ -50,26 +49,36 @@ class Recorder:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
         self._max_bytes = ledger.max_bytes
+        self._paths: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
         self._start_afresh()
 
     def _start_afresh(self) -> None:
         self._pid = os.getpid()
         self._name = f"{time.time_ns() // 1_000_000}-{self._pid}"  # so that files sort in the order of their runs
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
+        self._is_busy = False
         self._models: dict[str, _Model] = {}
         self._sessions: WeakKeyDictionary[Any, _Model] = WeakKeyDictionary()
         self._reported: set[str] = set()
+
+    def loaded(self, session: Any) -> None:
+        """The program may be in another folder by the time that it runs the session."""
+        if path := getattr(session, "_model_path", None):
+            self._paths[session] = os.path.realpath(path)
 
     def before(self, session: Any, read_feed: Callable[[], Values]) -> Run | None:
         """None if the sample has no use for this run."""
         if os.getpid() != self._pid:  # a forked child must not thin its parent's files
             self._start_afresh()
-        with self._lock, self._harmless():
-            model = self._model_of(session)
-            place = model.runs
-            model.runs += 1
-            if model.sample.wants(place):
-                return Run(model, place, read_feed())
+        with self._lock:
+            if self._is_busy:  # a signal handler runs a model in the middle of our own work
+                return None
+            with self._harmless():
+                model = self._model_of(session)
+                place = model.runs
+                model.runs += 1
+                if model.sample.wants(place):
+                    return Run(model, place, read_feed())
         return None
 
     def after(self, run: Run, read_outputs: Callable[[], list[Any]]) -> None:
@@ -81,10 +90,13 @@ class Recorder:
     @contextmanager
     def _harmless(self) -> Iterator[None]:
         """Whatever goes wrong here, such as a full disk, the program goes on."""
+        self._is_busy = True
         try:
             yield
         except Exception as error:
             self._report(f"Some feeds were not recorded: {error}")
+        finally:
+            self._is_busy = False
 
     def _report(self, problem: str) -> None:
         if problem not in self._reported:
@@ -94,7 +106,7 @@ class Recorder:
 
     def _model_of(self, session: Any) -> _Model:
         if session not in self._sessions:
-            stem, model_id, source = _identify(session)
+            stem, model_id, source = _identify(session, self._paths.get(session))
             if model_id not in self._models:
                 self._models[model_id] = _Model(self._ledger.claim_folder(stem, model_id, source), model_id)
             self._sessions[session] = self._models[model_id]
@@ -132,11 +144,12 @@ class Recorder:
         return self._ledger.declare_size(self._name, kept + more)
 
 
-def _identify(session: Any) -> tuple[str, str, str]:
+def _identify(session: Any, real_path: str | None) -> tuple[str, str, str]:
     """A name for the model's folder, an id that tells it from others of that name, and where it came from."""
     if path := getattr(session, "_model_path", None):
         source = os.fsdecode(path)
-        return Path(source).stem.lstrip(".") or "model", _digest(os.fsencode(os.path.realpath(path))), source
+        model_id = _digest(os.fsencode(real_path or os.path.realpath(path)))
+        return Path(source).stem.lstrip(".") or "model", model_id, source
     ports = str([port.name for port in session.get_inputs()]).encode()
     return "model", _digest(getattr(session, "_model_bytes", None) or ports), "a model in memory"
 
@@ -147,22 +160,23 @@ def _digest(content: bytes) -> str:
 
 def _watch_for_state(run: Run, read_outputs: Callable[[], list[Any]]) -> None:
     model = run.model
-    if run.place >= _WATCHED_RUNS or len(run.feed) < 2:
-        model.last_feed = {}
-        model.last_outputs = []
+    floats = {name: value for name, value in run.feed.items() if getattr(value, "dtype", np.dtype(int)).kind == "f"}
+    if not (model.sample.may_keep_stretches and floats and len(run.feed) > 1):
+        model.recent.clear()
         return
-    if any(_is_fed_back(value, model.last_feed.get(name), model.last_outputs) for name, value in run.feed.items()):
-        model.sample.keep_stretches(model.sample.size // len(model.sample.items))
-    model.last_feed = run.feed
-    model.last_outputs = read_outputs()
+    for earlier_feed, earlier_outputs in model.recent:
+        if any(_is_fed_back(value, earlier_feed.get(name), earlier_outputs) for name, value in floats.items()):
+            model.sample.keep_stretches(feed_bytes(run.feed))
+    shapes = {value.shape for value in floats.values()}
+    model.recent.append((floats, [output for output in read_outputs() if getattr(output, "shape", None) in shapes]))
 
 
-def _is_fed_back(value: Any, last_value: Any, last_outputs: list[Any]) -> bool:
+def _is_fed_back(value: np.ndarray, earlier_value: Any, earlier_outputs: list[Any]) -> bool:
     """A state keeps its shape. A decoder's cache grows, and each of its steps can be judged alone."""
-    if not (isinstance(value, np.ndarray) and value.dtype.kind == "f" and value.shape == np.shape(last_value)):
+    if value.shape != np.shape(earlier_value):
         return False
-    has_changed = not np.array_equal(value, last_value)
-    return has_changed and any(np.array_equal(value, output) for output in last_outputs)
+    is_an_output = any(np.array_equal(value, output) for output in earlier_outputs)
+    return is_an_output and not np.array_equal(value, earlier_value)
 
 
 def _write_privately(path: Path, content: memoryview) -> None:

@@ -21,6 +21,7 @@ from .ledger import Ledger
 from .recorder import PRIVATE_FOLDER, Recorder
 from .startup import sitecustomize
 
+_HANDED_ON = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
 _KILLED = 128  # plus the signal's number, as a shell gives it
 
 
@@ -78,7 +79,7 @@ def _run(command: Sequence[str], environment: dict[str, str]) -> int:
         if number != signal.SIGINT or not _has_the_terminal():  # Ctrl-C reaches the program by itself
             program.send_signal(number)
 
-    numbers = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
+    numbers = [getattr(signal, name) for name in _HANDED_ON if hasattr(signal, name)]
     handlers = {number: signal.signal(number, hand_on) for number in numbers}
     try:
         return program.wait()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable
 
-import numpy as np
 import onnx
 
 from .. import protos
@@ -74,17 +73,6 @@ def _retyped(old: onnx.TypeProto, new: onnx.TypeProto, with_dims: bool) -> bool:
         or len(old_dims) != len(new_dims)
         or any(a not in (None, b) for a, b in zip(old_dims, new_dims))
     )
-
-
-def accepts(model: onnx.ModelProto, feed: Values) -> bool:
-    """Whether the feed has the sizes that the model's inputs fix."""
-    for info in model.graph.input:
-        dims, value = protos.dims(info.type), feed.get(info.name)
-        if dims is not None and isinstance(value, np.ndarray):
-            wanted = [dim if isinstance(dim, int) else size for dim, size in zip(dims, value.shape)]
-            if len(dims) != value.ndim or wanted != list(value.shape):
-                return False
-    return True
 
 
 def honours_dim_names(model: onnx.ModelProto, feed: Values) -> bool:

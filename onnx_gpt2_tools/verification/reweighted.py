@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,9 @@ from ..runtime.process import RunFailure
 from ..runtime.session import Runtime
 from ..storage.snapshot import Snapshot
 
+Names = dict[str, str]  # what the new model calls each value of the old one
 Change = tuple[str, np.ndarray, np.ndarray]  # a weight's name, and its old and new values
+_MAX_DEPTH = 8  # of subgraphs that each reuse one name
 
 
 class OtherGraph(Exception):
@@ -31,7 +34,7 @@ def changed_weights(old: Snapshot, new: Snapshot, runtime: Runtime) -> Iterator[
     comparison = _Comparison(old, new, runtime)
     roots = zip([old.proto.graph, *old.proto.functions], [new.proto.graph, *new.proto.functions])
     for old_root, new_root in roots:
-        yield from comparison.bodies(_Scope.of(old_root), _Scope.of(new_root))
+        yield from comparison.bodies(_Scope.of(old_root), _Scope.of(new_root), {})
 
 
 def _opsets(model: onnx.ModelProto) -> set[tuple[str, int]]:
@@ -62,6 +65,15 @@ class _Scope:
                 makers |= {name: node for name in node.output if name}
         return cls(body, constants, makers, outer)
 
+    @cached_property
+    def defined(self) -> set[str]:
+        return {*self.constants, *self.makers, *self.ports("input")}
+
+    def counterpart(self, name: str) -> str:
+        """An edit renames a subgraph's value that has the name of an outer one. A wrong guess shows as a difference."""
+        guesses = (name + "_inner" * depth for depth in range(_MAX_DEPTH))
+        return next((guess for guess in guesses if guess in self.defined), name)
+
     def ports(self, side: str) -> list[str]:
         """Its inputs or its outputs. The interface check has judged which weights are also inputs."""
         names = [getattr(port, "name", port) for port in getattr(self.body, side)]
@@ -80,34 +92,35 @@ class _Comparison:
         self._new = new
         self._runtime = runtime
 
-    def bodies(self, old: _Scope, new: _Scope) -> Iterator[Change]:
-        rounded = old.constants.keys() & new.makers.keys()
-        old_inputs = old.ports("input")
-        if old_inputs != new.ports("input") or old.ports("output") != new.ports("output"):
+    def bodies(self, old: _Scope, new: _Scope, outer_names: Names) -> Iterator[Change]:
+        names = outer_names | {name: new.counterpart(name) for name in old.defined}
+        if any(_renamed(old.ports(side), names) != new.ports(side) for side in ("input", "output")):
             raise OtherGraph(f"the inputs or outputs of {old.body.name!r}")
-        own = {*old.constants, *old.makers, *old_inputs}
         read = {name for node in old.body.node for name in protos.reads(node)}.union(old.ports("output"))
-        if hidden := (read - own) & {*new.constants, *new.makers}:
+        if hidden := new.defined.intersection(_renamed(read - old.defined, names)):
             raise OtherGraph(f"{min(hidden)!r} is now another value")
         for name, node in old.makers.items():
             if name == next(filter(None, node.output)):  # once for each node
-                yield from self._nodes(node, new.makers.get(name), old, new)
+                yield from self._nodes(node, new.makers.get(names[name]), names, old, new)
         for name, tensor in old.constants.items():
-            if name in rounded:
-                yield name, self._old.array(tensor), self._computed(name, new)
-            elif name in new.constants and not self._are_same(tensor, new.constants[name]):
-                yield name, self._old.array(tensor), self._new.array(new.constants[name])
-            elif name not in new.constants and name in read:
+            kept = new.constants.get(names[name])
+            if names[name] in new.makers:
+                yield name, self._old.array(tensor), self._computed(names[name], new)
+            elif kept is not None and not self._are_same(tensor, kept):
+                yield name, self._old.array(tensor), self._new.array(kept)
+            elif kept is None and name in read:
                 raise OtherGraph(f"{name!r} is gone")
 
-    def _nodes(self, old: onnx.NodeProto, new: onnx.NodeProto | None, *scopes: _Scope) -> Iterator[Change]:
-        if new is None or _outline(old) != _outline(new):
+    def _nodes(
+        self, old: onnx.NodeProto, new: onnx.NodeProto | None, names: Names, *scopes: _Scope
+    ) -> Iterator[Change]:
+        if new is None or _outline(old, names) != _outline(new, {}):
             raise OtherGraph(protos.describe_node(old))
         counterparts = {attribute.name: attribute for attribute in new.attribute}
         for attribute in old.attribute:
             other = counterparts[attribute.name]
             if attribute.HasField("g"):
-                yield from self.bodies(_Scope.of(attribute.g, scopes[0]), _Scope.of(other.g, scopes[1]))
+                yield from self.bodies(_Scope.of(attribute.g, scopes[0]), _Scope.of(other.g, scopes[1]), names)
             elif attribute.HasField("t") and self._are_same(attribute.t, other.t):
                 continue
             elif attribute.HasField("t") or _value(attribute) != _value(other):
@@ -150,9 +163,14 @@ def _add_value(name: str, scope: _Scope, graph: onnx.GraphProto) -> None:
         raise OtherGraph(f"a weight now depends on {name!r}")
 
 
-def _outline(node: onnx.NodeProto) -> tuple[object, ...]:
+def _renamed(old: Iterable[str], names: Names) -> list[str]:
+    return [names.get(name, name) for name in old]
+
+
+def _outline(node: onnx.NodeProto, names: Names) -> tuple[object, ...]:
     """Inputs and outputs that are left out at the end may or may not be written."""
-    inputs, outputs = ("\0".join(map(str, names)).rstrip("\0") for names in (node.input, node.output))
+    ends = (_renamed(side, names) for side in (node.input, node.output))
+    inputs, outputs = ("\0".join(map(str, side)).rstrip("\0") for side in ends)
     attributes = sorted(attribute.name for attribute in node.attribute)
     return node.op_type, _domain(node.domain), node.overload, inputs, outputs, attributes
 

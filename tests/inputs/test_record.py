@@ -147,3 +147,29 @@ def test_what_cannot_be_kept_is_a_warning_and_the_program_goes_on(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(InputError, match="Cannot record into"), record(tmp_path / "file"):
         pass
+
+
+def test_a_relative_path_is_that_of_the_folder_where_the_model_was_loaded(tmp_path, monkeypatch):
+    with record(tmp_path / "feeds"):
+        sessions = []
+        for op in ("Neg", "Abs"):
+            (tmp_path / op).mkdir()
+            monkeypatch.chdir(tmp_path / op)
+            sessions.append(ort.InferenceSession(saved(net(op), tmp_path / op / "net.onnx").name))
+        for number, runner in enumerate(sessions):
+            runner.run(None, {"x": np.full((1, 1), number, "f")})
+    assert recorded(tmp_path / "feeds/net") == [0] and recorded(tmp_path / "feeds/net-2") == [1]
+
+
+def test_a_run_in_the_middle_of_the_recorders_own_work_does_not_hang(tmp_path):
+    """As one in a signal handler may be."""
+    runner = session(net())
+
+    class Interrupting(dict):
+        def get(self, name):
+            runner.run(None, {"x": np.zeros((1, 1), "f")})
+            return self[name]
+
+    with record(tmp_path):
+        runner.run(None, Interrupting(x=np.ones((1, 1), "f")))
+    assert recorded(tmp_path / "model") == [1]

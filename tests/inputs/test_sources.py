@@ -99,6 +99,52 @@ def test_a_bare_array_is_one_feed_and_a_reused_buffer_is_copied():
     assert numbers(read(np.add(buffer, 1, out=buffer) for _ in range(3))) == [1, 2, 3]
 
 
+def test_lists_of_feeds_may_be_listed_and_a_dataset_ends_at_its_length():
+    class Dataset:
+        def __len__(self):
+            return 10**5
+
+        def __getitem__(self, index):
+            return {0: None}[index] if index >= len(self) else np.full(128, index, "f")
+
+    assert numbers(read([list(numbered(3)), list(numbered(2))])) == [0, 1, 2, 0, 1]
+    data = read(Dataset())
+    assert numbers(data)[-1] > 99_000 and data.frames[0]["x"].shape == (1, 128)
+
+
+def test_a_tuple_is_the_inputs_in_order_or_an_input_with_its_labels():
+    two = model("(float[N] a, float[N] b) => (float[N] y) { y = Sub(a, b) }")
+    [feed] = read((np.ones(3), np.zeros(3)), two).frames
+    assert feed["a"].all() and not feed["b"].any()
+    assert len(read((floats(9, 128), np.zeros(9))).feeds) == 1 and len(read((floats(9, 128),) * 3).feeds) == 3
+
+
+def test_a_loaders_batches_are_cut_or_filled_to_the_models():
+    fixed = model("(float[4, 2] x) => (float[4, 2] y) { y = Relu(x) }")
+    batches = (np.arange(start, end).repeat(2).reshape(-1, 2) for start, end in ((0, 8), (8, 11)))
+    found = [feed["x"][:, 0].tolist() for feed in read(batches, fixed).frames]
+    assert found == [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9, 10, 8]]
+
+
+def test_a_spare_key_of_a_file_is_never_read(tmp_path):
+    np.savez(tmp_path / "feed.npz", x=floats(1, 128), about=np.array([{}], object))
+    assert "left 'about' out" in read(tmp_path / "feed.npz").notes[0]
+
+
+def test_a_python_file_may_use_workers_arguments_and_another_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "loading.py").write_text("""
+import argparse, os, pickle, numpy as np
+argparse.ArgumentParser().parse_args()
+def load(number):
+    return np.full((1, 128), number)
+def feeds():
+    os.chdir("..")
+    return map(pickle.loads(pickle.dumps(load)), range(3))
+""")
+    assert numbers(read("loading.py")) == [0, 1, 2] and tmp_path.samefile(".")
+
+
 def test_a_folder_is_read_in_counting_order_and_a_recording_by_the_models_name(tmp_path):
     path, folder = saved(mlp(), tmp_path / "net.onnx"), tmp_path / "feeds" / "net"
     folder.mkdir(parents=True)
@@ -208,7 +254,7 @@ def test_text_needs_a_tokenizer_and_utf8(tmp_path):
 
 def test_text_feeds_a_decoder_with_its_empty_cache(tmp_path):
     path, lines = decoder(tmp_path), tmp_path / "lines.txt"
-    lines.write_text("the cat sat on the mat, and then it left again\n" * 30)
+    lines.write_text("".join(f"the cat sat on the mat, and then it left at {hour}\n" for hour in range(30)))
     assert transform(path, "int8", inputs=lines, tokenizer=tmp_path / "hf").report.quality.feeds == "given"
     [timed, *_] = bench(path, inputs=lines, tokenizer=tmp_path / "hf", seconds=0.01)["workloads"]
     assert timed["results"][0]["inputs"]["past_key_values.0.key"] == "float32[1, 4, 0, 16]"

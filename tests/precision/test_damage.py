@@ -105,3 +105,46 @@ def test_the_error_is_ranked_inside_an_if():
     with pytest.raises(MismatchError, match="Most error enters at MatMul node 'noisy'"):
         feed = {"x": floats(50, 32), "flag": True}
         assert_equivalent(branching(w2), branching(w2 + weight(32, 32, seed=2) / 3), approximate=True, inputs=feed)
+
+
+@pytest.mark.parametrize("classes", [1, 2, 5])
+def test_a_map_of_scores_that_loses_its_few_positives_is_not_close(classes):
+    def segmenter(w):
+        bias = np.float32([*[0] * (classes - 1), -8])
+        return model("(float[1, 16, 96, 96] x) => (float[1, C, 96, 96] y) { y = Conv(x, w, b) }", w=w, b=bias)
+
+    w, x = weight(classes, 16, 1, 1), floats(1, 16, 96, 96)
+    w[:, 0], x[0, 0] = 0, 0
+    blind = w.copy()
+    w[-1, 0], x[0, 0, 5, :3] = 1, 12
+    found = worst(segmenter(w), segmenter(blind), {"x": x})
+    assert found.loss > 1 and f"in class {classes - 1} through a" in found.part
+    assert worst(segmenter(w), segmenter(rounded(w[..., 0, 0].T).T[..., None, None]), {"x": x}).loss < 0.001
+
+
+@pytest.mark.parametrize("shape", [(1, 84, 20), (4, 6, 6)])
+def test_channels_may_outnumber_the_boxes(shape):
+    def scaled(units):
+        return model("(float[A, B, C] x) => (float[A, B, C] y) { y = Mul(x, u) }", u=np.float32(units)[:, None])
+
+    others, feed = shape[1] - 4, {"x": np.abs(floats(*shape))}
+    assert worst(scaled([640] * 4 + [1] * others), scaled([640] * 4 + [0] * others), feed).loss > 0.1
+
+
+def test_an_encoder_that_ignores_its_input_is_caught_on_two_rows():
+    def encoder(w):
+        text = "(float[N, 32] x) => (float[N, 64] y) { a = MatMul(x, w) b = Add(a, common) y = LpNormalization(b) }"
+        return model(text, w=w, common=floats(64, seed=3) * 30)
+
+    assert worst(encoder(weight(32, 64)), encoder(weight(32, 64) * 0), rows(32, count=2, size=1)).loss > 0.3
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_an_honest_rounding_passes_on_very_few_rows(seed):
+    w = weight(32, [10, 30][seed % 2], seed=seed)
+    assert worst(head(w), head(rounded(w)), {"x": floats(2, 32, seed=seed + 50)}).loss < 0.005
+
+
+def test_a_negated_column_is_caught_on_one_row():
+    w = weight(32, 2) * np.float32([1e-4, 1e3])
+    assert worst(head(w), head(w * np.float32([-1, 1])), {"x": floats(1, 32)}).loss == pytest.approx(2)

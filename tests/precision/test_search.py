@@ -127,3 +127,10 @@ def test_feeds_follow_a_batch_that_a_pass_has_pinned():
 def test_feeds_that_no_longer_suit_the_model_are_not_passed_over_in_silence():
     with pytest.raises(RefusedError, match="none of the given feeds suits it"):
         lowered(mlp(), "cut:inputs=b,int8")
+
+
+def test_a_warm_up_is_no_data_and_a_repeated_feed_is_one_feed():
+    with pytest.raises(RefusedError, match="as in a warm-up"):
+        lowered(mlp(), "int4", [{"x": np.zeros((4, 128))}] * 5)
+    notes = lowered(mlp(), "int8", [{"x": floats(1, 128)}] * 5).report.steps[0].notes
+    assert any("both chose the layers and judged them" in note for note in notes)

@@ -59,3 +59,15 @@ def test_a_long_recording_keeps_stretches_and_int8_holds_on_another_stream(tmp_p
     assert 1000 < len(places) <= 2048 and places[-1] > 3500 and (np.diff(places) > 1).sum() < 8
     result = transform(integrator(), "int8", inputs=tmp_path / "model")
     assert largest_move(integrator(), result.model, 1000, seed=5) < 0.1
+
+
+def test_callers_that_take_turns_after_a_warm_up_are_told_apart(tmp_path):
+    a, b = integrator(), integrator(0.9968)
+    first, second = (run_stream(a, 300, seed)[0] for seed in (0, 1))
+    runner = session(a, optimised=True)
+    with record(tmp_path):
+        for feed in [first[0]] * 40 + [feed for pair in zip(first, second) for feed in pair]:
+            runner.run(None, feed)
+    assert len(list(tmp_path.glob("model/*"))) == 640
+    quality = assert_equivalent(a, b, budget=1e9, inputs=tmp_path / "model").quality
+    assert quality.loss >= 0.99 * largest_move(a, b, 300, seed=1) ** 2 > 0.003

@@ -164,3 +164,30 @@ def _make_a_weight_from_the_input(model):
 def test_the_promise_is_verified(fault, says):
     with pytest.raises(MismatchError, match=says):
         transform(mlp(), Edit(lambda model: fault(model) or RoundedWeights(0.02)))
+
+
+def test_a_branch_may_name_its_result_as_the_model_does():
+    """Optimum's merged decoders do."""
+    text = """(float[N, 64] x, bool flag) => (float[N, 64] y) {
+        y = If(flag) <then_branch = yes() => (float[N, 64] y) { y = MatMul(x, w) }, else_branch = no() => (float[N, 64] y) { y = Neg(x) }>
+    }"""
+    assert transform(model(text, w=weight(64, 64)), "int8").report.steps[0].rounding.weights == 1
+
+
+@pytest.mark.parametrize("passes", ["int8", "optimize,int8", "float16"])
+def test_a_layer_whose_result_is_standardised_from_a_huge_offset_stays(passes):
+    w = weight(16, 64)
+    text = "(float[N, 16] x) => (float[N, 64] y) { a = MatMul(x, w) b = BatchNormalization(a, one, zero, mean, one) c = Relu(b) y = MatMul(c, v) }"
+    original = model(text, w=w, v=weight(64, 64), mean=300 * w.sum(0), one=np.ones(64, "f"), zero=np.zeros(64, "f"))
+    assert noise(original, transform(original, passes).model, {"x": floats(200, 16) + 300}) < 1e-4
+
+
+@pytest.mark.parametrize("passes", PRECISIONS)
+def test_a_table_of_ids_stays_and_each_refusal_has_its_reason(passes):
+    lookup = "(int64[N] x) => (int64[N, 8] y) { a = Gather(w, x) y = Cast<to = 7>(a) }"
+    with pytest.raises(RefusedError, match="whole numbers"):
+        transform(model(lookup, w=np.arange(4000, dtype="f").reshape(500, 8)), passes)
+    with pytest.raises(RefusedError, match="holds a NaN"):
+        transform(mlp(**{f"w{index}": np.full((128, 128), np.inf, "f") for index in (1, 2, 3)}), passes, verify=False)
+    with pytest.raises(RefusedError, match="Start from the original"):
+        transform(transform(mlp(), "int8").model, passes)

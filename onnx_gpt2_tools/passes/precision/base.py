@@ -73,6 +73,8 @@ class Lowering(Pass):
         inline_functions(model, log)
         gauge.tell(f"{self.name}: measuring the model")
         scheme = self.scheme(model, gauge, log)
+        for weight in scheme.unreached:
+            log.declined(weight.uses[-1].node, "no feed reaches it, so it cannot be measured")
         if not scheme.weights:
-            raise no_weights(model, self.name, " among those that the feeds reach")
+            raise no_weights(model, self.name, log)
         return Trials(self.name, scheme, gauge, bridge.from_ir(model), budget), log

@@ -110,7 +110,10 @@ class Trials:
         if lowest.failure:
             return f"ONNX Runtime does not run it at a lower precision: {lowest.failure}"
         if not lowest.loss < RUINOUS:
-            return "at a lower precision, an output changes its shape, is no longer finite or is far off."
+            return (
+                "at a lower precision, an output changes its shape, is no longer finite or is far off. If a threshold "
+                "decides how long an output is, lower only the part before it, which `cut` gives."
+            )
         return (
             f"nothing worthwhile fits a budget of {self._budget:g}. With every layer lowered, the loss is "
             f"{lowest.loss:.2g}, which {self._name}:budget={self._budget_for(lowest):g} would allow."
@@ -140,8 +143,6 @@ class Trials:
                 log.changed(f"weight to {precisions[rung]}")
             if rung:
                 log.declined(weight.uses[-1].node, f"at {precisions[rung]}, {self._why_not_lower(index, rung)}")
-        for weight in self._scheme.unreached:
-            log.declined(weight.uses[-1].node, "no feed reaches it, so it cannot be measured")
         self._tell_of_a_larger_budget(self._tried[tuple(plan)], log)
         return tuple(layers)
 

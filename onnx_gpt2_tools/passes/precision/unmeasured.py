@@ -17,7 +17,7 @@ from ...graph.editor import Editor
 from ...graph.values import constant_tensor, defined_values, nested_graphs
 from ...rewriting.base import Log
 from ...rewriting.inlining import inline_functions
-from .risks import risky_weights
+from .risks import Risk, risky_weights
 from .scaling import Rounded, Scaler, restore
 from .weights import FLOAT, Weight, no_weights, store, worth_shrinking
 
@@ -34,20 +34,14 @@ def round_weights(model: ir.Model, kind: str, log: Log) -> RoundedWeights:
 
     def tensors() -> Iterator[dict[str, ir.Tensor]]:
         for value, weight in _own_values(model, weights, log):
-            rounding = _smallest_rounding(weight, "float16" if weight in risky else kind)
-            if rounding is None:
-                log.declined(weight.uses[-1].node, "as it was, since no smaller form keeps its precision")
+            if (rounding := _rounding(weight, kind, risky.get(weight), log)) is None:
                 continue
-            log.changed(f"weight to {rounding.codes.dtype}")
-            if rounding.codes.dtype != kind:
-                reason = risky.get(weight, "8 bits would be too coarse, or no smaller")
-                log.declined(weight.uses[-1].node, f"at float16, since {reason}")
             rounded.append((value, weight))
             yield rounding.tensors()
 
     stored = on_disk(tensors())
     if not rounded:
-        raise no_weights(model, kind)
+        raise no_weights(model, kind, log)
     editor = Editor(model)
     for (value, weight), parts in zip(rounded, stored):
         _install(editor, value, weight.tensor, parts)
@@ -79,6 +73,21 @@ def _own_values(model: ir.Model, weights: list[Weight], log: Log) -> list[tuple[
         else:
             log.declined(weight.uses[-1].node, "its weight lies in a local function; run inline-functions first")
     return found
+
+
+def _rounding(weight: Weight, kind: str, risk: Risk | None, log: Log) -> Rounded | None:
+    layer = weight.uses[-1].node
+    if risk and not risk.allows_16_bits:
+        log.declined(layer, f"as it was, since {risk.reason}")
+        return None
+    rounding = _smallest_rounding(weight, "float16" if risk else kind)
+    if rounding is None:
+        log.declined(layer, "as it was, since no smaller form keeps its precision")
+        return None
+    log.changed(f"weight to {rounding.codes.dtype}")
+    if rounding.codes.dtype != kind:
+        log.declined(layer, f"at float16, since {risk.reason if risk else '8 bits would be too coarse, or no smaller'}")
+    return rounding
 
 
 def _smallest_rounding(weight: Weight, kind: str) -> Rounded | None:

@@ -27,6 +27,7 @@ from ...graph.values import (
 from ...protos.noise import MASKING
 from ...protos.random_ops import VALUE_INPUTS
 from ...rewriting.base import Log
+from ...text import listing
 
 FLOAT, HALF = ir.DataType.FLOAT, ir.DataType.FLOAT16
 _SCALES = (".scales", ".columns")  # how the names of the scales that these passes store end
@@ -142,16 +143,27 @@ def lowerable(model: ir.Model, log: Log) -> list[Weight]:
     for weight in find_weights(model):
         if node := next((use.node for use in weight.uses if use.node in sizing), None):
             log.declined(node, "its result decides a size")
+        elif weight.kinds == {"lookup"} and _holds_whole_numbers(weight):
+            log.declined(weight.uses[-1].node, "its table holds whole numbers, such as ids")
         else:
             weights.append(weight)
     return weights
+
+
+def _holds_whole_numbers(weight: Weight) -> bool:
+    values = weight.tensor.numpy()
+    last_row = values[-1]  # which spares nearly every table a full reading
+    return bool((last_row % 1 == 0).all() and (values % 1 == 0).all()) and weight.peak > 1
 
 
 def worth_shrinking(model: ir.Model, log: Log) -> list[Weight]:
     """Of the lowerable ones. One with a value like a masking constant has no scale that suits the rest."""
     found = [weight for weight in lowerable(model, log) if not str(weight.value.name).endswith(_SCALES)]
     least = max(_MIN_VALUES, _MIN_SHARE * sum(weight.size for weight in found) / max(1, len(found)))
-    return [weight for weight in found if weight.size >= least and weight.peak < MASKING]
+    large = [weight for weight in found if weight.size >= least]
+    for weight in (weight for weight in large if not weight.peak < MASKING):
+        log.declined(weight.uses[-1].node, "its weight holds a NaN, an infinity or a masking constant")
+    return [weight for weight in large if weight.peak < MASKING]
 
 
 def store(
@@ -163,13 +175,16 @@ def store(
     return {name: editor.initializer(editor.fresh_name(f"{old.name}.{name}"), part) for name, part in parts.items()}
 
 
-def no_weights(model: ir.Model, name: str, among: str = "") -> RefusedError:
+def no_weights(model: ir.Model, name: str, log: Log) -> RefusedError:
     if any(value.is_initializer() and len(value.const_value.shape) > 1 for value in model.graph.inputs):  # type: ignore[union-attr]
         return RefusedError(
             "its weights are listed as inputs, so a caller could replace them. "
             f"If none does, use --passes freeze-weights,{name}."
         )
-    return RefusedError(f"it has no weights that {name} would make smaller{among}.")
+    if any(str(initializer).endswith(".codes") for initializer in model.graph.initializers):
+        return RefusedError("it has no weights that are not rounded already. Start from the original model.")
+    reasons = "".join(f" It left {listing(nodes, 1)}: {reason}." for reason, nodes in log.refusals.items())
+    return RefusedError(f"it has no weights of float32 or float16 that {name} would make smaller.{reasons}")
 
 
 def _importance(use: Use) -> tuple[bool, str]:

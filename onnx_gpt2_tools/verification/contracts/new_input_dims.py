@@ -9,10 +9,10 @@ import onnx
 
 from ... import protos
 from ...errors import RefusedError
+from ...inputs.fitting import accepts
 from ...promise import NewInputDims, Values
 from ...protos.roles import describe_inputs, token_input
 from ...storage.snapshot import Snapshot
-from .. import interface
 from ..cases import Case, Run
 from ..feeds.maker import FeedMaker
 from ..program import Program
@@ -40,7 +40,7 @@ class NewInputDimsContract(Contract, promise=NewInputDims):
         return _RowByRow(self.baseline.program.source.proto, self.candidate.source.proto)
 
     def cases(self) -> list[Case]:
-        cases = [case for case in self.baseline.cases if interface.accepts(self.candidate.source.proto, case.feed)]
+        cases = [case for case in self.baseline.cases if accepts(self.candidate.source.proto, case.feed)]
         if self.settings.only_inputs and cases:
             return cases
         return cases + self.finder.generated(self.maker, self.promise.row_by_row or not cases, " at the new sizes")

@@ -19,7 +19,7 @@ from ..cases import CaseFinder, Run
 from ..feeds.maker import FeedMaker
 from ..judges.compare import arrays_in
 from ..program import Program
-from .given import halves
+from .given import are_dummies, distinct, halves
 from .outputs import Outputs
 from .streams import find_states, stream
 from .text import RUN_OVERHEAD, Writer
@@ -59,7 +59,15 @@ class RealFeeds:
     @property
     def is_one_feed(self) -> bool:
         """Whether all there is must serve both for choosing and for judging."""
-        return len(self._given) == 1 and not self._halves[0] and not self._writer
+        return len(self._distinct) == 1 and not self._halves[0] and not self._writer
+
+    @property
+    def are_dummies(self) -> bool:
+        return self.kind == "given" and are_dummies(self._given)
+
+    @cached_property
+    def _distinct(self) -> list[Values]:
+        return distinct(self._given)
 
     @cached_property
     def outputs(self) -> Outputs:
@@ -68,7 +76,7 @@ class RealFeeds:
     @cached_property
     def _writer(self) -> Writer | None:
         """None too where the user's own text is enough."""
-        if self._tokens is None or self._only_given or self._token_count(self._given) >= _TOKENS:
+        if self._tokens is None or self._only_given or self._token_count(self._distinct) >= _TOKENS:
             return None
         return Writer.of(self._program, self._inputs)
 
@@ -78,7 +86,7 @@ class RealFeeds:
 
     @cached_property
     def _states(self) -> dict[str, str]:
-        return find_states(self._program, self._given)
+        return find_states(self._program, self._given) if len(self._distinct) > 1 else {}
 
     @cached_property
     def _stream(self) -> list[Run]:
@@ -86,7 +94,7 @@ class RealFeeds:
 
     @cached_property
     def _halves(self) -> tuple[list[Values], list[Values]]:
-        return halves(self._given, self._program, self._inputs)
+        return halves(self._distinct, self._program, self._inputs)
 
     def runs(self, purpose: Purpose, effort: int, is_fitted: bool) -> list[Run]:
         """With their answers, unless they are for fitting. Sampled text is fresh each time. Raises RunFailure."""
@@ -99,7 +107,7 @@ class RealFeeds:
 
     def _share_for(self, purpose: Purpose, effort: int, is_fitted: bool) -> list[Values]:
         if purpose is Purpose.JUDGE_ALL or self.is_one_feed:
-            return self._given
+            return self._distinct
         chosen, judged = self._halves
         if purpose is Purpose.JUDGE:
             return self._affordable(judged, 2 * effort)  # it runs only once

@@ -112,6 +112,11 @@ class Gauge:
         return self._settings.inputs
 
     def require_data(self) -> None:
+        if self.can_measure and self._anchor.feeds.are_dummies:
+            raise RefusedError(
+                "each input holds one value throughout the given feeds, as in a warm-up, so they show no loss. "
+                f"{WAY_TO_MEASURE}"
+            )
         if self.can_measure:
             return
         if self.given:

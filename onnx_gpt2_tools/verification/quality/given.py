@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -10,10 +11,12 @@ import numpy as np
 import onnx
 
 from ... import protos
+from ...inputs.batches import fixed_batch, in_fixed_batches, row_count, with_rows
+from ...inputs.fitting import accepts
 from ...promise import Values
 from ...protos.roles import Input, Role, describe_inputs, token_input
 from ...runtime.process import RunFailure
-from ..interface import accepts
+from ..judges.compare import arrays_in
 from ..program import Program
 
 
@@ -31,7 +34,7 @@ def for_interface(
         feed = {name: _as_array(value) for name, value in feed.items() if name in names}
         feed = _completed(feed, inputs)
         if required <= feed.keys():
-            suited += [part for part in _in_fixed_batches(feed, inputs) if accepts(model, part)]
+            suited += [part for part in in_fixed_batches(feed, inputs) if accepts(model, part)]
     return suited
 
 
@@ -56,27 +59,26 @@ def _completed(feed: Values, inputs: list[Input]) -> Values:
     return feed
 
 
-def _in_fixed_batches(feed: Values, inputs: list[Input]) -> list[Values]:
-    """A larger batch than the model takes, now that a pass has pinned its size, is cut into several."""
-    too_large = [port for port in inputs if _row_count(feed, port) > (_fixed_batch(port) or np.inf)]
-    if not too_large:
-        return [feed]
-    size = _fixed_batch(too_large[0]) or 1
-    starts = range(0, _row_count(feed, too_large[0]), size)
-    return [_with_rows(feed, too_large, slice(start, start + size)) for start in starts]
+def distinct(feeds: list[Values]) -> list[Values]:
+    """A warm-up or a timing loop repeats one feed, which would then both choose and judge."""
+    return list({_fingerprint(feed): feed for feed in feeds}.values())
 
 
-def _fixed_batch(port: Input) -> int | None:
-    return port.sizes[port.batch_axis] if len(port.sizes) > port.batch_axis else None
+def _fingerprint(feed: Values) -> bytes:
+    digest = hashlib.blake2b()
+    for array in arrays_in([feed[name] for name in sorted(feed)]):
+        digest.update(repr(array.tolist()).encode() if array.dtype.kind == "O" else array.tobytes())
+        digest.update(repr(array.shape).encode())
+    return digest.digest()
 
 
-def _row_count(feed: Values, port: Input) -> int:
-    value = feed.get(port.name)
-    return value.shape[port.batch_axis] if isinstance(value, np.ndarray) and value.ndim > port.batch_axis else 0
-
-
-def _with_rows(feed: Values, ports: list[Input], rows: slice) -> Values:
-    return feed | {port.name: feed[port.name][(*[slice(None)] * port.batch_axis, rows)] for port in ports}
+def are_dummies(feeds: list[Values]) -> bool:
+    """Whether each input holds one and the same value throughout, as in a warm-up."""
+    for name in {name for feed in feeds for name in feed}:
+        arrays = [array for array in arrays_in([feed.get(name) for feed in feeds]) if array.size]
+        if any((array != arrays[0].flat[0]).any() for array in arrays):
+            return False
+    return True
 
 
 def halves(feeds: list[Values], program: Program, inputs: list[Input]) -> tuple[list[Values], list[Values]]:
@@ -87,9 +89,9 @@ def halves(feeds: list[Values], program: Program, inputs: list[Input]) -> tuple[
         ordered = sorted(feeds, key=lambda feed: (counts[_switches(feed)], _switches(feed)))
         return ordered[::2], ordered[1::2]
     [feed] = feeds
-    batched = [port for port in inputs if _row_count(feed, port) > 1 and _fixed_batch(port) is None]
+    batched = [port for port in inputs if row_count(feed, port) > 1 and fixed_batch(port) is None]
     if batched:
-        first, second = (_with_rows(feed, batched, slice(start, None, 2)) for start in (0, 1))
+        first, second = (with_rows(feed, batched, slice(start, None, 2)) for start in (0, 1))
         with suppress(RunFailure):
             program.run(first)
             program.run(second)

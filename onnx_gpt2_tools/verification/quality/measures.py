@@ -16,6 +16,7 @@ from .signals import Signal
 _BLOCK_VALUES = 1 << 18  # at a time, so that they stay in the processor's cache
 _FLOOR = -80.0  # of a log-probability, so that a token which both models rule out counts for nothing
 _FORGIVEN_TIES = 2  # among few rows, so many near ties may flip by chance
+_RARE = 0.05  # of the pixels; a larger class shows in the spread
 _CACHE_WEIGHT = 0.1  # its error counts again, and in full, in the outputs that are computed from it
 
 
@@ -144,6 +145,40 @@ class LinearScores:
         # For each label that applies, and not for each that there is: nearly all are off, and stay so.
         label_kl = self._label_divergence / max(1.0, self._positives)
         return both.or_part(label_kl, f"KL {label_kl:.2g} through a sigmoid")
+
+
+class ScoreMaps(Signal):
+    """A convolution's results, which may be each pixel's scores for the classes on axis 1.
+
+    A class that few pixels have hardly counts in the spread. So it is also judged by its own probabilities.
+    """
+
+    def __init__(self, axes: Sequence[int]) -> None:
+        super().__init__(axes)
+        self._pixels = 0
+        self._sums: dict[tuple[str, int], np.ndarray] = {}  # by reading and classes: [probability, divergence]
+
+    def add(self, expected: np.ndarray, actual: np.ndarray, real: np.ndarray) -> None:
+        super().add(expected, actual, real)
+        old, new = (np.nan_to_num(values).astype(np.float32).clip(_FLOOR, -_FLOOR) for values in (expected, actual))
+        self._pixels += old.size // old.shape[1]
+        self._add_logs("sigmoid", -np.logaddexp(0, -old), -np.logaddexp(0, -new))
+        if old.shape[1] > 1:
+            self._add_logs("softmax", *(scores - np.log(np.exp(scores).sum(1, keepdims=True)) for scores in (old, new)))
+
+    def _add_logs(self, reading: str, log_p: np.ndarray, log_q: np.ndarray) -> None:
+        p = np.exp(log_p)
+        divergence = p * (log_p - log_q) + (np.exp(log_q) - p)
+        others = (0, *range(2, p.ndim))
+        sums = self._sums.setdefault((reading, p.shape[1]), np.zeros((2, p.shape[1])))
+        sums += p.sum(others, np.float64), divergence.sum(others, np.float64)
+
+    def result(self, name: str) -> OutputQuality:
+        found = super().result(name)
+        for (reading, _), (sizes, divergences) in self._sums.items():
+            kls = np.where(sizes < _RARE * self._pixels, divergences / np.maximum(sizes, 1), 0)
+            found = found.or_part(float(kls.max()), f"KL {kls.max():.2g} in class {kls.argmax()} through a {reading}")
+        return found
 
 
 class StreamedProbability(Signal):

@@ -14,7 +14,7 @@ from ...promise import Values
 from ...protos.roles import Input, Role, flattened, token_input, with_role
 from ...storage.snapshot import Snapshot
 from ..judges.compare import is_float
-from .measures import Cache, Choices, Labels, LinearScores, Measure, StreamedProbability
+from .measures import Cache, Choices, Labels, LinearScores, Measure, ScoreMaps, StreamedProbability
 from .signals import Signal
 
 _BEFORE_SIGMOID = " before its Sigmoid"
@@ -22,12 +22,12 @@ _SILENT = 0.05  # a probability under it is a detector's way of finding nothing
 _MAX_LOGIT_SPREAD = 30  # within a row; with more, they are quantities such as prices, and a softmax means nothing
 _VOCABULARY_SHARE = 0.9  # a table and its head may be padded differently
 _MIN_VOCABULARY = 4096  # where the model has no table to tell
-_MAX_FEATURES = 1024  # of a frame or a patch; a longer last axis counts frames
+_MAX_FEATURES = 1024  # of a frame or a patch; a longer axis counts frames
 _MAX_VERDICTS = 8  # for one frame; more probabilities are a mask, of which one value matters little
 _MAX_CHANNELS = 8192  # the widest hidden state; a longer axis holds the samples of a sound
 # Ops that hand on the kind of their first input: scores stay scores, and probabilities stay probabilities.
-_HANDING_ON = """Cast Dropout Flatten Gather GatherND GlobalAveragePool Identity ReduceMean Reshape Slice Split Squeeze
-    Transpose Unsqueeze"""
+_HANDING_ON = """Cast Dropout Flatten Gather GatherND GlobalAveragePool Identity ReduceMean Reshape Resize Slice Split
+    Squeeze Transpose Unsqueeze Upsample"""
 _SCALING = ("Add", "Sub", "Mul", "Div")
 _PRODUCTS = {"MatMul", "Gemm", "Einsum", "MatMulNBits", "FusedMatMul", "pointwise Conv"}
 
@@ -47,6 +47,8 @@ class Outputs:
             return Signal(self._channel_axes(values.shape))
         if values.shape[-1] > 1 and values.ndim <= 3 and (scores := self._scores(name, values)):
             return scores
+        if values.ndim > 3 and self._may_be_score_maps(name, values):
+            return ScoreMaps(self._channel_axes(values.shape))
         holds_probabilities = not self._last_ops(name).isdisjoint({"Sigmoid", "Softmax"})
         is_a_verdict = values.size <= _MAX_VERDICTS * len(values) and 0 <= values.min() <= values.max() <= 1
         if self._states and holds_probabilities and is_a_verdict:
@@ -55,12 +57,15 @@ class Outputs:
 
     def _channel_axes(self, shape: tuple[int, ...]) -> list[int]:
         """The last and the second, but not one that counts tokens, frames or anchors."""
-        axes = [-1]
-        if len(shape) > 3:
-            axes = [1, -1]
-        elif len(shape) == 3 and shape[1] < shape[2] and token_input(self.inputs) is None:
-            axes = [1] if shape[2] > _MAX_FEATURES else [1, -1]
+        axes = [1, -1] if len(shape) > 3 else [-1]
+        if len(shape) == 3 and token_input(self.inputs) is None:
+            axes = [axis for axis in (1, -1) if shape[axis] <= max(_MAX_FEATURES, min(shape[1:]))]
         return [axis for axis in axes if 1 < shape[axis] <= _MAX_CHANNELS]
+
+    def _may_be_score_maps(self, name: str, values: np.ndarray) -> bool:
+        """Not what a last activation or norm gives, nor pixels or other quantities."""
+        is_linear = self._last_ops(name) <= {*_PRODUCTS, "Conv", "ConvTranspose"}
+        return (is_linear or "logit" in str(name).lower()) and values.min() < 0 and values.std() <= _MAX_LOGIT_SPREAD
 
     def _is_cache(self, name: str, values: np.ndarray) -> bool:
         return values.ndim >= 4 and bool(token_input(self.inputs) and re.search("present|past|cache", str(name)))

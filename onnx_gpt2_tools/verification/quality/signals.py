@@ -15,7 +15,8 @@ _ENOUGH = 8  # fewer values have neither a direction nor a spread
 _FEW_CHANNELS = 32  # so few are quantities of their own; more are features, of which one alone matters little
 _MAX_LENIENCE = 10  # the worst of many channels is so many times the usual one by chance
 _LEAST_SPREAD = 1e-6  # as a share of a value's power: a smaller variance is rounding
-_LEAST_FEATURE = 1e-8  # as a share of the usual feature's variance: a smaller one has been switched off
+_GROSS = 0.9  # a noise ratio that no rounding gives: a channel that is lost has 1, and one that is negated 4
+_LEAST_FEATURE = 1e-14  # as a share of the usual feature's variance: a smaller one has been switched off
 
 
 class _Channels:
@@ -50,19 +51,19 @@ class _Channels:
 
     def noise_ratios(self, holds_probabilities: bool) -> np.ndarray:
         """Each channel's noise over its own spread."""
-        has_many = len(self.counts) > _FEW_CHANNELS
         has_spread = (self.counts >= _ENOUGH) & (self.spreads > _LEAST_SPREAD**2 * self.powers)
         scales = np.where(has_spread, np.maximum(self.spreads, _LEAST_SPREAD * self.powers), self.powers)
         usual = float(np.median(scales[scales > 0])) if scales.any() else math.inf
-        if has_many:
+        if len(self.counts) > _ENOUGH:
             # A unit behind a Relu that barely fires has next to no spread, and as much noise as any other.
-            is_sparse = 2 * self.nonzeros < self.counts
+            is_sparse = 2 * self.nonzeros <= self.counts
             scales = np.maximum(scales, np.where(is_sparse, usual, _LEAST_FEATURE * usual))
         if holds_probabilities:  # a class that is never found holds only rounding: count it as found once
             scales = np.where(self.is_fraction, np.maximum(scales, 1), scales)
-        # One value, or a few of many channels, may be near 0 by chance.
-        can_tell = self.counts >= (_ENOUGH if has_many else 2)
-        return np.where(can_tell, self.noises / np.where(scales > 0, scales, usual), 0)
+        ratios = self.noises / np.where(scales > 0, scales, usual)
+        # A few values may all be near 0 by chance, so only gross damage counts, and only where chance has few tries.
+        has_few_tries = len(self.counts) <= np.where(self.counts > 1, _FEW_CHANNELS, _ENOUGH // 2)
+        return np.where((self.counts >= _ENOUGH) | (has_few_tries & (ratios > _GROSS)), ratios, 0)
 
 
 class _Rows(NamedTuple):
@@ -137,7 +138,10 @@ class Signal:
     def _features(self) -> _Channels | None:
         """The last axis, if enough was seen along it to tell its mean."""
         last = self._channels[-1] if -1 in self._axes else None
-        return last if last and last.counts.min() >= _ENOUGH else None
+        if last is None:
+            return None
+        least_rows = 2 if len(last.counts) > _FEW_CHANNELS else _ENOUGH  # over many features, chance evens out
+        return last if last.counts.min() >= least_rows else None
 
     def _spread(self) -> float:
         """An offset, or a mean that all embeddings share, carries no information, and would flatter the ratio."""
