@@ -5,7 +5,7 @@
     precision.py seq2seq MODEL.onnx TOKENIZER HELLASWAG.jsonl [NAME]...    size and KL of T5
 
 A NAME is a pipeline, one of the peers below, or a file that is already made. TOKENIZER is a name on the Hugging Face
-hub. Speeds are ratios to MODEL's, taken in turns, on one thread under the default optimiser. No measure here is the
+hub. An encoder and T5 get other rows of the text as --inputs. Speeds are ratios to MODEL's, taken in turns, on one thread under the default optimiser. No measure here is the
 tool's own.
 """
 
@@ -103,10 +103,14 @@ def encoder(original, session, tokenizer, rows):
     return {"least cosine": f"{min(cosines):.6f}", "speed": speed(original, session, feed(original, text), 4)}
 
 
-def seq2seq(original, session, tokenizer, rows):
+def summaries(original, tokenizer, rows):
     texts = (np.array([tokenizer.encode(f"summarize: {row}").ids]) for row in rows[:40])
     starts = ((ids, np.pad(ids[:, 2:-1], ((0, 0), (1, 0)))) for ids in texts)
-    feeds = [feed(original, ids, decoder_input_ids=start) for ids, start in starts]
+    return [feed(original, ids, decoder_input_ids=start) for ids, start in starts]
+
+
+def seq2seq(original, session, tokenizer, rows):
+    feeds = summaries(original, tokenizer, rows)
     return divergence(original, session, feeds) | {"largest float16": f"{largest_half(session.path, feeds):,.0f}"}
 
 
@@ -122,17 +126,29 @@ def largest_half(path, feeds):
     return max((float(np.abs(value.astype("f")).max()) for value in values), default=0)
 
 
+def given(kind, original, tokenizer, rows, folder):
+    """The options that give our passes their data. A decoder samples its own."""
+    if kind == "decoder":
+        return []
+    texts = [feed(original, np.array([tokenizer.encode(row).ids])) for row in rows] if kind == "encoder" else []
+    for number, values in enumerate(texts or summaries(original, tokenizer, rows)):
+        np.savez(f"{folder}/{number}.npz", **values)
+    return ["--inputs", folder]
+
+
 def main(kind, model, tokenizer_name, data, *names):
     tokenizer, original = Tokenizer.from_pretrained(tokenizer_name), load(model)
     tokenizer.no_padding()
     tokenizer.no_truncation()
-    lines = map(json.loads, Path(data).read_text().splitlines()[:200])
-    rows = [f"{line['ctx']} {line['endings'][int(line['label'])]}" for line in lines]
+    lines = map(json.loads, Path(data).read_text().splitlines()[:400])
+    texts = [f"{line['ctx']} {line['endings'][int(line['label'])]}" for line in lines]
+    rows, others = texts[:200], texts[200:]
     for name in names or ("float16", "int8", "int4"):
         with tempfile.TemporaryDirectory() as folder:
             path, figures = Path(name if name.endswith(".onnx") else f"{folder}/out.onnx"), {}
             if not name.endswith(".onnx"):
                 ours = [*TOOL, "transform", model, "--passes", name, "-o", path]
+                ours += given(kind, original, tokenizer, others, folder)
                 run = measure(python(PEERS[name], model, path) if name in PEERS else ours)
                 figures = {"seconds": f"{run.seconds:.1f}", "private MB": f"{run.megabytes:,.0f}"}
             figures["MB"] = f"{sum(file.stat().st_size for file in path.parent.glob(f'{path.name}*')) / 1e6:.1f}"
