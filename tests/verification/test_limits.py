@@ -4,7 +4,7 @@ import shlex
 
 import numpy as np
 import pytest
-from builders import floats, model
+from builders import floats, model, run
 from families import Family
 from far_faults import FAR_FAULTS, chunks_dropped, gathered_table_cut, pair, sines_baked, table_cut_in_a_branch
 from planted_faults import largest_effect
@@ -107,3 +107,18 @@ def test_a_slice_of_channels_is_no_limit_on_the_tokens():
     bodies = ("y = Slice(x, first, end, third)", "y, rest = Split<axis = 2>(x, parts)")
     constants = {"w": floats(4, 9010), "first": [0], "third": [2], "end": [9000], "parts": [9000, 10]}
     assert assert_equivalent(*(model(text % body, **constants) for body in bodies)).verdict == "verified"
+
+
+def test_one_feed_among_many_may_be_the_one_that_reaches_a_change():
+    def gated(body):
+        text = f"""(float[N, 4] x) => (float[M, 4] y) <int64[1] axis = {{1}}> {{
+            total = ReduceSum<keepdims = 0>(x, axis)   wave = Sin(total)   hit = Equal(wave, key)   rows = Compress<axis = 0>(x, hit)   {body}
+        }}"""
+        return model(text, key=key, two=np.float32(2))
+
+    special = {"x": np.float32([[0.25, 0.5, 1, 2], [2, 1, 0.5, 0.25]])}
+    [key] = run(model("(float[1] x) => (float[1] y) { y = Sin(x) }"), {"x": np.float32([3.75])})[0]
+    feeds = [{"x": floats(2, 4, seed=seed)} for seed in range(20)]
+    feeds[7] = special
+    report = assert_equivalent(gated("y = Mul(rows, two)"), gated("y = Add(rows, rows)"), inputs=feeds)
+    assert report.steps[0].coverage.exercised == 1

@@ -21,8 +21,8 @@ _FULL_COST = 4  # bytes for each value that stays a float
 _WORTHWHILE = 0.2  # the least share of the weights that must be lowered
 _SPARE = 1.25
 _WORTH_TELLING = 0.05  # the least share of the size that a larger budget must save
-# Sharing out the blame may take about ten seconds. A trial's time follows its feeds, its weights and its nodes.
-_SECONDS, _BYTES_A_SECOND, _NODES_A_SECOND = 10, 4e8, 2000
+# Sharing out the blame may take about eight seconds. A trial's time follows its feeds, its weights and its nodes.
+_SECONDS, _BYTES_A_SECOND, _NODES_A_SECOND = 8, 4e8, 2000
 _FEW_TRIALS, _MANY_TRIALS = 6, 60
 
 
@@ -40,6 +40,8 @@ class Trials:
         self._model = model
         self._budget = max(budget, gauge.budget)
         self._spent = gauge.loss(model) if gauge.budget else 0.0  # by the lossy passes before
+        self._first_room = self._room
+        self._offered: list[Plan] = []  # to the judge
         self._searches: dict[tuple[int, ...], Search] = {}  # by where they start
         self._tried: dict[tuple[int, ...], _Trial] = {}
         self._costs = [
@@ -57,15 +59,28 @@ class Trials:
         if not self._gauge.given:  # there is more sampled text by then
             self._tried.clear()
         first, *others = self._scheme.starts()
-        best = self._search_from(first)
-        for start in others:
-            if self._size(start) < self._size(best):
-                best = min(best, self._search_from(start), key=self._size)
+        best = self._safer_and_no_larger(others) or self._smallest_fitting(first, others)
+        self._offered.append(best)
         lowered = sum(costs[-1] for costs, rung in zip(self._costs, best) if rung < len(costs) - 1)
         if lowered < _WORTHWHILE * sum(costs[-1] for costs in self._costs):
             self._added_loss(first)
             raise RefusedError(self._why_nothing_fits(self._tried[tuple(first)]))
         self._gauge.chose(self._tried[tuple(best)].loss)
+        return best
+
+    def _safer_and_no_larger(self, starts: list[Plan]) -> Plan | None:
+        """After a miss, a later start is a better next offer than a much lower aim, if it met the first aim."""
+        for start in starts if self._offered else ():
+            is_no_larger = start not in self._offered and self._size(start) <= self._size(self._offered[-1])
+            if is_no_larger and self._added_loss(start) <= self._first_room:
+                return start
+        return None
+
+    def _smallest_fitting(self, first: Plan, others: list[Plan]) -> Plan:
+        best = self._search_from(first)
+        for start in others:
+            if self._size(start) < self._size(best):
+                best = min(best, self._search_from(start), key=self._size)
         return best
 
     def _size(self, plan: Plan) -> float:
@@ -84,6 +99,8 @@ class Trials:
 
     @property
     def _allowance(self) -> int:
+        if self._searches:  # the first has had the time
+            return _FEW_TRIALS // 2
         model = self._model
         seconds = self._gauge.trial_work + model.weight_bytes() / _BYTES_A_SECOND
         seconds += model.census.ops.total() / _NODES_A_SECOND

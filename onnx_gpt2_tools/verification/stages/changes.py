@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import islice
 
+from ...inputs.sampling import spread
 from ...runtime.process import RunFailure
 from ...text import listing
 from ..cases import Case
@@ -19,6 +21,7 @@ from ..judges.compare import Tolerance
 from .sizes import AimedSizes
 
 _HEAVY_SAMPLES = 2
+_GIVEN_SAMPLES = 4  # every region is run on each, and the whole model has been run on all
 _SEARCH_RUNS, _HEAVY_SEARCH_RUNS = 600, 32
 
 
@@ -26,9 +29,10 @@ def examine_changes(check: Check) -> None:
     if check.contract.settings.only_inputs:
         check.coverage.only_inputs = True
         return
-    samples = _samples(check)
-    examination = Examination(check.matcher(), samples, check.conditions, partial(AimedSizes, check))
-    doubts = examination.doubts()
+    for samples in _sample_sets(check):
+        examination = Examination(check.matcher(), samples, check.conditions, partial(AimedSizes, check))
+        if not (doubts := examination.doubts()):
+            break
     if check.contract.settings.tolerance != Tolerance():  # what differs on real values has been judged at the outputs
         doubts = [doubt for doubt in doubts if not doubt.is_real]
     check.coverage.identical, check.coverage.exercised = examination.counts()
@@ -44,9 +48,16 @@ def examine_changes(check: Check) -> None:
         raise Unchecked(_describe(first[0]))
 
 
-def _samples(check: Check) -> list[Sample]:
+def _sample_sets(check: Check) -> Iterator[list[Sample]]:
+    """Of many feeds of the user's, a few at first. Only a doubt is worth all, since any one may reach its change."""
+    given = len(check.contract.settings.inputs)
+    if given > _GIVEN_SAMPLES and check.contract.maker.is_light:
+        yield _samples(check, spread(check.accepted[:given], _GIVEN_SAMPLES) + check.accepted[given:])
+    yield _samples(check, check.accepted)
+
+
+def _samples(check: Check, cases: list[Case]) -> list[Sample]:
     """Of a heavy model, two of unlike sizes, and each that was made for a purpose."""
-    cases = check.accepted
     if not check.contract.maker.is_light:
         cases = cases[:_HEAVY_SAMPLES] + [case for case in cases[_HEAVY_SAMPLES:] if case.about]
     if check.contract.ignores_padding:
