@@ -5,8 +5,8 @@
     precision.py seq2seq MODEL.onnx TOKENIZER HELLASWAG.jsonl [NAME]...    size and KL of T5
 
 A NAME is a pipeline, one of the peers below, or a file that is already made. TOKENIZER is a name on the Hugging Face
-hub. An encoder and T5 get other rows of the text as --inputs. Speeds are ratios to MODEL's, taken in turns, on one thread under the default optimiser. No measure here is the
-tool's own.
+hub. An encoder and T5 get other rows of the text as --inputs. Speeds are ratios to MODEL's, taken in turns, on one
+thread under the default optimiser. No measure here is the tool's own.
 """
 
 import json

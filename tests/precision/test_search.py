@@ -22,8 +22,8 @@ def test_little_of_the_budget_is_left_though_the_blame_is_rough(seed):
         return float(harms @ np.square(np.take(errors, plan))) ** 1.2  # losses add up only roughly
 
     target = loss([0] * 200) / random.uniform(2, 10)
-    search = Search([[0.6, 1.1, 4.0]] * 200, lambda layer, rung: errors[rung], loss, allowance=6, start=[0] * 200)
-    assert 0.5 * target < loss(search.find(target)) <= target
+    search = Search([[0.6, 1.1, 4.0]] * 200, lambda layer, rung: errors[rung], loss, allowance=6)
+    assert 0.5 * target < loss(search.find([0] * 200, target)) <= target
 
 
 def convolutions():

@@ -36,12 +36,8 @@ class Search:
         error: Callable[[int, int], float],
         loss: Callable[[Plan], float],
         allowance: int,
-        start: Plan,
     ) -> None:
-        """Each layer has a cost and an `error` at each rung. No layer goes below its rung in `start`.
-
-        `allowance` trials may go to sharing out the blame.
-        """
+        """Each layer has a cost and an `error` at each rung. `allowance` trials may go to sharing out the blame."""
         self._costs = costs
         self._error = error
         self._loss = loss
@@ -51,14 +47,13 @@ class Search:
         self._harm = np.zeros(len(costs))  # the loss that a unit of each layer's own noise makes
         self._has_blame = False
         self._trials = 0
-        self._start = start
-        self._found = start
+        self._found: dict[tuple[int, ...], Plan] = {}  # by where the search started
 
-    def find(self, target: float) -> Plan:
-        """A later call, with a lower target, goes on from the last plan."""
-        plan, loss = self._fitting(self._found, target)
-        self._found = self._spending(plan, loss, target)
-        return self._found
+    def find(self, start: Plan, target: float) -> Plan:
+        """No layer goes below its rung in `start`. A later call, with a lower target, goes on from what was found."""
+        plan, loss = self._fitting(self._found.get(tuple(start), start), target)
+        self._found[tuple(start)] = self._spending(start, plan, loss, target)
+        return self._found[tuple(start)]
 
     def _fitting(self, plan: Plan, target: float) -> tuple[Plan, float]:
         loss = self._try(plan)
@@ -79,13 +74,13 @@ class Search:
             loss = self._try(plan)
         return plan, loss
 
-    def _spending(self, plan: Plan, loss: float, target: float) -> Plan:
+    def _spending(self, start: Plan, plan: Plan, loss: float, target: float) -> Plan:
         """Undo the raises that gain least for their cost. A trial that goes over halves how many the next undoes."""
         least_saving = _NEGLIGIBLE * sum(costs[rung] for costs, rung in zip(self._costs, plan))
         room = _CAUTION * target - loss
         stuck: set[int] = set()  # layers that broke the budget alone
         for _ in range(_SPENDING_TRIALS):
-            undone = self._undoable(plan, room, stuck)
+            undone = self._undoable(start, plan, room, stuck)
             if loss > _SPENT * target or sum(map(self._cost, undone)) < least_saving:
                 break
             lower = list(plan)
@@ -100,10 +95,10 @@ class Search:
                 room = sum(map(self._gain, undone)) / 2
         return plan
 
-    def _undoable(self, plan: Plan, room: float, stuck: set[int]) -> list[_Raise]:
+    def _undoable(self, start: Plan, plan: Plan, room: float, stuck: set[int]) -> list[_Raise]:
         """The raises, at most one for each layer, whose undoing should add no more than `room` to the loss."""
         layers = (layer for layer in range(len(plan)) if layer not in stuck)
-        steps = [_Raise(layer, old, plan[layer]) for layer in layers for old in range(self._start[layer], plan[layer])]
+        steps = [_Raise(layer, old, plan[layer]) for layer in layers for old in range(start[layer], plan[layer])]
         undone: dict[int, _Raise] = {}
         for step in sorted(steps, key=self._worth):
             already = self._gain(undone[step.layer]) if step.layer in undone else 0.0

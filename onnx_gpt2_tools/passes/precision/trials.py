@@ -40,14 +40,12 @@ class Trials:
         self._model = model
         self._budget = max(budget, gauge.budget)
         self._spent = gauge.loss(model) if gauge.budget else 0.0  # by the lossy passes before
-        self._first_room = self._room
-        self._offered: list[Plan] = []  # to the judge
-        self._searches: dict[tuple[int, ...], Search] = {}  # by where they start
         self._tried: dict[tuple[int, ...], _Trial] = {}
         self._costs = [
             [*(weight.size * rung.cost for rung in scheme.rungs(index)), weight.size * _FULL_COST]
             for index, weight in enumerate(scheme.weights)
         ]
+        self._search = Search(self._costs, scheme.error, self._added_loss, self._allowance)
 
     @property
     def _room(self) -> float:
@@ -59,28 +57,15 @@ class Trials:
         if not self._gauge.given:  # there is more sampled text by then
             self._tried.clear()
         first, *others = self._scheme.starts()
-        best = self._safer_and_no_larger(others) or self._smallest_fitting(first, others)
-        self._offered.append(best)
+        best = self._search.find(first, self._room)
+        for start in others:
+            if self._size(start) < self._size(best):
+                best = min(best, self._search.find(start, self._room), key=self._size)
         lowered = sum(costs[-1] for costs, rung in zip(self._costs, best) if rung < len(costs) - 1)
         if lowered < _WORTHWHILE * sum(costs[-1] for costs in self._costs):
             self._added_loss(first)
             raise RefusedError(self._why_nothing_fits(self._tried[tuple(first)]))
         self._gauge.chose(self._tried[tuple(best)].loss)
-        return best
-
-    def _safer_and_no_larger(self, starts: list[Plan]) -> Plan | None:
-        """After a miss, a later start is a better next offer than a much lower aim, if it met the first aim."""
-        for start in starts if self._offered else ():
-            is_no_larger = start not in self._offered and self._size(start) <= self._size(self._offered[-1])
-            if is_no_larger and self._added_loss(start) <= self._first_room:
-                return start
-        return None
-
-    def _smallest_fitting(self, first: Plan, others: list[Plan]) -> Plan:
-        best = self._search_from(first)
-        for start in others:
-            if self._size(start) < self._size(best):
-                best = min(best, self._search_from(start), key=self._size)
         return best
 
     def _size(self, plan: Plan) -> float:
@@ -90,17 +75,8 @@ class Trials:
             total += weight.size * sizes[rung]
         return total
 
-    def _search_from(self, start: Plan) -> Plan:
-        if tuple(start) not in self._searches:
-            self._searches[tuple(start)] = Search(
-                self._costs, self._scheme.error, self._added_loss, self._allowance, start
-            )
-        return self._searches[tuple(start)].find(self._room)
-
     @property
     def _allowance(self) -> int:
-        if self._searches:  # the first has had the time
-            return _FEW_TRIALS // 2
         model = self._model
         seconds = self._gauge.trial_work + model.weight_bytes() / _BYTES_A_SECOND
         seconds += model.census.ops.total() / _NODES_A_SECOND
