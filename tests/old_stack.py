@@ -13,6 +13,7 @@ SKIPPED = {
         test_each_rule_keeps_the_outputs_at_every_older_opset[reduce test_each_rule_keeps_the_outputs_at_every_older_opset[quantize
         test_a_waveform_that_crashes test_nesting_up_to_the_limit test_random_mixtures_of_free_and_fixed_length[0]
         test_random_mixtures_of_free_and_fixed_length[6]""",
+    "the runtime does not end on one of the verifier's feeds for the original": "test_a_decoder_with_group_query",
     "the pass refuses, for want of a kernel": "test_our_passes_raise_no_alarm[encoder]",
     "the optimiser lacks the fault that it needs": "test_the_result_must_load_under_the_default",
 }

@@ -9,7 +9,6 @@ import onnx
 import pytest
 from builders import floats, model, saved
 from precision.lowering import decoder, mlp, weight
-from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from onnx_gpt2_tools import InputError, assert_equivalent, bench, transform
 from onnx_gpt2_tools.inputs.sampling import EvenSample
@@ -205,13 +204,21 @@ def test_bad_data_is_bad_usage(tmp_path, command, name, content, says):
 def encoder(folder, length="S"):
     """Below its tokenizer, as on the hub."""
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "a", "b", "é"]
-    tokenizer = Tokenizer(models.WordLevel({word: number for number, word in enumerate(words)}, "[UNK]"))
-    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
-    tokenizer.post_processor = processors.TemplateProcessing(
-        single="[CLS] $A [SEP]", pair="[CLS] $A [SEP] $B", special_tokens=[("[CLS]", 2), ("[SEP]", 3)]
-    )
+    tokenizer = {
+        "version": "1.0",
+        "added_tokens": [],
+        "pre_tokenizer": {"type": "BertPreTokenizer"},
+        "post_processor": {"type": "BertProcessing", "cls": ["[CLS]", 2], "sep": ["[SEP]", 3]},
+        "model": {
+            "type": "WordPiece",
+            "vocab": {word: number for number, word in enumerate(words)},
+            "unk_token": "[UNK]",
+            "continuing_subword_prefix": "##",
+            "max_input_chars_per_word": 100,
+        },
+    }
     (folder / "onnx").mkdir()
-    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
     text = f"""(int64[B, {length}] input_ids, int64[B, {length}] attention_mask, int64[B, {length}] token_type_ids) => (float[B, {length}, 64] y)
         <int64 zero = {{0}}, int64 one = {{1}}> {{
         dims = Shape(input_ids)   count = Gather(dims, one)   places = Range(zero, count, one)
