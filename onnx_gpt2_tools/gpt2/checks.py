@@ -9,9 +9,9 @@ import numpy as np
 import onnx
 
 from ..errors import MismatchError
-from ..protos.convention import Convention
 from ..runtime.process import RunFailure
 from ..runtime.session import Runtime
+from ..signature.convention import Convention
 from ..storage import reading
 from ..storage.bits import same_bits
 from ..text import listing

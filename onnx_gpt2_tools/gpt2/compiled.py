@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from ..adapters import bridge
 from ..promise import Values
-from ..protos.convention import Cache
+from ..signature.convention import Cache
 from . import int8
 from .engines import Engine, Tokens
 from .formats.onnx_writing import FLOAT, INT, Graph

@@ -11,7 +11,7 @@ import numpy as np
 
 from ..errors import RefusedError
 from ..promise import Values
-from ..protos.convention import Cache, Convention
+from ..signature.convention import Cache, Convention
 from .model import GPT2
 from .reference import Reference
 

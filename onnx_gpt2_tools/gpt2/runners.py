@@ -11,11 +11,12 @@ import numpy as np
 from .. import protos
 from ..errors import InputError, RefusedError
 from ..promise import Values
-from ..protos.convention import Convention
+from ..protos.functions import flattened
 from ..protos.random_ops import Dropout
-from ..protos.roles import flattened, input_by_name
 from ..runtime.process import RunFailure, import_here
 from ..runtime.session import Runtime, serialise, time_limit
+from ..signature.convention import Convention
+from ..signature.roles import input_by_name
 from ..storage import reading
 from ..storage.manifests import optional
 from ..storage.snapshot import Snapshot

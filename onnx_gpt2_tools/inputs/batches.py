@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..promise import Values
-from ..protos.roles import Input
+from ..signature.roles import Input
 
 
 def in_fixed_batches(feed: Values, inputs: list[Input]) -> list[Values]:

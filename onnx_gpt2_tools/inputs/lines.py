@@ -10,8 +10,9 @@ import onnx
 
 from ..errors import InputError, RefusedError
 from ..promise import Values
-from ..protos.convention import Convention
-from ..protos.roles import Input, flattened, language_model_inputs, lookups
+from ..protos.functions import flattened
+from ..signature.convention import Convention
+from ..signature.roles import Input, language_model_inputs, lookups
 from ..storage.snapshot import Snapshot
 from . import tokenizer as tokenizers
 

@@ -18,8 +18,8 @@ import onnx
 from .. import protos
 from ..errors import InputError
 from ..promise import Values
-from ..protos.roles import Input, describe_inputs
-from ..protos.states import possible_states
+from ..signature.roles import Input, describe_inputs
+from ..signature.states import possible_states
 from ..storage.manifests import brief
 from ..storage.snapshot import Snapshot
 from ..text import listing

@@ -11,10 +11,10 @@ import onnx
 
 from .. import protos
 from ..protos.inference import contradictions
-from ..protos.mask_dims import mended_dims
 from ..protos.random_ops import Dropout
-from ..protos.roles import Role, describe_inputs, find_mask, token_input, with_role
 from ..runtime.session import Runtime
+from ..signature.mask_dims import mended_dims
+from ..signature.roles import Role, describe_inputs, find_mask, token_input, with_role
 from ..storage.bits import same_bits
 from ..storage.snapshot import Snapshot
 from ..text import byte_size, listing

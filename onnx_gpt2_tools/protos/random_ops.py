@@ -11,7 +11,7 @@ import onnx
 from onnx import numpy_helper
 
 from .. import protos
-from .roles import flattened
+from .functions import flattened
 
 GENERATORS = {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Multinomial", "Bernoulli"}
 DROPOUTS = {"Dropout", "TrainableDropout"}

@@ -13,9 +13,9 @@ import onnx
 
 from .. import protos
 from ..promise import Values
+from ..protos.functions import flattened
 from ..protos.inference import declared_types, infer
 from ..protos.random_ops import GENERATORS, VALUE_INPUTS
-from ..protos.roles import flattened
 from ..storage.snapshot import Snapshot
 
 _MAX_DEFAULT_VALUES = 1024  # a larger overridable initializer is a weight that the exporter merely listed

@@ -23,9 +23,9 @@ import onnx
 from onnx import helper, numpy_helper
 
 from .. import protos
+from ..protos.functions import flattened
 from ..protos.inference import declared_types, infer
 from ..protos.random_ops import DROPOUTS, GENERATORS, Dropout, RandomOp, live_nodes, random_ops, standard_nodes
-from ..protos.roles import flattened
 from ..storage.snapshot import Snapshot, once_per_snapshot
 from ..text import listing
 

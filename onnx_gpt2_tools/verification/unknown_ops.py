@@ -13,8 +13,8 @@ from onnx import helper
 
 from .. import protos
 from ..errors import RefusedError
+from ..protos.functions import flattened
 from ..protos.inference import declared_types, infer
-from ..protos.roles import flattened
 from ..storage.snapshot import Snapshot
 from .cases import SKIP
 

@@ -5,8 +5,8 @@ import pytest
 from builders import floats, model, swap_op
 
 from onnx_gpt2_tools import MismatchError, assert_equivalent, transform
-from onnx_gpt2_tools.protos.convention import Convention
-from onnx_gpt2_tools.protos.roles import describe_inputs
+from onnx_gpt2_tools.signature.convention import Convention
+from onnx_gpt2_tools.signature.roles import describe_inputs
 
 F = np.float32
 

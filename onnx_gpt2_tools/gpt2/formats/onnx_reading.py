@@ -18,11 +18,11 @@ import onnx_ir as ir
 from ... import protos
 from ...errors import RefusedError
 from ...promise import Values
-from ...protos.convention import Convention
+from ...protos.functions import flattened
 from ...protos.inference import declared_types, infer
-from ...protos.roles import flattened
 from ...runtime.process import RunFailure
 from ...runtime.session import Runtime
+from ...signature.convention import Convention
 from ...storage import reading
 from ...storage.snapshot import Snapshot
 from ...text import listing

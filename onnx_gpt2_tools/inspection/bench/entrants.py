@@ -10,7 +10,7 @@ import onnx
 
 from ... import protos
 from ...errors import InputError
-from ...protos.roles import Input, Role, token_input, with_role
+from ...signature.roles import Input, Role, token_input, with_role
 from ...storage.snapshot import Snapshot
 from ...verification.feeds.maker import FeedMaker
 

@@ -18,7 +18,8 @@ from ...errors import InputError
 from ...inputs.fitting import fit_feed
 from ...inputs.sources import GivenFeed, Inputs, UserData, read_inputs
 from ...promise import Values
-from ...protos.roles import Input, Role, flattened, lookups, with_role
+from ...protos.functions import flattened
+from ...signature.roles import Input, Role, lookups, with_role
 from ...verification.feeds import sizes
 from ...verification.feeds.ordinary import TAME_STYLES, Style
 from ...verification.feeds.sizes import Plan, Shapes

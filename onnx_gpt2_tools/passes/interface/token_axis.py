@@ -10,10 +10,10 @@ import onnx_ir as ir
 from ...adapters import bridge
 from ...graph.values import all_nodes
 from ...promise import Values
-from ...protos.roles import Input, language_model_inputs, token_input
 from ...rewriting.base import TIME_LIMIT
 from ...runtime.process import RunFailure
 from ...runtime.session import Runtime
+from ...signature.roles import Input, language_model_inputs, token_input
 from .flow.lanes import SCALED_AS_A_WHOLE
 from .flow.trace import sized_feed
 

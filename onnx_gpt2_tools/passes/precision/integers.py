@@ -15,9 +15,9 @@ from ...adapters import bridge
 from ...adapters.tensors import on_disk
 from ...closeness import DEFAULT_BUDGET
 from ...graph.values import opset
-from ...protos.roles import Role, describe_inputs, with_role
 from ...rewriting.base import Log
 from ...rewriting.workspace import Workspace
+from ...signature.roles import Role, describe_inputs, with_role
 from ...storage.snapshot import parked
 from ..opset import convert
 from .base import Lowering

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ...protos.roles import Input, Role, token_input
+from ...signature.roles import Input, Role, token_input
 from ..circuit import Node
 from ..feeds.attributes import tracks_missing, vocabulary
 from ..feeds.hard import Aim, Slot

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...promise import Values
-from ...protos.roles import Role
 from ...runtime.builds import is_older_than
 from ...runtime.process import Aborted, RunFailure
 from ...runtime.session import LoadFailure, Runtime
+from ...signature.roles import Role
 from ..circuit import Node
 from ..feeds.attributes import is_tree
 from ..feeds.hard import FLOATS, Slot, hard_feeds

@@ -11,7 +11,7 @@ from ... import protos
 from ...errors import RefusedError
 from ...inputs.fitting import accepts
 from ...promise import NewInputDims, Values
-from ...protos.roles import describe_inputs, token_input
+from ...signature.roles import describe_inputs, token_input
 from ...storage.snapshot import Snapshot
 from ..cases import Case, Run
 from ..feeds.maker import FeedMaker

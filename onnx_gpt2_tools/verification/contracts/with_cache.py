@@ -13,8 +13,8 @@ import onnx
 from ... import protos
 from ...errors import RefusedError
 from ...promise import Values, WithCache
-from ...protos.roles import Role, language_model_inputs, with_role
 from ...runtime.process import RunFailure
+from ...signature.roles import Role, language_model_inputs, with_role
 from .. import interface
 from ..cases import Case, Run
 from .base import Runner

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from ...promise import Values
-from ...protos.roles import Input, Role
+from ...signature.roles import Input, Role
 from ..feeds.maker import FeedMaker
 
 

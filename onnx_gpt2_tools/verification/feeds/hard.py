@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 import ml_dtypes
 import numpy as np
 
-from ...protos.roles import Role
+from ...signature.roles import Role
 from ..judges.compare import is_float
 from .ordinary import mask
 

@@ -15,7 +15,7 @@ import onnx
 from ... import protos
 from ...errors import RefusedError
 from ...promise import Values
-from ...protos.roles import Input, Role, describe_inputs, token_input, with_role
+from ...signature.roles import Input, Role, describe_inputs, token_input, with_role
 from ...storage.snapshot import Snapshot
 from ...text import byte_size
 from ..circuit import Circuit

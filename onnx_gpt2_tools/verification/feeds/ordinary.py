@@ -11,7 +11,7 @@ import ml_dtypes
 import numpy as np
 import onnx
 
-from ...protos.roles import Input, Role
+from ...signature.roles import Input, Role
 from ..judges.compare import is_float
 
 _CACHE_SCALE = 0.1  # loud random keys put a trained model in states that amplify rounding

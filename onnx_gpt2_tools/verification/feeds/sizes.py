@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from ... import protos
-from ...protos.roles import Input, Role, token_input, with_role
+from ...signature.roles import Input, Role, token_input, with_role
 from ..circuit import Circuit
 
 _MAX_PIXELS, _MAX_SAMPLES = 1 << 17, 1 << 16

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from ...promise import Values
-from ...protos.roles import Input, token_input
+from ...signature.roles import Input, token_input
 from ..judges.compare import arrays_in
 from . import sizes
 from .sizes import Plan, Shapes

@@ -10,7 +10,8 @@ import numpy as np
 import onnx
 
 from ... import protos
-from ...protos.roles import Lookup, Role, flattened, lookups, with_role
+from ...protos.functions import flattened
+from ...signature.roles import Lookup, Role, lookups, with_role
 from ...storage.bits import same_bits
 from ...storage.snapshot import Snapshot, once_per_snapshot, raw_bytes
 from . import sizes

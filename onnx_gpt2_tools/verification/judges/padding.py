@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ...promise import Values
-from ...protos.roles import Input, Role, token_input, with_role
+from ...signature.roles import Input, Role, token_input, with_role
 from . import Observation, judge, within_rounding
 from .compare import Deviation, is_float
 

@@ -12,8 +12,8 @@ import numpy as np
 
 from ...inputs.sampling import spread
 from ...promise import Values
-from ...protos.roles import describe_inputs, token_input
 from ...report.record import FeedKind
+from ...signature.roles import describe_inputs, token_input
 from ...storage.snapshot import parked
 from ..cases import CaseFinder, Run
 from ..feeds.maker import FeedMaker

@@ -14,8 +14,8 @@ from ... import protos
 from ...inputs.batches import fixed_batch, in_fixed_batches, row_count, with_rows
 from ...inputs.fitting import accepts
 from ...promise import Values
-from ...protos.roles import Input, Role, describe_inputs, token_input
 from ...runtime.process import RunFailure
+from ...signature.roles import Input, Role, describe_inputs, token_input
 from ..judges.compare import arrays_in
 from ..program import Program
 

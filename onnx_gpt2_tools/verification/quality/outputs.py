@@ -11,7 +11,8 @@ import onnx
 
 from ... import protos
 from ...promise import Values
-from ...protos.roles import Input, Role, flattened, token_input, with_role
+from ...protos.functions import flattened
+from ...signature.roles import Input, Role, token_input, with_role
 from ...storage.snapshot import Snapshot
 from ..judges.compare import is_float
 from .measures import Cache, Choices, Labels, LinearScores, Measure, ScoreMaps, StreamedProbability

@@ -10,7 +10,7 @@ import numpy as np
 
 from ...inputs.sampling import MAX_CALLERS
 from ...promise import Values
-from ...protos.states import are_named_alike, possible_states, stem
+from ...signature.states import are_named_alike, possible_states, stem
 from ..cases import Run
 from ..program import Program
 

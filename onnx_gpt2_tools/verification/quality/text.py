@@ -10,10 +10,10 @@ import numpy as np
 
 from ...errors import RefusedError
 from ...promise import Values
-from ...protos.convention import Cache, Convention
-from ...protos.roles import Input, Role, with_role
 from ...runtime.process import Aborted, RunFailure
 from ...runtime.session import LoadFailure
+from ...signature.convention import Cache, Convention
+from ...signature.roles import Input, Role, with_role
 from ..program import Program
 from .outputs import Outputs
 

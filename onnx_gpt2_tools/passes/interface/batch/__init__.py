@@ -12,8 +12,8 @@ import onnx_ir as ir
 
 from ....errors import InputError, RefusedError
 from ....promise import AnyBatch, Values
-from ....protos.roles import Input, token_input
 from ....rewriting.base import Log, Pass
+from ....signature.roles import Input, token_input
 from ....text import listing, suggestion
 from ..flow.preparing import prepare
 from ..flow.trace import Trace, Tracer, does_not_run, sized_feed, tracing

@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from ....errors import RefusedError
 from ....promise import Values
-from ....protos.roles import Input, Role, find_mask, token_input, with_role
+from ....signature.roles import Input, Role, find_mask, token_input, with_role
 from ..flow.trace import Trace, Tracer, does_not_run, sample
 
 BATCH, LENGTH = "batch", "length"

@@ -18,10 +18,10 @@ from ....graph.inferred import Inferred
 from ....graph.shapes import Shapes
 from ....graph.values import attribute, defined_values, producer, subgraphs
 from ....promise import Values
-from ....protos.roles import Input, Role, language_model_inputs
 from ....rewriting.base import TIME_LIMIT
 from ....runtime.process import RunFailure
 from ....runtime.session import Runtime
+from ....signature.roles import Input, Role, language_model_inputs
 from ....storage.snapshot import Snapshot
 from .places import Sizes, operands
 

@@ -6,8 +6,8 @@ import re
 
 import onnx
 
-from .types import dims, dtype_name
-from .walks import required_inputs
+from ..protos.types import dims, dtype_name
+from ..protos.walks import required_inputs
 
 _TENSES = "in input out output old new prev next init initial updated past present"
 

@@ -8,7 +8,7 @@ from functools import cached_property
 import onnx
 
 from .. import protos
-from .inference import declared_types, infer
+from ..protos.inference import declared_types, infer
 
 _KEEPING_WIDTH = ("Add", "Cast", "Identity", "Mul", "RotaryEmbedding")
 

@@ -10,12 +10,12 @@ from functools import cached_property
 
 import numpy as np
 import onnx
-import onnx.inliner
 from onnx import numpy_helper
 
 from .. import protos
+from ..protos.functions import flattened
+from ..protos.inference import declared_types, infer
 from .head_sizes import head_sizes
-from .inference import declared_types, infer
 
 # Ops that pass values on, and through which of their inputs.
 _FIRST_INPUT = "Reshape Cast CastLike Squeeze Unsqueeze Identity Flatten Slice Expand Transpose Tile Gather Split Clip"
@@ -78,14 +78,6 @@ class Input:
     def batch_axis(self) -> int:
         stacked_keys_and_values = self.role is Role.CACHE and len(self.sizes) == 5
         return 1 if stacked_keys_and_values else 0
-
-
-def flattened(model: onnx.ModelProto) -> onnx.ModelProto:
-    """The model with its local functions inlined, where onnx can do that."""
-    try:
-        return onnx.inliner.inline_local_functions(model) if model.functions else model
-    except (RuntimeError, ValueError, onnx.checker.ValidationError):
-        return model
 
 
 def lookups(model: onnx.ModelProto) -> list[Lookup]:

@@ -1,0 +1,1 @@
+"""What each op is. Passes and the verifier ask here, and keep no lists of their own."""
