@@ -1,0 +1,27 @@
+"""Ops that change the precision of values, and ops that bear a lower one."""
+
+from .elementwise import ACTIVATIONS, ARITHMETIC, GATED_ACTIVATIONS
+from .layers import STANDARD_RECURRENT
+from .moving import MOVES
+from .names import RUNTIME_DOMAIN, named
+
+QUANTIZERS = named("DynamicQuantizeLinear QuantizeLinear") | named("QuantizeLinear", RUNTIME_DOMAIN)
+DEQUANTIZERS = named("DequantizeLinear") | named("DequantizeLinear", RUNTIME_DOMAIN)
+QUANTIZATION = QUANTIZERS | DEQUANTIZERS
+
+# Each entry of the result is an entry of an input, so nothing is rounded.
+EXACT_IN_FLOAT16 = MOVES | named("MaxPool Where")
+
+# Left out are the ops that magnify a rounding error or soon leave float16's range (Exp, Log, Pow, Sqrt, Reciprocal,
+# the trigonometric functions, the reductions), and those that turn it into a whole step (roundings, comparisons).
+SAFE_IN_FLOAT16 = (
+    EXACT_IN_FLOAT16
+    | ACTIVATIONS
+    | GATED_ACTIVATIONS
+    | ARITHMETIC
+    | STANDARD_RECURRENT
+    | named("Abs Max Mean Min Neg PRelu Sum")
+    | named("Conv ConvTranspose Einsum Gemm MatMul")
+    | named("AveragePool GlobalAveragePool GlobalMaxPool Resize")
+    | named("BatchNormalization LayerNormalization RMSNormalization Softmax")
+)
