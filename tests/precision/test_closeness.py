@@ -198,6 +198,18 @@ def test_no_feed_is_both_chosen_by_and_judged_on(monkeypatch, given):
     assert judged <= {row.tobytes() for feed in feeds for row in feed["x"]}
 
 
+@pytest.mark.parametrize("repeats", [1, 200])
+def test_another_tools_result_is_judged_on_silence_too(repeats):
+    """With a smaller floor, the logarithm of silence is far off. Repeats of a harmless feed must not drown that."""
+    text = "(float[N, 16] x) => (float[N, 16] y) { size = Abs(x) safe = Max(size, floor) y = Log(safe) }"
+    original, other = (model(text, floor=np.float32(floor)) for floor in (1e-7, 1e-8))
+    sound, silence = {"x": floats(64, 16)}, {"x": np.zeros((64, 16), "f")}
+    assert assert_equivalent(original, other, approximate=True, inputs=[sound]).quality.loss < 1e-9
+    with pytest.raises(MismatchError, match="over the budget"):
+        assert_equivalent(original, other, approximate=True, inputs=[*[sound] * repeats, silence])
+    assert measured(original, other, *[sound] * repeats, silence).outputs[0].count == 2 * 64 * 16
+
+
 def test_a_pass_chooses_again_if_its_feeds_were_kinder_than_the_judges():
     quiet, loud = {"x": floats(64, 128) * 0.3}, {"x": floats(64, 128, seed=1) * 6}
     messages, first = [], lowered(mlp(), "int4:budget=1", inputs=[quiet, loud]).report.quality.loss

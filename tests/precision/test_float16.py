@@ -56,6 +56,19 @@ def test_layers_that_would_overflow_stay_in_float32(verify):
     )
 
 
+@pytest.mark.parametrize(("largest", "is_halved"), [(8_000, True), (8_400, False)])
+def test_there_is_eightfold_room_above_the_largest_value_that_was_seen(largest, is_halved):
+    text = "(float[N, 64] x) => (float[N, 64] y) { [up] a = MatMul(x, w) b = Mul(a, small) y = MatMul(b, v) }"
+    feeds, w = rows(64), weight(64, 64)
+    feeds = [{"x": feed["x"] * (largest / np.abs(feed["x"] @ w).max())} for feed in feeds]
+    original = model(text, w=w, small=np.float32(1e-3), v=weight(64, 64, seed=1))
+    result = transform(original, "float16", inputs=feeds, only_inputs=True).model
+    assert ("up" in halved(result)) == is_halved
+    louder = {"x": feeds[0]["x"] * 8}
+    expected = answer(original, louder)
+    np.testing.assert_allclose(ReferenceEvaluator(result).run(None, louder)[0], expected, atol=0.01 * expected.max())
+
+
 def test_the_users_own_feeds_show_an_overflow_that_noise_would_not():
     original = model(
         "(float[N, 64] x) => (float[N, 64] y) { a = MatMul(x, w) b = Mul(a, tiny) y = MatMul(b, w) }",

@@ -19,7 +19,7 @@ from ..cases import CaseFinder, Run
 from ..feeds.maker import FeedMaker
 from ..judges.compare import arrays_in
 from ..program import Program
-from .given import are_dummies, distinct, halves
+from .given import are_dummies, distinct, each_once, halves
 from .outputs import Outputs
 from .streams import find_states, stream
 from .text import RUN_OVERHEAD, Writer
@@ -106,7 +106,9 @@ class RealFeeds:
         return [Run(feed, {} if purpose is Purpose.FIT else parked(self._program.run(feed))) for feed in feeds]
 
     def _share_for(self, purpose: Purpose, effort: int, is_fitted: bool) -> list[Values]:
-        if purpose is Purpose.JUDGE_ALL or self.is_one_feed:
+        if purpose is Purpose.JUDGE_ALL:
+            return each_once(self._given)
+        if self.is_one_feed:
             return self._distinct
         chosen, judged = self._halves
         if purpose is Purpose.JUDGE:

@@ -62,7 +62,11 @@ def _completed(feed: Values, inputs: list[Input]) -> Values:
 def distinct(feeds: list[Values]) -> list[Values]:
     """Without a warm-up's, and each once: a timing loop repeats one feed, which would then both choose and judge."""
     real = [feed for feed in feeds if not are_dummies([feed])] or feeds
-    return list({_fingerprint(feed): feed for feed in real}.values())
+    return each_once(real)
+
+
+def each_once(feeds: list[Values]) -> list[Values]:
+    return list({_fingerprint(feed): feed for feed in feeds}.values())
 
 
 def _fingerprint(feed: Values) -> bytes:
