@@ -2,25 +2,10 @@
 
 from __future__ import annotations
 
-import re
-
 import onnx
 
 from ..protos.types import dims, dtype_name
 from ..protos.walks import required_inputs
-
-_TENSES = "in input out output old new prev next init initial updated past present"
-
-
-def are_named_alike(fed: str, made: str) -> bool:
-    """As state and stateN are, or h0 and hn, or in_cache1 and out_cache1. Numbers play no part."""
-    return stem(fed) == stem(made) != ""
-
-
-def stem(name: str) -> str:
-    """Without the words that say which end of a state it is."""
-    words = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower())
-    return "".join(word for word in words if word not in _TENSES.split()).removesuffix("n")
 
 
 def possible_states(model: onnx.ModelProto) -> list[tuple[str, str]]:

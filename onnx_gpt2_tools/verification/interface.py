@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 
+import numpy as np
 import onnx
 
 from .. import protos
+from ..errors import RefusedError
 from ..promise import Values
 from ..storage.snapshot import Snapshot
 from ..text import listing
@@ -73,6 +75,16 @@ def _retyped(old: onnx.TypeProto, new: onnx.TypeProto, with_dims: bool) -> bool:
         or len(old_dims) != len(new_dims)
         or any(a not in (None, b) for a, b in zip(old_dims, new_dims))
     )
+
+
+def apply_mapping(mapping: Callable[[Values], Values], values: Values) -> Values:
+    """A feed or outputs after one of a NewInterface's mappings, which is the user's code. Raises RefusedError."""
+    try:
+        mapped = mapping(dict(values))
+        return {name: np.asarray(value) if isinstance(value, np.generic) else value for name, value in mapped.items()}
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error}"
+        raise RefusedError(f"its NewInterface must map a dict to a dict, but {cause}") from error
 
 
 def honours_dim_names(model: onnx.ModelProto, feed: Values) -> bool:

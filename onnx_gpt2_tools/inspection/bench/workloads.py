@@ -20,9 +20,9 @@ from ...inputs.sources import GivenFeed, Inputs, UserData, read_inputs
 from ...promise import Values
 from ...protos.functions import flattened
 from ...signature.roles import Input, Role, lookups, with_role
+from ...signature.sizes import FeedShapes, Plan, past_length, planned_shapes
 from ...verification.feeds import sizes
 from ...verification.feeds.ordinary import TAME_STYLES, Style
-from ...verification.feeds.sizes import Plan, Shapes
 from .entrants import Entrant, incomparable
 
 _SHORT_TEXT, _TEXT, _SHORT_CACHE, _LONG_CACHE = 16, 128, 64, 1024
@@ -122,11 +122,11 @@ def _other_plans(entrant: Entrant, main: Input | None) -> Iterator[Plan]:
 
 
 def _choices(entrants: Sequence[Entrant], ports: list[list[Input]], plans: Iterable[Plan]) -> Choices:
-    tried: list[list[Shapes]] = []
+    tried: list[list[FeedShapes]] = []
     for plan in chain.from_iterable(map(_variants, plans)):
         # Without a cache, the next token costs a run on the whole text.
         whole = replace(plan, lengths=(plan.past + plan.lengths[0], *plan.lengths[1:]), past=0)
-        shapes = [sizes.resolve(own, plan if entrant.has_cache else whole) for entrant, own in zip(entrants, ports)]
+        shapes = [planned_shapes(own, plan if entrant.has_cache else whole) for entrant, own in zip(entrants, ports)]
         fits = all(entrant.maker.fits(own) for entrant, own in zip(entrants, shapes))
         if fits and shapes not in tried and len(set(map(_work, entrants, shapes))) == 1:
             tried.append(shapes)
@@ -142,24 +142,24 @@ def _variants(plan: Plan) -> Iterator[Plan]:
         yield replace(plan, lengths=(plan.lengths[0], *[plan.past] * len(_CONTEXT)), mask_as_declared=True)
 
 
-def _shapes_of(feed: Values) -> Shapes:
+def _shapes_of(feed: Values) -> FeedShapes:
     return {name: getattr(value, "shape", ()) for name, value in feed.items()}
 
 
-def _work(entrant: Entrant, shapes: Shapes) -> tuple[int, ...]:
+def _work(entrant: Entrant, shapes: FeedShapes) -> tuple[int, ...]:
     """What must be equal for times to be compared: the main input's shape, with the cache counted as text."""
     shape = shapes.get(entrant.main.name, ()) if entrant.main else ()
     return (shape[0], shape[1] + _past(entrant, shapes)) if entrant.tokens and len(shape) > 1 else shape
 
 
-def _past(entrant: Entrant, shapes: Shapes) -> int:
+def _past(entrant: Entrant, shapes: FeedShapes) -> int:
     caches = [
         port for port in with_role(entrant.inputs, Role.CACHE) if len(shapes.get(port.name, ())) == len(port.sizes)
     ]
-    return sizes.past_length(caches, shapes) if entrant.has_cache else 0
+    return past_length(caches, shapes) if entrant.has_cache else 0
 
 
-def _name(entrants: Sequence[Entrant], shapes: list[Shapes]) -> str:
+def _name(entrants: Sequence[Entrant], shapes: list[FeedShapes]) -> str:
     entrant, own = max(zip(entrants, shapes), key=lambda pair: pair[0].has_cache)
     if entrant.tokens is None:
         return f"{entrant.main.name} {list(own[entrant.main.name])}" if entrant.main else "no input"
@@ -170,7 +170,7 @@ def _name(entrants: Sequence[Entrant], shapes: list[Shapes]) -> str:
     return text if batch == 1 else f"{text}, batch of {batch}"
 
 
-def _feeds(entrants: Sequence[Entrant], shapes: list[Shapes], style: Style) -> list[Values]:
+def _feeds(entrants: Sequence[Entrant], shapes: list[FeedShapes], style: Style) -> list[Values]:
     """Later models get the first one's values wherever those fit, since a model's time may depend on them."""
     feeds = [_feed(entrant, own, style) for entrant, own in zip(entrants, shapes)]
     for entrant, feed in zip(entrants[1:], feeds[1:]):
@@ -182,7 +182,7 @@ def _feeds(entrants: Sequence[Entrant], shapes: list[Shapes], style: Style) -> l
     return feeds
 
 
-def _feed(entrant: Entrant, shapes: Shapes, style: Style) -> Values:
+def _feed(entrant: Entrant, shapes: FeedShapes, style: Style) -> Values:
     entrant.maker.random = np.random.default_rng(0)
     feed, main = entrant.maker.make(shapes, style), entrant.main
     free = [size for size, fixed in zip(_work(entrant, shapes), main.sizes if main else ()) if fixed is None]

@@ -10,13 +10,12 @@ from dataclasses import replace
 import numpy as np
 
 from ...promise import Values
+from ...signature.sizes import Plan, planned_shapes
 from ..circuit import Circuit
-from ..feeds import sizes
 from ..feeds.attributes import vocabulary
 from ..feeds.hard import Slot, fitted, hard_feeds, in_shape
 from ..feeds.maker import Feed, FeedMaker
 from ..feeds.pullback import landmarks, pull_back, thresholds
-from ..feeds.sizes import Plan
 from ..judges.compare import is_float
 from .examination import Doubt
 from .regions import LAYERS
@@ -44,7 +43,7 @@ def candidate_feeds(
     roomy = [
         feed.values
         for plan in (Plan(16, (24, 16, 8, 4)), Plan(1, (128, 32, 8, 4)))
-        for feed in maker.at(sizes.resolve(maker.inputs, plan), "")
+        for feed in maker.at(planned_shapes(maker.inputs, plan), "")
     ]
     bases = (
         [lead.partings[0].sample.old for lead in leads[:1] if lead.partings] + roomy * maker.is_light + samples[::-1]

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import replace
 
-import numpy as np
 import onnx
 
-from ...errors import RefusedError
 from ...promise import NewInterface, Values
 from ...protos.random_ops import RandomOp
 from ..cases import Case, Run
+from ..interface import apply_mapping
 from .base import Contract, Runner
 
 
@@ -37,20 +35,10 @@ class NewInterfaceContract(Contract, promise=NewInterface):
         return before & after  # dropping an output drops the ops behind it
 
     def candidate_feed(self, feed: Values) -> Values:
-        return _applied(self.promise.feed, feed)
+        return apply_mapping(self.promise.feed, feed)
 
     def _mapped(self, run: Run) -> Run:
-        return Run(self.candidate_feed(run.feed), _applied(self.promise.outputs, run.expected))
-
-
-def _applied(mapping: Callable[[Values], Values], values: Values) -> Values:
-    try:
-        mapped = mapping(dict(values))
-        return {name: np.asarray(value) if isinstance(value, np.generic) else value for name, value in mapped.items()}
-    except Exception as error:  # the mappings are the user's code
-        raise RefusedError(
-            f"its NewInterface must map a dict to a dict, but {type(error).__name__}: {error}"
-        ) from error
+        return Run(self.candidate_feed(run.feed), apply_mapping(self.promise.outputs, run.expected))
 
 
 def _handed_on(old: Values, new: Values) -> dict[str, str]:

@@ -16,6 +16,7 @@ from ... import protos
 from ...errors import RefusedError
 from ...promise import Values
 from ...signature.roles import Input, Role, describe_inputs, token_input, with_role
+from ...signature.sizes import FeedShapes, Plan, past_length, planned_shapes
 from ...storage.snapshot import Snapshot
 from ...text import byte_size
 from ..circuit import Circuit
@@ -24,7 +25,6 @@ from . import sizes
 from .attributes import vocabulary
 from .ordinary import STYLES, TAME_STYLES, Ordinary, Style
 from .pullback import landmarks
-from .sizes import Plan, Shapes
 
 MAX_FEED_BYTES = 256 << 20
 _LIGHT_WEIGHT_BYTES = 32 << 20  # below it a run costs next to nothing, so there are more and longer ones
@@ -50,7 +50,7 @@ class FeedMaker:
         self.tokens = token_input(self.inputs)
         self.random = np.random.default_rng(0)
         self._model, self.weight_bytes = model, model.weight_bytes()
-        self._smallest = sizes.resolve(self.inputs, Plan(1, (1,)))
+        self._smallest = planned_shapes(self.inputs, Plan(1, (1,)))
         caches = {port.name for port in with_role(self.inputs, Role.CACHE)}  # no weight is applied to them
         work = self._bytes({name: shape for name, shape in self._smallest.items() if name not in caches})
         self._is_costly = work * self.weight_bytes > _COSTLY
@@ -91,8 +91,8 @@ class FeedMaker:
         self._check_size(self._smallest)
         # With an odd number of plans, the second round gives each of them the other value of every bool.
         if self.inputs and (self.is_light or self._switches):
-            plans += [plan.with_other_parity() for plan in plans]
-        usual = sizes.resolve(self.inputs, plans[1])
+            plans += [sizes.with_other_parity(plan) for plan in plans]
+        usual = planned_shapes(self.inputs, plans[1])
         if not self.inputs or (self._is_costly and not self._switches):
             plans = plans[:1] if self._smallest == usual else [replace(plans[0], batch=1), replace(plans[1], batch=2)]
         for turn, plan in enumerate(plans):
@@ -104,18 +104,20 @@ class FeedMaker:
         """A branch that such a value picks may need sizes of its own."""
         return self._rescues(turn) if STYLES[turn % len(STYLES)].landmarks and any(self._named.values()) else ()
 
-    def _beyond_text(self, usual: Shapes) -> Iterator[Group]:
+    def _beyond_text(self, usual: FeedShapes) -> Iterator[Group]:
         for shapes in sizes.mislabelled(self.inputs, usual):
             yield self.at(shapes, "unequal sizes for dims of one name")
-        if sizes.resolve(self.inputs, Plan(1, (2,))) != self._smallest:  # more than the batch is free
+        if planned_shapes(self.inputs, Plan(1, (2,))) != self._smallest:  # more than the batch is free
             for turn, alternatives in enumerate(sizes.past_every_kernel(self.circuit)):
                 yield self._alternatives(alternatives, turn, "sizes that reach every kernel")
 
     def empty_feeds(self) -> Iterator[Feed]:
         """With one dim at 0. No text is empty, and ONNX Runtime is too apt to crash for a heavy model to be tried."""
         plans = [] if self.tokens or not self.is_light else [Plan(0, (3,)), Plan(2, (0, 3, 3, 3))]
-        for shapes in {str(shapes): shapes for shapes in (sizes.resolve(self.inputs, plan) for plan in plans)}.values():
-            if shapes != sizes.resolve(self.inputs, Plan(2, (3,))):
+        for shapes in {
+            str(shapes): shapes for shapes in (planned_shapes(self.inputs, plan) for plan in plans)
+        }.values():
+            if shapes != planned_shapes(self.inputs, Plan(2, (3,))):
                 with suppress(CannotGenerate):
                     yield from self.at(shapes, "an empty input")
 
@@ -132,27 +134,27 @@ class FeedMaker:
         return sizes.rescues([dim for tensor in weights[:8] for dim in tensor.dims[:2] if 1 < dim <= 4096], turn % 3)
 
     def _alternatives(self, plans: Iterable[Plan], turn: int, about: str = "") -> Group:
-        tried: list[Shapes] = []
+        tried: list[FeedShapes] = []
         for plan in plans:
-            if (shapes := sizes.resolve(self.inputs, plan)) not in tried and self.fits(shapes):
+            if (shapes := planned_shapes(self.inputs, plan)) not in tried and self.fits(shapes):
                 tried.append(shapes)
                 yield Feed(self.make(shapes, STYLES[turn % len(STYLES)], turn), about)
         for style in TAME_STYLES:  # it may be the values that the model rejects
             yield from (Feed(self.make(shapes, style, turn), about) for shapes in tried[:2])
 
-    def at(self, shapes: Shapes, about: str) -> Group:
+    def at(self, shapes: FeedShapes, about: str) -> Group:
         """Plain values and no padding, at these sizes."""
         if self.fits(shapes):
             yield Feed(self.make(shapes, replace(STYLES[0], padding="none")), about)
 
-    def _bytes(self, shapes: Shapes) -> int:
+    def _bytes(self, shapes: FeedShapes) -> int:
         widths = {port.name: protos.BIT_WIDTHS.get(port.type.tensor_type.elem_type, 64) for port in self.inputs}
         return sum(math.prod(filter(None, shape)) * max(widths[name], 32) // 8 for name, shape in shapes.items())
 
-    def fits(self, shapes: Shapes) -> bool:
+    def fits(self, shapes: FeedShapes) -> bool:
         return self._bytes(shapes) <= MAX_FEED_BYTES and all(len(shape) <= 32 for shape in shapes.values())
 
-    def _check_size(self, smallest: Shapes) -> None:
+    def _check_size(self, smallest: FeedShapes) -> None:
         if not self.fits(smallest):
             raise CannotGenerate(
                 f"The model cannot be verified: its smallest feed takes {byte_size(self._bytes(smallest))}, and "
@@ -160,9 +162,9 @@ class FeedMaker:
                 "Give a feed with --inputs FEED.npz, or skip verification with --no-verify."
             )
 
-    def make(self, shapes: Shapes, style: Style, turn: int = 0) -> Values:
+    def make(self, shapes: FeedShapes, style: Style, turn: int = 0) -> Values:
         """From turn to turn, the switches are all off, then all on, then in patterns in which any two differ."""
-        ordinary = Ordinary(style, self.random, sizes.past_length(self.inputs, shapes))
+        ordinary = Ordinary(style, self.random, past_length(self.inputs, shapes))
         on = {name for index, name in enumerate(self._switches) if (turn & 2 * index + 1).bit_count() % 2}
         feed = {}
         for port in self.inputs:

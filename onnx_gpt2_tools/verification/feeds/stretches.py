@@ -8,16 +8,15 @@ from functools import partial
 
 from ...promise import Values
 from ...signature.roles import Input, token_input
+from ...signature.sizes import FeedShapes, Plan, declared_dims, planned_shapes
 from ..judges.compare import arrays_in
-from . import sizes
-from .sizes import Plan, Shapes
 
 _SHORT = 8  # long enough for a count to show how it grows
 
 
 @dataclass(frozen=True, eq=False)
 class Stretch:
-    shapes: Callable[[int], Shapes]  # with the growing dim at this size
+    shapes: Callable[[int], FeedShapes]  # with the growing dim at this size
     start: int  # a size at which the model is likely to run
 
 
@@ -42,7 +41,7 @@ def _by_plan(inputs: list[Input]) -> Iterator[Stretch]:
         lambda size: Plan(1, (2, size, 2, 2)),
     ]
     for plan in plans:
-        yield Stretch(lambda size, plan=plan: sizes.resolve(inputs, plan(size)), _SHORT)  # type: ignore[misc]
+        yield Stretch(lambda size, plan=plan: planned_shapes(inputs, plan(size)), _SHORT)  # type: ignore[misc]
 
 
 def _by_example(inputs: list[Input], feeds: list[Values]) -> Iterator[Stretch]:
@@ -52,7 +51,7 @@ def _by_example(inputs: list[Input], feeds: list[Values]) -> Iterator[Stretch]:
     smallest = min(known, key=lambda shapes: sum(map(sum, shapes.values())))
     places: dict[object, list[tuple[str, int]]] = {}
     for port in inputs:
-        for axis, dim in enumerate(sizes.declared_dims(port, len(smallest[port.name]))):
+        for axis, dim in enumerate(declared_dims(port, len(smallest[port.name]))):
             if not isinstance(dim, int):
                 places.setdefault(dim if dim not in (None, "?") else axis, []).append((port.name, axis))
     for tied in reversed(places.values()):  # the batch comes first, and is the least likely to meet a limit
@@ -61,14 +60,14 @@ def _by_example(inputs: list[Input], feeds: list[Values]) -> Iterator[Stretch]:
         yield Stretch(partial(_with_size, smallest, tied), max(_SHORT, longest))
 
 
-def _shapes_of(inputs: list[Input], feed: Values) -> Shapes | None:
+def _shapes_of(inputs: list[Input], feed: Values) -> FeedShapes | None:
     """None if an input is absent or empty."""
     arrays = {port.name: next(arrays_in(feed.get(port.name)), None) for port in inputs}
     shapes = {name: array.shape for name, array in arrays.items() if array is not None and array.size}
     return shapes if len(shapes) == len(inputs) else None
 
 
-def _with_size(shapes: Shapes, places: list[tuple[str, int]], size: int) -> Shapes:
+def _with_size(shapes: FeedShapes, places: list[tuple[str, int]], size: int) -> FeedShapes:
     return {
         name: tuple(size if (name, axis) in places else dim for axis, dim in enumerate(shape))
         for name, shape in shapes.items()

@@ -12,11 +12,11 @@ import onnx
 from ... import protos
 from ...protos.functions import flattened
 from ...signature.roles import Lookup, Role, lookups, with_role
+from ...signature.sizes import Plan, planned_shapes
 from ...storage.bits import same_bits
 from ...storage.snapshot import Snapshot, once_per_snapshot, raw_bytes
 from . import sizes
 from .maker import CannotGenerate, Feed, FeedMaker, Group
-from .sizes import Plan
 
 _MAX_ROWS = 48
 _MAX_LENGTH = 2048
@@ -125,7 +125,7 @@ def _long_feeds(maker: FeedMaker, row: int) -> Group:
     for length in (row + 1, row, row - 1):  # some models start counting at 1 or 2
         past = max(0, length - _MAX_LENGTH) if has_cache else 0
         if length > past:
-            shapes = sizes.resolve(maker.inputs, Plan(1, (length - past, 1, 1, 1), past))
+            shapes = planned_shapes(maker.inputs, Plan(1, (length - past, 1, 1, 1), past))
             yield from maker.at(shapes, f"a length that reaches row {row} of a table")
 
 
@@ -135,7 +135,7 @@ def _feeds_holding(maker: FeedMaker, source: str, rows: list[int]) -> Iterator[G
     def alternatives() -> Group:
         now = list(remaining)
         for plan in sizes.fallbacks(Plan(1, (len(now), 2, 2, 2))):
-            for feed, about in maker.at(sizes.resolve(maker.inputs, plan), "the rows in which a table differs"):
+            for feed, about in maker.at(planned_shapes(maker.inputs, plan), "the rows in which a table differs"):
                 remaining[:] = now[max(1, feed[source].size) :]
                 yield Feed(feed | {source: np.resize(now, feed[source].shape).astype(feed[source].dtype)}, about)
 

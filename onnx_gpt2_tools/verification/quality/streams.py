@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import math
-import re
 from itertools import pairwise
 
 import numpy as np
 
 from ...inputs.sampling import MAX_CALLERS
 from ...promise import Values
-from ...signature.states import are_named_alike, possible_states, stem
+from ...signature.names import are_named_alike, suggests_state
+from ...signature.states import possible_states
 from ..cases import Run
 from ..program import Program
 
 _WATCHED_FRAMES = 32
-_STATE_STEM = re.compile("[hc]|hidden?|cell|.*(state|cache|memory).*")
 
 
 def find_states(program: Program, frames: list[Values]) -> dict[str, str]:
@@ -30,7 +29,7 @@ def find_states(program: Program, frames: list[Values]) -> dict[str, str]:
     main_input = program.source.proto.graph.input[0].name
     for fed, made in pairs:
         is_free = fed != main_input and fed not in states and made not in states.values()
-        is_named_so = _STATE_STEM.fullmatch(stem(str(fed))) and are_named_alike(str(fed), str(made))
+        is_named_so = suggests_state(fed) and are_named_alike(fed, made)
         if is_free and is_named_so and answers[0][made].shape == watched[0][fed].shape:
             states[fed] = made
     return states

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from ....signature.names import are_named_alike
 from ....signature.roles import Input
-from ....signature.states import are_named_alike
 from ..flow.places import Place
 from .rows import Rows
 
