@@ -29,6 +29,8 @@ class LayerError:
 class Lossy(Promise):
     """The outputs change. Later passes are held to those of the result."""
 
+    is_exact = False
+
 
 @dataclass(frozen=True)
 class RoundedWeights(Lossy):
@@ -50,6 +52,10 @@ class CloseOutputs(Lossy):
 
     def __post_init__(self) -> None:
         check_budget(self.budget)
+
+    @property
+    def allowed_loss(self) -> float:
+        return self.budget
 
 
 def check_budget(budget: float) -> None:

@@ -4,13 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 Values = dict[str, Any]  # a feed or a set of outputs, by name
 
 
 class Promise:
     """Each kind has a contract in verification/contracts/, which says what is expected of the result."""
+
+    is_exact: ClassVar[bool] = True  # otherwise the outputs change, and later passes are held to those of the result
+
+    @property
+    def allowed_loss(self) -> float:
+        """On real data. It is 0 for a promise that is not about a loss."""
+        return 0.0
 
 
 @dataclass(frozen=True)

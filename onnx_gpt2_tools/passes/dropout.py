@@ -29,7 +29,7 @@ class Dropout(Pass):
         TrainableDropout(x, [0.1])  ->  Dropout(x, 0.1, true)
     """
 
-    is_plain = True
+    can_chain = True
 
     def apply(self, model: ir.Model, log: Log) -> None:
         if not any(is_op(node, "TrainableDropout") for node in all_nodes(model)):
@@ -86,7 +86,7 @@ class StripDropout(Pass):
     MatMul(Dropout(x, 0.1, true), w)  ->  MatMul(x, w)
     """
 
-    is_plain = True
+    can_chain = True
 
     def apply(self, model: ir.Model, log: Log) -> WithoutDropout:
         _without_dropout.rewrite(Workspace(model, log))

@@ -81,7 +81,7 @@ class Manager:
             self._verifier.original  # noqa: B018 (not meanwhile, since the pass needs the runtime too)
         with self._verifier.preparing() if self._verifier else nullcontext():
             done = [apply(passes[0], self._current, self._gauge, self._timeout)]
-            for pass_ in takewhile(lambda pass_: pass_.is_plain, passes[1:] if passes[0].is_plain else ()):
+            for pass_ in takewhile(lambda pass_: pass_.can_chain, passes[1:] if passes[0].can_chain else ()):
                 if not done[-1].error:
                     done.append(apply(pass_, done[-1].result, self._gauge, self._timeout))
             if file and len(done) == len(passes) and not done[-1].error:

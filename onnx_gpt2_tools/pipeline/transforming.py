@@ -82,7 +82,7 @@ def transform(
             progress(f"[{next(numbers)}/{len(pipeline)}] {pass_}")
 
         with reported(report):
-            if runtime is None and all(pass_.is_plain for pass_ in pipeline):
+            if runtime is None and all(pass_.can_chain for pass_ in pipeline):
                 result = run_together(pipeline, original, report, settings.timeout, announce)
             else:
                 gauge = Gauge(original, runtime, settings, progress) if runtime else None

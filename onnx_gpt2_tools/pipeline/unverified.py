@@ -24,7 +24,7 @@ from .applying import editable, is_unchanged, logged, named_in_refusals, without
 def run_together(
     passes: Sequence[Pass], original: Snapshot, report: Report, timeout: float | None, announce: Callable[[Pass], None]
 ) -> Snapshot:
-    """Each pass must be one that `is_plain`."""
+    """Each pass must be one that `can_chain`."""
     start = time.perf_counter()
     with without_cycle_collection():
         model = editable(original, timeout)

@@ -56,8 +56,10 @@ class Pass(ABC):
     """A transform. Write it as a frozen dataclass: its fields are its options, and its docstring is its help."""
 
     name: str  # by default, the class name in kebab-case
-    # It keeps the interface and the order, logs each change, and may run before the last pass has been checked.
-    is_plain: ClassVar[bool] = False
+    # It keeps the interface and the order and logs each change, so several such passes can edit one graph in turn.
+    can_chain: ClassVar[bool] = False
+    measures: ClassVar[bool] = False  # it runs the model on real data, through the gauge in the model's `meta`
+    pins_sizes: ClassVar[bool] = False  # it fixes input sizes, which may be the only ones that the model runs at
 
     def __init_subclass__(cls) -> None:
         if "name" not in vars(cls):

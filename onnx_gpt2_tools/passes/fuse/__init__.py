@@ -29,7 +29,7 @@ class Fuse(Preset):
     """
 
     skip: tuple[str, ...] = ()
-    is_plain = True
+    can_chain = True
 
     def __post_init__(self) -> None:
         self.check_skipped(self.skip, (*MEMBERS, *cleanup.MEMBERS))

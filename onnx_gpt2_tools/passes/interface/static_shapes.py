@@ -25,6 +25,7 @@ class StaticShapes(Pass):
     """
 
     sizes: dict[str, int] = field(default_factory=dict)
+    pins_sizes = True
 
     def __post_init__(self) -> None:
         if not self.sizes or not all(0 <= size < 2**31 for size in self.sizes.values()):

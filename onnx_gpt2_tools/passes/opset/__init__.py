@@ -31,7 +31,7 @@ class Opset(Pass):
     """
 
     version: int | None = None
-    is_plain = True
+    can_chain = True
 
     def __post_init__(self) -> None:
         if self.version is not None and (type(self.version) is not int or self.version < 1):

@@ -26,6 +26,7 @@ GAUGE = "onnx_gpt2_tools.gauge"  # in a model's `meta`
 @dataclass(frozen=True)
 class Lowering(Pass):
     budget: float | None = None
+    measures = True
     default_budget: ClassVar[float]
     effort: ClassVar[int] = 1
 
