@@ -55,6 +55,7 @@ _BUILT_IN = {
     "float16": "precision.float16",
     "int8": "precision.integers",
     "int4": "precision.integers",
+    "spell-out": "spelling",
     "inline-functions": "inline_functions",
     "repair-shapes": "interface.repair_shapes",
     "cleanup": "cleanup",

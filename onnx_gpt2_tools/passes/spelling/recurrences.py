@@ -1,0 +1,64 @@
+"""RNN, GRU and LSTM that run backwards, or both ways, as ones that run forwards.
+
+Their inputs are X, W, R, B, sequence_lens, initial_h, and for LSTM also initial_c and P. Their outputs are Y, with the
+state at each step, and the last states. All but X and sequence_lens have an axis with an entry for each direction.
+"""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from ...rewriting.site import Replacement, Site
+from .axes import flipped
+from .spelling import spelling
+
+_WEIGHTS = (1, 2, 3, 7)
+_LENGTHS = 4
+_INITIAL_STATES = (5, 6)
+_STEP_AXIS = 0  # of X and Y
+_Y_DIRECTION_AXIS = 1  # the weights and the states have theirs first
+
+
+@spelling("a reverse recurrence as a forward one", "RNN", "GRU", "LSTM", form="reverse-recurrences")
+def forward_only(site: Site) -> Replacement:
+    """GRU<direction="reverse">(x)  ->  flip(GRU(flip(x)))"""
+    direction = site.attribute("direction")
+    if direction == "forward":
+        return None
+    site.require(not site.attribute("layout"), "it has the batch first; opset13 would put the steps first")
+    if direction == "reverse":
+        return _backwards(site, site.inputs)
+
+    has_parameters = site.attribute("activation_alpha") or site.attribute("activation_beta")
+    site.require(not has_parameters, "its activations have parameters, which both directions take from one list")
+    activations = site.attribute("activations", [])
+    half = len(activations) // 2
+    ahead = site.copy(_inputs_of(site, 0), direction=None, activations=activations[:half] or None)
+    back = _backwards(site, _inputs_of(site, 1), activations=activations[half:] or None)
+    y = site.op.Concat(ahead[0], back[0], axis=_Y_DIRECTION_AXIS)
+    states = [site.op.Concat(*pair, axis=0) for pair in zip(ahead[1:], back[1:])]
+    return [y, *states]
+
+
+def _inputs_of(site: Site, direction: int) -> list[ir.Value | None]:
+    inputs = site.inputs
+    for index in (*_WEIGHTS, *_INITIAL_STATES):
+        if site.input(index) is not None:
+            inputs[index] = site.op.Slice(inputs[index], [direction], [direction + 1], [0])
+    return inputs
+
+
+def _backwards(site: Site, inputs: list[ir.Value | None], **changes: object) -> list[ir.Value]:
+    y, *states = site.copy([_reversed(site, site.x), *inputs[1:]], direction=None, **changes)
+    if site.input(_LENGTHS) is None:
+        return [_reversed(site, y), *states]
+    steps = _reversed(site, site.op.Squeeze(y, axes=[_Y_DIRECTION_AXIS]))
+    return [site.op.Unsqueeze(steps, axes=[_Y_DIRECTION_AXIS]), *states]
+
+
+def _reversed(site: Site, steps: ir.Value) -> ir.Value:
+    """Where the rows have lengths of their own, their padding stays at the end."""
+    lengths = site.input(_LENGTHS)
+    if lengths is None:
+        return flipped(site, steps, _STEP_AXIS)
+    return site.op.ReverseSequence(steps, site.cast(lengths, ir.DataType.INT64), time_axis=_STEP_AXIS, batch_axis=1)
