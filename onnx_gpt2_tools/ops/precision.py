@@ -9,6 +9,9 @@ QUANTIZERS = named("DynamicQuantizeLinear QuantizeLinear") | named("QuantizeLine
 DEQUANTIZERS = named("DequantizeLinear") | named("DequantizeLinear", RUNTIME_DOMAIN)
 QUANTIZATION = QUANTIZERS | DEQUANTIZERS
 
+# They work one scale out from their whole input, so every entry has a say in how the others are rounded.
+SCALED_AS_A_WHOLE = named("DynamicQuantizeLinear") | named("DynamicQuantizeLSTM DynamicQuantizeMatMul", RUNTIME_DOMAIN)
+
 # Each entry of the result is an entry of an input, so nothing is rounded.
 EXACT_IN_FLOAT16 = MOVES | named("MaxPool Where")
 
