@@ -32,7 +32,8 @@ class Rewrite(Pass):
         """Go over the graph once."""
 
     def apply(self, model: ir.Model, log: Log) -> Promise | None:
-        return joint_promise(self._until_unchanged(model, log))
+        every_round = list(self._until_unchanged(model, log))  # `joint_promise` may stop reading early
+        return joint_promise(every_round)
 
     def _until_unchanged(self, model: ir.Model, log: Log) -> Iterator[tuple[Pass, Promise | None]]:
         if not (yield from rounds([self], model, log)):

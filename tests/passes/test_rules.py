@@ -11,6 +11,8 @@ from builders import assert_same_outputs, floats, model, nodes, ops, run, saved
 from onnx_ir.passes import common
 
 from onnx_gpt2_tools import InputError, MismatchError, RefusedError, rule, transform
+from onnx_gpt2_tools.promise import WithoutDropout
+from onnx_gpt2_tools.rewriting.driver import Rewrite
 
 EXAMPLES = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/own-passes.md").read_text(), re.S)
 EVERYWHERE = """(float[3] x, bool c) => (float[3] y) {
@@ -302,3 +304,14 @@ def test_an_attention_mask_is_padded_even_if_its_dim_shares_the_keys_name():
     np.testing.assert_allclose(
         run(transform(source, "opset22", verify=False).model, feed)[0], run(source, short)[0], atol=1e-6
     )
+
+
+def test_a_rewrite_that_makes_a_promise_is_still_repeated():
+    class DropOneDropout(Rewrite):
+        def rewrite(self, space):
+            if node := next(space.nodes("Dropout"), None):
+                space.editor.replace(node, node.inputs[0])
+            return WithoutDropout()
+
+    original = model("(float[4] x) => (float[4] y) { a = Dropout(x) b = Dropout(a) c = Dropout(b) y = Relu(c) }")
+    assert ops(transform(original, [DropOneDropout()]).model) == {"Relu": 1}
