@@ -12,14 +12,13 @@ from ...graph.editor import require_ir_version
 from ...graph.shapes import Shapes
 from ...graph.values import all_nodes, describe, is_op, opset, roots, subgraphs
 from ...rewriting.base import Log
-from ...rewriting.driver import RuleFunction, apply_at
+from ...rewriting.driver import RuleFunction, apply_and_log, apply_at
 from ...rewriting.site import Declined, Replacement, Site, decline, require
 from ...rewriting.workspace import Workspace
-from . import container, runtime, table
+from . import container, int8_pairs, runtime, table
 from .functions import Variants
 from .narrowing import narrow
 from .rules.control import declare_scan_ranks
-from .rules.quantization import MOVERS, requantize_21
 
 OLDEST_SOURCE = 7
 OLDEST_DOWNGRADE = 11
@@ -100,11 +99,10 @@ class Converter:
     def _convert_graph(self, space: Workspace, graph: ir.Graph, origin: str = "") -> None:
         for node in list(graph):
             self._convert(space, node, origin)
-        if self.source < 21 <= self.target and "DequantizeLinear" in self._op_types:
-            for node in [node for node in graph if is_op(node, *MOVERS)]:
-                if apply_at(site := Site(space, node), requantize_21):
-                    self._done.update(site.added)
-                    self.log.changed("int8 pair repeated for ONNX Runtime's optimiser")
+        if self.source < int8_pairs.FAULTY_FROM <= self.target and "DequantizeLinear" in self._op_types:
+            for node in [node for node in graph if is_op(node, *int8_pairs.PAIRED_OPS)]:
+                apply_and_log(int8_pairs.repeat_int8_pairs, space, node)
+            self._done.update(graph)  # the pairs are written in the target opset
 
     def _convert(self, space: Workspace, node: ir.Node, origin: str) -> None:
         """`origin` describes the model's own node, if a rule made this one."""

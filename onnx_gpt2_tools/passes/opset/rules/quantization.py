@@ -6,12 +6,7 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir import DataType as T
 
-from ....graph.values import is_op, is_random
 from ....rewriting.site import Replacement, Site, require
-from ..runtime import gap
-
-MOVERS = ("MaxPool", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
-_NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1}
 
 
 def per_axis_before_13(s: Site) -> Replacement:
@@ -63,58 +58,6 @@ def dequantize_before_21(s: Site) -> None:
     x, scale, zero = s.first_inputs(3)
     if zero is None and s.has_type(x, T.INT8) and (dims := s.dims(scale)) in ((), (1,)):
         s.set_inputs(x, scale, s.const(np.zeros([1] * len(dims or ()), np.int8)))
-
-
-def requantize_21(s: Site) -> Replacement:
-    """Quantise again behind an op that only moves dequantised int8 values, which changes none of them.
-
-    ONNX Runtime's optimiser adds this pair where it is missing. From opset 21 it then rejects its own work.
-    """
-    source = s.producer(_behind_no_ops(s), "DequantizeLinear")
-    if source is None or all(is_op(reader, "QuantizeLinear") for reader in _readers(s.node.outputs[0])):
-        return None
-    _, scale, zero = source.first_inputs(3)
-    if not s.has_type(zero, T.INT8) or s.dims(scale) not in ((), (1,)) or gap("QuantizeLinear", 21, s.space.opset):
-        return None
-    step, offset = s.folded(scale), s.folded(zero)
-    if step is None or offset is None or not _survives_requantizing(step, offset):
-        return None
-    moved, *rest = s.copy([source.node.outputs[0], *s.inputs[1:]])
-    return (s.op.DequantizeLinear(s.op.QuantizeLinear(moved, scale, zero), scale, zero), *rest)
-
-
-def _behind_no_ops(s: Site) -> ir.Value | None:
-    """The first input, as the optimiser sees it."""
-    value = s.input(0)
-    while (found := s.producer(value, "Identity", "Dropout", "Cast", "Expand", *_NEUTRAL)) and found.inputs:
-        kept: ir.Value | None = found.x
-        if (neutral := _NEUTRAL.get(found.node.op_type)) is not None:
-            left, right = found.first_inputs(2)
-            commutes = found.node.op_type in ("Add", "Mul")
-            kept = (
-                left
-                if found.scalar(right) == neutral
-                else right
-                if commutes and found.scalar(left) == neutral
-                else None
-            )
-        if kept is None or is_random(found.node) or s.type(kept) != s.type(value):
-            break
-        if found.node.op_type == "Expand" and (s.dims(kept) is None or s.dims(kept) != s.dims(value)):
-            break
-        value = kept
-    return value
-
-
-def _readers(value: ir.Value) -> list[ir.Node | None]:
-    """None stands for the graph's caller."""
-    return [*value.consumers(), *[None] * value.is_graph_output()]
-
-
-def _survives_requantizing(scale: np.ndarray, zero: np.ndarray) -> bool:
-    steps = np.arange(-128, 128) - int(zero.item())
-    with np.errstate(all="ignore"):
-        return bool((np.rint(steps.astype(scale.dtype) * scale / scale) == steps).all())
 
 
 def precision_before_23(s: Site) -> None:
