@@ -12,13 +12,14 @@ from fractions import Fraction
 
 import onnx_ir as ir
 
+from .. import ops
 from .dims import Dim, Dims, Symbols, all_fixed
 from .polynomial import Monomial, symbol, terms
-from .values import attribute, is_op
+from .values import attribute, full_op_type, is_op
 
 DimsOf = Callable[[ir.Value | None], Dims | None]
 Ratio = tuple[Monomial, Monomial]
-_BROADCASTING = ("Add", "Sub", "Mul", "Div", "Where", "Expand", "MatMul")
+_MEETING = ops.BROADCASTING | {"Concat", "Expand", "MatMul"}  # they set their operands' dims against each other
 
 
 def solve(graph: ir.Graph, dims_of: DimsOf, symbols: Symbols) -> bool:
@@ -56,7 +57,7 @@ def _meetings(node: ir.Node, dims_of: DimsOf) -> Iterator[tuple[Dim, set[int]]]:
     if is_op(node, "Split"):
         columns = zip(*(dims_of(value) or () for value in (node.inputs[0], *node.outputs)))
         yield from ((dim, {sum(parts)}) for dim, *parts in columns if all_fixed(parts))
-    if not is_op(node, "Concat", *_BROADCASTING):
+    if full_op_type(node) not in _MEETING:
         return
     result = dims_of(node.outputs[0]) or ()
     operands = [dims_of(value) or () for value in node.inputs[: 1 if is_op(node, "Expand") else None]]

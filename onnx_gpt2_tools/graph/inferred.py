@@ -11,6 +11,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from .. import ops
 from .dims import Dim, Dims, Symbols, all_fixed, never_negative
 from .polynomial import is_small, terms
 from .values import attribute, input_at
@@ -21,7 +22,7 @@ CONTENT_LIMITS: dict[ir.DataType | None, int] = {
     ir.DataType.INT32: 2**31,
     ir.DataType.BOOL: 2,
 }
-_NEVER_EMPTYING = {"Conv", "ConvInteger", "QLinearConv", "DepthToSpace", "SpaceToDepth", "Reshape"}
+_NEVER_EMPTYING = ops.FORWARD_CONVOLUTIONS | ops.REORDERINGS | {"Reshape"}
 
 
 class CannotRun(Exception):

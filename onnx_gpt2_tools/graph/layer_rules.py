@@ -7,13 +7,13 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
+from .. import ops
 from .dims import Dim
 from .inferred import CannotRun, Inferred, NodeView, axis_of
 from .shape_rules import RULES, shape_rule
 
 __all__ = ["RULES"]
 
-_RUNTIME = "com.microsoft"
 _NOTHING = Inferred()
 
 
@@ -41,66 +41,59 @@ def _attention(
     return [_with_width(query, width, query.dtype), *caches]
 
 
-@shape_rule("BiasAdd BiasGelu BiasSoftmax FastGelu Gelu GroupNorm QuickGelu RotaryEmbedding", _RUNTIME)
-@shape_rule("QLinearLeakyRelu QLinearSigmoid QLinearSoftmax", _RUNTIME)
-def _like_the_input(view: NodeView, data: Inferred, *_: Inferred) -> Inferred:
-    return Inferred(data.dtype, data.dims)
-
-
-@shape_rule("SkipLayerNormalization SkipSimplifiedLayerNormalization", _RUNTIME)
+@shape_rule("SkipLayerNormalization SkipSimplifiedLayerNormalization", ops.RUNTIME_DOMAIN)
 def _skip_norm(view: NodeView, data: Inferred, *_: Inferred) -> list[Inferred]:
     """The last output is the sum before the norm."""
-    return [same := Inferred(data.dtype, data.dims), _NOTHING, _NOTHING, same]
+    same = Inferred(data.dtype, data.dims)
+    return [same, _NOTHING, _NOTHING, same]
 
 
-@shape_rule("EmbedLayerNormalization", _RUNTIME)
+@shape_rule("EmbedLayerNormalization", ops.RUNTIME_DOMAIN)
 def _embed(
     view: NodeView, ids: Inferred, _: Inferred = _NOTHING, table: Inferred = _NOTHING, *__: Inferred
 ) -> Inferred:
     return Inferred(table.dtype, (*ids.dims, table.dims[-1]) if ids.dims and table.dims else None)
 
 
-@shape_rule("QuantizeLinear", _RUNTIME)
+@shape_rule("QuantizeLinear", ops.RUNTIME_DOMAIN)
 def _quantize(view: NodeView, data: Inferred, _: Inferred = _NOTHING, zero: Inferred = _NOTHING) -> Inferred:
     return Inferred(zero.dtype, data.dims)
 
 
-@shape_rule("DequantizeLinear", _RUNTIME)
+@shape_rule("DequantizeLinear", ops.RUNTIME_DOMAIN)
 def _dequantize(view: NodeView, data: Inferred, scale: Inferred = _NOTHING, *_: Inferred) -> Inferred:
     return Inferred(scale.dtype, data.dims)
 
 
-@shape_rule("QLinearAdd QLinearMul", _RUNTIME)
+@shape_rule("QLinearAdd QLinearMul", ops.RUNTIME_DOMAIN)
 def _quantized_elementwise(view: NodeView, left: Inferred, *rest: Inferred) -> Inferred:
     return Inferred(left.dtype, view.symbols.broadcast_shapes(left.dims, rest[2].dims) if len(rest) > 2 else None)
 
 
-@shape_rule("MatMulNBits MatMulBnb4", _RUNTIME)
+@shape_rule(ops.PACKED_PRODUCTS)
 def _packed_matmul(view: NodeView, data: Inferred, *_: Inferred) -> Inferred:
     return _with_width(data, view.attribute("N") if view.attribute("transB", 1) else view.attribute("K"), data.dtype)
 
 
-@shape_rule("DynamicQuantizeMatMul MatMulIntegerToFloat", _RUNTIME)
+@shape_rule("DynamicQuantizeMatMul MatMulIntegerToFloat", ops.RUNTIME_DOMAIN)
 def _quantized_matmul(
     view: NodeView, data: Inferred, weight: Inferred = _NOTHING, scale: Inferred = _NOTHING, *_: Inferred
 ) -> Inferred:
     return _with_width(data, weight.dims[1] if weight.dims and len(weight.dims) == 2 else None, scale.dtype)
 
 
-@shape_rule("FusedMatMul", _RUNTIME)
+@shape_rule("FusedMatMul", ops.RUNTIME_DOMAIN)
 def _fused_matmul(view: NodeView, left: Inferred, right: Inferred = _NOTHING, *_: Inferred) -> Inferred:
-    is_plain = not (view.attribute("transBatchA") or view.attribute("transBatchB"))
-    if not (is_plain and left.dims and right.dims and min(len(left.dims), len(right.dims)) > 1):
+    moves_batch = view.attribute("transBatchA") or view.attribute("transBatchB")
+    if moves_batch or not left.dims or not right.dims or min(len(left.dims), len(right.dims)) < 2:
         return Inferred(left.dtype)
     batch = view.symbols.broadcast_shapes(left.dims[:-2], right.dims[:-2]) or ()
-    rows, columns = (
-        left.dims[-1 if view.attribute("transA") else -2],
-        right.dims[-2 if view.attribute("transB") else -1],
-    )
+    rows = left.dims[-1 if view.attribute("transA") else -2]
+    columns = right.dims[-2 if view.attribute("transB") else -1]
     return Inferred(left.dtype, (*batch, rows, columns))
 
 
-@shape_rule("GatherBlockQuantized", _RUNTIME)
+@shape_rule("GatherBlockQuantized", ops.RUNTIME_DOMAIN)
 def _packed_gather(
     view: NodeView, table: Inferred, indices: Inferred = _NOTHING, scales: Inferred = _NOTHING, *_: Inferred
 ) -> Inferred:
@@ -112,14 +105,14 @@ def _packed_gather(
     return Inferred(scales.dtype, dims[:axis] + indices.dims + dims[axis + 1 :])
 
 
-@shape_rule("Attention", _RUNTIME)
+@shape_rule("Attention", ops.RUNTIME_DOMAIN)
 def _projecting_attention(view: NodeView, data: Inferred, weights: Inferred = _NOTHING, *_: Inferred) -> Inferred:
     if widths := view.attribute("qkv_hidden_sizes"):
         return _with_width(data, widths[-1], data.dtype)
     return _with_width(data, view.symbols.quotient(weights.dims[-1:], [3]) if weights.dims else None, data.dtype)
 
 
-@shape_rule("MultiHeadAttention", _RUNTIME)
+@shape_rule("MultiHeadAttention", ops.RUNTIME_DOMAIN)
 def _multi_head_attention(
     view: NodeView, query: Inferred, _: Inferred = _NOTHING, value: Inferred = _NOTHING, *__: Inferred
 ) -> Inferred:
@@ -128,7 +121,7 @@ def _multi_head_attention(
     return _with_width(query, value.dims[-1] * (value.dims[1] if len(value.dims) == 4 else 1), query.dtype)
 
 
-@shape_rule("GroupQueryAttention", _RUNTIME)
+@shape_rule("GroupQueryAttention", ops.RUNTIME_DOMAIN)
 def _group_query_attention(view: NodeView, query: Inferred, *_: Inferred) -> Inferred:
     heads, groups = view.attribute("num_heads"), view.attribute("kv_num_heads")
     if not (query.dims and heads and groups):

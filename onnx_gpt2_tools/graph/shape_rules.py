@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from .. import ops
 from .dims import Dim, Dims, all_fixed, never_negative, surely_equal, vanishes_with
 from .inferred import CONTENT_LIMITS, MAX_CONTENT, CannotRun, Inferred, NodeView, as_content, axis_of
 from .polynomial import is_small, terms
@@ -23,9 +24,12 @@ Rule = Callable[..., Inferred | list[Inferred] | None]
 RULES: dict[str, Rule] = {}
 
 
-def shape_rule(op_types: str, domain: str = "") -> Callable[[Rule], Rule]:
+def shape_rule(op_types: str | frozenset[str], domain: str = "") -> Callable[[Rule], Rule]:
+    """Register a rule for a set from `ops`, or for ops of `domain` that are set apart by spaces."""
+    names = ops.named(op_types, domain) if isinstance(op_types, str) else op_types
+
     def register(rule: Rule) -> Rule:
-        RULES.update({f"{domain}.{op_type}".lstrip("."): rule for op_type in op_types.split()})
+        RULES.update(dict.fromkeys(names, rule))
         return rule
 
     return register
@@ -33,38 +37,56 @@ def shape_rule(op_types: str, domain: str = "") -> Callable[[Rule], Rule]:
 
 @shape_rule("Identity")
 def _identity(view: NodeView, data: Inferred) -> Inferred:
+    """It hands on contents and sequences too."""
     return data
 
 
-@shape_rule(
-    "Abs Ceil Clip Cos CumSum Erf Exp Floor Gelu LayerNormalization Log LogSoftmax Neg Not Reciprocal Relu Sigmoid Sin "
-    "Softmax Sqrt Tanh Trilu Dropout TrainableDropout SimplifiedLayerNormalization RMSNormalization RotaryEmbedding "
-    "GroupNormalization MeanVarianceNormalization"
-)
-def _same_dims(view: NodeView, data: Inferred, *_: Inferred) -> list[Inferred]:
-    is_mask_bool = view.node.op_type == "TrainableDropout" or (view.node.op_type == "Dropout" and view.opset >= 10)
-    return [Inferred(data.dtype, data.dims), Inferred(BOOL, data.dims) if is_mask_bool else Inferred()]
+@shape_rule(ops.UNARY_KEEPING_TYPE - ops.DROPOUTS - {"Identity"})
+@shape_rule(ops.SOFTMAXES | ops.CUMULATIVE | ops.LAYER_NORMS)
+@shape_rule("GroupNormalization MeanVarianceNormalization RotaryEmbedding Trilu")
+@shape_rule("BiasAdd BiasSoftmax GroupNorm QLinearSoftmax RotaryEmbedding", ops.RUNTIME_DOMAIN)
+@shape_rule("QLinearLeakyRelu QLinearSigmoid", ops.RUNTIME_DOMAIN)
+def _like_the_input(view: NodeView, data: Inferred, *_: Inferred) -> Inferred:
+    return Inferred(data.dtype, data.dims)
 
 
-@shape_rule("Cast CastLike")
+@shape_rule(ops.DROPOUTS)
+def _dropout(view: NodeView, data: Inferred, *_: Inferred) -> list[Inferred]:
+    is_mask_bool = view.node.op_type == "TrainableDropout" or view.opset >= 10
+    mask = Inferred(BOOL, data.dims) if is_mask_bool else Inferred()
+    return [Inferred(data.dtype, data.dims), mask]
+
+
+@shape_rule(ops.CASTS)
 def _cast(view: NodeView, data: Inferred, like: Inferred | None = None) -> Inferred:
     dtype = like.dtype if like else _DTYPES.get(view.attribute("to"))
     keeps_values = data.content is not None and (dtype == BOOL) == (data.dtype == BOOL)
     return Inferred(dtype, data.dims, as_content(data.content, dtype) if keeps_values else None)
 
 
-_COMPARISONS = "Equal Less Greater LessOrEqual GreaterOrEqual"
-
-
-@shape_rule(f"Add Sub Mul Div Pow PRelu Mod Max Min Sum And Or Xor Where {_COMPARISONS}")
-def _elementwise(view: NodeView, *operands: Inferred) -> Inferred:
-    op_type = view.node.op_type
-    typed = operands[:1] if op_type == "Pow" else operands[1:] if op_type == "Where" else operands
-    dtype = BOOL if op_type in _COMPARISONS.split() else next((known.dtype for known in typed if known.dtype), None)
+@shape_rule(ops.BROADCASTING)  # `layer_rules` has its own for the quantised ones
+def _broadcasting(view: NodeView, *operands: Inferred) -> Inferred:
+    dtype = _result_dtype(view.node.op_type, operands)
     dims = view.symbols.broadcast_shapes(*(operand.dims for operand in operands))
+    return Inferred(dtype, dims, as_content(_result_content(view, operands), dtype))
+
+
+def _result_dtype(op_type: str, operands: tuple[Inferred, ...]) -> ir.DataType | None:
+    if op_type in ops.PREDICATES:
+        return BOOL
+    if op_type == "Pow":  # the exponent may have another type
+        return operands[0].dtype
+    typed_alike = operands[1:] if op_type == "Where" else operands
+    return next((operand.dtype for operand in typed_alike if operand.dtype), None)
+
+
+def _result_content(view: NodeView, operands: tuple[Inferred, ...]) -> np.ndarray | None:
+    """Known only for the ops that shape arithmetic is made of."""
     contents = [operand.content for operand in operands if operand.content is not None]
-    if len(contents) < len(operands) or len({content.size for content in contents} - {1}) > 1:
-        return Inferred(dtype, dims)
+    if len(contents) < len(operands):
+        return None
+    if len({content.size for content in contents} - {1}) > 1:  # they do not broadcast
+        return None
     functions: dict[str, Callable[..., Any]] = {
         "Add": operator.add,
         "Sub": operator.sub,
@@ -73,10 +95,11 @@ def _elementwise(view: NodeView, *operands: Inferred) -> Inferred:
         "Equal": surely_equal,
         "Where": lambda condition, yes, no: yes if condition else no,
     }
-    if op_type not in functions:
-        return Inferred(dtype, dims)
-    values = np.array(np.frompyfunc(functions[op_type], len(operands), 1)(*contents), object)
-    return Inferred(dtype, dims, None if None in values.flat else as_content(values, dtype))
+    if view.node.op_type not in functions:
+        return None
+    entry_by_entry = np.frompyfunc(functions[view.node.op_type], len(operands), 1)
+    values = np.array(entry_by_entry(*contents), object)
+    return None if None in values.flat else values
 
 
 @shape_rule("Shape")
@@ -295,7 +318,7 @@ def _einsum(view: NodeView, *operands: Inferred) -> Inferred:
     return Inferred(operands[0].dtype, tuple(view.symbols.broadcast(*sizes[label]) for label in labels))
 
 
-@shape_rule("ReduceMean ReduceSum ReduceProd ReduceMax ReduceMin")
+@shape_rule(ops.REDUCTIONS)
 def _reduce(view: NodeView, data: Inferred, *_: Inferred) -> Inferred:
     axes = view.integers("axes", 1)
     if data.dims is None or axes is None:

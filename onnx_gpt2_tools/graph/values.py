@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from .. import ops
 from ..storage.bits import digest
 
 DISGUISE = "onnx_gpt2_tools.disguised"  # the doc string of a sparse tensor, for which onnx-ir has no form
@@ -157,7 +158,7 @@ def attribute_key(node: ir.Node) -> Hashable:
 
 def is_dequantised(value: ir.Value | None) -> bool:
     node = None if value is None else value.producer()
-    return node is not None and full_op_type(node) in ("DequantizeLinear", "com.microsoft.DequantizeLinear")
+    return node is not None and full_op_type(node) in ops.DEQUANTIZERS
 
 
 def is_random(node: ir.Node) -> bool:
@@ -165,7 +166,7 @@ def is_random(node: ir.Node) -> bool:
     if node.op_type == "Dropout":
         mode = input_at(node, 2)
         return mode is not None and ((known := constant(mode)) is None or bool(known.any()))
-    if node.op_type.startswith("Random") or node.op_type in ("Multinomial", "Bernoulli", "TrainableDropout"):
+    if node.op_type in ops.RANDOM or node.op_type.startswith("Random"):  # the name is all we know of a custom op
         return True
     return any(is_random(inner) for graph in subgraphs(node) for inner in graph)
 

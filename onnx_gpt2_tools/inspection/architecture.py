@@ -8,17 +8,14 @@ from typing import Any
 import onnx
 from onnx import numpy_helper
 
-from .. import protos
+from .. import ops, protos
 from ..rewriting.attention import GraphAccess, find_attention
 
 _VIEWS = {"Transpose", "Mul", "Div", "Cast", "Identity"}
 _STORAGE = {"DequantizeLinear", "Cast", "Identity"}  # between a stored weight and its reader
-_PROJECTIONS = {"MatMul", "Gemm", "MatMulInteger", "MatMulNBits", "DynamicQuantizeMatMul", "MatMulIntegerToFloat"}
-_FUSED = {"Attention", "QAttention", "MultiHeadAttention", "GroupQueryAttention"}
-_OTHER_LAYERS = {
-    "convolutions": {"Conv", "ConvTranspose", "ConvInteger", "QLinearConv", "FusedConv", "DeformConv"},
-    "recurrent": {"LSTM", "GRU", "RNN", "DynamicQuantizeLSTM"},
-}
+_FUSED = ops.bare(ops.ATTENTIONS)
+_PROJECTIONS = ops.bare(ops.PRODUCTS - {"Einsum"}) | _FUSED  # an Einsum's widths may be on any axes
+_OTHER_LAYERS = {"convolutions": ops.bare(ops.CONVOLUTIONS), "recurrent": ops.bare(ops.RECURRENT)}
 _MAX_STEPS = 24
 _MAX_VISITS = 200
 _Tensors = dict[str, onnx.TensorProto]
@@ -69,12 +66,13 @@ class _Connections:
 
     def projection(self, node: onnx.NodeProto) -> list[int] | None:
         """The widths before and after a node that multiplies by a weight."""
-        if node.op_type not in _PROJECTIONS | _FUSED or len(node.input) < 2:
+        weight = ops.right_operand(node.op_type)
+        if node.op_type not in _PROJECTIONS or len(node.input) <= weight:
             return None
         numbers = {attribute.name: attribute.i for attribute in node.attribute}
         if "K" in numbers and "N" in numbers:
             return [numbers["K"], numbers["N"]]
-        dims = self.matrix(node.input[1])
+        dims = self.matrix(node.input[weight])
         return dims[::-1] if dims and numbers.get("transB") else dims
 
     def query_projection(self, block: onnx.NodeProto) -> list[int] | None:

@@ -6,8 +6,10 @@ from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, Protocol, TypeVar
 
-_BEFORE_SOFTMAX = {"Add", "Sub", "Mul", "Div", "Where", "Cast", "Tanh", "Max", "Clip", "Reshape"}
-_AFTER_SOFTMAX = {"Cast", "Identity", "Dropout", "TrainableDropout", "Where", "Mul", "Reshape"}
+from .. import ops
+
+_BEFORE_SOFTMAX = ops.ARITHMETIC | {"Where", "Cast", "Tanh", "Max", "Clip", "Reshape"}
+_AFTER_SOFTMAX = ops.DROPOUTS | {"Cast", "Identity", "Where", "Mul", "Reshape"}
 _MAX_STEPS = 12
 
 
@@ -36,14 +38,17 @@ class GraphAccess(Generic[Node]):
     producer: Callable[[Any], Node | None]
     is_weight: Callable[[Any], bool]
 
-    def path_from(self, op_types: Container[str], through: set[str], value: Any) -> list[Node] | None:
+    def path_from(self, op_types: Container[str], through: Container[str], value: Any) -> list[Node] | None:
         """The nodes from the nearest one of these types to `value`, if only those `through` lie between."""
         paths = [[node]] if (node := self.producer(value)) is not None else []
         for path in paths:
             if path[0].op_type in op_types:
                 return path
             if path[0].op_type in through and len(path) < _MAX_STEPS:
-                sources = map(self.producer, self.inputs(path[0])[path[0].op_type == "Where" :])
+                operands = self.inputs(path[0])
+                if path[0].op_type == "Where":  # its condition is a mask, and no score
+                    operands = operands[1:]
+                sources = map(self.producer, operands)
                 paths += [[source, *path] for source in sources if source is not None]
         return None
 

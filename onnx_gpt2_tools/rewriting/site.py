@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 import numpy as np
 import onnx_ir as ir
 
+from .. import ops
 from ..graph import schemas, values
 from ..graph.dims import Dim, Dims
 from ..graph.editor import Builder
@@ -16,6 +17,7 @@ from .folding import fold_small
 from .workspace import Workspace
 
 Replacement = ir.Value | Sequence[ir.Value | None] | None  # for the node's outputs; None to keep the node
+_MAY_RAISE_RANK = ops.BROADCASTING - {"PRelu"}  # whose slope must fit into its data
 _FIRST: Any = object()  # the default of a question about a value; None stands for an input that is left out
 
 
@@ -101,9 +103,11 @@ class Site:
         tensor = self.shapes.tensor(value)
         if tensor is None or (number := values.number_in(tensor)) is None:
             return None
-        others = (self.shapes.rank(other) or 0 for other in self.inputs if other is not value)
-        broadcasts = self.node.op_type in schemas.BROADCASTING and value in self.node.inputs
-        return None if broadcasts and tensor.shape and len(tensor.shape) > max(others, default=0) else number
+        if tensor.shape and self.node.op_type in _MAY_RAISE_RANK and value in self.node.inputs:
+            other_ranks = (self.shapes.rank(other) or 0 for other in self.inputs if other is not value)
+            if len(tensor.shape) > max(other_ranks, default=0):
+                return None
+        return number
 
     def folded(self, value: ir.Value) -> np.ndarray | None:
         """Like `constant`, but also sees through arithmetic on small constants and known dims."""

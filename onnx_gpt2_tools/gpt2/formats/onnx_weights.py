@@ -8,11 +8,10 @@ from typing import Any
 import numpy as np
 import onnx
 
-from ... import protos
+from ... import ops, protos
 from ...storage.snapshot import Snapshot
 
-_SAME_VALUES = ("Identity", "Cast", "CastLike", "Unsqueeze", "Squeeze", "Flatten", "Reshape", "Expand")
-_SHAPE_ONLY = ("Shape", "Size")
+_SAME_VALUES = ops.RESHAPES | ops.CASTS | {"Identity", "Expand"}
 _SUMS = ("Add", "Sum")
 
 
@@ -70,7 +69,7 @@ class _WeightFinder:
         self._ids = {token_input}
         self._sublayers_before: dict[str, int] = {}  # for each value that is computed from the token embeddings
         for node in protos.nodes(snapshot.proto):
-            if node.op_type not in _SHAPE_ONLY and node.output:
+            if node.op_type not in ops.MEASURES and node.output:
                 self._visit(node, node.input[:1] if node.op_type == "CastLike" else node.input[:])
 
     def _visit(self, node: onnx.NodeProto, inputs: list[str]) -> None:

@@ -5,16 +5,13 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
+from ... import ops
 from ...graph.values import attribute
 from ...rewriting.site import Site
 from .functions import cleanup_rule, settled_producer
 
-_ARITHMETIC = ("Add", "Sub", "Mul", "Div")
-_STATES = {"RNN": (5,), "GRU": (5,), "LSTM": (5, 6)}
-_MOVERS = ("Expand", "Slice", "Gather", "Split", "Squeeze", "Unsqueeze", "Reshape", "Transpose", "Tile")
 
-
-@cleanup_rule(*_ARITHMETIC)
+@cleanup_rule(*ops.ARITHMETIC)
 def remove_broadcasts(site: Site) -> None:
     """Leave it to arithmetic to broadcast a constant, where its other operand has the full size.
 
@@ -36,20 +33,20 @@ def _fill(constant_of_shape: ir.Node) -> np.ndarray:
     return np.zeros((), np.float32) if given is None else given.numpy().reshape(())
 
 
-@cleanup_rule(*_STATES)
+@cleanup_rule(*ops.INITIAL_STATE_INPUTS)
 def remove_zero_states(site: Site) -> None:
     """Leave out a recurrent layer's initial state if it is all zeros, which is the default.
 
     GRU(x, w, r, b, "", Expand(0.0, shape))  ->  GRU(x, w, r, b)
     """
-    states = [index for index in _STATES[site.node.op_type] if _is_zeros(site, site.input(index))]
+    states = [index for index in ops.INITIAL_STATE_INPUTS[site.node.op_type] if _is_zeros(site, site.input(index))]
     if states:
         site.change = "zero state left out"
         site.set_inputs(*(None if index in states else value for index, value in enumerate(site.inputs)))
 
 
 def _is_zeros(site: Site, value: ir.Value | None) -> bool:
-    while mover := settled_producer(value, *_MOVERS):
+    while mover := settled_producer(value, *ops.MOVES_OF_FIRST_INPUT):
         value = mover.inputs[0]
     maker = settled_producer(value, "ConstantOfShape")
     array = site.constant(value) if maker is None else _fill(maker)

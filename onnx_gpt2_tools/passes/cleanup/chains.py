@@ -7,24 +7,21 @@ from typing import Any
 
 import onnx_ir as ir
 
+from ... import ops
 from ...graph.dims import Dims, reshape_target
 from ...graph.shapes import Shapes
-from ...graph.values import RESHAPES, attribute, only_reader, use_count
+from ...graph.values import attribute, only_reader, use_count
 from ...rewriting.site import Replacement, Site
 from .functions import cleanup_rule, settled_producer
 
-_REDUCTIONS = (
-    "ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum ReduceSumSquare"
-)
 
-
-@cleanup_rule(*RESHAPES)
+@cleanup_rule(*ops.RESHAPES)
 def merge_reshapes(site: Site) -> Replacement:
     """Do a run of Reshape, Flatten, Squeeze and Unsqueeze in one step, or in none.
 
     Unsqueeze(Unsqueeze(mask, [1]), [2])  ->  Unsqueeze(mask, [1, 2])
     """
-    if (first := settled_producer(site.x, *RESHAPES)) is None:
+    if (first := settled_producer(site.x, *ops.RESHAPES)) is None:
         return None
     site.change = "reshapes merged"
     shapes, op, second, data = site.shapes, site.op, site.node, first.inputs[0]
@@ -86,7 +83,7 @@ def _swap_without_flattening(site: Site) -> Replacement:
 
 def _across_view(site: Site) -> Replacement:
     """A view that only splits axes, or adds and drops axes of 1, can come before the first of two Transposes."""
-    view = settled_producer(site.x, *RESHAPES)
+    view = settled_producer(site.x, *ops.RESHAPES)
     first = settled_producer(view.inputs[0], "Transpose") if view else None
     if view is None or first is None or only_reader(site.x) is None or only_reader(first.outputs[0]) is None:
         return None
@@ -156,7 +153,7 @@ def merge_reductions(site: Site) -> Replacement:
 
     Unsqueeze(ReduceSum<keepdims=0>(x, [1]), [1])  ->  ReduceSum<keepdims=1>(x, [1])
     """
-    reduction = settled_producer(site.x, *_REDUCTIONS.split())
+    reduction = settled_producer(site.x, *ops.REDUCTIONS)
     keeps = site.node.op_type == "Unsqueeze"
     if reduction is None or only_reader(site.x) is None or bool(attribute(reduction, "keepdims", 1)) == keeps:
         return None

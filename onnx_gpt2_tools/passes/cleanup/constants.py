@@ -7,13 +7,13 @@ import math
 import numpy as np
 import onnx_ir as ir
 
+from ... import ops
 from ...graph.values import constant_tensor, is_op, is_used, only_reader
 from ...rewriting.driver import Rewrite, apply_and_log
 from ...rewriting.folding import evaluate, is_foldable
 from ...rewriting.site import Replacement, Site
 from ...rewriting.workspace import Workspace
 from ...runtime.process import RunFailure
-from .duplicates import QUANTISATION_OPS
 from .ranges import make_range_bounds_scalar
 
 _MIN_GROWTH_BYTES = 8192  # a fold may add this much to the file, or a thousandth of the weights if that is more
@@ -23,7 +23,7 @@ _MIN_GENERATED_BYTES, _MAX_GENERATED_BYTES = 32 << 10, 1 << 20
 _BATCH_NODES, _BATCH_BYTES = 500, 32 << 20
 _UNFOLDABLE = "onnx_gpt2_tools.unfoldable"  # in a node's `meta`: the log of the pass that found it so
 _HALF = ir.DataType.FLOAT16
-_MOVERS = "Concat ConstantOfShape Expand Flatten Gather Identity Reshape Slice Split Squeeze Tile Unsqueeze"
+_ROUNDING_NOTHING = ops.MOVES | {"ConstantOfShape"}
 
 
 class FoldConstants(Rewrite):
@@ -58,7 +58,7 @@ class _Folder:
         inputs = [value for value in node.inputs if value is not None]
         if not inputs or any(value not in self._batch_outputs and constant_tensor(value) is None for value in inputs):
             return
-        if not is_foldable(node) or is_op(node, "Dropout", *QUANTISATION_OPS):
+        if not is_foldable(node) or is_op(node, "Dropout", *ops.QUANTIZATION):
             return
         if node.meta.get(_UNFOLDABLE) is self._space.log or (size := self._affordable_bytes(node, inputs)) is None:
             return
@@ -66,7 +66,8 @@ class _Folder:
         if tensor is not None and tensor.dtype.bitwidth >= 8:
             view = tensor.numpy().transpose(self._space.shapes.permutation(node))  # copied only when it is written
             return self._install(node, {node.outputs[0]: view})
-        if not is_op(node, *_MOVERS.split()) and any(self._space.shapes[out].dtype == _HALF for out in node.outputs):
+        gives_float16 = any(self._space.shapes[output].dtype == _HALF for output in node.outputs)
+        if gives_float16 and node.op_type not in _ROUNDING_NOTHING:
             self.flush()
             if not self._fits_float16(node):
                 return

@@ -8,15 +8,14 @@ from collections.abc import Hashable, MutableMapping
 import numpy as np
 import onnx_ir as ir
 
+from ... import ops
 from ...graph.values import attribute_key, constant_tensor, is_op, is_random, is_used, nested_graphs, subgraphs
 from ...protos import merges
 from ...rewriting.driver import Rewrite
 from ...rewriting.workspace import Workspace
 from ...storage.bits import same_bits
 
-# Runtimes pair these with the op beside them, so each must stay where it is.
-QUANTISATION_OPS = ("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear")
-_COMMUTATIVE = ("Add", "Mul", "And", "Or", "Equal")
+_NEVER_MERGED = ops.QUANTIZATION | {"Identity"}  # runtimes pair a quantisation op with the one beside it
 _SAMPLED_VALUES = 256
 _MAX_RANK = 8  # so few integers are most likely a shape, or axes
 
@@ -36,8 +35,8 @@ class MergeNodes(Rewrite):
             if bodies := subgraphs(node):
                 for body in bodies:
                     self._visit(body, ChainMap({}, seen), space)
-            elif node.domain == "" and not is_random(node) and not is_op(node, "Identity", *QUANTISATION_OPS):
-                inputs = frozenset(node.inputs) if node.op_type in _COMMUTATIVE else node.inputs
+            elif node.domain == "" and not is_random(node) and node.op_type not in _NEVER_MERGED:
+                inputs = frozenset(node.inputs) if node.op_type in ops.COMMUTATIVE else node.inputs
                 twin = seen.setdefault(
                     (node.op_type, inputs, attribute_key(node), *(not value.name for value in node.outputs)), node
                 )

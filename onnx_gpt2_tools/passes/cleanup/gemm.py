@@ -20,7 +20,12 @@ def gemm_to_matmul(site: Site) -> Replacement:
     """
     linear = settled_producer(site.x, "Gemm", "MatMul")
     flatten = settled_producer(linear.inputs[0], "Reshape", "Flatten") if linear else None
-    if linear is None or flatten is None or only_reader(site.x) is None or not _is_plain_layer(linear, site.shapes):
+    if (
+        linear is None
+        or flatten is None
+        or only_reader(site.x) is None
+        or not _is_product_and_bias(linear, site.shapes)
+    ):
         return None
     source, flat, product, wanted = map(site.dims, (flatten.inputs[0], *flatten.outputs, site.x, *site.node.outputs))
     if not (source and flat and product and wanted) or len(flat) != 2 or len(source) < 2:
@@ -33,7 +38,8 @@ def gemm_to_matmul(site: Site) -> Replacement:
     return _restored(site, _layer(site, linear, flatten.inputs[0]), (*source[:-1], product[-1]), wanted)
 
 
-def _is_plain_layer(linear: ir.Node, shapes: Shapes) -> bool:
+def _is_product_and_bias(linear: ir.Node, shapes: Shapes) -> bool:
+    """Whether it computes x @ w + b, with a matrix w and the same b for every row."""
     bias = input_at(linear, 2)
     bias_dims = () if bias is None else shapes.dims(bias)
     unscaled = not attribute(linear, "transA") and attribute(linear, "alpha", 1) == attribute(linear, "beta", 1) == 1

@@ -5,22 +5,20 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
+from ... import ops
 from ...graph.editor import can_become_output
 from ...graph.shapes import Shapes
 from ...graph.values import attribute, constant, constant_tensor, input_at, is_op, is_random, is_used
 from ...rewriting.site import Replacement, Site
 from .functions import cleanup_rule
 
-# The operand that changes nothing, and the positions at which it may stand.
-_NEUTRAL = {"Mul": (1, (0, 1)), "Div": (1, (1,)), "Pow": (1, (1,)), "Add": (0, (0, 1)), "Sub": (0, (1,))}
-_NEUTRAL |= {"And": (1, (0, 1)), "Or": (0, (0, 1))}
 _SOMETIMES_IDLE = (
     "Cast CastLike Concat Dropout Expand Flatten Identity Max Min Pad Reshape Resize Slice Split Sum Tile Transpose"
 )
 _MAX_NEUTRAL_SIZE = 4096
 
 
-@cleanup_rule(*_NEUTRAL, *_SOMETIMES_IDLE.split())
+@cleanup_rule(*ops.NEUTRAL_OPERAND, *_SOMETIMES_IDLE.split())
 def remove_no_ops(site: Site) -> Replacement:
     """Remove nodes that give back their input bit for bit. A float `x + 0.0` stays, since it turns -0.0 into 0.0.
 
@@ -40,8 +38,8 @@ def remove_no_ops(site: Site) -> Replacement:
 
 def _unchanged_input(node: ir.Node, shapes: Shapes) -> ir.Value | None:
     data = node.inputs[0]
-    if node.op_type in _NEUTRAL:
-        positions = _NEUTRAL[node.op_type][1]
+    if node.op_type in ops.NEUTRAL_OPERAND:
+        positions = (0, 1) if node.op_type in ops.COMMUTATIVE else (1,)
         return next((node.inputs[1 - at] for at in positions if _is_neutral(node, at, shapes)), None)
     return data if _returns_first_input(node, shapes) else None
 
@@ -96,7 +94,7 @@ def _is_neutral(node: ir.Node, position: int, shapes: Shapes) -> bool:
     if (tensor := constant_tensor(operand)) is None or (shapes[operand].size or 0) > _MAX_NEUTRAL_SIZE:
         return False
     values = tensor.numpy()
-    if not (values == _NEUTRAL[node.op_type][0]).all():
+    if not (values == ops.NEUTRAL_OPERAND[node.op_type]).all():
         return False
     if tensor.dtype.is_floating_point() and node.op_type in ("Add", "Sub"):
         negative = np.signbit(values.astype(np.float32))

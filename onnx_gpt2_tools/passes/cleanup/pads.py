@@ -6,13 +6,14 @@ import math
 
 import onnx_ir as ir
 
+from ... import ops
 from ...graph.values import is_dequantised, is_op
 from ...rewriting.site import Replacement, Site, decline, require
 from ...rewriting.workspace import is_settled
 from .functions import cleanup_rule
 
-_LAYERS = ("Conv", "AveragePool", "LpPool", "MaxPool")
-_SAME_DIMS = ("Relu", "Clip", "Sigmoid", "LeakyRelu", "HardSwish", "HardSigmoid", "BatchNormalization")
+_LAYERS = ops.WINDOW_POOLS | {"Conv"}
+_SAME_DIMS = ops.UNARY_KEEPING_TYPE | {"BatchNormalization"}
 
 
 @cleanup_rule("Pad")

@@ -5,16 +5,20 @@ from __future__ import annotations
 import onnx_ir as ir
 from onnx_ir import DataType as T
 
+from ... import ops
 from ...graph import schemas
 from ...rewriting.site import Replacement, Site, decline, require
 
 # These give the same result in a type that holds every value of the narrower one. Integers wrap when cast back.
-_MOVE_OR_COMPARE = """
-    ArgMax ArgMin Clip Compress Concat DepthToSpace Equal Expand Flatten Gather GatherElements GatherND Greater
-    GreaterOrEqual Identity IsInf IsNaN Less LessOrEqual Max MaxPool Min NonZero OneHot Pad ReduceMax ReduceMin Relu
-    Reshape ReverseSequence Shape Size Slice SpaceToDepth Split Squeeze Tile TopK Transpose Unique Unsqueeze Where
-"""
-_WIDENS = {*_MOVE_OR_COMPARE.split(), "Add", "Sub", "Mul", "Div"}
+_WIDENS = (
+    ops.MOVES
+    | ops.MEASURES
+    | ops.COMPARISONS
+    | ops.ARG_REDUCTIONS
+    | ops.ARITHMETIC
+    | ops.named("Clip Compress IsInf IsNaN Max MaxPool Min NonZero OneHot ReduceMax ReduceMin Relu")
+    | ops.named("ReverseSequence TopK Unique Where")
+)
 _WIDER = {
     T.BOOL: (T.UINT8, T.INT32),
     **dict.fromkeys((T.INT8, T.UINT8, T.INT16, T.UINT16), (T.INT32, T.FLOAT)),
