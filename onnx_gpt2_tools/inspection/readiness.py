@@ -10,6 +10,7 @@ from ..runtime.session import LoadFailure, Runtime
 from ..storage.snapshot import Snapshot
 from ..verification.cases import CaseFinder, Run
 from ..verification.feeds.maker import CannotGenerate, FeedMaker
+from ..verification.feeds.series import Series
 from ..verification.judges.compare import is_all_nan
 from ..verification.program import Program
 from .diagnosis import Finding
@@ -40,7 +41,7 @@ def _runs_at_once(snapshot: Snapshot, runtime: Runtime) -> bool:
     program = Program(snapshot, runtime)
     finder = CaseFinder(lambda feed: (Run(feed, program.run(feed)),), [])
     try:
-        case = next(finder.first_of_each(FeedMaker(snapshot).groups()), None)
+        case = next(finder.first_of_each(Series(FeedMaker(snapshot)).groups()), None)
     except (LoadFailure, CannotGenerate):
         return False
     return case is not None and not any(map(is_all_nan, case.expected.values()))

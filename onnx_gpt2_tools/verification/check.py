@@ -66,7 +66,7 @@ class Check:
 
     @cached_property
     def sides(self) -> Sides:
-        return Sides(self.contract.reference.circuit, self.contract.candidate.circuit, *self.contract.shared_ends())
+        return Sides(self.contract.old.circuit, self.contract.candidate.circuit, *self.contract.shared_ends())
 
     def start_matching(self) -> Background[Matcher]:
         """The two graphs can be lined up while the models run."""
@@ -162,7 +162,7 @@ class Check:
 
     @cached_property
     def _precisions(self) -> dict[str, str]:
-        circuit = self.contract.reference.circuit
+        circuit = self.contract.old.circuit
         return (
             {name: precision(circuit, circuit.cone([name])) for name in circuit.outputs}
             if circuit.has_other_floats
@@ -171,7 +171,7 @@ class Check:
 
     @cached_property
     def _nudged(self) -> Nudged:
-        return Nudged(self.contract.reference)
+        return Nudged(self.contract.old)
 
     def _nudged_answers(self, case: Case) -> Iterator[Values]:
         """The expected outputs, moved as far as other rounding moves the reference's."""
@@ -180,7 +180,7 @@ class Check:
             return self.contract.answer(case.asked, run)[0].expected
 
         with suppress(RunFailure):
-            exact = ask(self.contract.reference.run)
+            exact = ask(self.contract.old.run)
             for other in self._nudged.answers(ask):
                 yield {name: _moved(value, exact.get(name), other.get(name)) for name, value in case.expected.items()}
 

@@ -12,6 +12,7 @@ from onnx_gpt2_tools.promise import Promise
 from onnx_gpt2_tools.rewriting.base import Preset
 from onnx_gpt2_tools.verification.cases import Run
 from onnx_gpt2_tools.verification.contracts.base import Contract
+from onnx_gpt2_tools.verification.feeds.series import Series
 
 CHAIN = "(float[N, 3] x) => (float[N, 3] y) { a = Relu(x) y = Neg(a) }"
 
@@ -76,7 +77,7 @@ class TwiceInARowContract(Contract, promise=TwiceInARow):
         return Run(feed, first), Run({}, {"y": first["y"] + 1}, carried={"x": "y"})
 
     def cases(self):
-        return list(self.finder.first_of_each(self.maker.groups()))
+        return list(self.finder.first_of_each(Series(self.maker).groups()))
 
 
 @pytest.mark.parametrize("step", [1, 2])

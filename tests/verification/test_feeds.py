@@ -5,10 +5,11 @@ from builders import floats, inference_gpt2, model
 from onnx_gpt2_tools import InputError, RefusedError, assert_equivalent, transform
 from onnx_gpt2_tools.storage import reading
 from onnx_gpt2_tools.verification.feeds.maker import FeedMaker
+from onnx_gpt2_tools.verification.feeds.series import Series
 
 
 def first_choices(proto):
-    return [next(group).values for group in FeedMaker(reading.adopt(proto)).groups()]
+    return [next(group).values for group in Series(FeedMaker(reading.adopt(proto))).groups()]
 
 
 def test_transformer_feeds_make_the_masks_and_the_table_act():

@@ -10,7 +10,7 @@ import onnx
 
 from ... import protos
 from ...errors import InputError
-from ...signature.roles import Input, Role, token_input, with_role
+from ...signature.roles import Input, Role, describe_inputs, token_input, with_role
 from ...storage.snapshot import Snapshot
 from ...verification.feeds.maker import FeedMaker
 
@@ -22,10 +22,10 @@ class Entrant:
 
     @cached_property
     def maker(self) -> FeedMaker:
-        maker = FeedMaker(self.snapshot)
+        inputs = describe_inputs(self.snapshot.proto)
         # The verifier tries floats that are shaped like the tokens as a mask. A voice's style is one such.
-        maker.inputs = [replace(port, role=Role.OTHER) if _is_doubtful_mask(port) else port for port in maker.inputs]
-        return maker
+        inputs = [replace(port, role=Role.OTHER) if _is_doubtful_mask(port) else port for port in inputs]
+        return FeedMaker(self.snapshot, inputs)
 
     @property
     def inputs(self) -> list[Input]:

@@ -116,8 +116,7 @@ def _other_plans(entrant: Entrant, main: Input | None) -> Iterator[Plan]:
     yield from (Plan(1, (length,)) for length in (224, 32)[len(dims) != 4 :])
     if not dims:
         yield Plan(1, (3, *_IMAGES[0]), rank=4)
-    weights = entrant.snapshot.proto.graph.initializer[:8]
-    yield from sizes.rescues([dim for weight in weights for dim in weight.dims[:2] if dim <= 4096], 0)
+    yield from sizes.rescues(entrant.snapshot.proto)
     yield from sizes.fallbacks(Plan(1, (3,)))
 
 
@@ -183,8 +182,7 @@ def _feeds(entrants: Sequence[Entrant], shapes: list[FeedShapes], style: Style) 
 
 
 def _feed(entrant: Entrant, shapes: FeedShapes, style: Style) -> Values:
-    entrant.maker.random = np.random.default_rng(0)
-    feed, main = entrant.maker.make(shapes, style), entrant.main
+    feed, main = entrant.maker.make(shapes, style, np.random.default_rng(0)), entrant.main
     free = [size for size, fixed in zip(_work(entrant, shapes), main.sizes if main else ()) if fixed is None]
     for port in with_role(entrant.inputs, Role.OTHER) if style is _STYLE else ():
         value, name = feed.get(port.name), port.name.lower()

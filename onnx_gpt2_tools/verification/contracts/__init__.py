@@ -10,7 +10,8 @@ from .base import CONTRACTS, Contract
 
 
 def contract_for(promise: Promise) -> type[Contract]:
-    if type(promise) not in CONTRACTS:
+    """That of the promise's own class, or else of its nearest base."""
+    if type(promise) not in CONTRACTS:  # the others are imported only when they are needed
         for module in pkgutil.iter_modules(__path__):
             importlib.import_module(f"{__name__}.{module.name}")
     return next(CONTRACTS[kind] for kind in type(promise).__mro__ if kind in CONTRACTS)

@@ -1,11 +1,10 @@
-"""The candidate takes any number of rows. The old model answers for them in groups of its own size."""
+"""The candidate takes any number of rows. The reference answers for them in groups of the old model's fixed size."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
-from itertools import cycle
 from typing import Any
 
 import numpy as np
@@ -14,11 +13,16 @@ import onnx
 from ...errors import RefusedError
 from ...promise import AnyBatch, BatchAxis, Values
 from ...runtime.process import RunFailure
+from ...signature.sizes import FeedShapes
 from ..cases import SKIP, Case, Run
 from ..feeds.maker import CannotGenerate, Feed, FeedMaker, Group
-from ..feeds.ordinary import STYLES, TAME_STYLES
-from .base import Runner
+from ..feeds.ordinary import TAME_STYLES, style_of_turn
+from ..references import Reference
 from .other_sizes import OtherSizesContract, differ_plainly
+
+# How many of the row counts are tried where each costs more: for each of the user's feeds, and on a heavy model.
+_COUNTS_PER_GIVEN_FEED = 2
+_COUNTS_IF_HEAVY = 3
 
 
 class AnyBatchContract(OtherSizesContract, promise=AnyBatch):
@@ -31,105 +35,142 @@ class AnyBatchContract(OtherSizesContract, promise=AnyBatch):
     def maker(self) -> FeedMaker:
         return FeedMaker(self.candidate.source)
 
-    def answer(self, feed: Values, run: Runner) -> tuple[Run, ...]:
-        """A last group that is not full starts again at the first row."""
-        count, size = self._count(feed), self.promise.size
+    def answer(self, feed: Values, reference: Reference) -> tuple[Run, ...]:
+        count = self._row_count(feed)
         if not count:
             raise RunFailure("the old model has no answer for inputs of unlike or empty batches")
-        groups = [run(self._rows(feed, np.arange(start, start + size) % count)) for start in range(0, count, size)]
+        groups = []
+        for start in range(0, count, self.promise.size):
+            rows = np.arange(start, start + self.promise.size) % count  # a last group is filled with the first rows
+            groups.append(reference(self._with_rows(feed, rows)))
         return (Run(feed, self._joined(groups, count)),)
 
-    def _count(self, feed: Values) -> int | None:
+    def _row_count(self, feed: Values) -> int | None:
+        """None if the inputs disagree."""
         counts = {feed[name].shape[axis] for name, axis in self.promise.inputs.items()}
         return counts.pop() if len(counts) == 1 else None
 
-    def _rows(self, feed: Values, rows: np.ndarray) -> Values:
+    def _with_rows(self, feed: Values, rows: np.ndarray) -> Values:
         return feed | {name: feed[name].take(rows, axis) for name, axis in self.promise.inputs.items()}
 
     def _joined(self, groups: list[Values], count: int) -> Values:
         """An output without the batch is the last group's, which differs from the first's if rows do reach it."""
-        return groups[-1] | {
-            name: _join([group[name] for group in groups], place, self.promise.size, np.arange(count))
-            for name, place in self.promise.outputs.items()
-        }
+        outputs = dict(groups[-1])
+        for name, place in self.promise.outputs.items():
+            parts = [group[name] for group in groups]
+            outputs[name] = _take_rows(parts, place, self.promise.size, np.arange(count))
+        return outputs
 
     def cases(self) -> list[Case]:
-        size, given = self.promise.size, len(self.settings.inputs)
-        old = [
-            replace(case, runs=(Run(case.feed, self._joined([case.expected], size)),), source=None)
-            for case in self.baseline.cases
-            if self._count(case.feed) == size
-        ]
-        groups = [*self._from_given(self.baseline.cases[:given]), *self._generated(self.baseline.cases[given:])]
-        if not (new := list(self.finder.first_of_each(groups))):
+        """Those with other numbers of rows, and then the baseline's own."""
+        given = self.given_cases
+        generated = self.baseline.cases[len(given) :]
+        groups = [*self._groups_from_given(given), *self._groups_like(generated)]
+        at_new_sizes = list(self.finder.first_of_each(groups))
+        if not at_new_sizes:
             raise CannotGenerate(
                 "it cannot be verified at other batch sizes, because the input model runs on none of the generated "
                 f"rows. Give a feed that it runs on with --inputs FEED.npz, or {SKIP}."
             )
-        return new + old[: None if self.maker.is_light else given + 1]
+        full = [case for case in self.baseline.cases if self._row_count(case.feed) == self.promise.size]
+        if not self.maker.is_light:
+            full = full[: len(given) + 1]
+        return at_new_sizes + [self._as_one_group(case) for case in full]
 
-    def _counts(self) -> list[int]:
-        """Fewer rows than it was traced at and more, and none of them a multiple."""
+    def _as_one_group(self, case: Case) -> Case:
+        expected = self._joined([case.expected], self.promise.size)
+        return replace(case, runs=(Run(case.feed, expected),), source=None)
+
+    def _row_counts(self) -> list[int]:
+        """Fewer rows than the old model takes, and more."""
         size = self.promise.size
         return [count for count in dict.fromkeys([3, size + 1, 1, 2, 2 * size + 3]) if count != size]
 
-    def _from_given(self, cases: tuple[Case, ...]) -> Iterator[Group]:
+    def _groups_from_given(self, cases: Sequence[Case]) -> Iterator[Group]:
         """The rows of the user's feeds, in other company."""
+        for case in cases:
+            if not self._row_count(case.feed):
+                continue
+            pool = self._pooled(case.feed, [other.feed for other in cases])
+            pool_size = self._row_count(pool) or 1
+            for count in self._row_counts()[:_COUNTS_PER_GIVEN_FEED]:
+                backwards = np.arange(count)[::-1] % pool_size
+                yield iter([Feed(self._with_rows(pool, backwards))])
+
+    def _pooled(self, feed: Values, feeds: list[Values]) -> Values:
+        """`feed`, with the rows of all the `feeds` that are shaped like it."""
         axes = self.promise.inputs
-        for case in (case for case in cases if self._count(case.feed)):
-            alike = [
-                other.feed for other in cases if all(other.feed[name].shape == case.feed[name].shape for name in axes)
-            ]
-            pool = case.feed | {name: np.concatenate([feed[name] for feed in alike], axes[name]) for name in axes}
-            for count in self._counts()[:2]:
-                yield iter([Feed(self._rows(pool, np.arange(count)[::-1] % (self._count(pool) or 1)))])
+        alike = [other for other in feeds if all(other[name].shape == feed[name].shape for name in axes)]
+        return feed | {name: np.concatenate([other[name] for other in alike], axis) for name, axis in axes.items()}
 
-    def _generated(self, cases: tuple[Case, ...]) -> Iterator[Group]:
-        """The other dims are those of feeds that the old model has run on."""
-        usable = [case.feed for case in cases if all(case.feed[port.name].size for port in self.maker.inputs)]
-        counts = self._counts()[: None if self.maker.is_light else 3]
-        turns = range(max(len(counts), len(usable) * self.maker.is_light))
-        for turn, count, feed in zip(turns, cycle(counts), cycle(usable)):
-            shapes = {port.name: feed[port.name].shape for port in self.maker.inputs}
-            for name, axis in self.promise.inputs.items():
-                shapes[name] = (*shapes[name][:axis], count, *shapes[name][axis + 1 :])
+    def _groups_like(self, cases: Sequence[Case]) -> Iterator[Group]:
+        """New feeds, whose other dims are those of feeds that the old model has run on."""
+        examples = [case.feed for case in cases if all(case.feed[port.name].size for port in self.maker.inputs)]
+        if not examples:
+            return
+        if self.maker.is_light:
+            counts = self._row_counts()
+            turns = max(len(counts), len(examples))
+        else:
+            counts = self._row_counts()[:_COUNTS_IF_HEAVY]
+            turns = len(counts)
+        random = np.random.default_rng(0)
+        for turn in range(turns):
+            shapes = self._shapes_like(examples[turn % len(examples)], counts[turn % len(counts)])
             if self.maker.fits(shapes):
-                yield self._alternatives(shapes, turn)
+                yield self._alternatives(shapes, turn, random)
 
-    def _alternatives(self, shapes: dict[str, tuple[int, ...]], turn: int) -> Group:
-        return (Feed(self.maker.make(shapes, style, turn)) for style in (STYLES[turn % len(STYLES)], *TAME_STYLES))
+    def _shapes_like(self, feed: Values, row_count: int) -> FeedShapes:
+        shapes = {port.name: feed[port.name].shape for port in self.maker.inputs}
+        for name, axis in self.promise.inputs.items():
+            shapes[name] = (*shapes[name][:axis], row_count, *shapes[name][axis + 1 :])
+        return shapes
+
+    def _alternatives(self, shapes: FeedShapes, turn: int, random: np.random.Generator) -> Group:
+        for style in (style_of_turn(turn), *TAME_STYLES):
+            yield Feed(self.maker.make(shapes, style, random, turn))
 
     def on_difference(self, problem: str, case: Case) -> None:
         """It is no fault of the pass if the old model answers otherwise for the same rows in another order."""
-        if self.promise.size > 1 and (count := self._count(case.feed)) and self._depends_on_order(case.feed, count):
+        if self.promise.size > 1 and self._depends_on_order(case.feed):
             raise RefusedError(
                 f"its rows are not independent, since their order changes their results: {problem}\n"
                 "If no real feed is like this one, give some with --inputs FEED.npz --only-inputs."
             )
 
-    def _depends_on_order(self, feed: Values, count: int) -> bool:
+    def _depends_on_order(self, feed: Values) -> bool:
+        count = self._row_count(feed)
+        if not count:
+            return False
         order = np.roll(np.arange(count), 1)
         try:
-            [usual], [turned] = (self.answer(rows, self.reference.run) for rows in (feed, self._rows(feed, order)))
+            [usual] = self.answer(feed, self.reference)
+            [turned] = self.answer(self._with_rows(feed, order), self.reference)
         except RunFailure:  # it ran on the usual order
             return True
         expected = {
-            name: _join([usual.expected[name]], replace(place, is_new=False), count, order)
+            name: _take_rows([usual.expected[name]], replace(place, is_new=False), count, order)
             for name, place in self.promise.outputs.items()
         }
         return differ_plainly(turned.expected, expected)
 
 
-def _join(parts: list[Any], place: BatchAxis, size: int, rows: np.ndarray) -> Any:
-    """These rows of outputs that hold `size` rows each."""
+def _take_rows(parts: list[Any], place: BatchAxis, size: int, rows: np.ndarray) -> Any:
+    """These rows of an output that comes in `parts` of `size` rows each."""
     if isinstance(parts[0], list):
         return [parts[row // size][row % size] for row in rows]
-    parts = [part[None] if place.is_new else part for part in parts]
-    if len({part.shape for part in parts}) > 1:
+    if place.is_new:
+        parts = [part[None] for part in parts]
+    shape = parts[0].shape
+    if any(part.shape != shape for part in parts):
         raise RunFailure("the dims of an output differ from row to row")
-    before, dim, after = parts[0].shape[: place.axis], parts[0].shape[place.axis], parts[0].shape[place.axis + 1 :]
-    outer, inner = (
-        dim // (size * abs(place.outer * place.inner)) if part < 0 else part for part in (place.outer, place.inner)
-    )
-    split = np.concatenate([part.reshape(*before, outer, size, inner, *after) for part in parts], place.axis + 1)
-    return split.take(rows, place.axis + 1).reshape(*before, outer * len(rows) * inner, *after)
+
+    # The rows may share their axis with other dims, as with heads. Give them one of their own, and merge it again.
+    before = shape[: place.axis]
+    after = shape[place.axis + 1 :]
+    rest = shape[place.axis] // (size * abs(place.outer * place.inner))
+    outer = rest if place.outer < 0 else place.outer
+    inner = rest if place.inner < 0 else place.inner
+    row_axis = place.axis + 1
+    all_rows = np.concatenate([part.reshape(*before, outer, size, inner, *after) for part in parts], row_axis)
+    return all_rows.take(rows, row_axis).reshape(*before, outer * len(rows) * inner, *after)

@@ -1,9 +1,13 @@
-"""The contract of a pass that keeps the interface and the outputs. The others say how they depart from it."""
+"""The contract of a pass that keeps the interface and the outputs. The others say how they depart from it.
+
+A contract says what a promise obliges a pass to: the interface of its result, the candidate, and the cases that this
+must pass. A case is a feed with its right answers, which come from a reference: any function from a feed to outputs.
+The old model is the one that the pass was given. It is the reference too, unless the baseline names another.
+"""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -18,9 +22,8 @@ from .. import interface
 from ..cases import Baseline, Case, CaseFinder, Origin, Run
 from ..feeds.maker import FeedMaker
 from ..program import Program
+from ..references import Reference
 from ..settings import Settings
-
-Runner = Callable[[Values], Values]
 
 
 @dataclass
@@ -32,8 +35,10 @@ class Contract:
     tried: list[TriedFeed]
     origin: Origin | None = None  # for the next pass, once this one has been held to it
 
-    def __init_subclass__(cls, promise: type[Promise]) -> None:
-        CONTRACTS[promise] = cls
+    def __init_subclass__(cls, promise: type[Promise] | None = None) -> None:
+        """Without a promise, it is only a base for other contracts."""
+        if promise is not None:
+            CONTRACTS[promise] = cls
 
     def stages(self, usual: list[Any]) -> list[Any]:
         """The stages that the candidate must pass."""
@@ -43,18 +48,23 @@ class Contract:
         return interface.difference(self.baseline.model.proto, declared, with_dims=strict)
 
     @cached_property
-    def reference(self) -> Program:
-        """The model that answers further feeds, and with which the candidate's graph is lined up."""
+    def old(self) -> Program:
+        """The model with which the candidate's graph is lined up."""
         return self.baseline.program
+
+    @property
+    def reference(self) -> Reference:
+        """What answers further feeds."""
+        return self.old.run if self.baseline.reference is None else self.baseline.reference
 
     @cached_property
     def maker(self) -> FeedMaker:
         """Makes feeds that `answer` takes."""
         return self.baseline.maker
 
-    def answer(self, feed: Values, run: Runner) -> tuple[Run, ...]:
-        """What the candidate should do, given a feed of the reference and a way to run the reference."""
-        return (Run(feed, run(feed)),)
+    def answer(self, feed: Values, reference: Reference) -> tuple[Run, ...]:
+        """What the candidate should do, going by this reference, on a feed such as `maker` makes."""
+        return (Run(feed, reference(feed)),)
 
     def candidate_feed(self, feed: Values) -> Values:
         """A feed of the reference, as the candidate takes it."""
@@ -62,21 +72,28 @@ class Contract:
 
     @cached_property
     def finder(self) -> CaseFinder:
-        is_plain = type(self).answer is Contract.answer and self.reference is self.baseline.program
-        return CaseFinder(
-            lambda feed: self.answer(feed, self.reference.run), self.tried, self.reference.source if is_plain else None
-        )
+        takes_answers_as_given = type(self).answer is Contract.answer
+        asks_the_accepted_model = self.old is self.baseline.program and self.baseline.reference is None
+        source = self.old.source if takes_answers_as_given and asks_the_accepted_model else None
+        return CaseFinder(lambda feed: self.answer(feed, self.reference), self.tried, source)
 
     def cases(self) -> list[Case]:
         return list(self.baseline.cases)
 
+    @property
+    def given_cases(self) -> tuple[Case, ...]:
+        """The baseline's cases for the user's own feeds, which come before the generated ones."""
+        return self.baseline.cases[: len(self.settings.inputs)]
+
     def shared_ends(self) -> tuple[dict[str, str], dict[str, str]]:
-        """The candidate's inputs and outputs that are simply the reference's, each with its name there."""
-        old, new = self.reference.circuit, self.candidate.circuit
-        inputs = {
-            name: name for name in new.inputs if name in old.inputs and (name in old.defaults) == (name in new.defaults)
-        }
-        return inputs, {name: name for name in new.outputs if name in old.outputs}
+        """The candidate's inputs and outputs that are simply the old model's, each with its name there."""
+        old = self.old.circuit
+        new = self.candidate.circuit
+        inputs = [
+            name for name in new.inputs if name in old.inputs and (name in old.defaults) == (name in new.defaults)
+        ]
+        outputs = [name for name in new.outputs if name in old.outputs]
+        return {name: name for name in inputs}, {name: name for name in outputs}
 
     @property
     def ignores_padding(self) -> bool:
@@ -90,10 +107,11 @@ class Contract:
         """A chance to refuse the model, where a difference is no fault of the pass."""
 
     def next_baseline(self, model: Snapshot, cases: list[Case]) -> Baseline:
-        maker = self.maker if type(self) is Contract else FeedMaker(self.candidate.source)
-        return Baseline(
-            model, self.candidate, tuple(replace(case, asked=case.feed) for case in cases), maker, self.origin
-        )
+        """The candidate has passed these cases, and answers further feeds from now on."""
+        keeps_the_inputs = type(self) is Contract
+        maker = self.maker if keeps_the_inputs else FeedMaker(self.candidate.source)
+        own_cases = tuple(replace(case, asked=case.feed) for case in cases)
+        return Baseline(model, self.candidate, own_cases, maker, self.origin)
 
 
 CONTRACTS: dict[type, type[Contract]] = {Promise: Contract, SameOutputs: Contract}

@@ -42,33 +42,43 @@ def _with_one_float(model: onnx.ModelProto) -> onnx.ModelProto:
 
 
 def check_quality(check: Check) -> None:
-    contract, gauge, step = check.contract, check.gauge, check.step
+    """The gauge measures the loss on real feeds. Raises Difference if that is over the budget."""
+    contract = check.contract
+    gauge = check.gauge
     assert gauge is not None
-    step.coverage = None
+    check.step.coverage = None
     runs = gauge.judging_runs()
-    budget, hard = max(gauge.budget, contract.promise.budget), [case.runs[0] for case in contract.baseline.cases]
-    known = [tried.name for tried in contract.tried]
-    for number, run in enumerate(spread(runs, MAX_FEEDS), 1):  # of a stream, not every frame
-        if (name := f"measured feed {number}") not in known:
-            contract.tried.append(TriedFeed(name, describe_feed(run.feed)))
+    _list_as_tried(runs, contract.tried)
+    budget = max(gauge.budget, contract.promise.budget)
+    baseline_runs = [case.runs[0] for case in contract.baseline.cases]
     try:
-        quality, feed = gauge.measure(check.model, runs, budget, hard)
+        quality, feed = gauge.measure(check.model, runs, budget, baseline_runs)
     except RunFailure as failure:
         state = "does not load" if isinstance(failure, LoadFailure) else "fails"
-        raise Difference(
-            f"under ONNX Runtime's default optimiser, it {state}: {failure}", _case(gauge, runs[0].feed)
-        ) from None
-    if quality.loss <= budget and not any(output.count for output in quality.outputs):
+        problem = f"under ONNX Runtime's default optimiser, it {state}: {failure}"
+        raise Difference(problem, _case(gauge, runs[0].feed)) from None
+
+    is_within_budget = quality.loss <= budget  # which a NaN is not
+    if is_within_budget and not any(output.count for output in quality.outputs):
         raise RefusedError("it cannot be measured: its outputs are empty or NaN on these feeds. Give others.")
     if gauge.judges_on_what_chose:
-        step.notes.append("its one feed both chose the layers and judged them; with more, half would be held out")
-    step.quality = quality
+        check.step.notes.append("its one feed both chose the layers and judged them; with more, half would be held out")
+    check.step.quality = quality
     layers = contract.promise.layers or error_by_layer(gauge.reference, gauge.program(check.model), feed)
     quality.layers = sorted(layers, key=lambda layer: -layer.error)
-    if not quality.loss <= budget:
+    if not is_within_budget:
         worst = quality.outputs[0]
         problem = f"{worst}" if worst.problem else f"is over the budget, with {worst}: {quality}"
         raise Difference(f"output {worst.output!r} {problem}", _case(gauge, feed))
+
+
+def _list_as_tried(runs: list[Run], tried: list[TriedFeed]) -> None:
+    """For the report. Of a stream, not every frame."""
+    listed = {feed.name for feed in tried}
+    for number, run in enumerate(spread(runs, MAX_FEEDS), 1):
+        name = f"measured feed {number}"
+        if name not in listed:
+            tried.append(TriedFeed(name, describe_feed(run.feed)))
 
 
 def _case(gauge: Gauge, feed: dict[str, object]) -> Case:

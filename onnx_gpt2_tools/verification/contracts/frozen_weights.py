@@ -1,4 +1,7 @@
-"""The candidate gives what the model gave when none of its defaults was overridden."""
+"""The candidate gives what the model gave when none of its defaults was overridden.
+
+A default is a weight that the model also lists as an input. Freezing it takes it off that list.
+"""
 
 from __future__ import annotations
 
@@ -23,21 +26,22 @@ class FrozenWeightsContract(Contract, promise=FrozenWeights):
         return interface.difference(self._unlisted(self.baseline.model).proto, declared, with_dims=strict)
 
     @cached_property
-    def reference(self) -> Program:
+    def old(self) -> Program:
         previous = self.baseline.program
         return Program(self._unlisted(previous.source), previous.runtime, previous)
 
     @cached_property
     def maker(self) -> FeedMaker:
-        return FeedMaker(self.reference.source)
+        return FeedMaker(self.old.source)
 
     def cases(self) -> list[Case]:
-        for case in self.baseline.cases[: len(self.settings.inputs)]:
+        for case in self.given_cases:
             if fed := self.promise.names.intersection(case.feed):
                 raise RefusedError(f"{case.name} feeds {min(fed)!r}. Keep that input with freeze-weights:keep=NAME.")
         return [self._with_defaults(case) for case in self.baseline.cases]
 
     def _with_defaults(self, case: Case) -> Case:
+        """A case that overrides a frozen weight is asked again without it."""
         if self.promise.names.isdisjoint(case.feed):
             return case
         return self.finder.case(case.name, Feed(self.promise.feed(case.feed), case.about))

@@ -11,15 +11,16 @@ from ...promise import NewInterface, Values
 from ...protos.random_ops import RandomOp
 from ..cases import Case, Run
 from ..interface import apply_mapping
-from .base import Contract, Runner
+from ..references import Reference
+from .base import Contract
 
 
 class NewInterfaceContract(Contract, promise=NewInterface):
     def interface_problem(self, declared: onnx.ModelProto, strict: bool) -> None:
         return None
 
-    def answer(self, feed: Values, run: Runner) -> tuple[Run, ...]:
-        return (self._mapped(Run(feed, run(feed))),)
+    def answer(self, feed: Values, reference: Reference) -> tuple[Run, ...]:
+        return (self._mapped(Run(feed, reference(feed))),)
 
     def cases(self) -> list[Case]:
         return [replace(case, runs=(self._mapped(case.runs[0]),), source=None) for case in self.baseline.cases]
@@ -27,7 +28,7 @@ class NewInterfaceContract(Contract, promise=NewInterface):
     def shared_ends(self) -> tuple[dict[str, str], dict[str, str]]:
         """Those that the mappings hand on untouched, under whatever name."""
         first = self.baseline.cases[0]
-        old = Run(self.reference.circuit.defaults | first.feed, first.expected)
+        old = Run(self.old.circuit.defaults | first.feed, first.expected)
         new = self._mapped(old)
         return _handed_on(old.feed, new.feed), _handed_on(old.expected, new.expected)
 
@@ -42,5 +43,6 @@ class NewInterfaceContract(Contract, promise=NewInterface):
 
 
 def _handed_on(old: Values, new: Values) -> dict[str, str]:
+    """The old name of each new value that is the very same object."""
     names = {id(value): name for name, value in old.items()}
     return {name: names[id(value)] for name, value in new.items() if id(value) in names}

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
-
-from ...promise import Promise, Values
+from ...promise import Values
 from ..check import Check
 from ..judges.compare import Yardstick, compare
 from ..stages import Stage
@@ -12,11 +10,7 @@ from ..stages.changes import examine_changes
 from .base import Contract
 
 
-class _AtOtherSizes(Promise):
-    pass
-
-
-class OtherSizesContract(Contract, promise=_AtOtherSizes):
+class OtherSizesContract(Contract):
     """No inner tensor has a counterpart of its own size, so only whole-model runs can judge."""
 
     def stages(self, usual: list[Stage]) -> list[Stage]:
@@ -28,16 +22,18 @@ class OtherSizesContract(Contract, promise=_AtOtherSizes):
 
 
 def _count_changes(check: Check) -> None:
+    """For the report: the nodes that changed count as exercised, and the rest as identical."""
     if check.contract.settings.only_inputs:
         check.coverage.only_inputs = True
         return
-    old, new = check.sides.old, check.sides.new
-    match = check.matcher().match({name: name for name in new.maker if name in old.maker})
+    kept_names = {name: name for name in check.sides.new.maker if name in check.sides.old.maker}
+    match = check.matcher().match(kept_names)
     total = len(check.model.proto.graph.node)
     check.coverage.exercised = min(total, len(match.new.unlike(match.old)))
     check.coverage.identical = total - check.coverage.exercised
 
 
-def differ_plainly(ours: Values, theirs: dict[str, Any]) -> bool:
+def differ_plainly(ours: Values, theirs: Values) -> bool:
     """By far more than rounding."""
-    return not all(compare(ours[name], theirs[name], Yardstick(precision="float16")).passes for name in theirs)
+    lenient = Yardstick(precision="float16")
+    return not all(compare(ours[name], theirs[name], lenient).passes for name in theirs)

@@ -10,8 +10,10 @@ from ...closeness import RoundedWeights
 from ...protos.noise import row_blocks, worst_line_error
 from ...report.record import Rounding
 from ...runtime.process import RunFailure
+from ..cases import Run
 from ..check import Check, Difference
 from ..judges.compare import is_float
+from ..program import Program
 from ..quality.parts import run_optimised
 from ..quality.tally import NOT_FINITE, unmeasurable
 from ..reweighted import OtherGraph, changed_weights
@@ -27,13 +29,15 @@ class RoundedWeightsContract(Contract, promise=RoundedWeights):
 
 def check_precision(check: Check) -> None:
     contract = check.contract
-    precision, case = contract.promise.precision, contract.baseline.cases[0]
+    precision = contract.promise.precision
+    case = contract.baseline.cases[0]  # a Difference names one, though no feed plays a part here
     errors = []
     try:
         for name, old, new in changed_weights(contract.baseline.model, check.model, contract.candidate.runtime):
-            errors.append(_largest_error(old, new))
-            if not errors[-1] <= precision:
-                problem = f"a row or a column of {name!r} is off by {errors[-1]:.2%}, where {precision:.2%} is allowed"
+            error = _largest_error(old, new)
+            errors.append(error)
+            if not error <= precision:  # which holds for NaN too
+                problem = f"a row or a column of {name!r} is off by {error:.2%}, where {precision:.2%} is allowed"
                 raise Difference(problem, case)
     except OtherGraph as other:
         raise Difference(f"more than its weights changed: {other}", case) from None
@@ -55,12 +59,18 @@ def check_runs(check: Check) -> None:
     runs = [case.runs[0] for case in cases]
     try:
         for number, outputs in enumerate(run_optimised(contract.candidate, runs)):
-            for name, expected in runs[number].expected.items():
+            for name, expected in cases[number].expected.items():
                 if unmeasurable(expected, outputs[name]) == NOT_FINITE:
                     raise Difference(f"output {name!r} {NOT_FINITE}", cases[number])
     except RunFailure as failure:
-        try:
-            list(run_optimised(contract.reference, runs))
-        except RunFailure:
-            return check.step.notes.append("under ONNX Runtime's default optimiser, the original too fails")
-        raise Difference(f"under ONNX Runtime's default optimiser, it fails: {failure}", cases[0]) from None
+        if _runs_optimised(contract.old, runs):
+            raise Difference(f"under ONNX Runtime's default optimiser, it fails: {failure}", cases[0]) from None
+        check.step.notes.append("under ONNX Runtime's default optimiser, the original too fails")
+
+
+def _runs_optimised(program: Program, runs: list[Run]) -> bool:
+    try:
+        list(run_optimised(program, runs))
+    except RunFailure:
+        return False
+    return True

@@ -13,6 +13,7 @@ from ...protos.random_ops import RandomOp
 from ..cases import Case, Run
 from ..feeds.maker import FeedMaker
 from ..program import Program
+from ..references import Reference
 from .base import Contract
 
 
@@ -21,33 +22,40 @@ class SameTensorsContract(Contract, promise=SameTensors):
         return None
 
     @cached_property
-    def reference(self) -> Program:
+    def old(self) -> Program:
         """The same part, as the verifier cuts it out."""
-        old, new = self.baseline.program, self.candidate.source.proto
-        inner = {info.name: info.type for info in protos.required_inputs(new)}
-        return Program(
-            old.circuit.extract([info.name for info in new.graph.output], inner), old.runtime, made_repeatable=True
-        )
+        whole = self.baseline.program
+        new = self.candidate.source.proto
+        input_types = {info.name: info.type for info in protos.required_inputs(new)}
+        part = whole.circuit.extract([info.name for info in new.graph.output], input_types)
+        return Program(part, whole.runtime, made_repeatable=True)
+
+    @property
+    def reference(self) -> Reference:
+        """No other knows the old model's inner tensors."""
+        return self.old.run
 
     @cached_property
     def maker(self) -> FeedMaker:
         return FeedMaker(self.candidate.source)
 
     def cases(self) -> list[Case]:
-        new, old_inputs = (
-            self.candidate.source.proto,
-            {info.name for info in self.baseline.program.source.proto.graph.input},
-        )
-        inputs, outputs = [info.name for info in protos.feedable_inputs(new)], [info.name for info in new.graph.output]
-        tap = self.baseline.program.tap(name for name in inputs + outputs if name not in old_inputs)
-        known = [(case, case.feed | tap(case.feed)) for case in self.baseline.cases]
-        return [
-            Case(case.name, (Run(_only(values, inputs), _only(values, outputs)),), _only(values, inputs), case.about)
-            for case, values in known
-        ]
+        """The candidate is fed what its inputs held inside the old model, on the baseline's feeds."""
+        whole = self.baseline.program
+        new = self.candidate.source.proto
+        inputs = [info.name for info in protos.feedable_inputs(new)]
+        outputs = [info.name for info in new.graph.output]
+        old_inputs = {info.name for info in whole.source.proto.graph.input}
+        inner_values = whole.tap(name for name in inputs + outputs if name not in old_inputs)
+        cases = []
+        for case in self.baseline.cases:
+            values = case.feed | inner_values(case.feed)
+            feed = _only(values, inputs)
+            cases.append(Case(case.name, (Run(feed, _only(values, outputs)),), feed, case.about))
+        return cases
 
     def random_ops(self, before: Counter[RandomOp], after: Counter[RandomOp]) -> Counter[RandomOp]:
-        return before & after
+        return before & after  # those outside the part are gone
 
 
 def _only(values: Values, names: list[str]) -> Values:

@@ -10,14 +10,20 @@ from ...protos.random_ops import Dropout, RandomOp
 from ..cases import Case
 from ..feeds.maker import Feed
 from ..program import Program
+from ..references import Reference
 from .base import Contract
 
 
 class WithoutDropoutContract(Contract, promise=WithoutDropout):
     @cached_property
-    def reference(self) -> Program:
+    def old(self) -> Program:
         previous = self.baseline.program
         return Program(previous.source, previous.runtime, previous, dropout_off=True)
+
+    @property
+    def reference(self) -> Reference:
+        """No other can be told to switch its dropout off."""
+        return self.old.run
 
     def cases(self) -> list[Case]:
         return [self.finder.case(case.name, Feed(case.feed, case.about)) for case in self.baseline.cases]

@@ -24,7 +24,7 @@ def compare_runs(check: Check) -> None:
         check.start_matching()
     check.accepted += map(check.compare, check.cases)
     if not contract.settings.only_inputs:
-        aimed = aimed_groups(contract.reference.source, contract.candidate.source, contract.maker)
+        aimed = aimed_groups(contract.old.source, contract.candidate.source, contract.maker)
         check.accepted += map(check.compare, contract.finder.first_of_each(aimed, "aimed feed"))
 
 

@@ -63,7 +63,7 @@ class AimedSizes:
     def is_rejected(self, stretch: Stretch, size: int) -> bool:
         try:
             if sample := self.sample(stretch, size):
-                self._check.contract.reference.run(sample.old)
+                self._check.contract.old.run(sample.old)
         except RunFailure as failure:
             return not isinstance(failure, Aborted)
         return False
