@@ -1,4 +1,9 @@
-"""What the passes that lower precision share: they measure the model, and raise layers until it fits the budget."""
+"""What `float16`, `int8` and `int4` share: the choice between measuring and not.
+
+With real data, a pass sets out the precisions that each weight can have (its scheme), and tries models until one has
+a loss within the budget. The data comes through the gauge, an instrument that the pipeline puts into the model's
+`meta`. With no data, the pass only rounds weights, and claims no loss.
+"""
 
 from __future__ import annotations
 
@@ -15,12 +20,13 @@ from ...errors import RefusedError
 from ...graph.editor import require_ir_version
 from ...rewriting.base import Log, Pass
 from ...rewriting.inlining import inline_functions
-from .scheme import Gauge, Scheme
+from .eligible import no_weights
+from .gauge import Gauge
+from .scheme import Scheme
 from .trials import Trials
 from .unmeasured import round_weights
-from .weights import no_weights
 
-GAUGE = "onnx_gpt2_tools.gauge"  # in a model's `meta`
+GAUGE = "onnx_gpt2_tools.gauge"  # the gauge's key in a model's `meta`
 
 
 @dataclass(frozen=True)
@@ -28,7 +34,7 @@ class Lowering(Pass):
     budget: float | None = None
     measures = True
     default_budget: ClassVar[float]
-    effort: ClassVar[int] = 1
+    effort: ClassVar[int] = 1  # how many times the usual number of feeds it needs
 
     def __post_init__(self) -> None:
         if self.budget is not None:
@@ -36,7 +42,7 @@ class Lowering(Pass):
 
     @abstractmethod
     def scheme(self, model: ir.Model, gauge: Gauge, log: Log) -> Scheme:
-        """It may first edit the model in ways that keep its outputs."""
+        """The precisions that each weight can have. It may first edit the model in ways that keep its outputs."""
 
     def why_it_needs_data(self) -> str | None:
         """None if it can do without, by rounding weights and nothing else."""
@@ -46,7 +52,7 @@ class Lowering(Pass):
         gauge: Gauge | None = model.meta.get(GAUGE)
         if gauge is None:
             raise RefusedError("it measures the model, so it must be given to `transform` as a pass of its own.")
-        require_ir_version(model, 4)
+        require_ir_version(model, 4)  # before that, every weight is listed as an input
         with threadpool_limits(1):  # on a busy machine, BLAS's threads make many small products ten times slower
             if gauge.given or gauge.can_measure:
                 return self._lower_within_budget(model, gauge, log)
@@ -56,26 +62,21 @@ class Lowering(Pass):
 
     def _lower_within_budget(self, model: ir.Model, gauge: Gauge, log: Log) -> CloseOutputs:
         budget = self.budget or self.default_budget
-        if gauge.attempt is None:
-            gauge.attempt = self._prepare(model, gauge, budget)
-        trials, preparation = gauge.attempt
-        log.changes.update(preparation.changes)
-        log.refusals.update(preparation.refusals)
-        log.notes += preparation.notes
+        # If the judge finds the result over the budget, the pass is applied again, and goes on with the same trials.
+        trials = gauge.start_or_resume(lambda: self._start_trials(model, gauge, budget))
         lowered, layers = trials.result(log)
         bridge.take_over(model, lowered)
         return CloseOutputs(budget, layers)
 
-    def _prepare(self, model: ir.Model, gauge: Gauge, budget: float) -> tuple[Trials, Log]:
-        """What a second attempt need not do again, and the log of it."""
+    def _start_trials(self, model: ir.Model, gauge: Gauge, budget: float) -> Trials:
         gauge.require_data()
         gauge.effort = max(gauge.effort, self.effort)
-        log = Log()
-        inline_functions(model, log)
+        preparation = Log()
+        inline_functions(model, preparation)
         gauge.tell(f"{self.name}: measuring the model")
-        scheme = self.scheme(model, gauge, log)
+        scheme = self.scheme(model, gauge, preparation)
         for weight in scheme.unreached:
-            log.declined(weight.uses[-1].node, "no feed reaches it, so it cannot be measured")
+            preparation.declined(weight.layer, "no feed reaches it, so it cannot be measured")
         if not scheme.weights:
-            raise no_weights(model, self.name, log)
-        return Trials(self.name, scheme, gauge, bridge.from_ir(model), budget), log
+            raise no_weights(model, self.name, preparation)
+        return Trials(self.name, scheme, gauge, bridge.from_ir(model), budget, preparation)

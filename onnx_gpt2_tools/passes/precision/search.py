@@ -1,8 +1,15 @@
-"""Finds the cheapest layers to raise so that a model fits its budget, in few trials.
+"""Finds the cheapest layers to raise in precision so that a model's loss meets a target, in few trials.
 
-Small losses add up. So the loss of a group of layers is measured with all others exact, and the group with the most is
-split in two, until the trials run out. Within a group, the blame is shared by each layer's own error. Layers are raised
-by that blame until the model fits. What is then left of the budget is spent on lowering some of them again.
+Each layer has a ladder of precisions, whose rungs are numbered from the lowest. The last rung is exact. A plan gives
+each layer a rung, and a trial measures the loss of one plan, which is slow. So the search keeps an estimate:
+
+    loss = the sum, over the layers, of sensitivity * noise
+
+A layer's noise is the square of its own error at its rung, and is known. Its sensitivity has to be learnt. For that,
+the loss of a group of layers is measured with all others exact, and the group with the most is split in two, until the
+trials run out. This is sharing out the blame.
+
+Layers are raised by the estimate until a trial fits. Then some are lowered again, to spend what is left of the target.
 """
 
 from __future__ import annotations
@@ -13,20 +20,43 @@ from typing import NamedTuple
 import numpy as np
 
 Plan = list[int]  # for each layer, its rung: 0 for the lowest precision, and the last for the one that it had
-RUINOUS = 1e4  # stands for an infinite loss
+RUINOUS = 1e4  # stands for an infinite loss, so that it can be shared out like any other
+
+# Fitting
 _NEAR = 1.25  # times the target: so small an excess is mended by one guess, which is cheaper than finding the blame
-_LARGE = 8  # times the target: such losses no longer add up
 _SURPRISE = 1.5  # a loss of so many times the one expected means that the blame was wrong
 _CAUTION = 0.93  # each attempt to fit aims so much lower than the last, so that the attempts end
+_LARGEST_ERROR = 10  # a layer that is further off is no more ruined, and an infinite error could not be ranked
+_NOISE_PER_RUNG = 1e-12  # so that no inexact rung counts as harmless, and every raise gains something
+
+# Sharing out the blame
+_LARGE = 8  # times the target: such losses no longer add up
+_SLIGHT = 1 / 8  # of the target: a group with less loss is not worth a trial
+_MOST_TO_SUBTRACT = 0.7  # of a group's loss: if one half has more, the remainder is lost in the noise
+_STANDS_OUT = 0.25  # of a group's noise or size: a layer with more is tried alone
+_LEAST_BLAME = 1e-6  # of the loss: never 0, so that the layers of a blameless group keep an order
+
+# Spending
 _SPENT = 0.8  # the share of the target from which further trials would gain too little
-_NEGLIGIBLE = 0.01  # the share of the size that is not worth another trial
-_SPENDING_TRIALS = 4
+_NEGLIGIBLE = 0.01  # the share of the cost that is not worth another trial
+_SPENDING_TRIALS = 4  # at most, since the plan fits already
 
 
 class _Raise(NamedTuple):
+    """One layer's move from one rung to a higher one."""
+
     layer: int
     old: int
     new: int
+
+
+class _Group(NamedTuple):
+    loss: float  # with all other layers exact
+    layers: np.ndarray
+
+    @property
+    def splittable_loss(self) -> float:
+        return self.loss if len(self.layers) > 1 else 0.0
 
 
 class Search:
@@ -44,126 +74,76 @@ class Search:
         self._allowance = allowance
         self._exact = [len(rungs) - 1 for rungs in costs]
         self._sizes = np.array([rungs[-1] for rungs in costs], float)
-        self._harm = np.zeros(len(costs))  # the loss that a unit of each layer's own noise makes
+        self._sensitivities = np.zeros(len(costs))
         self._has_blame = False
         self._trials = 0
         self._found: dict[tuple[int, ...], Plan] = {}  # by where the search started
 
     def find(self, start: Plan, target: float) -> Plan:
         """No layer goes below its rung in `start`. A later call, with a lower target, goes on from what was found."""
-        plan, loss = self._fitting(self._found.get(tuple(start), start), target)
-        self._found[tuple(start)] = self._spending(start, plan, loss, target)
-        return self._found[tuple(start)]
-
-    def _fitting(self, plan: Plan, target: float) -> tuple[Plan, float]:
-        loss = self._try(plan)
-        goal = target
-        if target < loss < _NEAR * target and not self._has_blame:
-            self._harm[:] = loss / self._powers(plan).sum()
-            plan = self._raised(plan, loss - target / _NEAR)
-            loss = self._try(plan)
-        while loss > target:
-            powers = self._powers(plan)
-            lowered = powers > 0  # what is known of the others is kept, for when the rest of the budget is spent
-            if not self._has_blame or loss > _SURPRISE * (self._harm @ powers):
-                self._harm[lowered] = self._blame(plan, powers, loss, target)[lowered] / powers[lowered]
-                self._has_blame = True
-            self._harm[lowered] *= loss / (self._harm @ powers)
-            goal *= _CAUTION
-            plan = self._raised(plan, loss - goal)
-            loss = self._try(plan)
-        return plan, loss
-
-    def _spending(self, start: Plan, plan: Plan, loss: float, target: float) -> Plan:
-        """Undo the raises that gain least for their cost. A trial that goes over halves how many the next undoes."""
-        least_saving = _NEGLIGIBLE * sum(costs[rung] for costs, rung in zip(self._costs, plan))
-        room = _CAUTION * target - loss
-        stuck: set[int] = set()  # layers that broke the budget alone
-        for _ in range(_SPENDING_TRIALS):
-            undone = self._undoable(start, plan, room, stuck)
-            if loss > _SPENT * target or sum(map(self._cost, undone)) < least_saving:
-                break
-            lower = list(plan)
-            for step in undone:
-                lower[step.layer] = step.old
-            if (found := self._try(lower)) <= target:
-                plan, loss = lower, found
-                room = _CAUTION * target - loss
-            elif len(undone) == 1:
-                stuck.add(undone[0].layer)
-            else:
-                room = sum(map(self._gain, undone)) / 2
+        plan = self._found.get(tuple(start), start)
+        plan, loss = self._raise_until_it_fits(plan, target)
+        plan = self._spend_the_rest(start, plan, loss, target)
+        self._found[tuple(start)] = plan
         return plan
-
-    def _undoable(self, start: Plan, plan: Plan, room: float, stuck: set[int]) -> list[_Raise]:
-        """The raises, at most one for each layer, whose undoing should add no more than `room` to the loss."""
-        layers = (layer for layer in range(len(plan)) if layer not in stuck)
-        steps = [_Raise(layer, old, plan[layer]) for layer in layers for old in range(start[layer], plan[layer])]
-        undone: dict[int, _Raise] = {}
-        for step in sorted(steps, key=self._worth):
-            already = self._gain(undone[step.layer]) if step.layer in undone else 0.0
-            is_lower = step.layer not in undone or step.old < undone[step.layer].old
-            if is_lower and self._gain(step) - already <= room:
-                undone[step.layer] = step
-                room -= self._gain(step) - already
-        return list(undone.values())
 
     def _try(self, plan: Plan) -> float:
         if plan == self._exact:
             return 0.0
         self._trials += 1
         loss = self._loss(plan)
-        return loss if loss < RUINOUS else RUINOUS
+        return loss if loss < RUINOUS else RUINOUS  # also for a NaN
 
-    def _power(self, layer: int, rung: int) -> float:
-        """The layer's own noise. No rung below the last counts as harmless."""
-        steps = self._exact[layer] - rung
-        return min(self._error(layer, rung), 10) ** 2 + 1e-12 * steps if steps else 0.0
+    # The estimate
 
-    def _powers(self, plan: Plan) -> np.ndarray:
-        return np.array([self._power(layer, rung) for layer, rung in enumerate(plan)])
+    def _noise(self, layer: int, rung: int) -> float:
+        rungs_above = self._exact[layer] - rung
+        if not rungs_above:
+            return 0.0
+        error = min(self._error(layer, rung), _LARGEST_ERROR)
+        return error**2 + _NOISE_PER_RUNG * rungs_above
+
+    def _noises(self, plan: Plan) -> np.ndarray:
+        return np.array([self._noise(layer, rung) for layer, rung in enumerate(plan)])
 
     def _gain(self, step: _Raise) -> float:
-        return self._harm[step.layer] * (self._power(step.layer, step.old) - self._power(step.layer, step.new))
+        """By how much the loss should fall."""
+        less_noise = self._noise(step.layer, step.old) - self._noise(step.layer, step.new)
+        return self._sensitivities[step.layer] * less_noise
 
     def _cost(self, step: _Raise) -> float:
         return self._costs[step.layer][step.new] - self._costs[step.layer][step.old]
 
-    def _worth(self, step: _Raise) -> float:
+    def _gain_per_cost(self, step: _Raise) -> float:
         return self._gain(step) / self._cost(step)
 
-    def _blame(self, plan: Plan, powers: np.ndarray, loss: float, target: float) -> np.ndarray:
-        groups = [(loss, np.flatnonzero(powers))]
-        last_trial = self._trials + self._allowance
-        self._allowance //= 2
+    # Fitting
 
-        def alone(members: np.ndarray) -> float:
-            return self._try([rung if at in members else self._exact[at] for at, rung in enumerate(plan)])
+    def _raise_until_it_fits(self, plan: Plan, target: float) -> tuple[Plan, float]:
+        """The plan, and its loss."""
+        loss = self._try(plan)
+        if target < loss < _NEAR * target and not self._has_blame:
+            self._sensitivities[:] = loss / self._noises(plan).sum()  # the guess: all layers are alike
+            plan = self._raised(plan, loss - target / _NEAR)
+            loss = self._try(plan)
+        goal = target
+        while loss > target:
+            self._learn_from(plan, loss, target)
+            goal *= _CAUTION
+            plan = self._raised(plan, loss - goal)
+            loss = self._try(plan)
+        return plan, loss
 
-        while self._trials < last_trial:
-            groups.sort(key=lambda group: group[0] * (len(group[1]) > 1))
-            if len(groups[-1][1]) == 1 or groups[-1][0] < target / _LARGE:
-                break
-            total, members = groups.pop()
-            first, second = self._halves(members, powers)
-            part = alone(first)
-            # Large losses do not add up, and a small remainder is lost in the noise.
-            can_subtract = total < _LARGE * target and part < 0.7 * total
-            groups += [(part, first), (total - part if can_subtract else alone(second), second)]
-        blame = np.zeros(len(plan))
-        for found, members in groups:
-            share = powers[members] / powers[members].sum()
-            blame[members] = (found + 1e-6 * min(loss, target)) * share  # never 0, so that the layers keep an order
-        return blame
-
-    def _halves(self, members: np.ndarray, powers: np.ndarray) -> list[np.ndarray]:
-        """A layer that stands out by its size or its error goes alone. Otherwise, the suspects go together."""
-        shares = (powers[members] / powers[members].sum(), self._sizes[members] / self._sizes[members].sum())
-        if (largest := np.maximum(*shares)).max() > 0.25:
-            return [members[[largest.argmax()]], np.delete(members, largest.argmax())]
-        order = np.argsort(-shares[0] / shares[1])
-        middle = int(np.searchsorted(np.add(*shares)[order].cumsum(), 1)) + 1
-        return np.split(members[order], [middle])
+    def _learn_from(self, plan: Plan, loss: float, target: float) -> None:
+        """Make the estimate agree with this trial. What is known of the layers that are exact in it is kept."""
+        noises = self._noises(plan)
+        lowered = noises > 0
+        expected = self._sensitivities @ noises
+        if not self._has_blame or loss > _SURPRISE * expected:
+            blame = self._blame(plan, noises, loss, target)
+            self._sensitivities[lowered] = blame[lowered] / noises[lowered]
+            self._has_blame = True
+        self._sensitivities[lowered] *= loss / (self._sensitivities @ noises)
 
     def _raised(self, plan: Plan, excess: float) -> Plan:
         """Take the steps that gain most for their cost, until the loss should have fallen by `excess`."""
@@ -178,12 +158,105 @@ class Search:
             del offers[step.layer]
             if step.new < self._exact[step.layer]:
                 offers[step.layer] = self._best_raise(step.layer, step.new)
-        for step in taken[-2::-1]:  # a large last step may make earlier ones needless
-            if raised[step.layer] == step.new and excess + self._gain(step) <= 0:
+        for step in reversed(taken[:-1]):  # a large last step may make earlier ones needless
+            is_its_layers_last = raised[step.layer] == step.new
+            if is_its_layers_last and excess + self._gain(step) <= 0:
                 raised[step.layer] = step.old
                 excess += self._gain(step)
         return raised
 
     def _best_raise(self, layer: int, old: int) -> tuple[float, _Raise]:
+        """Its gain for its cost, and the step, which may skip rungs."""
         steps = (_Raise(layer, old, new) for new in range(old + 1, self._exact[layer] + 1))
-        return max((self._worth(step), step) for step in steps)
+        return max((self._gain_per_cost(step), step) for step in steps)
+
+    # Sharing out the blame
+
+    def _blame(self, plan: Plan, noises: np.ndarray, loss: float, target: float) -> np.ndarray:
+        """Each layer's part of the loss. Within a group, it follows the layers' own noise."""
+        groups = [_Group(loss, np.flatnonzero(noises))]
+        last_trial = self._trials + self._allowance
+        self._allowance //= 2  # so that all sharings together take at most twice the allowance
+        while self._trials < last_trial:
+            groups.sort(key=lambda group: group.splittable_loss)
+            worst = groups[-1]
+            if len(worst.layers) == 1 or worst.loss < target * _SLIGHT:
+                break
+            groups.pop()
+            groups += self._split(worst, plan, noises, target)
+        blame = np.zeros(len(plan))
+        for group in groups:
+            shares = noises[group.layers] / noises[group.layers].sum()
+            blame[group.layers] = (group.loss + _LEAST_BLAME * min(loss, target)) * shares
+        return blame
+
+    def _split(self, group: _Group, plan: Plan, noises: np.ndarray, target: float) -> list[_Group]:
+        """One half is tried. The other has the rest of the loss, or else needs a trial too."""
+        first, second = self._halves(group.layers, noises)
+        first_loss = self._try_alone(first, plan)
+        if group.loss < _LARGE * target and first_loss < _MOST_TO_SUBTRACT * group.loss:
+            second_loss = group.loss - first_loss
+        else:
+            second_loss = self._try_alone(second, plan)
+        return [_Group(first_loss, first), _Group(second_loss, second)]
+
+    def _try_alone(self, layers: np.ndarray, plan: Plan) -> float:
+        alone = list(self._exact)
+        for layer in layers:
+            alone[layer] = plan[layer]
+        return self._try(alone)
+
+    def _halves(self, layers: np.ndarray, noises: np.ndarray) -> list[np.ndarray]:
+        """A layer that stands out by its size or its noise goes alone. Otherwise, the suspects go together."""
+        noise_shares = noises[layers] / noises[layers].sum()
+        size_shares = self._sizes[layers] / self._sizes[layers].sum()
+        prominence = np.maximum(noise_shares, size_shares)
+        if prominence.max() > _STANDS_OUT:
+            place = prominence.argmax()
+            return [layers[[place]], np.delete(layers, place)]
+        suspects_first = np.argsort(-noise_shares / size_shares)
+        shares_so_far = (noise_shares + size_shares)[suspects_first].cumsum()  # they come to 2, so 1 is halfway
+        middle = int(np.searchsorted(shares_so_far, 1)) + 1
+        return np.split(layers[suspects_first], [middle])
+
+    # Spending
+
+    def _spend_the_rest(self, start: Plan, plan: Plan, loss: float, target: float) -> Plan:
+        """Undo the raises that gain least for their cost. A trial that goes over halves how much the next undoes."""
+        least_saving = _NEGLIGIBLE * sum(costs[rung] for costs, rung in zip(self._costs, plan))
+        room = _CAUTION * target - loss
+        stuck: set[int] = set()  # layers that broke the target alone
+        for _ in range(_SPENDING_TRIALS):
+            undone = self._undoable(start, plan, room, stuck)
+            saving = sum(map(self._cost, undone))
+            if loss > _SPENT * target or saving < least_saving:
+                break
+            lower = list(plan)
+            for step in undone:
+                lower[step.layer] = step.old
+            lower_loss = self._try(lower)
+            if lower_loss <= target:
+                plan = lower
+                loss = lower_loss
+                room = _CAUTION * target - loss
+            elif len(undone) == 1:
+                stuck.add(undone[0].layer)
+            else:
+                room = sum(map(self._gain, undone)) / 2
+        return plan
+
+    def _undoable(self, start: Plan, plan: Plan, room: float, stuck: set[int]) -> list[_Raise]:
+        """The raises, at most one for each layer, whose undoing should add no more than `room` to the loss."""
+        layers = (layer for layer in range(len(plan)) if layer not in stuck)
+        steps = [_Raise(layer, old, plan[layer]) for layer in layers for old in range(start[layer], plan[layer])]
+        undone: dict[int, _Raise] = {}
+        for step in sorted(steps, key=self._gain_per_cost):
+            added_loss = self._gain(step)
+            if earlier := undone.get(step.layer):
+                if step.old >= earlier.old:
+                    continue
+                added_loss -= self._gain(earlier)  # this step goes further down, and takes its place
+            if added_loss <= room:
+                undone[step.layer] = step
+                room -= added_loss
+        return list(undone.values())

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
+from typing import TypeVar, cast
 
 from ...closeness import WAY_TO_MEASURE, CloseOutputs
 from ...errors import RefusedError
@@ -26,6 +27,7 @@ from .outputs import with_scores
 from .parts import run_optimised
 from .tally import Tally
 
+T = TypeVar("T")
 _MARGIN = 0.75  # of the budget: the rest allows for other feeds than those that were tried
 _LEAST_TRUST = 0.55  # the margin's own factor, where there are very few feeds
 _FIT_EFFORT = 2  # times that of the other sets
@@ -59,7 +61,8 @@ class Gauge:
         self.effort = 1
         self.budget = 0.0  # until a pass gives up exactness
         self.spent = 0.0  # before the last change of interface
-        self.attempt: object = None  # of the pass in hand
+        self._search: object = None
+        self._has_missed = False
         self._first_model = model
         self._runtime = runtime
         self._settings = settings
@@ -91,7 +94,7 @@ class Gauge:
 
     def follow(self, promise: Promise, model: Snapshot) -> None:
         """Take note of a pass. Past a change of interface the old answers are of no use, so the loss is carried."""
-        self.attempt = None
+        self._search = None
         if isinstance(promise, CloseOutputs):
             self.budget = max(self.budget, promise.budget)
         elif not (self.budget and isinstance(promise, SameOutputs)):
@@ -147,11 +150,18 @@ class Gauge:
     def tighten(self, missed: Quality) -> None:
         """For another attempt after a result was over its budget: aim lower, and judge on fresh text."""
         self.tell(f"on other feeds the loss is {missed.loss:.2g}, so the layers are chosen again")
+        self._has_missed = True
         reached = min(self.margin, max(self._trial_loss / missed.budget, 1e-3))
         self._margin *= reached / self.margin * max(0.8 * missed.budget / missed.loss, 0.1)
         judged = self._anchor.sets.pop(self._key(Purpose.JUDGE))
         if not self.given:  # the user's feeds cannot be renewed, so they are never chosen by
             self._runs(Purpose.TRIAL).extend(judged)
+
+    def start_or_resume(self, start: Callable[[], T]) -> T:
+        if not self._has_missed:
+            self._search = start()
+        self._has_missed = False
+        return cast(T, self._search)
 
     def program(self, model: Snapshot) -> Program:
         return Program(with_scores(model), self._runtime, self.reference, dropout_off=True)
