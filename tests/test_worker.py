@@ -36,7 +36,7 @@ def test_a_full_quota_of_pipes(monkeypatch):
         raise PermissionError(errno.EPERM, "Operation not permitted")
 
     monkeypatch.setattr(fcntl, "fcntl", refuse)
-    monkeypatch.setattr(process, "_idle", [])
+    monkeypatch.setattr(process, "_idle", defaultdict(list))
     with Runtime() as runtime:
         x = floats(100_000)
         np.testing.assert_array_equal(runtime.run(Snapshot(model(PLAIN)), {"x": x})["y"], -x)

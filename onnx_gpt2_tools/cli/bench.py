@@ -9,13 +9,14 @@ import click
 
 from ..text import byte_size
 from . import completion, terminal
-from .findings import FILE, TOKENIZER_OPTION, inputs_option
+from .findings import FILE, TOKENIZER_OPTION, inputs_option, targets_option
 
 
 @click.command("bench")
 @click.argument("models", nargs=-1, required=True, metavar="MODEL [MODEL]...", shell_complete=completion.files)
 @inputs_option("Time your own data instead")
 @TOKENIZER_OPTION
+@targets_option("Time them in this runtime")
 @click.option("--threads", type=int, metavar="N", help="For each model. By default, ONNX Runtime takes one a core.")
 @click.option("--provider", default="CPU", metavar="P", help="An execution provider, such as CUDA. By default, CPU.")
 @click.option("--seconds", type=float, default=2.0, help="How long to time each model on each feed. By default, 2.")
@@ -23,7 +24,7 @@ from .findings import FILE, TOKENIZER_OPTION, inputs_option
 @click.option("--custom-ops", type=FILE, multiple=True, metavar="LIB", help="A custom-op library. Repeatable.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def bench_command(models: tuple[str, ...], as_json: bool, **options: Any) -> None:
-    """Time models side by side in ONNX Runtime, and compare each with the first."""
+    """Time models side by side, by default in ONNX Runtime, and compare each with the first."""
     from ..inspection.bench import bench
 
     found = bench(*models, progress=terminal.progress, **options)
@@ -38,7 +39,7 @@ def bench_command(models: tuple[str, ...], as_json: bool, **options: Any) -> Non
         right=["nodes", "load", "peak memory"],
     )
     terminal.result()
-    headings = ["feed", "model", "median", "spread", "time ratio", "verdict"][: 6 if len(models) > 1 else 4]
+    headings = ["feed", "model", "median", "spread", "time ratio", "verdict"][: 6 if len(found["models"]) > 1 else 4]
     rows = [
         ["" if index else workload["name"], *_cells(result)][: len(headings)]
         for workload in found["workloads"]
@@ -46,7 +47,8 @@ def bench_command(models: tuple[str, ...], as_json: bool, **options: Any) -> Non
     ]
     terminal.table(headings, rows, right=["median", "spread", "time ratio"])
     threads = f"{found['threads']} thread{'s' * (found['threads'] != 1)}" if found["threads"] else "default threads"
-    terminal.result(f"\nONNX Runtime {found['onnxruntime']}, {found['provider']}, {threads}.")
+    runtimes = dict.fromkeys(model["runtime"] for model in found["models"])
+    terminal.result(f"\n{', '.join([*runtimes, threads])}.")
     for note in found["notes"]:
         terminal.result(note)
 

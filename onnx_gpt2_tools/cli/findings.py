@@ -23,6 +23,11 @@ TOKENIZER_OPTION = click.option(
 )
 
 
+def targets_option(purpose: str) -> Callable[..., Any]:
+    kinds = "openvino, opencv, tract, web, or onnxruntime[:python=PATH][:provider=NAME]"
+    return click.option("--for", "targets", multiple=True, metavar="TARGET", help=f"{purpose}: {kinds}. Repeatable.")
+
+
 def inputs_option(purpose: str) -> Callable[..., Any]:
     kinds = "a .npz feed, a folder of them, a .txt file with one text a line, or a .py file that defines feeds()"
     return click.option("--inputs", type=FILE, multiple=True, metavar="DATA", help=f"{purpose}: {kinds}. Repeatable.")

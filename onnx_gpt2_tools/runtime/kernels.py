@@ -59,10 +59,10 @@ def has_definition(schema: Any) -> bool:
     return bool(schema.has_function or schema.has_context_dependent_function)
 
 
-def _ask(method: str, *arguments: Any) -> Any:
+def _ask(question: str, *arguments: Any) -> Any:
     worker = process.borrow()
     try:
-        return worker.call(method, *arguments, timeout=BASE_TIMEOUT)
+        return worker.call("ask", question, *arguments, timeout=BASE_TIMEOUT)
     finally:
         process.give_back(worker)
 

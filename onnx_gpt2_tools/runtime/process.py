@@ -4,31 +4,36 @@ from __future__ import annotations
 
 import atexit
 import importlib
+import json
 import os
 import pickle
 import re
+import signal
 import subprocess
 import sys
 import time
+from collections import defaultdict
 from contextlib import suppress
-from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from . import worker
 from .builds import warn_of_clash
+from .target import INSTALLED, Target
 
 # ONNX Runtime's official builds otherwise report on each model they load. It reads this when it is imported.
 NO_TELEMETRY = {"ORT_DISABLE_TELEMETRY": "1"}
 _PIPE_BYTES = 1 << 20  # the most that Linux grants by default
-_idle: list[Worker] = []
+_MAX_MESSAGE = 600  # characters; some runtimes print the whole graph
+_idle: dict[Target, list[Worker]] = defaultdict(list)
 
 
 class RunFailure(Exception):
-    """ONNX Runtime rejected a model or a feed."""
+    """A runtime rejected a model or a feed."""
 
 
 class Aborted(RunFailure):
-    """ONNX Runtime crashed, or was stopped at the time limit."""
+    """A runtime crashed, or was stopped at the time limit."""
 
     def __init__(self, message: str, timed_out: bool = False) -> None:
         super().__init__(message)
@@ -36,16 +41,23 @@ class Aborted(RunFailure):
 
 
 class Worker:
-    def __init__(self) -> None:
+    def __init__(self, target: Target = INSTALLED) -> None:
         warn_of_clash()
+        self.target = target
         self._owner = os.getpid()
+        environment = os.environ | {"OPENBLAS_NUM_THREADS": "1", **NO_TELEMETRY}
+        settings = {"source": target.source, "options": dict(target.options), "path": list(map(str, sys.path))}
+        if target.python:  # it must see its own packages, and none of ours
+            settings["path"] = []
+            environment.pop("PYTHONPATH", None)
+            environment.pop("PYTHONHOME", None)
         self._process = subprocess.Popen(
-            [sys.executable, "-P", str(Path(__file__).with_name("worker.py")), *map(str, sys.path)],
+            [target.python or sys.executable, worker.__file__, json.dumps(settings)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
             start_new_session=True,  # Ctrl-C is for the parent to handle
-            env=os.environ | {"OPENBLAS_NUM_THREADS": "1", **NO_TELEMETRY},
+            env=environment,
         )
         _widen(self._process.stdin)
         _widen(self._process.stdout)
@@ -58,16 +70,15 @@ class Worker:
         assert self._process.stdin and self._process.stdout
         start = time.monotonic()
         try:
-            pickle.dump((method, arguments, timeout), self._process.stdin, protocol=5)
-            self._process.stdin.flush()
+            worker.send((method, arguments, timeout), self._process.stdin)
             succeeded, result = pickle.load(self._process.stdout)
         except (EOFError, OSError, pickle.UnpicklingError):
             self.stop()
             if time.monotonic() - start >= timeout:
-                raise Aborted(
-                    f"it did not end within the limit of {timeout:.4g} s (--timeout)", timed_out=True
-                ) from None
-            raise Aborted(f"it crashed ONNX Runtime (exit status {self._process.returncode})") from None
+                problem = f"it did not end within the limit of {timeout:.4g} s (--timeout)"
+                raise Aborted(problem, timed_out=True) from None
+            runtime = "ONNX Runtime" if self.target == INSTALLED else self.target
+            raise Aborted(f"it crashed {runtime} (exit status {self._process.returncode})") from None
         except BaseException:
             self.stop()
             raise
@@ -76,6 +87,9 @@ class Worker:
         return result
 
     def kill(self) -> None:
+        if sys.platform != "win32" and self._process.returncode is None:
+            with suppress(OSError):
+                os.killpg(self._process.pid, signal.SIGKILL)  # with what it started, such as Node
         self._process.kill()
         self._process.wait()
 
@@ -105,18 +119,19 @@ def import_here(module: str = "onnxruntime") -> ModuleType:
     return importlib.import_module(module)
 
 
-def borrow() -> Worker:
+def borrow(target: Target = INSTALLED) -> Worker:
     """Workers are kept between calls, since starting one costs more than verifying a small model."""
     with suppress(IndexError):
         while True:
-            if (worker := _idle.pop()).usable:
-                return worker
-    return Worker()
+            idle = _idle[target].pop()
+            if idle.usable:
+                return idle
+    return Worker(target)
 
 
-def give_back(worker: Worker) -> None:
-    if worker.usable:
-        _idle.append(worker)
+def give_back(borrowed: Worker) -> None:
+    if borrowed.usable:
+        _idle[borrowed.target].append(borrowed)
 
 
 def warm_up() -> None:
@@ -126,11 +141,12 @@ def warm_up() -> None:
 
 @atexit.register
 def _stop_idle_workers() -> None:
-    while _idle:
-        _idle.pop().stop()
+    for workers in _idle.values():
+        while workers:
+            workers.pop().stop()
 
 
 def _without_source_lines(message: str) -> str:
     message = re.sub(r"\[ONNXRuntimeError\] : \d+ : \w+ : ", "", message)
     message = re.sub(r"\S+\.(cc|cpp|h):\d+ .*?\)( const)?( \[with .*?\])? (?=[^:)])", "", message)
-    return " ".join(message.split())[:600]
+    return " ".join(message.split())[:_MAX_MESSAGE]

@@ -1,4 +1,4 @@
-"""Runs snapshots in ONNX Runtime, which reads their weights from where they lie."""
+"""Runs snapshots in the installed ONNX Runtime, which reads their weights from where they lie."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from concurrent.futures import CancelledError
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import onnx
@@ -22,11 +22,14 @@ from ..storage.snapshot import Snapshot, inline, once_per_snapshot, point_at
 from . import process
 from .memory import memory_cap
 from .process import RunFailure
+from .target import INSTALLED, Target
+from .tied_heads import with_transposes_in_matmul
 
 BASE_TIMEOUT = 30.0
 TIMEOUT_PER_GB = 60.0
-_MAX_SESSIONS = 4
+_NODES_LOADED_A_SECOND = 500  # at the least: loading takes longer by the node as a graph grows
 _MAX_KEPT_BYTES = 2 << 30  # each session maps its weights anew, and that counts towards the limit on memory
+Libraries = Sequence[str | os.PathLike[str]]
 
 
 class Session(NamedTuple):
@@ -35,7 +38,7 @@ class Session(NamedTuple):
 
 
 class LoadFailure(RunFailure):
-    """ONNX Runtime rejected the model itself, so no feed will help."""
+    """The runtime rejected the model itself, so no feed will help."""
 
 
 def time_limit(weight_bytes: int) -> float:
@@ -60,21 +63,30 @@ def serialise(snapshot: Snapshot) -> tuple[bytes, str]:
     return proto.SerializeToString(), str(folder)
 
 
+@once_per_snapshot
+def _serialise_for_checks(snapshot: Snapshot) -> tuple[bytes, str]:
+    return serialise(with_transposes_in_matmul(snapshot))
+
+
 class Runtime:
     """Loads a model when it is asked to run it, and keeps the few that ran last."""
 
-    def __init__(self, libraries: Sequence[str | os.PathLike[str]] = (), timeout: float | None = None) -> None:
+    title = "ONNX Runtime"
+    target: Target = INSTALLED
+    _max_sessions = 4  # two models, and a part of each
+
+    def __init__(self, libraries: Libraries = (), timeout: float | None = None) -> None:
         self._libraries = [str(Path(library).resolve()) for library in libraries]
         self._fixed_timeout = timeout
-        self._worker = process.borrow()
+        self._worker = process.borrow(self.target)
         self._loaded: dict[tuple[Snapshot, bool], Session] = {}  # the one that ran last is last
         self._used = 0  # sessions so far
         self._cancelled = False
 
-    def __enter__(self) -> Runtime:
+    def __enter__(self) -> Self:
         try:
             if self._libraries:
-                self._worker.call("check_libraries", self._libraries, timeout=BASE_TIMEOUT)
+                self._worker.call("ask", "check_libraries", self._libraries, timeout=BASE_TIMEOUT)
         except RunFailure as failure:
             raise InputError(f"A --custom-ops file is not a custom-op library: {failure}") from None
         return self
@@ -92,7 +104,7 @@ class Runtime:
     def known_ops(self) -> set[tuple[str, str]]:
         """The domain and name of each op that ONNX Runtime has of its own."""
         self._revive()
-        return self._worker.call("known_ops", timeout=BASE_TIMEOUT)
+        return self._worker.call("ask", "known_ops", timeout=BASE_TIMEOUT)
 
     def run(
         self, model: Snapshot, feed: Values, afresh: bool = False, optimise: bool = False, limit: float = math.inf
@@ -113,7 +125,7 @@ class Runtime:
         self._revive()
         session = self._loaded.pop((model, optimise), None)
         if session is None or afresh:
-            session = self._load(model, optimise)
+            session = self._new_session(model, optimise)
         self._loaded[model, optimise] = session
         return session
 
@@ -130,36 +142,36 @@ class Runtime:
         if self._cancelled:
             raise CancelledError
         if not self._worker.usable:
-            self._worker, self._loaded = process.borrow(), {}
+            self._worker = process.borrow(self.target)
+            self._loaded = {}
 
     def _kept_bytes(self) -> int:
         return sum(model.weight_bytes() for model, _ in self._loaded)
 
-    def _load(self, model: Snapshot, optimise: bool) -> Session:
+    def _new_session(self, model: Snapshot, optimise: bool) -> Session:
         model.check_files_unchanged()
-        while len(self._loaded) >= _MAX_SESSIONS or self._kept_bytes() > _MAX_KEPT_BYTES:
-            del self._loaded[next(iter(self._loaded))]
-        kept = [session.key for session in self._loaded.values()]
-        size, self._used = model.weight_bytes(), self._used + 1
-        session = Session(self._used, self._fixed_timeout or time_limit(size))
-        limit = max(session.timeout, time_limit(size) + len(model.proto.graph.node) / 500)
+        while len(self._loaded) >= self._max_sessions or self._kept_bytes() > _MAX_KEPT_BYTES:
+            oldest = next(iter(self._loaded))
+            del self._loaded[oldest]
+        self._used += 1
+        usual_limit = time_limit(model.weight_bytes())
+        session = Session(self._used, self._fixed_timeout or usual_limit)
+        load_limit = max(session.timeout, usual_limit + len(model.proto.graph.node) / _NODES_LOADED_A_SECOND)
         try:
-            self._worker.call(
-                "load",
-                kept,
-                session.key,
-                *serialise(model),
-                memory_cap(size + self._kept_bytes()),
-                self._libraries,
-                optimise,
-                timeout=limit,
-            )
+            self._load(session.key, model, optimise, load_limit)
         except RunFailure as failure:
             raise LoadFailure(str(failure)) from None
         return session
 
+    def _load(self, key: int, model: Snapshot, optimise: bool, limit: float) -> None:
+        kept = [session.key for session in self._loaded.values()]
+        cap = memory_cap(model.weight_bytes() + self._kept_bytes())
+        data, folder = _serialise_for_checks(model)
+        self._worker.call("load_in_place", key, cap, kept, data, folder, self._libraries, optimise, timeout=limit)
+
 
 def packed(feed: Values) -> Values:
+    """A tensor of a type that NumPy lacks crosses the pipe as (ONNX type, shape, bytes)."""
     return {name: _pack(value) for name, value in feed.items()}
 
 

@@ -1,49 +1,39 @@
-"""One model in a process of its own, under ONNX Runtime's default settings, to be timed."""
+"""One model in a process of its own, under its runtime's default settings, to be timed."""
 
 from __future__ import annotations
 
-import os
-from collections.abc import Sequence
 from pathlib import Path
 
-from ..errors import InputError
 from ..promise import Values
-from ..text import listing
-from .memory import memory_cap
+from ..storage.snapshot import Snapshot
+from .deployment import About, describe, load_file
 from .process import RunFailure, Worker
-from .session import BASE_TIMEOUT, packed, time_limit
+from .session import BASE_TIMEOUT, Libraries, packed, time_limit
+from .target import Target
 
-_SUFFIX = "ExecutionProvider"
-_WEIGHT_COPIES = 3  # as read, as optimised and as prepacked
-_LOAD_FACTOR = 4  # optimising and prepacking take longer than a run
+_KEY = 0  # of its only model
 
 
 class Stopwatch:
     """Its worker is never a borrowed one, whose peak memory would be another model's. Methods raise RunFailure."""
 
-    def __init__(self, weight_bytes: int, provider: str, timeout: float | None) -> None:
-        self.provider, self.version, self.load_seconds, self.has_failed = provider, "", 0.0, False
-        self._weight_bytes, self._timeout = weight_bytes, timeout or time_limit(weight_bytes)
-        self._worker = Worker()
+    def __init__(self, model: Snapshot, target: Target, timeout: float | None) -> None:
+        self.load_seconds = 0.0
+        self.has_failed = False
+        self._model = model
+        self._timeout = timeout or time_limit(model.weight_bytes())
+        self._worker = Worker(target)
 
     def close(self) -> None:
         self._worker.stop()
 
-    def wait_for_start(self) -> None:
-        """Learns ONNX Runtime's version, and the full name of a provider such as "cuda"."""
-        self.version, available = self._worker.call("describe", timeout=BASE_TIMEOUT)
-        names = {form.lower(): name for name in available for form in (name, name.removesuffix(_SUFFIX))}
-        if self.provider.lower() not in names:
-            raise InputError(
-                f"The installed ONNX Runtime has no provider {self.provider!r}, only {listing(available, 20)}."
-            )
-        self.provider = names[self.provider.lower()]
+    def describe(self) -> About:
+        """It waits for the runtime to start."""
+        return describe(self._worker)
 
-    def load(self, path: Path, threads: int, libraries: Sequence[str | os.PathLike[str]]) -> None:
-        resolved = [str(Path(library).resolve()) for library in libraries]
-        limit = max(self._timeout, _LOAD_FACTOR * time_limit(self._weight_bytes))
-        arguments = str(path), memory_cap(_WEIGHT_COPIES * self._weight_bytes), resolved, self.provider, threads
-        self.load_seconds = self._worker.call("load_as_users_do", *arguments, timeout=limit)
+    def load(self, path: Path, threads: int, libraries: Libraries) -> None:
+        limit = max(self._timeout, time_limit(self._model.weight_bytes()))
+        self.load_seconds = load_file(self._worker, _KEY, self._model, path, libraries, limit, threads)
 
     def hold(self, feed: Values) -> None:
         """The feed stays in the worker, so that sending it is never timed."""
@@ -52,10 +42,13 @@ class Stopwatch:
     def time_runs(self, seconds: float) -> list[float]:
         """The time of each run, for this long and at least once."""
         try:
-            return self._worker.call("time_runs", seconds, timeout=self._timeout + seconds)
+            return self._worker.call("time_runs", _KEY, seconds, timeout=self._timeout + seconds)
         except RunFailure:
             self.has_failed = True
             raise
+
+    def remarks(self) -> list[str]:
+        return self._worker.call("remarks", timeout=BASE_TIMEOUT)
 
     def peak_bytes(self) -> int | None:
         return self._worker.call("peak_bytes", timeout=BASE_TIMEOUT)

@@ -151,7 +151,7 @@ class Check:
         try:
             return self.contract.candidate.run(feed, optimise)
         except LoadFailure as failure:
-            raise Difference(f"ONNX Runtime does not load it: {failure}", case) from None
+            raise Difference(f"{self.contract.candidate.runtime.title} does not load it: {failure}", case) from None
         except RunFailure as failure:
             raise Difference(f"it fails on {_where(case)}, where the original ran: {failure}", case) from None
 

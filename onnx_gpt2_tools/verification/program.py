@@ -1,4 +1,4 @@
-"""A model as the verifier runs it."""
+"""A model as the verifier runs it: in some runtime, with its random ops made repeatable."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ from functools import cached_property
 
 import onnx
 
-from .. import protos
 from ..promise import Values
 from ..runtime.process import Aborted, RunFailure
 from ..runtime.session import LoadFailure, Runtime
@@ -16,9 +15,6 @@ from ..storage.snapshot import Snapshot
 from .circuit import Circuit
 from .interface import honours_dim_names
 from .randomness import choose_seeds, has_generators, repeatable
-
-_ORT_DOMAIN = "com.microsoft"
-_COSTLY_BYTES = 16 << 20
 
 
 class Program:
@@ -31,14 +27,15 @@ class Program:
         made_repeatable: bool = False,
     ) -> None:
         """Generators draw what their counterparts in `like` draw. A program's part is `made_repeatable` already."""
-        self.source, self.runtime = source, runtime
+        self.source = source
+        self.runtime = runtime
         self._seeds: dict[str, int] = {} if made_repeatable else choose_seeds(source, like._seeds if like else {})
         self.repeatable = source if made_repeatable else repeatable(source, self._seeds, dropout_off)
         self._stateful = has_generators(source)
 
     def run(self, feed: Values, optimise: bool = False, limit: float = math.inf) -> Values:
         try:
-            return self.runtime.run(self._model, feed, self._stateful, optimise, limit)
+            return self.runtime.run(self.repeatable, feed, self._stateful, optimise, limit)
         except (Aborted, LoadFailure):
             raise
         except RunFailure:
@@ -49,23 +46,19 @@ class Program:
 
     def loads(self) -> bool:
         try:
-            self.runtime.session(self._model)
+            self.runtime.session(self.repeatable)
         except LoadFailure:
             return False
         return True
 
     def gives_same_bits(self, feed: Values, other: Program, other_feed: Values, limit: float) -> bool:
         """In their first outputs. Raises RunFailure."""
-        runs = [(self._model, feed), (other._model, other_feed)]
+        runs = [(self.repeatable, feed), (other.repeatable, other_feed)]
         return not (self._stateful or other._stateful) and self.runtime.give_same_bits(runs, limit)
 
     @cached_property
-    def _model(self) -> Snapshot:
-        return _with_transposes_in_matmul(self.repeatable)
-
-    @cached_property
     def _without_dim_names(self) -> Snapshot:
-        result = self._model.copy()
+        result = self.repeatable.copy()
         graph = result.proto.graph
         for info in (*graph.input, *graph.output, *graph.value_info):
             for dim in info.type.tensor_type.shape.dim:
@@ -86,48 +79,11 @@ def tap(
 ) -> Callable[[Values], Values]:
     """A function from a feed to these values, which runs only the nodes that they need."""
     model = circuit.extract(list(dict.fromkeys(names)), more=more)
-    inputs, stateful = {info.name for info in model.proto.graph.input}, has_generators(model)
-    model = _with_transposes_in_matmul(model)
+    inputs = {info.name for info in model.proto.graph.input}
+    stateful = has_generators(model)
 
     def run(feed: Values) -> Values:
         given = {name: value for name, value in (circuit.defaults | feed).items() if name in inputs}
         return runtime.run(model, given, stateful) if model.proto.graph.output else {}
 
     return run
-
-
-def _transposed_tables(model: onnx.ModelProto) -> dict[str, str]:
-    """The large float32 matrices that are transposed, by the name of the result."""
-    matrices = (
-        tensor
-        for tensor in model.graph.initializer
-        if len(tensor.dims) == 2 and tensor.data_type == onnx.TensorProto.FLOAT
-    )
-    large = {tensor.name for tensor in matrices if protos.byte_count(tensor) > _COSTLY_BYTES}
-    large -= {info.name for info in protos.feedable_inputs(model)}
-    return {
-        node.output[0]: node.input[0]
-        for node in (model.graph.node if large else ())
-        if (node.op_type, node.domain, len(node.input), len(node.output)) == ("Transpose", "", 1, 1)
-        and node.input[0] in large
-        and all(attribute.ints == [1, 0] for attribute in node.attribute)
-    }
-
-
-def _with_transposes_in_matmul(model: Snapshot) -> Snapshot:
-    """A tied head is MatMul(x, Transpose(table)). Run as written, it would copy the whole table on every feed."""
-    if not (tables := _transposed_tables(model.proto)):
-        return model
-    result = model.copy()
-    graph = result.proto.graph
-    for node in graph.node:
-        if (node.op_type, node.domain, len(node.input)) == ("MatMul", "", 2) and node.input[1] in tables:
-            node.op_type, node.domain, node.input[1] = "FusedMatMul", _ORT_DOMAIN, tables[node.input[1]]
-            node.attribute.append(onnx.helper.make_attribute("transB", 1))
-    read = {name for node in graph.node for name in protos.reads(node)} | {info.name for info in graph.output}
-    for index, node in reversed(list(enumerate(graph.node))):
-        if node.op_type == "Transpose" and node.output[0] in tables and node.output[0] not in read:
-            del graph.node[index]
-    if all(entry.domain != _ORT_DOMAIN for entry in result.proto.opset_import):
-        result.proto.opset_import.add(domain=_ORT_DOMAIN, version=1)
-    return result

@@ -8,6 +8,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,9 @@ from ...adapters.sources import ModelSource, label, open_model
 from ...errors import InputError, RefusedError
 from ...inputs.sources import Inputs
 from ...runtime.process import Aborted, RunFailure
+from ...runtime.session import Libraries
 from ...runtime.stopwatch import Stopwatch
+from ...runtime.target import INSTALLED, Target, parse_targets
 from ...storage import writing
 from ...verification.feeds.maker import CannotGenerate, describe_feed
 from .entrants import Entrant, incomparable
@@ -24,7 +27,8 @@ from .figures import MIN_TURNS, summary
 from .workloads import Choices, Workload, given_workload, read_given, usual_workloads
 
 FORMAT_VERSION = 1
-_TURN, _WARM_UP = 0.03, 0.1  # seconds
+_TURN = 0.03  # seconds
+_WARM_UP = 0.1  # seconds
 _MAX_TURNS = 400
 _ADVICE = "Give a feed with --inputs FEED.npz."
 Watches = dict[Entrant, Stopwatch]
@@ -38,25 +42,25 @@ def bench(
     provider: str = "CPU",
     seconds: float = 2.0,
     timeout: float | None = None,
-    custom_ops: Sequence[str | os.PathLike[str]] = (),
+    custom_ops: Libraries = (),
+    targets: str | Sequence[str] = (),
     progress: Callable[[str], None] = lambda _: None,
 ) -> dict[str, Any]:
-    """What `onnx-gpt2 bench --json` prints. Each model is timed for about `seconds` on each feed."""
+    """What `onnx-gpt2 bench --json` prints. Each model is timed for about `seconds` on each feed, in each target."""
     _check_options(models, threads, seconds, timeout)
-    entrants = [Entrant(label(model), open_model(model)) for model in models]
+    entrants = _entrants(models, _runtimes(targets, provider))
     data = read_given(inputs, tokenizer, entrants)
     given = [iter([given_workload(feed, entrants)]) for feed in data.feeds]
     groups = given or usual_workloads(entrants)
     with ExitStack() as stack:
 
         def start() -> Watches:
-            watches = {
-                entrant: stack.enter_context(closing(Stopwatch(entrant.snapshot.weight_bytes(), provider, timeout)))
-                for entrant in entrants
-            }
-            for entrant, watch in watches.items():  # so that none is still starting while another's load is timed
-                with _blaming(entrant, "cannot be loaded"):
-                    watch.wait_for_start()
+            watches = {}
+            for entrant in entrants:
+                watch = Stopwatch(entrant.snapshot, entrant.target, timeout)
+                watches[entrant] = stack.enter_context(closing(watch))
+            for watch in watches.values():  # so that none is still starting while another's load is timed
+                watch.describe()
             for entrant, watch in watches.items():
                 with _blaming(entrant, "cannot be loaded"):
                     watch.load(_as_file(entrant, stack), threads or 0, custom_ops)
@@ -73,10 +77,35 @@ def bench(
             progress(f"Timing {workload.name}")
             timed.append({"name": workload.name, "results": _time(watches, workload, seconds)})
         described = [_describe(entrant, watch) for entrant, watch in watches.items()]
-    first = watches[entrants[0]]
-    settings = {"onnxruntime": first.version, "provider": first.provider, "threads": threads}
-    notes = data.notes + notes
-    return {"format_version": FORMAT_VERSION, **settings, "models": described, "workloads": timed, "notes": notes}
+        remarks = [f"{entrant.label}: {remark}." for entrant, watch in watches.items() for remark in watch.remarks()]
+        first = watches[entrants[0]].describe()
+    return {
+        "format_version": FORMAT_VERSION,
+        "onnxruntime": first.version if entrants[0].target.name == INSTALLED.name else None,
+        "provider": first.provider,
+        "threads": threads,
+        "models": described,
+        "workloads": timed,
+        "notes": data.notes + notes + remarks,
+    }
+
+
+def _runtimes(targets: str | Sequence[str], provider: str) -> tuple[Target, ...]:
+    on_provider = replace(INSTALLED, options=(("provider", provider),))
+    if not targets:
+        return (on_provider,)
+    if not on_provider.is_on_cpu:
+        raise InputError(f"With --for, name the provider there: --for onnxruntime:provider={provider}")
+    return parse_targets(targets)
+
+
+def _entrants(models: Sequence[ModelSource], targets: Sequence[Target]) -> list[Entrant]:
+    opened = [(label(model), open_model(model)) for model in models]
+    return [
+        Entrant(f"{name} in {target}" if len(targets) > 1 else name, snapshot, target)
+        for target in targets
+        for name, snapshot in opened
+    ]
 
 
 def _check_options(models: Sequence[ModelSource], threads: int | None, seconds: float, timeout: float | None) -> None:
@@ -115,6 +144,7 @@ def _describe(entrant: Entrant, watch: Stopwatch) -> dict[str, Any]:
     with _blaming(entrant, "stopped"):
         return {
             "model": entrant.label,
+            "runtime": str(watch.describe()),
             "nodes": sum(1 for _ in protos.nodes(entrant.snapshot.proto)),
             "weight_bytes": entrant.snapshot.weight_bytes(),
             "load_seconds": watch.load_seconds,

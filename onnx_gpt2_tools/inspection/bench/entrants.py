@@ -10,6 +10,7 @@ import onnx
 
 from ... import protos
 from ...errors import InputError
+from ...runtime.target import INSTALLED, Target
 from ...signature.roles import Input, Role, describe_inputs, token_input, with_role
 from ...storage.snapshot import Snapshot
 from ...verification.feeds.maker import FeedMaker
@@ -19,6 +20,7 @@ from ...verification.feeds.maker import FeedMaker
 class Entrant:
     label: str
     snapshot: Snapshot
+    target: Target = INSTALLED
 
     @cached_property
     def maker(self) -> FeedMaker:
