@@ -29,11 +29,13 @@ def inspect_model(source: ModelSource) -> dict[str, Any]:
     """What `onnx-gpt2 inspect --json` prints."""
     is_file = isinstance(source, str | os.PathLike)
     snapshot, damage = load_damaged(source) if is_file else (open_model(source), [])
-    model, summary = snapshot.proto, summarise(snapshot)
-    findings, offered = advise(snapshot, diagnose(snapshot, damage))
+    model = snapshot.proto
+    summary = summarise(snapshot)
+    in_order, findings = diagnose(snapshot, damage)
+    findings, offered = advise(in_order, findings)
     passes = remedy(findings)
     options: tuple[str, ...] | None = ()
-    if (passes or offered) and (obstacle := _obstacle(snapshot, findings)):
+    if (passes or offered) and (obstacle := _obstacle(in_order, findings)):
         findings.append(obstacle.finding)
         options = obstacle.options
     if options is None:  # every command would fail
@@ -78,4 +80,4 @@ def inspect_model(source: ModelSource) -> dict[str, Any]:
 def _obstacle(snapshot: Snapshot, findings: list[Finding]) -> Obstacle | None:
     from .readiness import obstacle_to_verifying  # slow to import, and not needed where there is nothing to mend
 
-    return obstacle_to_verifying(snapshot.sorted(), any(finding.kind == "unknown-op" for finding in findings))
+    return obstacle_to_verifying(snapshot, any(finding.kind == "unknown-op" for finding in findings))

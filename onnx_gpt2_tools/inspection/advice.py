@@ -23,12 +23,11 @@ _FORMULAS = ("Gelu", "LayerNormalization", "RMSNormalization", "RotaryEmbedding"
 
 
 def advise(snapshot: Snapshot, findings: list[Finding]) -> tuple[list[Finding], list[Finding]]:
-    """The findings, without the passes that would refuse, and with what `optimize` would do. Then the offers."""
+    """For a sorted model: the findings, without the passes that would refuse and with `optimize`'s gains; the offers."""
     if any(finding.kind == "damaged" for finding in findings):
         return findings, []
     from .rehearsal import Rehearsal  # the passes take as long to import as all the rest takes to run
 
-    snapshot = snapshot.sorted()
     rehearsal = Rehearsal(snapshot)
     if count := rehearsal.listed_weights():
         text = f"Weights that are listed as inputs cannot be folded or quantised, and it has {count:,}."
@@ -107,8 +106,8 @@ def _describe(gains: Gains, blocks: int) -> Iterator[Finding]:
         text = f"{gains.nodes_after:,} nodes can do the work of {gains.nodes_before:,}."
         yield Finding("extra-nodes", text, ("optimize",))
     left = blocks - fused - gains.made_later["Attention"]
-    if gains.obstacles and left > 0:
-        yield _unfusable(left, gains.obstacles[0])
+    if left > 0 and (obstacle := gains.attention_obstacle()):
+        yield _unfusable(left, obstacle)
 
 
 def _unfusable(blocks: int, reason: str) -> Finding:

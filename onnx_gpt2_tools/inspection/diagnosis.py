@@ -31,12 +31,13 @@ class Finding:
     passes: tuple[str, ...] = ()
 
 
-def diagnose(snapshot: Snapshot, damage: list[str]) -> list[Finding]:
+def diagnose(stored: Snapshot, damage: list[str]) -> tuple[Snapshot, list[Finding]]:
+    """The model, sorted if it can be, and the findings."""
     findings = [Finding("damaged", text) for text in damage[:3]]
     try:
-        stored, snapshot = snapshot, snapshot.sorted()
+        snapshot = stored.sorted()
     except ValueError as error:
-        return [*findings, Finding("damaged", f"It cannot run: {error}.")]
+        return stored, [*findings, Finding("damaged", f"It cannot run: {error}.")]
     if snapshot is not stored:
         findings.append(Finding("unsorted", "The nodes are not in topological order.", ("cleanup",)))
     checks = [_operators, _mask, _dead_weight, _declared_shapes]
@@ -45,7 +46,7 @@ def diagnose(snapshot: Snapshot, damage: list[str]) -> list[Finding]:
             findings += list(check(snapshot))
         except (ValueError, IndexError, TypeError) as error:
             findings.append(Finding("damaged", f"Part of the graph is malformed, and was not examined: {error}"))
-    return findings
+    return snapshot, findings
 
 
 def limitations(model: onnx.ModelProto) -> Iterator[Finding]:

@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 import onnx_ir as ir
 
 from ..adapters import bridge
 from ..errors import RefusedError, ToolError
 from ..graph.values import all_nodes, opset
+from ..passes.fuse.attention import FuseAttention
 from ..passes.interface.listed_weights import count_listed_weights
 from ..passes.optimize import Optimize
 from ..passes.registry import parse
-from ..rewriting.base import TIME_LIMIT, Log
+from ..pipeline.editing import crashes_as_refusals, editable
+from ..rewriting.base import Log
 from ..storage.snapshot import Snapshot
 
 
@@ -26,29 +29,32 @@ class Gains:
     nodes_after: int
     made_later: Counter[str]  # likewise, if the opset may rise further than it does by default
     later_opset: int
-    obstacles: list[str]  # to fusing attention
+    attention_obstacle: Callable[[], str | None]  # why some attention is still spelt out; it takes a further sweep
 
 
 class Rehearsal:
     def __init__(self, snapshot: Snapshot, time_limit: float | None = None) -> None:
         """`time_limit` is for each run that a pass makes of a part of the model."""
-        self._snapshot, self._time_limit = snapshot, time_limit
+        self._snapshot = snapshot
+        self._time_limit = time_limit
         self._model: ir.Model | None = None
         self._applied: list[str] = []
 
     def run(self, passes: Sequence[str]) -> ir.Model:
         """The model after these passes. It goes on from the last call if it can. Raises RefusedError."""
-        model, self._model = self._model, None  # a pass that fails leaves it half edited
+        model = self._model
+        self._model = None  # a pass that fails leaves it half edited
         if model is None or list(passes[: len(self._applied)]) != self._applied:
             with _as_refusal("transform"):
                 bridge.check_editable(self._snapshot)
-                model, self._applied = bridge.to_ir(self._snapshot), []
-                model.meta[TIME_LIMIT] = self._time_limit
+                model = editable(self._snapshot, self._time_limit)
+                self._applied = []
         for name in passes[len(self._applied) :]:
             with _as_refusal(name):
                 parse(name)[0].apply(model, Log())
                 model.graph.sort()
-        self._model, self._applied = model, list(passes)
+        self._model = model
+        self._applied = list(passes)
         return model
 
     def listed_weights(self) -> int:
@@ -66,10 +72,19 @@ class Rehearsal:
         newest = max((wanted.opset for wanted in log.wanted.values()), default=0)
         if newest > opset(model):
             log = _optimize(model, newest)
-        # A note on the opset says why a fusion that asks for one cannot have it.
-        obstacles = [note.rstrip(".") for note in log.notes if note.startswith("Opset 23")]
-        obstacles += [reason for reason in log.refusals if "Attention" in reason]
-        return Gains(after - before, before.total(), after.total(), _op_counts(model) - after, opset(model), obstacles)
+        obstacle = partial(_attention_obstacle, model, log)
+        return Gains(after - before, before.total(), after.total(), _op_counts(model) - after, opset(model), obstacle)
+
+
+def _attention_obstacle(optimized: ir.Model, earlier: Log) -> str | None:
+    """The first reason that the fusion itself gives, or else why the opset that it wants is out of reach."""
+    log = Log()
+    with _as_refusal("fuse-attention"):
+        FuseAttention().apply(optimized, log)
+    for wanted in log.wanted.values():
+        if wanted.opset in earlier.unreachable:
+            return earlier.unreachable[wanted.opset].rstrip(".")
+    return next(iter(log.refusals), None)
 
 
 def _optimize(model: ir.Model, ceiling: int | None) -> Log:
@@ -86,8 +101,8 @@ def _op_counts(model: ir.Model) -> Counter[str]:
 def _as_refusal(name: str) -> Iterator[None]:
     """As in `transform`, whatever a pass raises is a refusal."""
     try:
-        yield
-    except Exception as error:
-        cause = str(error) if isinstance(error, ToolError) else f"it raised {type(error).__name__}: {error}"
-        lines = (line.strip().rstrip(".:") for line in cause.splitlines())
+        with crashes_as_refusals():
+            yield
+    except ToolError as error:
+        lines = (line.strip().rstrip(".:") for line in str(error).splitlines())
         raise RefusedError(f"{name} refuses the model: {'. '.join(lines)}") from error

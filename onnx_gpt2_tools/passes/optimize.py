@@ -20,7 +20,7 @@ from .inline_functions import InlineFunctions
 from .interface.repair_shapes import RepairShapes
 from .opset import Opset, first_gap, settle_ir_version
 
-Step = tuple[Pass, Promise | None]
+Taken = tuple[Pass, Promise | None]  # a member that has been applied, and its promise
 _LAYER_NORM_OPSET = 17
 _WIDELY_LOADED = 17  # the opset that brought LayerNormalization; many runtimes lack the fused ops of later ones
 _SIGNS_OF_A_FUSION = ("Softmax", "ReduceMean", "Erf", "Tanh", "BatchNormalization")
@@ -39,9 +39,11 @@ class Optimize(Preset):
     skip: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
-        Opset(self.opset), Fuse(self.skip)  # they check the options
+        # They check the options.
+        Opset(self.opset)
+        Fuse(self.skip)
 
-    def steps(self, model: ir.Model, log: Log) -> Iterator[Step]:
+    def steps(self, model: ir.Model, log: Log) -> Iterator[Taken]:
         ceiling = self.opset or max(opset(model), _WIDELY_LOADED)
         for repair in self._repairs(model):
             yield repair, repair.apply(model, log)
@@ -75,19 +77,20 @@ def _wanted_ops(log: Log, above: int) -> Counter[Wanted]:
     return counts
 
 
-def _change_opset(model: ir.Model, ceiling: int, log: Log) -> Generator[Step, None, bool]:
+def _change_opset(model: ir.Model, ceiling: int, log: Log) -> Generator[Taken, None, bool]:
     """Go to the best of the opsets that the fusions asked for. False if none can be reached."""
     targets = {wanted.opset for wanted in log.wanted.values() if wanted.opset <= ceiling}
     for target in sorted(targets, reverse=True):
         if not _runs_in(model, target, log):
             continue
-        before, changes = bridge.from_ir(model), log.changes.copy()
+        before = bridge.from_ir(model)
+        changes = log.changes.copy()
         try:
             Opset(target).apply(model, log)
         except RefusedError as error:
             bridge.take_over(model, bridge.to_ir(before))
             log.changes = changes
-            log.note(f"Opset {target} would allow more fusions, but cannot be reached: {error}")
+            log.out_of_reach(target, f"cannot be reached: {error}")
             continue
         log.refusals.clear()  # the next round gives those that still hold
         yield Opset(target), None
@@ -97,7 +100,7 @@ def _change_opset(model: ir.Model, ceiling: int, log: Log) -> Generator[Step, No
 
 def _runs_in(model: ir.Model, target: int, log: Log) -> bool:
     if gap := first_gap(model, target):
-        log.note(f"Opset {target} would allow more fusions, but ONNX Runtime does not run {gap[0]} in it.")
+        log.out_of_reach(target, f"ONNX Runtime does not run {gap[0]} in it.")
     return gap is None
 
 

@@ -9,7 +9,7 @@ from typing import Unpack
 from ..adapters.sources import ModelSource, label, open_model
 from ..closeness import WAY_TO_MEASURE, CloseOutputs
 from ..errors import InputError, RefusedError
-from ..promise import SameOutputs
+from ..promise import Promise, SameOutputs
 from ..report import Report
 from ..report.record import Step
 from ..report.summary import summarise
@@ -45,9 +45,10 @@ def assert_equivalent(
     """
     __tracebackhide__ = True  # pytest then points at the caller's line
     start = time.perf_counter()
-    promise = CloseOutputs(budget) if budget is not None else CloseOutputs() if approximate else SameOutputs()
-    is_exact = isinstance(promise, SameOutputs)
-    first, second = open_model(a, weights_in), open_model(b, weights_in)
+    promise = _promise(approximate, budget)
+    is_exact = promise.is_exact
+    first = open_model(a, weights_in)
+    second = open_model(b, weights_in)
     settings = Settings.read(first, **options)
     if not is_exact and settings.tolerance != Tolerance():
         raise InputError("--atol and --rtol are for exact checks. An approximate one takes a --budget.")
@@ -78,6 +79,12 @@ def assert_equivalent(
                 step.seconds = time.perf_counter() - start
     report.verdict = step.verdict = "verified"
     return report
+
+
+def _promise(approximate: bool, budget: float | None) -> Promise:
+    if budget is not None:
+        return CloseOutputs(budget)
+    return CloseOutputs() if approximate else SameOutputs()
 
 
 def _with_weights_frozen_alike(first: Snapshot, second: Snapshot, settings: Settings, step: Step) -> Snapshot:

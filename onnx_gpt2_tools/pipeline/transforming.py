@@ -13,8 +13,6 @@ import onnx
 
 from ..adapters import bridge
 from ..adapters.sources import ModelSource, label, open_model
-from ..passes.interface.static_shapes import StaticShapes
-from ..passes.precision.base import Lowering
 from ..passes.registry import Pipeline, parse
 from ..report import Report
 from ..report.summary import summarise
@@ -26,10 +24,11 @@ from ..storage.snapshot import Snapshot
 from ..verification.quality.gauge import Gauge
 from ..verification.settings import Options, Settings
 from ..verification.verifier import Verifier
+from .checking import Checks
+from .editing import editable
 from .failures import reported
 from .manager import Manager
 from .needs import further_needs
-from .unverified import run_together
 
 
 class Result:
@@ -71,28 +70,28 @@ def transform(
     if output is not None:
         writing.check_target(Path(output), original.origin)
     settings = Settings.read(original, **options)
+    report = Report(label(original.origin.path or model), summarise(original))
+    to_editable = partial(editable, timeout=settings.timeout)
+    numbers = itertools.count(1)
+
+    def announce(pass_: Pass) -> None:
+        progress(f"[{next(numbers)}/{len(pipeline)}] {pass_}")
+
     with ExitStack() as stack:
-        runs_models = verify or any(isinstance(pass_, Lowering) for pass_ in pipeline)
-        runtime = stack.enter_context(Runtime(settings.custom_ops, settings.timeout)) if runs_models else None
-        file = stack.enter_context(writing.Output(Path(output), external_data)) if output is not None else None
-        report = Report(label(original.origin.path or model), summarise(original))
-        numbers = itertools.count(1)
-
-        def announce(pass_: Pass) -> None:
-            progress(f"[{next(numbers)}/{len(pipeline)}] {pass_}")
-
-        with reported(report):
-            if runtime is None and all(pass_.can_chain for pass_ in pipeline):
-                result = run_together(pipeline, original, report, settings.timeout, announce)
-            else:
-                gauge = Gauge(original, runtime, settings, progress) if runtime else None
+        manager = Manager(original, report, to_editable, announce)
+        if verify or any(pass_.measures for pass_ in pipeline):
+            runtime = stack.enter_context(Runtime(settings.custom_ops, settings.timeout))
+            manager.gauge = Gauge(original, runtime, settings, progress)
+            if verify:
                 pinned = partial(_pinned, original, pipeline)
-                verifier = (
-                    Verifier(original, runtime, settings, report.feeds, gauge, pinned)
-                    if runtime and gauge and verify
-                    else None
-                )
-                result = Manager(original, report, verifier, gauge, settings.timeout).run_all(pipeline, file, announce)
+                verifier = Verifier(original, runtime, settings, report.feeds, manager.gauge, pinned)
+                manager.checks = Checks(verifier, manager.gauge, report, to_editable)
+        file = stack.enter_context(writing.Output(Path(output), external_data)) if output is not None else None
+        with reported(report):
+            manager.run(pipeline, file)
+            if manager.checks:
+                manager.checks.finish()
+        result = manager.current
         if file:
             file.commit(result)
     report.steps[0].notes[:0] = settings.data.notes
@@ -103,7 +102,9 @@ def transform(
 
 
 def _pinned(original: Snapshot, pipeline: Sequence[Pass]) -> Snapshot | None:
-    if not (pins := [pass_ for pass_ in pipeline if isinstance(pass_, StaticShapes)]):
+    """The original, with the input sizes that the pipeline fixes."""
+    pins = [pass_ for pass_ in pipeline if pass_.pins_sizes]
+    if not pins:
         return None
     model = bridge.to_ir(original)
     for pass_ in pins:

@@ -39,6 +39,7 @@ class Log:
     refusals: dict[str, dict[str, None]] = field(default_factory=dict)  # reason -> the nodes, in order
     notes: list[str] = field(default_factory=list)
     wanted: dict[str, Wanted] = field(default_factory=dict)  # by reason, the refusals that another opset would end
+    unreachable: dict[int, str] = field(default_factory=dict)  # by opset, why the model cannot be taken there
 
     def changed(self, what: str, count: int = 1) -> None:
         if count:
@@ -46,6 +47,10 @@ class Log:
 
     def declined(self, node: ir.Node, reason: str) -> None:
         self.refusals.setdefault(reason, {})[describe(node)] = None
+
+    def out_of_reach(self, opset: int, reason: str) -> None:
+        self.unreachable[opset] = f"Opset {opset} would allow more fusions, but {reason}"
+        self.note(self.unreachable[opset])
 
     def note(self, text: str) -> None:
         if text not in self.notes:

@@ -12,7 +12,7 @@ from onnx_gpt2_tools.inspection.diagnosis import diagnose
 
 def offered(proto):
     snapshot = open_model(proto)
-    _, offers = advise(snapshot, diagnose(snapshot, []))
+    _, offers = advise(*diagnose(snapshot, []))
     return [",".join(offer.passes) for offer in offers if offer.kind != "newer-opset"]
 
 

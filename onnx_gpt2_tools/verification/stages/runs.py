@@ -34,12 +34,16 @@ def compare_optimised(check: Check, original: Baseline) -> None:
     candidate.runtime.release()  # an optimised session may copy weights
     for case in _telling(check):
         counterparts = [first for first in original.cases if first.name == case.name] or original.cases
-        if (outcome := _when_optimised(candidate, case, check)) is _Outcome.AGREES:
+        outcome = _when_optimised(candidate, case, check)
+        if outcome is _Outcome.AGREES:
             continue
         before = min(_when_optimised(original.program, first, check) for first in counterparts)
         if before <= outcome:
             state = "fails" if before is _Outcome.FAILS else "differs from itself"
-            return check.step.notes.append(f"under ONNX Runtime's default optimiser, the original too {state}")
+            note = f"under ONNX Runtime's default optimiser, the original too {state}"
+            if note not in check.step.notes:
+                check.step.notes.append(note)
+            continue
         try:
             check.compare(case, optimise=True)
         except Difference as difference:
@@ -48,11 +52,15 @@ def compare_optimised(check: Check, original: Baseline) -> None:
 
 def _telling(check: Check) -> list[Case]:
     """Where each run is dear, the user's own feeds and one other: the second has padding and a cache, if any has."""
-    maker, given = check.contract.maker, len(check.contract.settings.inputs)
+    maker = check.contract.maker
     if maker.is_light:
         return check.accepted
-    own, generated = check.accepted[:given], check.accepted[given:]
-    return own + (generated[1:2] if maker.tokens and len(generated) > 1 else generated[:1])
+    given = len(check.contract.settings.inputs)
+    own = check.accepted[:given]
+    generated = check.accepted[given:]
+    if maker.tokens and len(generated) > 1:
+        return own + generated[1:2]
+    return own + generated[:1]
 
 
 def _when_optimised(program: Program, case: Case, check: Check) -> _Outcome:
