@@ -23,7 +23,7 @@ _FORMULAS = ("Gelu", "LayerNormalization", "RMSNormalization", "RotaryEmbedding"
 
 
 def advise(snapshot: Snapshot, findings: list[Finding]) -> tuple[list[Finding], list[Finding]]:
-    """For a sorted model: the findings, without the passes that would refuse and with `optimize`'s gains; the offers."""
+    """The findings on a sorted model, with no pass that would refuse, and with `optimize`'s gains. Then the offers."""
     if any(finding.kind == "damaged" for finding in findings):
         return findings, []
     from .rehearsal import Rehearsal  # the passes take as long to import as all the rest takes to run

@@ -37,7 +37,7 @@ def verify_in(runtime, old, new):
 def test_an_exact_rewrite_is_verified_and_a_fault_is_caught(evaluator):
     original = layer("y = Add(a, a)")
     step = verify_in(evaluator, original, layer("two = Constant<value_float=2.0>() y = Mul(a, two)"))
-    assert (step.coverage.identical, step.coverage.exercised, step.largest_error) == (1, 1, 0)
+    assert (step.coverage.identical, step.coverage.exercised, step.largest_error) == (2, 1, 0)
     with pytest.raises(Difference, match="output 'y' differs"):
         verify_in(evaluator, original, layer("y = Mul(a, a)"))
 

@@ -8,6 +8,7 @@ import pytest
 from builders import floats, inference_gpt2, legacy_gpt2, model, saved, swap_op
 
 from onnx_gpt2_tools import MismatchError, RefusedError, assert_equivalent, transform
+from onnx_gpt2_tools.verification.program import Program
 
 F = np.float32
 ROWS = "(float[N, T] x) => (float[N, T] y)"
@@ -160,6 +161,20 @@ def test_the_result_must_load_under_the_default_optimiser_if_the_original_does()
     old, new = (model(text % "", opset, scale=F(0.1), zero=np.int8(0)) for opset in (19, 21))
     with pytest.raises(MismatchError, match="default optimiser"):
         assert_equivalent(old, new)
+
+
+def test_a_feed_on_which_the_original_fails_under_the_optimiser_hides_no_other(monkeypatch):
+    usual = Program.run
+
+    def run(program, feed, optimise=False, **options):
+        outputs = usual(program, feed, optimise, **options)
+        is_new = "Sub" in program.source.census.ops
+        return {"y": -outputs["y"]} if optimise and (is_new or len(feed["x"]) == 2) else outputs
+
+    monkeypatch.setattr(Program, "run", run)
+    old, new = (model(f"(float[N, 4] x) => (float[N, 4] y) {{ y = {op}(x, k) }}", k=F(0)) for op in ("Add", "Sub"))
+    with pytest.raises(MismatchError, match="default optimiser"):
+        assert_equivalent(old, new, inputs=[{"x": floats(2, 4)}, {"x": floats(3, 4)}], only_inputs=True)
 
 
 def test_a_table_too_long_to_reach_the_end_of_is_not_verified():
