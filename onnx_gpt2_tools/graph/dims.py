@@ -38,7 +38,7 @@ def vanishes_with(dim: Dim, other: Dim) -> bool:
 class Symbols:
     """Hands out one symbol for each size that no polynomial describes."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_trusting: bool = False) -> None:
         self._by_key: dict[Hashable, Polynomial] = {}
         self._vanishing: set[int] = set()
         self._parts: dict[Dim, frozenset[Dim]] = {}  # a broadcast -> the dims that met in it
@@ -47,7 +47,7 @@ class Symbols:
         self._broadcasts: dict[Hashable, Dims] = {}
         self._solved: dict[Dim, Dim] = {}
         self.names: dict[Dim, str] = {}  # as the model's inputs declare them
-        self.is_trusting = False  # see `Shapes.trust`
+        self.is_trusting = is_trusting  # see `Shapes.trusting`
         self.quotients: dict[Dim, tuple[Dim, Dim]] = {}  # the -1 of a Reshape -> its dividend and divisor
 
     def may_vanish(self, *dims: Dim) -> bool:

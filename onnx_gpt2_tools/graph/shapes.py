@@ -10,6 +10,7 @@ from itertools import chain, repeat
 
 import onnx_ir as ir
 
+from .. import ops
 from . import control_flow, equations, schemas
 from .dims import Dim, Dims, Symbols
 from .functions import bound_copy
@@ -30,7 +31,6 @@ from .values import (
 
 _UNKNOWN = Inferred()
 _MAX_TURNS = 4
-_NUMPY_BROADCASTING = 7  # the opset from which the rules hold
 
 
 class Shapes:
@@ -48,6 +48,18 @@ class Shapes:
         self._holders: dict[ir.Graph | None, ir.Node] = {}
         self._function: ir.Function | None = None
         self._constants: dict[tuple[object, ...], Inferred] = {}
+
+    @classmethod
+    def trusting(cls, model: ir.Model) -> Shapes:
+        """An analysis that assumes what ONNX Runtime's Attention needs anyway.
+
+        That is: no input is empty, but for the length of a cache; every cache has as many rows as what is appended
+        to one; and where the -1 of a Reshape is a fixed number if the inputs' dims of one name are equal, it is.
+        """
+        shapes = cls(model)
+        shapes.symbols = Symbols(is_trusting=True)
+        shapes.analyse_all()
+        return shapes
 
     def __getitem__(self, value: ir.Value | None) -> Inferred:
         if value is None:
@@ -95,17 +107,6 @@ class Shapes:
             if turn == _MAX_TURNS or not equations.solve(self._model.graph, self.dims, self.symbols):
                 break
             self._known.clear()
-
-    def trust(self) -> None:
-        """Assume from now on what ONNX Runtime's Attention needs anyway, and analyse again.
-
-        That is: no input is empty, but for the length of a cache; every cache has as many rows as what is appended
-        to one; and where the -1 of a Reshape is a fixed number if the inputs' dims of one name are equal, it is.
-        """
-        if not self.symbols.is_trusting:
-            self.symbols.is_trusting = True
-            self._known.clear()
-            self.analyse_all()
 
     def dims(self, value: ir.Value | None) -> Dims | None:
         return self[value].dims
@@ -202,7 +203,8 @@ class Shapes:
             return []
         if bodies := subgraphs(node):
             return control_flow.holder_outputs(view, [[self[value] for value in body.outputs] for body in bodies])
-        rule = RULES.get(full_op_type(node)) if view.opset >= _NUMPY_BROADCASTING or node.domain else None
+        rules_hold = view.opset >= ops.NUMPY_BROADCASTING_OPSET or node.domain
+        rule = RULES.get(full_op_type(node)) if rules_hold else None
         try:
             found = rule(view, *view.inputs) if rule else None
             if found is None:

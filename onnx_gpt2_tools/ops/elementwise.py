@@ -45,6 +45,8 @@ BROADCASTING = (
     | named("QLinearAdd QLinearMul", RUNTIME_DOMAIN)
 )
 
+NUMPY_BROADCASTING_OPSET = 7  # before it, attributes said how operands are lined up
+
 ELEMENTWISE = UNARY | BROADCASTING
 PREDICATES = COMPARISONS | LOGICAL | _UNARY_PREDICATES  # their results are booleans
 

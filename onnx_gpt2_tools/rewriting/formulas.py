@@ -1,4 +1,8 @@
-"""Reads elementwise arithmetic as polynomials, so that a formula matches however an exporter arranged it."""
+"""Reads elementwise arithmetic as polynomials, so that a formula matches however an exporter arranged it.
+
+A rule gives a symbol to the value that its formula is about (the subject), and to each result that is no arithmetic,
+such as a Tanh's or a mean's. The values that are computed from those then get formulas, among which it seeks its own.
+"""
 
 from __future__ import annotations
 
@@ -7,11 +11,13 @@ from typing import Any
 
 import onnx_ir as ir
 
+from .. import ops
 from ..graph.polynomial import Polynomial, is_small, symbol, terms
 from ..graph.shapes import Shapes
 from ..graph.values import attribute, constant_tensor, is_op, number_in, producer, upstream
 
-ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Pow", "Neg", "Reciprocal", "Cast")
+FORMULA_OPS = ops.ARITHMETIC | {"Pow", "Neg", "Reciprocal", "Cast"}
+# These end the searches, which would otherwise follow a residual stream through the whole model.
 _MAX_VALUES = 48
 _MAX_SUBJECTS = 16
 _WIDER: dict[ir.DataType | None, tuple[ir.DataType, ...]] = {
@@ -22,14 +28,16 @@ _WIDER: dict[ir.DataType | None, tuple[ir.DataType, ...]] = {
 
 def subjects(value: ir.Value) -> list[ir.Value]:
     """What a formula that leads to `value` may be about, nearest first."""
-    return [source for source in upstream(value, ARITHMETIC, _MAX_SUBJECTS) if not _is_weight(source)]
+    return [source for source in upstream(value, FORMULA_OPS, _MAX_SUBJECTS) if not _is_weight(source)]
 
 
 def _is_weight(value: ir.Value | None, depth: int = 3) -> bool:
     """Stored, or a step or two from that, as `1 + weight` is where it may not be folded."""
-    if value is None or value.is_initializer() or producer(value, "Constant"):
-        return value is not None
-    node = producer(value, *ARITHMETIC)
+    if value is None:
+        return False
+    if value.is_initializer() or producer(value, "Constant"):
+        return True
+    node = producer(value, *FORMULA_OPS)
     return node is not None and depth > 0 and all(_is_weight(source, depth - 1) for source in node.inputs)
 
 
@@ -41,7 +49,8 @@ class Formulas:
         self.weights: dict[Polynomial, ir.Value] = {}  # tensors that the formulas read, by their symbols
         self._inverses: dict[Polynomial, Polynomial] = {}
         self._rank = shapes.rank(subject) or 0
-        self._shapes, self._dtype = shapes, shapes[subject].dtype
+        self._shapes = shapes
+        self._dtype = shapes[subject].dtype
         self._symbols = 0
         # Exporters round constants to the model's precision, and some write only six digits.
         self._precision = 2e-3 if self._dtype == ir.DataType.FLOAT16 else 3e-6
@@ -56,19 +65,23 @@ class Formulas:
         pending = [value]
         while pending and len(self.of) < _MAX_VALUES:
             for node in pending.pop(0).consumers():
-                is_new = is_op(node, *ARITHMETIC) and node.outputs[0] not in self.of
-                if is_new and (found := self._evaluate(node)) is not None:
+                if not is_op(node, *FORMULA_OPS) or node.outputs[0] in self.of:
+                    continue
+                found = self._evaluate(node)
+                if isinstance(found, Polynomial) and is_small(found):
                     self.of[node.outputs[0]] = found
                     pending.append(node.outputs[0])
         return self.of[value]
 
     def name_inverse(self, value: ir.Value, inverse: Polynomial) -> None:
         """Dividing by `value` is multiplying by `inverse`."""
-        self._inverses[forward := self.new_symbol()] = inverse
+        forward = self.new_symbol()
+        self._inverses[forward] = inverse
         self.name(value, forward)
 
     def matches(self, found: Any, wanted: Any) -> bool:
-        ours, theirs = terms(found), terms(wanted)
+        ours = terms(found)
+        theirs = terms(wanted)
         return ours.keys() == theirs.keys() and all(
             math.isclose(ours[key], theirs[key], rel_tol=self._precision) for key in ours
         )
@@ -81,14 +94,19 @@ class Formulas:
         return [value for value in self.find(wanted) if self._shapes[value].dtype == self._dtype or not self._dtype]
 
     def _operand(self, value: ir.Value | None) -> Any:
-        if value is None or value in self.of:
-            return self.of.get(value)  # type: ignore[arg-type]
+        """A formula, a number, or None if the value has nothing to do with the subject."""
+        if value is None:
+            return None
+        if value in self.of:
+            return self.of[value]
         tensor = constant_tensor(value)
         if tensor is not None and (number := number_in(tensor)) is not None:
-            return number if len(tensor.shape) <= self._rank and math.isfinite(number) else None
+            adds_axes = len(tensor.shape) > self._rank
+            return number if math.isfinite(number) and not adds_axes else None
         if not _is_weight(value):
             return None
-        self.of[value] = weight = self.new_symbol()
+        weight = self.new_symbol()
+        self.of[value] = weight
         self.weights[weight] = value
         return weight
 
@@ -96,22 +114,30 @@ class Formulas:
         operands = [self._operand(value) for value in node.inputs]
         if None in operands:
             return None
-        left, right = operands[0], operands[-1]
+        left = operands[0]
+        right = operands[-1]
         match node.op_type:
             case "Add":
-                result = left + right
+                return left + right
             case "Sub":
-                result = left - right
+                return left - right
             case "Mul":
-                result = left * right
+                return left * right
+            case "Neg":
+                return -left
             case "Cast":  # half-precision exports widen, then come back
                 dtype = ir.DataType(attribute(node, "to"))
-                result = left if dtype == self._dtype or dtype in _WIDER.get(self._dtype, ()) else None
-            case "Neg":
-                result = -left
+                return left if dtype == self._dtype or dtype in _WIDER.get(self._dtype, ()) else None
             case "Pow":
-                result = math.prod([left] * int(right)) if right in (1, 2, 3) else None
-            case _:
-                inverse = self._inverses.get(right) if isinstance(right, Polynomial) else 1 / right if right else None
-                result = None if inverse is None else inverse * (left if node.op_type == "Div" else 1)
-        return result if isinstance(result, Polynomial) and is_small(result) else None
+                return math.prod([left] * int(right)) if right in (1, 2, 3) else None
+            case "Div":
+                inverse = self._inverse(right)
+                return None if inverse is None else left * inverse
+            case "Reciprocal":
+                return self._inverse(left)
+        return None
+
+    def _inverse(self, divisor: Any) -> Any:
+        if isinstance(divisor, Polynomial):
+            return self._inverses.get(divisor)
+        return 1 / divisor if divisor else None

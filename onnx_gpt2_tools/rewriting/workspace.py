@@ -25,6 +25,13 @@ class Workspace:
         self.omitted: set[ir.Value] = set()  # a function's inputs that the call in hand leaves out
         self.shared: dict[Hashable, list[Any]] = {}  # what one site leaves for later ones, as in `Site.once`
 
+    @cached_property
+    def trusting(self) -> Workspace:
+        """The same editor with `Shapes.trusting`. What that assumes must not reach the rewrites that do not ask."""
+        space = Workspace(self.model, self.log, Shapes.trusting(self.model))
+        space.editor = self.editor
+        return space
+
     def nodes(self, *op_types: str) -> Iterator[ir.Node]:
         """Those of the main graph and its subgraphs. An op of another domain is named as in com.microsoft.FastGelu."""
         return self.nodes_in(self.model.graph, op_types)

@@ -54,8 +54,8 @@ def heads(body, batch="B", trusting=False):
     text = f"(float[B, S, 32] x, int64[{batch}, S] ids, float[B, P, 4, 8] past) => (float[?, ?, ?, ?] y) {{ {SPLIT} {body} }}"
     weights = {"rest": np.array([-1, 8]), "by_head": floats(4, 1), "by_pair": floats(2, 1), "half": floats(32, 16)}
     editable = ir.from_proto(model(text, **weights))
-    shapes = Shapes(editable)
-    shapes.trust() if trusting else shapes.analyse_all()
+    shapes = Shapes.trusting(editable) if trusting else Shapes(editable)
+    shapes.analyse_all()
     return shapes.dims(editable.graph.outputs[0]), shapes.dims(editable.graph.inputs[0])
 
 

@@ -255,3 +255,16 @@ def test_padded_tokens_keep_their_outputs_in_float16(name):
     result = transform(original, "fuse").model
     assert ops(result)["Attention"] == 1
     assert_same_outputs(original, result, LEFT_PADDED | {"x": LEFT_PADDED["x"].astype("e")}, atol=4e-3)
+
+
+@pytest.mark.parametrize("spelling", ["causal", "causal by arithmetic"])
+@pytest.mark.parametrize(("fill", "masks"), [(-9, False), (-100, False), (-8999, False), (-9984, True)])
+def test_only_a_very_low_fill_is_taken_for_a_mask(spelling, fill, masks):
+    """Unverified, so that the pass is tested and not the verifier behind it."""
+    body, signature = attention(SCORES[spelling])
+    numbers = {"fill": np.float32(fill), "lowest": np.float32(fill), "big": np.float32(-fill)}
+    original = model(f"{signature} {{ {body} }}", 23, **WEIGHTS | numbers)
+    result = transform(original, "fuse", verify=False)
+    assert ("Attention" in ops(result.model)) == masks
+    assert masks or "does not mask" in reasons(result)
+    assert_same_outputs(original, result.model, LEFT_PADDED)

@@ -117,3 +117,16 @@ def test_a_near_miss_is_left_with_its_reason(case, says):
 def test_halves_that_are_swapped_without_a_sign_are_no_rotation():
     original = rotation(f"{FULL} {HALVES} r = Concat<axis=-1>(b, a) {MIX}")
     assert_same_outputs(original, transform(original, "fuse", verify=False).model, feed())
+
+
+@pytest.mark.parametrize("opset", [17, 23])
+def test_what_a_rotation_assumes_of_dims_does_not_reach_other_fusions(opset):
+    """If both batches named B were taken to be equal, `cut` would have one head, and its Transpose would only reshape."""
+    body = f"""{FULL} {ROTATE_HALF} rows = Shape<end=1>(position_ids) target = Concat<axis=0>(rows, by_heads)
+        cut = Reshape(other, target) z = Transpose<perm=[0, 2, 1, 3]>(cut)"""
+    signature = "(float[B, S, 16] hidden, int64[B, S] position_ids, float[B, 3, 8] other)"
+    outputs = "(float[B, 2, S, 8] y, float[B, H, 3, 8] z)"
+    original = model(f"{signature} => {outputs} {{ {SPLIT} {body} }}", opset, **WEIGHTS, by_heads=[3, -1, 8])
+    fused = transform(original, "fuse", verify=False).model
+    assert ("RotaryEmbedding" in ops(fused)) == (opset == 23)
+    assert_same_outputs(original, fused, feed() | {"other": floats(6, 3, 8)})

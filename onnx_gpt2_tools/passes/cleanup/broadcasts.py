@@ -17,7 +17,9 @@ def remove_broadcasts(site: Site) -> None:
 
     Add(x, Expand(grid, Shape(x)))  ->  Add(x, grid)
     """
-    for position, operand in enumerate(site.inputs if site.opset >= 7 and len(site.inputs) == 2 else ()):
+    if site.opset < ops.NUMPY_BROADCASTING_OPSET or len(site.inputs) != 2:
+        return
+    for position, operand in enumerate(site.inputs):
         maker = settled_producer(operand, "Expand", "ConstantOfShape")
         if maker is None or (maker.op_type == "Expand" and site.shapes.tensor(maker.inputs[0]) is None):
             continue

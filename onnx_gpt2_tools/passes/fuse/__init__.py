@@ -15,9 +15,9 @@ from . import layers
 from .attention import FuseAttention
 from .gelu import fuse_gelu
 from .norms import fuse_layer_norm, fuse_rms_norm
-from .rotary import fuse_rotary
+from .rotary import FuseRotary
 
-MEMBERS: list[Rewrite] = [fuse_layer_norm, fuse_rms_norm, fuse_gelu, fuse_rotary, FuseAttention(), *layers.MEMBERS]
+MEMBERS: list[Rewrite] = [fuse_layer_norm, fuse_rms_norm, fuse_gelu, FuseRotary(), FuseAttention(), *layers.MEMBERS]
 
 
 @dataclass(frozen=True)
@@ -38,5 +38,6 @@ class Fuse(Preset):
         tidy = cleanup.Cleanup(tuple(member.name for member in cleanup.MEMBERS if member.name in self.skip))
         yield from tidy.steps(model, log)
         fusions = [member for member in MEMBERS if member.name not in self.skip]
-        if not (yield from rounds(fusions, model, log, limit=1)):
+        is_unchanged = yield from rounds(fusions, model, log, limit=1)
+        if not is_unchanged:
             yield from tidy.steps(model, log)

@@ -10,7 +10,8 @@ from ...graph.polynomial import terms
 from ...rewriting.formulas import Formulas, subjects
 from ...rewriting.rules import rule
 from ...rewriting.site import Replacement, Site, decline
-from .target import require_op, require_unshared
+from .sharing import require_unshared
+from .target import require_op
 
 
 @rule("Tanh", "Erf", in_functions=False)
@@ -40,7 +41,7 @@ def _gelu_of(data: ir.Value, site: Site) -> ir.Value | None:
             f"nearly Gelu, but the coefficients inside are {_coefficients(inner)} instead of {_coefficients(wanted)}"
         )
     require_unshared("Gelu", data, results[0])
-    require_op(site, "Gelu", 20, site.shapes[data].dtype)
+    require_op(site, "Gelu", site.shapes[data].dtype)
     site.move_to(results[0])
     return site.op.Gelu(data, approximate="tanh" if tanh else None)
 

@@ -1,5 +1,9 @@
 """Scaled dot-product attention.
 
+`matching` decides whether a block is what the op computes. For that, `products` finds the axes of its two MatMuls,
+`scores` reads the steps between the first and the Softmax, and `operands` chooses the tensors that the op is given.
+`building` then writes the node, with a mask from `masks`.
+
 The result may meet another ONNX Runtime than the one that verified it, so only forms are written that every release
 from 1.23.1 gets right. docs/installing.md lists the others.
 """
@@ -26,18 +30,18 @@ class FuseAttention(Rewrite):
     """
 
     def rewrite(self, space: Workspace) -> None:
-        order, took_a_cache = {node: index for index, node in enumerate(space.nodes())}, False
+        order = {node: index for index, node in enumerate(space.nodes())}
+        fused = []
         for found in find_attention(order, _ACCESS, ("MatMul", "Einsum")):
-            space.shapes.trust()
             try:
-                block = match(found, Site(space, found.softmax), order)
+                block = match(found, Site(space.trusting, found.softmax), order)
             except Declined as reason:
                 space.log.declined(found.softmax, str(reason))
             else:
-                apply_and_log(partial(build, block), space, found.mix)
-                took_a_cache |= bool(block.operands.caches)
-        declare_attention_widths.rewrite(space)
-        if took_a_cache:
+                apply_and_log(partial(build, block), space.trusting, found.mix)
+                fused.append(block)
+        declare_attention_widths.rewrite(space.trusting if fused else space)
+        if any(block.operands.caches for block in fused):
             space.model.graph.sort()  # whatever read a cache now comes after the Attention that extends it
 
 
@@ -47,5 +51,7 @@ def _standard_producer(value: ir.Value | None) -> ir.Node | None:
 
 
 _ACCESS = GraphAccess[ir.Node](
-    lambda node: node.inputs, _standard_producer, lambda value: not value or value.is_initializer()
+    inputs=lambda node: node.inputs,
+    producer=_standard_producer,
+    is_weight=lambda value: not value or value.is_initializer(),
 )

@@ -7,67 +7,108 @@ import math
 import onnx_ir as ir
 
 from ....rewriting.site import Replacement, Site
-from ..heads import HEADS_FIRST, JOINED
-from .masks import shared_mask
+from ..layouts import HEADS_FIRST, JOINED
+from .masks import shared_mask, token_count
 from .matching import Block
+
+_SCALE_ROUNDING = 2e-7  # a scale is the product of a few numbers that were each rounded to float32
 
 
 def build(block: Block, site: Site) -> Replacement:
-    op, operands = site.op, block.operands
-    query, key, result = operands.query, operands.key, operands.result
+    op = site.op
+    operands = block.operands
+    is_joined = operands.layout == JOINED
     site.change = "Attention fused"
-    site.move_to(result.value)
-    q, k, v = (site.cast(view.build(op, operands.layout), block.dtype) for view in (query, key, operands.value))
-    pasts = [past.build(op, HEADS_FIRST) for past in operands.pasts]
-    has_every_key = key.cached() or site.shapes.symbols.covers([key.sizes["t"]], [operands.value.sizes["t"]])
-    if block.steps and not pasts and not has_every_key:  # a mask would broadcast a single one
-        k = op.Expand(k, op.Concat(op.Shape(v, start=-2, end=-1), [1], axis=0))
+    site.move_to(operands.result.value)
 
-    causal = [step.kind for step in block.steps] == ["causal"] and query.sizes["t"] == key.sizes["t"]
-    shared = None
+    query = site.cast(operands.query.build(op, operands.layout), block.dtype)
+    key = site.cast(operands.key.build(op, operands.layout), block.dtype)
+    value = site.cast(operands.value.build(op, operands.layout), block.dtype)
+    pasts = [past.build(op, HEADS_FIRST) for past in operands.pasts]
+    if _mask_may_broadcast_a_key(site, block):
+        key = _with_tokens_of(site, value, key)
+
+    is_causal = _is_only_causal(block)
     mask = None
-    if block.steps and not causal:
-        shared = shared_mask(site, block.steps, q, k, next(iter(pasts), None), block.guarded)
-        mask = shared.value
-        k, v = shared.lengthen(site, k, v)
-    size, is_joined = query.sizes["d"], operands.layout == JOINED
-    usual_scale = isinstance(size, int) and math.isclose(block.scale, size**-0.5, rel_tol=2e-7)
-    widens = block.dtype == ir.DataType.FLOAT16 != block.softmax_dtype
+    if block.steps and not is_causal:
+        past_key = pasts[0] if pasts else None
+        mask = shared_mask(site, block.steps, query, key, past_key, block.guarded)
+        key, value = mask.lengthen(site, key, value)
+    bias = mask.value if mask else None
+    query, key, value = _broadcast(site, block, query, key, value, bias)
+
+    has_wider_softmax = block.dtype == ir.DataType.FLOAT16 and block.softmax_dtype != ir.DataType.FLOAT16
     fused, *presents = op.Attention(
-        *_broadcast(site, block, [q, k, v], mask),
-        mask,
+        query,
+        key,
+        value,
+        bias,
         *pasts,
         outputs=1 + len(pasts),
-        is_causal=1 if causal else None,
-        scale=None if usual_scale else block.scale,
+        is_causal=1 if is_causal else None,
+        scale=None if _has_default_scale(block) else block.scale,
         softcap=block.softcap,
-        softmax_precision=int(ir.DataType.FLOAT) if widens else None,
-        q_num_heads=query.sizes["h"] if is_joined else None,
-        kv_num_heads=key.sizes["h"] if is_joined else None,
+        softmax_precision=int(ir.DataType.FLOAT) if has_wider_softmax else None,
+        q_num_heads=operands.query.sizes["h"] if is_joined else None,
+        kv_num_heads=operands.key.sizes["h"] if is_joined else None,
     )
-    if shared:
-        fused = shared.weigh(site, fused, is_joined)
+    if mask:
+        fused = mask.weigh(site, fused, is_joined)
     for cache, present in zip(operands.caches, presents):
         site.space.editor.redirect(cache.value, cache.restore(op, present, HEADS_FIRST))
         site.space.editor.remove_if_unused(cache.value)
-    return result.restore(op, site.cast(fused, site.dtype(result.value)), operands.layout)
+    fused = site.cast(fused, site.dtype(operands.result.value))
+    return operands.result.restore(op, fused, operands.layout)
 
 
-def _broadcast(site: Site, block: Block, operands: list[ir.Value], mask: ir.Value | None) -> list[ir.Value]:
+def _is_only_causal(block: Block) -> bool:
+    """Whether `is_causal` can stand for the whole mask."""
+    kinds = [step.kind for step in block.steps]
+    return kinds == ["causal"] and block.operands.query.sizes["t"] == block.operands.key.sizes["t"]
+
+
+def _has_default_scale(block: Block) -> bool:
+    head_size = block.operands.query.sizes["d"]
+    return isinstance(head_size, int) and math.isclose(block.scale, head_size**-0.5, rel_tol=_SCALE_ROUNDING)
+
+
+def _mask_may_broadcast_a_key(site: Site, block: Block) -> bool:
+    """A mask would stretch the score of a single key over all the values."""
+    key = block.operands.key
+    if not block.steps or block.operands.caches or key.cache_parts():
+        return False
+    return not site.shapes.symbols.covers([key.sizes["t"]], [block.operands.value.sizes["t"]])
+
+
+def _broadcast(
+    site: Site, block: Block, query: ir.Value, key: ir.Value, value: ir.Value, mask: ir.Value | None
+) -> tuple[ir.Value, ir.Value, ir.Value]:
     """MatMul and Add broadcast a batch of 1, and a single query, but Attention does not."""
-    op, covers, sizes = site.op, site.shapes.symbols.covers, block.operands.result.sizes
-    query, *rest = operands
+    if mask is not None:
+        queries = (site.dims(query) or ())[-2:-1]
+        if not site.shapes.symbols.covers(queries, [block.operands.result.sizes["t"]]):
+            query = _with_tokens_of(site, mask, query)
+    query = _with_rows_of(site, block, key, query)
+    query = _with_rows_of(site, block, value, query)
+    if block.operands.caches:  # which fix the batch of the keys and values
+        return query, key, value
+    if mask is not None and site.shapes.rank(mask) == 4:
+        query = _with_rows_of(site, block, mask, query)
+    key = _with_rows_of(site, block, query, key)
+    value = _with_rows_of(site, block, query, value)
+    return query, key, value
 
-    def with_rows_of(source: ir.Value, value: ir.Value) -> ir.Value:
-        own, other = ((site.dims(tensor) or ())[:1] for tensor in (value, source))
-        if covers(own, [sizes["b"]]) or covers(own, other):
-            return value
-        ones = [1] * (len(block.operands.layout) - 1)
-        return op.Expand(value, op.Concat(op.Shape(source, start=0, end=1), ones, axis=0))
 
-    if mask is not None and not covers((site.dims(query) or ())[-2:-1], [sizes["t"]]):
-        query = op.Expand(query, op.Concat(op.Shape(mask, start=-2, end=-1), [1], axis=0))
-    has_cache = bool(block.operands.caches)  # which fixes the batch of the keys and values
-    for source in rest + ([mask] if mask is not None and site.shapes.rank(mask) == 4 and not has_cache else []):
-        query = with_rows_of(source, query)
-    return [query, *(value if has_cache else with_rows_of(query, value) for value in rest)]
+def _with_tokens_of(site: Site, source: ir.Value, tensor: ir.Value) -> ir.Value:
+    return site.op.Expand(tensor, site.op.Concat(token_count(site.op, source), [1], axis=0))
+
+
+def _with_rows_of(site: Site, block: Block, source: ir.Value, tensor: ir.Value) -> ir.Value:
+    """`tensor`, expanded to the batch of `source` unless it is known to have all the rows."""
+    covers = site.shapes.symbols.covers
+    own_batch = (site.dims(tensor) or ())[:1]
+    source_batch = (site.dims(source) or ())[:1]
+    if covers(own_batch, [block.operands.result.sizes["b"]]) or covers(own_batch, source_batch):
+        return tensor
+    ones = [1] * (len(block.operands.layout) - 1)
+    return site.op.Expand(tensor, site.op.Concat(site.op.Shape(source, start=0, end=1), ones, axis=0))

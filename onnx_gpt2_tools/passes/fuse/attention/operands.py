@@ -1,4 +1,8 @@
-"""Chooses the tensors that Attention reads and replaces, so that as little as possible is left around it."""
+"""Chooses the tensors that Attention reads and replaces, so that as little as possible is left around it.
+
+Each of the queries, keys, values and result has several views: the values that differ from it only by Transposes,
+Reshapes or a scale. The op can also take keys and values from before their heads were repeated or appended to a cache.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +12,10 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from ....graph.dims import Dim, all_fixed
-from ..heads import HEADS_FIRST, JOINED, Heads, Layout, cheapest
+from ..heads import Heads, cheapest
+from ..layouts import HEADS_FIRST, JOINED, Layout
+from .products import ProductViews
+from .repeats import unrepeated
 
 
 @dataclass(frozen=True)
@@ -31,7 +38,8 @@ class Operands:
 
     @property
     def pasts(self) -> list[Heads]:
-        return [cheapest(pair[0].behind(), HEADS_FIRST) for cache in self.caches if (pair := cache.cached())]
+        all_parts = (cache.cache_parts() for cache in self.caches)
+        return [cheapest(parts.past.behind(), HEADS_FIRST) for parts in all_parts if parts]
 
     @property
     def reads(self) -> list[ir.Value]:
@@ -46,53 +54,64 @@ class Operands:
         return sum(view.cost(self.layout) for view in (self.query, self.key, self.value, self.result))
 
 
-def choose(
-    query: Heads,
-    key: Heads,
-    value: Heads,
-    result: Heads,
-    restrictions: Restrictions,
-    may_append: Callable[[Operands], bool],
-) -> Operands:
-    """The views are those at the two MatMuls."""
-    keys = list(key.behind(scales=True))
-    values = list(value.behind())
+def choose(views: ProductViews, restrictions: Restrictions, may_append: Callable[[Operands], bool]) -> Operands:
+    keys = list(views.key.behind(through_scales=True))
+    values = list(views.value.behind())
     if not restrictions.keeps_repeats:
-        keys, values = _without_repeats(keys, values, query.sizes["b"])
-    queries, results = list(query.behind(scales=True)), list(result.ahead())
+        keys, values = _without_repeats(keys, values, views.query.sizes["b"])
+    queries = list(views.query.behind(through_scales=True))
+    results = list(views.result.ahead())
 
     def best(keys: list[Heads], values: list[Heads], caches: tuple[Heads, ...] = ()) -> Operands:
-        is_counted = all_fixed([query.sizes["h"], keys[0].sizes["h"], values[0].sizes["d"]])
-        is_grouped = query.sizes["h"] != keys[0].sizes["h"]
-        is_misread = restrictions.keeps_groups_apart and is_grouped and not caches
-        may_join = is_counted and not is_misread and not restrictions.keeps_heads_apart
-        options = [
-            Operands(
-                layout,
-                cheapest(queries, layout),
-                cheapest(keys, layout),
-                cheapest(values, layout),
-                cheapest(results, layout),
-                caches,
-            )
-            for layout in ([JOINED, HEADS_FIRST] if may_join else [HEADS_FIRST])
-        ]
+        may_join = _may_join(views.query, keys[0], values[0], restrictions, has_cache=bool(caches))
+        options = []
+        for layout in [JOINED, HEADS_FIRST] if may_join else [HEADS_FIRST]:
+            query, key, value, result = (cheapest(among, layout) for among in (queries, keys, values, results))
+            options.append(Operands(layout, query, key, value, result, caches))
         return min(options, key=lambda option: option.cost)
 
-    caches = tuple(view for view in (keys[-1], values[-1]) if len(view.layout) == 4 and view.cached())
-    new = [list(pair[1].behind()) for cache in caches if (pair := cache.cached())]
-    if len(new) == 2 and may_append(appending := best(new[0], new[1], caches)):
-        return appending
+    new_keys = _appended(keys[-1])
+    new_values = _appended(values[-1])
+    if new_keys and new_values:
+        appending = best(new_keys, new_values, caches=(keys[-1], values[-1]))
+        if may_append(appending):
+            return appending
     return best(keys, values)
+
+
+def _may_join(query: Heads, key: Heads, value: Heads, restrictions: Restrictions, has_cache: bool) -> bool:
+    """Whether the op may take the heads side by side. It must then be told how many there are."""
+    if restrictions.keeps_heads_apart or not all_fixed([query.sizes["h"], key.sizes["h"], value.sizes["d"]]):
+        return False
+    is_grouped = query.sizes["h"] != key.sizes["h"]
+    return not (restrictions.keeps_groups_apart and is_grouped and not has_cache)
+
+
+def _appended(view: Heads) -> list[Heads]:
+    """The views of the new tokens, if this is a cache of four axes to which they were appended."""
+    parts = view.cache_parts() if len(view.layout) == 4 else None
+    return list(parts.new.behind()) if parts else []
 
 
 def _without_repeats(keys: list[Heads], values: list[Heads], batch: Dim) -> tuple[list[Heads], list[Heads]]:
     """The views of the keys and of the values, from before their heads were repeated if both were alike."""
-    few_keys, few_values = (
-        next(filter(None, (view.unrepeated(batch) for view in views)), None) for views in (keys, values)
-    )
-    if few_keys and few_values and few_keys.sizes["h"] == few_values.sizes["h"]:
-        fewer = list(few_keys.behind(scales=True)), list(few_values.behind())
-        if all(cheapest(views, HEADS_FIRST).cost(HEADS_FIRST) < 0 for views in fewer):
-            return fewer
+    few_keys = _first_unrepeated(keys, batch)
+    few_values = _first_unrepeated(values, batch)
+    if few_keys is None or few_values is None or few_keys.sizes["h"] != few_values.sizes["h"]:
+        return keys, values
+    earlier_keys = list(few_keys.behind(through_scales=True))
+    earlier_values = list(few_values.behind())
+    if _saves_nodes(earlier_keys) and _saves_nodes(earlier_values):
+        return earlier_keys, earlier_values
     return keys, values
+
+
+def _first_unrepeated(views: list[Heads], batch: Dim) -> Heads | None:
+    for view in views:
+        if source := unrepeated(view, batch):
+            return source
+    return None
+
+
+def _saves_nodes(views: list[Heads]) -> bool:
+    return cheapest(views, HEADS_FIRST).cost(HEADS_FIRST) < 0

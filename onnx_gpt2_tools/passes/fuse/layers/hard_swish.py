@@ -1,20 +1,35 @@
-"""HardSigmoid and HardSwish, which older exporters spell with a Clip."""
+"""HardSigmoid and HardSwish, which older exporters spell with a Clip.
+
+HardSigmoid(x) is the line alpha * x + beta, kept between 0 and 1. A line that is kept between 0 and some other top, and
+then divided by that top, is one too. HardSwish(x) is x * HardSigmoid(x), with an alpha of 1/6 and a beta of 0.5.
+"""
 
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
+from .... import ops
 from ....graph.polynomial import terms
 from ....graph.values import constant_tensor, producer
-from ....rewriting.formulas import ARITHMETIC, Formulas
+from ....rewriting.formulas import FORMULA_OPS, Formulas
 from ....rewriting.rules import rule
 from ....rewriting.site import Replacement, Site, require
+from ..target import FIRST_OPSET, FUSED_TYPES
 
-_SINCE = 14  # the opset of HardSwish
-_MAX_STEPS = 4
+_BOUNDING = ("Clip", "Min", "Max", "Relu")
+_SWISH_ALPHA = 1 / 6
+_SWISH_BETA = 0.5
+_MAX_STEPS = 4  # from x to the line
+_MAX_TOP = 1e4  # a higher one is no gate's; Clip's default, for one, is the largest float
+
+
+class _Clipped(NamedTuple):
+    data: ir.Value
+    low: float
+    high: float
 
 
 @rule("Clip", "Min", "Max", "HardSigmoid", in_functions=False)
@@ -24,52 +39,59 @@ def fuse_hard_swish(site: Site) -> Replacement:
     x * Clip(x + 3, 0, 6) / 6  ->  HardSwish(x), or x * HardSigmoid(x) below opset 14
     Clip(x + 3, 0, 6) / 6      ->  HardSigmoid(x)
     """
-    if (clipped := _clipped(site)) is None or not site.has_type(
-        site.node.outputs[0], ir.DataType.FLOAT, ir.DataType.FLOAT16
-    ):
+    line = _clipped(site)
+    if line is None or line.low != 0 or not 0 < line.high < _MAX_TOP:
         return None
-    sources = _sources(clipped[0])
-    for is_swish in (True, False):
-        for data in sources if is_swish else reversed(sources):  # the farthest takes in the most nodes
-            if fused := _fused(site, data, *clipped, is_swish):
-                return fused
+    if not site.has_type(site.node.outputs[0], *FUSED_TYPES):
+        return None
+    sources = _sources(line.data)
+    for data in sources:
+        if fused := _fused(site, data, line, times_x=True):
+            return fused
+    for data in reversed(sources):  # the farthest takes in the most nodes
+        if fused := _fused(site, data, line, times_x=False):
+            return fused
     return None
 
 
-def _clipped(site: Site) -> tuple[ir.Value, float] | None:
-    """What the node keeps between 0 and a top, and that top."""
+def _clipped(site: Site) -> _Clipped | None:
+    """What the node keeps between constant bounds. If it sets only one, the node before it may set the other."""
     if site.node.op_type == "HardSigmoid":
-        return site.x, 1.0
-    data, low, high = _bounds(site)
-    if not (math.isfinite(low) and math.isfinite(high)) and (
-        inner := site.producer(data, "Clip", "Min", "Max", "Relu")
-    ):
-        data, inner_low, inner_high = _bounds(inner)
-        if inner_low > high or inner_high < low:
-            return None
-        low, high = max(low, inner_low), min(high, inner_high)
-    return (data, high) if low == 0 and 0 < high < 1e4 else None
+        return _Clipped(site.x, 0, 1)
+    outer = _bounds(site)
+    if outer is None or (math.isfinite(outer.low) and math.isfinite(outer.high)):
+        return outer
+    before = site.producer(outer.data, *_BOUNDING)
+    inner = _bounds(before) if before else None
+    if inner is None or inner.low > outer.high or inner.high < outer.low:
+        return None
+    return _Clipped(inner.data, max(outer.low, inner.low), min(outer.high, inner.high))
 
 
-def _bounds(site: Site) -> tuple[ir.Value, float, float]:
-    """A node's data, and the bounds that it puts on that. They cross if they are not constant."""
-    unknown = site.x, math.inf, -math.inf
+def _bounds(site: Site) -> _Clipped | None:
+    """Those that one node sets, if they are constant."""
     if site.node.op_type == "Relu":
-        return site.x, 0, math.inf
+        return _Clipped(site.x, 0, math.inf)
     if site.node.op_type == "Clip":
         low = site.attribute("min", -math.inf) if site.input(1) is None else site.scalar(site.input(1))
         high = site.attribute("max", math.inf) if site.input(2) is None else site.scalar(site.input(2))
-        return unknown if low is None or high is None else (site.x, low, high)
-    for data, other in (site.inputs, site.inputs[::-1]) if len(site.inputs) == 2 else ():
-        if (bound := site.scalar(other)) is not None:
-            return (data, bound, math.inf) if site.node.op_type == "Max" else (data, -math.inf, bound)
-    return unknown
+        return None if low is None or high is None else _Clipped(site.x, low, high)
+    if len(site.inputs) != 2:
+        return None
+    for data, other in (site.inputs, site.inputs[::-1]):
+        bound = site.scalar(other)
+        if bound is not None:
+            return _Clipped(data, bound, math.inf) if site.node.op_type == "Max" else _Clipped(data, -math.inf, bound)
+    return None
 
 
 def _sources(value: ir.Value) -> list[ir.Value]:
     """`value`, and those that it comes from by arithmetic with constants, nearest first."""
     found = [value]
-    while len(found) <= _MAX_STEPS and (node := producer(found[-1], "Add", "Sub", "Mul", "Div")):
+    for _ in range(_MAX_STEPS):
+        node = producer(found[-1], *ops.ARITHMETIC)
+        if node is None:
+            break
         variables = [operand for operand in node.inputs if operand and constant_tensor(operand) is None]
         if len(variables) != 1:
             break
@@ -77,42 +99,57 @@ def _sources(value: ir.Value) -> list[ir.Value]:
     return found
 
 
-def _fused(site: Site, data: ir.Value, line: ir.Value, top: float, is_swish: bool) -> ir.Value | None:
+def _fused(site: Site, data: ir.Value, line: _Clipped, times_x: bool) -> ir.Value | None:
     """The fused ops, if `data` is the x of a formula around the node and they are fewer than what they replace."""
     formulas = Formulas(data, site.shapes)
     x = formulas.name(data)
-    if (coefficients := _alpha_and_beta(site, formulas.of.get(line), x, top)) is None:
+    coefficients = _alpha_and_beta(site, formulas.of.get(line.data), x, line.high)
+    if coefficients is None:
         return None
     alpha, beta = coefficients
-    gate = formulas.name(site.node.outputs[0]) * (1 / top)
-    if not (results := formulas.results(x * gate if is_swish else gate)):
+    gate = formulas.name(site.node.outputs[0]) * (1 / line.high)
+    results = formulas.results(x * gate if times_x else gate)
+    if not results:
         return None
-    if is_standard := formulas.matches(alpha * x + beta, x * (1 / 6) + 0.5):
-        alpha, beta = 1 / 6, 0.5
-    is_hard_swish = is_swish and is_standard
-    needs_mul = is_swish and not (is_hard_swish and site.opset >= _SINCE)
-    replaced = _nodes_between(data, results[0])
-    if len(replaced) <= 1 + needs_mul:
-        require(not is_hard_swish, f"HardSwish needs opset {_SINCE}; put opset{_SINCE} before fuse")
+    result = results[0]
+
+    is_swish_gate = formulas.matches(alpha * x + beta, _SWISH_ALPHA * x + _SWISH_BETA)
+    if is_swish_gate:  # without the exporter's rounding
+        alpha = _SWISH_ALPHA
+        beta = _SWISH_BETA
+    is_hard_swish = times_x and is_swish_gate
+    since = FIRST_OPSET["HardSwish"]
+    needs_mul = times_x and not (is_hard_swish and site.opset >= since)
+    new_nodes = 2 if needs_mul else 1
+    replaced = _nodes_between(data, result)
+    if len(replaced) <= new_nodes:
+        require(not is_hard_swish, f"HardSwish needs opset {since}; put opset{since} before fuse")
         return None
-    if _is_read_elsewhere(replaced, results[0]):
-        require(not is_swish and data is not line, "a step of its formula is read elsewhere too")
-        return None  # a nearer source may do
-    site.move_to(results[0])
-    if is_swish and not needs_mul:
+    if _is_read_elsewhere(replaced, result):
+        has_nearer_source = not times_x and data is not line.data
+        require(has_nearer_source, "a step of its formula is read elsewhere too")
+        return None
+
+    site.move_to(result)
+    if times_x and not needs_mul:
         site.change = "HardSwish fused"
         return site.op.HardSwish(data)
-    site.change, sigmoid = "HardSigmoid fused", site.op.HardSigmoid(data, alpha=alpha, beta=beta)
+    site.change = "HardSigmoid fused"
+    sigmoid = site.op.HardSigmoid(data, alpha=alpha, beta=beta)
     return site.op.Mul(data, sigmoid) if needs_mul else sigmoid
 
 
 def _alpha_and_beta(site: Site, line: Any, x: Any, top: float) -> tuple[float, float] | None:
-    """Those of the HardSigmoid of x that the node computes, up to the factor `top`."""
-    [key], found = terms(x), terms(line) if line is not None else {}
-    if key not in found or not found.keys() <= {key, ()}:
+    """Those of the HardSigmoid of x that the node computes, up to the factor `top`. None unless `line` is one in x."""
+    if line is None:
         return None
-    slope, offset = site.attribute("alpha", 1 / top), site.attribute("beta", 0.0)
-    return found[key] * slope, found.get((), 0) * slope + offset
+    [linear] = terms(x)
+    coefficients = terms(line)
+    if coefficients.keys() - {()} != {linear}:
+        return None
+    slope = site.attribute("alpha", 1 / top)  # only a HardSigmoid has these two
+    offset = site.attribute("beta", 0.0)
+    return coefficients[linear] * slope, coefficients.get((), 0) * slope + offset
 
 
 def _is_read_elsewhere(nodes: set[ir.Node], result: ir.Value) -> bool:
@@ -124,7 +161,7 @@ def _nodes_between(data: ir.Value, result: ir.Value) -> set[ir.Node]:
     nodes: set[ir.Node] = set()
     pending: list[ir.Value | None] = [result]
     for value in pending:
-        node = producer(value, *ARITHMETIC, "Clip", "Min", "Max", "Relu", "HardSigmoid")
+        node = producer(value, *FORMULA_OPS, *_BOUNDING, "HardSigmoid")
         if value is not data and node is not None and node not in nodes:
             nodes.add(node)
             pending += node.inputs

@@ -1,10 +1,14 @@
-"""BatchNormalization and constant arithmetic, folded into the layer beside them."""
+"""BatchNormalization and constant arithmetic, folded into the layer beside them.
+
+A step is a node that scales and shifts each channel by constants. The steps in a row before or after a layer are its
+run, which is again one scale and one shift. The scale goes into the layer's weight, and the shift into its bias.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -13,20 +17,17 @@ from ....graph.values import is_dequantised, is_op, only_reader, use_count
 from ....rewriting.rules import rule
 from ....rewriting.site import Declined, Replacement, Site, require
 from .affine import Affine, affine_input, affine_of
-from .layer import LINEAR, Layer
+from .layer import LINEAR_LAYERS, MATRIX_LAYERS, Layer
 
 _MAX_INPUT_SHIFT = 16  # a larger one cancels against the input, which loses digits once both are summed apart
 
 
-@dataclass
-class _Run:
-    """The steps next to a layer, nearest first, and what they do together up to each."""
-
-    nodes: list[ir.Node] = field(default_factory=list)
-    totals: list[Affine] = field(default_factory=list)
+class _Run(NamedTuple):
+    steps: list[ir.Node]  # nearest first
+    total: Affine  # what they do together
 
 
-@rule(*LINEAR, "BatchNormalization", in_functions=False)
+@rule(*LINEAR_LAYERS, "BatchNormalization", in_functions=False)
 def fuse_scales(site: Site) -> Replacement:
     """Fold BatchNormalization, and Mul, Div, Add and Sub by constants, into the layer that they follow.
 
@@ -38,11 +39,11 @@ def fuse_scales(site: Site) -> Replacement:
         return None
     with _declining_at(site, steps[0]):
         layer = Layer(site)
-        return _fold_longest(layer, _run_after(layer), _fold_after)
+        return _fold_longest(layer, _runs_after(layer), _fold_after)
     return None
 
 
-@rule(*LINEAR, in_functions=False)
+@rule(*LINEAR_LAYERS, in_functions=False)
 def fuse_input_scales(site: Site) -> Replacement:
     """Fold the same into the layer that they lead to. A shift folds only where the layer does not pad.
 
@@ -53,7 +54,7 @@ def fuse_input_scales(site: Site) -> Replacement:
         return None
     with _declining_at(site, step):
         layer = Layer(site)
-        return _fold_longest(layer, _run_before(layer), _fold_before)
+        return _fold_longest(layer, _runs_before(layer), _fold_before)
     return None
 
 
@@ -70,21 +71,24 @@ def _is_candidate(site: Site) -> bool:
     """Not a product of two activations, or a normalisation in training mode."""
     if site.attribute("training_mode") or len(site.node.outputs) > 1 or not site.attribute("is_test", 1):
         return False
+    if site.node.op_type not in MATRIX_LAYERS:
+        return True
     weight = site.input(1)
     while maker := site.producer(weight, "Transpose", "Cast", "DequantizeLinear"):
         weight = maker.x
-    return (
-        site.node.op_type not in ("MatMul", "Gemm") or weight.is_initializer() or site.shapes.tensor(weight) is not None
-    )
+    return weight.is_initializer() or site.shapes.tensor(weight) is not None
 
 
 def _is_just_bias(site: Site, step: ir.Node) -> bool:
     """MatMul has no bias of its own, so an Add behind it is as short as a layer gets, unless it adds zeros."""
     if not (is_op(site.node, "MatMul") and is_op(step, "Add")) or _next_step(site, step.outputs[0]):
         return False
-    return not any(
-        (bias := site.shapes.tensor(value)) and bias.size and not bias.numpy().any() for value in step.inputs
-    )
+    return not any(_is_stored_zeros(site, value) for value in step.inputs)
+
+
+def _is_stored_zeros(site: Site, value: ir.Value | None) -> bool:
+    array = site.constant(value)
+    return array is not None and array.size > 0 and not array.any()
 
 
 def _next_step(site: Site, value: ir.Value) -> ir.Node | None:
@@ -100,125 +104,167 @@ def _ends_a_formula(site: Site) -> bool:
             return False
         value = source
     maker = site.producer(value, "Mul", "Div", "Cast")
-    return maker is not None and not any(site.producer(operand, "HardSigmoid", "Sigmoid") for operand in maker.inputs)
+    if maker is None:
+        return False
+    is_gate = any(site.producer(operand, "HardSigmoid", "Sigmoid") for operand in maker.inputs)
+    return not is_gate
 
 
-def _run_after(layer: Layer) -> _Run:
-    site, run, channels = layer.site, _Run(), layer.channels()
-    value, total = site.node.outputs[0], Affine.identity(channels.count)
+def _runs_after(layer: Layer) -> list[_Run]:
+    """The run of one step, that of two, and so on."""
+    site = layer.site
+    channels = layer.channels()
+    value = site.node.outputs[0]
     require(_next_step(site, value), f"the {layer.op_type}'s result is needed elsewhere too")
-    while node := _next_step(site, value):
-        with _declining_at(site, node):
-            total = total.then(affine_of(Site(site.space, node), channels))
-            run.nodes.append(node)
-            run.totals.append(total)
-        if node not in run.nodes[-1:]:
+    run = _Run([], Affine.identity(channels.count))
+    runs = []
+    while step := _next_step(site, value):
+        try:
+            affine = affine_of(Site(site.space, step), channels)
+        except Declined as reason:
+            site.space.log.declined(step, str(reason))
             break
-        value = node.outputs[0]
-    return run
+        run = _Run([*run.steps, step], run.total.then(affine))
+        runs.append(run)
+        value = step.outputs[0]
+    return runs
 
 
-def _run_before(layer: Layer) -> _Run:
-    site, run, channels = layer.site, _Run(), layer.channels(of_input=True)
-    value, total = site.x, Affine.identity(channels.count)
+def _runs_before(layer: Layer) -> list[_Run]:
+    """The run of one step, that of two, and so on."""
+    site = layer.site
+    channels = layer.channels(of_input=True)
+    value = site.x
     require(only_reader(value) and use_count(value) == 1, f"its result is needed elsewhere than in the {layer.op_type}")
-    while (node := value.producer()) and (source := affine_input(site, node)) and only_reader(value):
-        with _declining_at(site, node):
-            require(node.graph is site.node.graph, f"it lies outside the {layer.op_type}'s subgraph")
-            dims = site.dims(source)
-            keeps_dims = dims and len(dims) == channels.rank and dims[channels.axis] == site.dim(value, channels.axis)
-            require(keeps_dims, "its input is not known to have all the channels")
-            require(
-                not is_dequantised(source), "its input is quantised, and a runtime might then make an integer layer"
-            )
-            total = affine_of(Site(site.space, node), channels).then(total)
-            run.nodes.append(node)
-            run.totals.append(total)
-        if node not in run.nodes[-1:]:
+    run = _Run([], Affine.identity(channels.count))
+    runs = []
+    while step := value.producer():
+        source = affine_input(site, step)
+        if source is None or only_reader(value) is None:
             break
+        try:
+            _check_new_input(layer, step, source)
+            affine = affine_of(Site(site.space, step), channels)
+        except Declined as reason:
+            site.space.log.declined(step, str(reason))
+            break
+        run = _Run([*run.steps, step], affine.then(run.total))
+        runs.append(run)
         value = source
-    return run
+    return runs
 
 
-def _fold_longest(
-    layer: Layer, run: _Run, fold: Callable[[Layer, list[ir.Node], Affine], ir.Value | None]
-) -> Replacement:
+def _check_new_input(layer: Layer, step: ir.Node, source: ir.Value) -> None:
+    """Declines unless the layer can read `source`, the step's input, in place of the step's result."""
+    site = layer.site
+    channels = layer.channels(of_input=True)
+    require(step.graph is site.node.graph, f"it lies outside the {layer.op_type}'s subgraph")
+    dims = site.dims(source)
+    wanted = site.dim(step.outputs[0], channels.axis)
+    has_every_channel = dims and len(dims) == channels.rank and dims[channels.axis] == wanted
+    require(has_every_channel, "its input is not known to have all the channels")
+    require(not is_dequantised(source), "its input is quantised, and a runtime might then make an integer layer")
+
+
+def _fold_longest(layer: Layer, runs: list[_Run], fold: Callable[[Layer, _Run], ir.Value | None]) -> Replacement:
     """Fold as many of the steps as can be."""
-    for count in range(len(run.nodes), 0, -1):
-        with _declining_at(layer.site, run.nodes[count - 1]):
-            if result := fold(layer, run.nodes[:count], run.totals[count - 1]):
-                kinds = (
-                    "BatchNormalization"
-                    if any(is_op(node, "BatchNormalization") for node in run.nodes[:count])
-                    else "constants"
-                )
-                layer.site.change = f"{kinds} folded into {layer.op_type}"
+    for run in reversed(runs):
+        with _declining_at(layer.site, run.steps[-1]):
+            if result := fold(layer, run):
+                has_norm = any(is_op(step, "BatchNormalization") for step in run.steps)
+                layer.site.change = f"{'BatchNormalization' if has_norm else 'constants'} folded into {layer.op_type}"
                 return result
     return None
 
 
-def _fold_after(layer: Layer, steps: list[ir.Node], total: Affine) -> ir.Value | None:
-    if layer.op_type == "MatMul" and total.shifts and len(steps) == 1 and not is_op(steps[0], "BatchNormalization"):
-        return None  # an Add would take its place
-    bias = layer.bias() * total.scale + total.shift
-    result = _rebuilt(layer, layer.site.x, total.scale, bias, of_input=False)
-    layer.site.move_to(steps[-1].outputs[0])
+def _gains_nothing(layer: Layer, run: _Run) -> bool:
+    """MatMul has no bias, so an Add would take the place of a single step that shifts."""
+    is_one_arithmetic_step = len(run.steps) == 1 and not is_op(run.steps[0], "BatchNormalization")
+    return layer.op_type == "MatMul" and run.total.shifts and is_one_arithmetic_step
+
+
+def _fold_after(layer: Layer, run: _Run) -> ir.Value | None:
+    if _gains_nothing(layer, run):
+        return None
+    result = _rebuilt(layer, layer.site.x, run.total.scale, _bias_after(layer, run), of_input=False)
+    layer.site.move_to(run.steps[-1].outputs[0])
     return result
 
 
-def _fold_before(layer: Layer, steps: list[ir.Node], total: Affine) -> ir.Value | None:
-    site, bias = layer.site, layer.bias()
-    if total.shifts:
-        pads = any(site.attribute("pads") or ()) or str(site.attribute("auto_pad")).startswith("SAME")
-        require(not pads and layer.op_type != "ConvTranspose", f"the {layer.op_type}'s borders would be shifted too")
-        require(
-            np.abs(total.shift).max() <= _MAX_INPUT_SHIFT, "its shift is so large that folding it would lose digits"
-        )
-        require(layer.tensor.dtype != ir.DataType.FLOAT16, "folding its shift would lose digits in float16")
-        if layer.op_type == "MatMul" and len(steps) == 1 and not is_op(steps[0], "BatchNormalization"):
+def _bias_after(layer: Layer, run: _Run) -> np.ndarray:
+    return layer.bias() * run.total.scale + run.total.shift
+
+
+def _fold_before(layer: Layer, run: _Run) -> ir.Value | None:
+    bias = layer.bias()
+    if run.total.shifts:
+        _check_input_shift(layer, run.total.shift)
+        if _gains_nothing(layer, run):
             return None
-        bias = bias + layer.response(total.shift)
-    return _rebuilt(layer, affine_input(site, steps[-1]), total.scale, bias, of_input=True)
+        bias = bias + layer.response(run.total.shift)
+    data = affine_input(layer.site, run.steps[-1])
+    return _rebuilt(layer, data, run.total.scale, bias, of_input=True)
+
+
+def _check_input_shift(layer: Layer, shift: np.ndarray) -> None:
+    pads = any(layer.site.attribute("pads") or ()) or str(layer.site.attribute("auto_pad")).startswith("SAME")
+    require(not pads and layer.op_type != "ConvTranspose", f"the {layer.op_type}'s borders would be shifted too")
+    require(np.abs(shift).max() <= _MAX_INPUT_SHIFT, "its shift is so large that folding it would lose digits")
+    require(layer.tensor.dtype != ir.DataType.FLOAT16, "folding its shift would lose digits in float16")
 
 
 def _rebuilt(layer: Layer, data: ir.Value | None, scale: np.ndarray, bias: np.ndarray, of_input: bool) -> ir.Value:
-    site, editor = layer.site, layer.site.space.editor
+    """The layer on `data`, with its weight scaled along its output or input channels, and with this bias."""
+    site = layer.site
     layer.check_range(bias)
     weight = _scaled_weight(layer, scale, of_input) if (scale != 1).any() else layer.weight
-    offset = None
-    if bias.any() or site.input(2) is not None:
-        name = editor.fresh_name(f"{site.input(2).name}_fused" if site.input(2) else f"{layer.weight.name}_bias")
-        site.constants.append(offset := editor.initializer(name, ir.Tensor(bias.astype(layer.tensor.dtype.numpy()))))
+    offset = _stored_bias(layer, bias)
     if layer.op_type == "MatMul":
         product = site.op.MatMul(data, weight)
-        editor.inherit(product, site.node)
+        site.space.editor.inherit(product, site.node)
         return product if offset is None else site.op.Add(product, offset)
     return site.copy([data, weight, offset, *site.inputs[3:]], beta=None)[0]
 
 
+def _stored_bias(layer: Layer, bias: np.ndarray) -> ir.Value | None:
+    """None if the layer had none and needs none."""
+    old = layer.site.input(2)
+    if old is None and not bias.any():
+        return None
+    editor = layer.site.space.editor
+    name = editor.fresh_name(f"{old.name}_fused" if old else f"{layer.weight.name}_bias")
+    new = editor.initializer(name, ir.Tensor(bias.astype(layer.tensor.dtype.numpy())))
+    layer.site.constants.append(new)
+    return new
+
+
 def _scaled_weight(layer: Layer, scale: np.ndarray, of_input: bool) -> ir.Value:
     """Layers that share a weight get one scaled copy, if all of them scale it alike."""
-    site, editor, factors = layer.site, layer.site.space.editor, layer.factors(scale, of_input)
+    space = layer.site.space
+    factors = layer.factors(scale, of_input)
     key = ("scaled weight", layer.weight, factors.shape, factors.tobytes())
-    if key not in site.space.shared:
-        others = [node for node, index in layer.weight.uses() if node is not site.node or index != 1]
-        is_own = not layer.weight.is_graph_output() and all(_scales_alike(layer, node, factors) for node in others)
-        require(
-            is_own or layer.op_type not in LINEAR,
-            f"the {layer.op_type}'s weight is shared, and would be stored twice",
-        )
-        site.space.shared[key] = [
-            editor.initializer(editor.fresh_name(f"{layer.weight.name}_fused"), layer.scaled(factors))
-        ]
-    return site.space.shared[key][0]
+    if key not in space.shared:
+        is_replaced_everywhere = _is_scaled_alike_everywhere(layer, factors)
+        if layer.op_type in LINEAR_LAYERS:  # a BatchNormalization's is only a vector
+            require(is_replaced_everywhere, f"the {layer.op_type}'s weight is shared, and would be stored twice")
+        name = space.editor.fresh_name(f"{layer.weight.name}_fused")
+        space.shared[key] = [space.editor.initializer(name, layer.scaled(factors))]
+    return space.shared[key][0]
+
+
+def _is_scaled_alike_everywhere(layer: Layer, factors: np.ndarray) -> bool:
+    others = [node for node, index in layer.weight.uses() if node is not layer.site.node or index != 1]
+    return not layer.weight.is_graph_output() and all(_scales_alike(layer, node, factors) for node in others)
 
 
 def _scales_alike(layer: Layer, node: ir.Node, factors: np.ndarray) -> bool:
+    """Whether `node` is another layer with this weight, whose own run will scale it by the same factors."""
     if node is layer.site.node or not is_op(node, layer.op_type) or node.inputs[0] is layer.weight:
         return False
     with suppress(Declined):
         other = Layer(Site(layer.site.space, node))
-        if other.weight is layer.weight and (run := _run_after(other)).totals:
-            other.check_range(other.bias() * run.totals[-1].scale + run.totals[-1].shift)
-            return np.array_equal(other.factors(run.totals[-1].scale), factors)
+        runs = _runs_after(other) if other.weight is layer.weight else []
+        if runs:
+            other.check_range(_bias_after(other, runs[-1]))
+            return np.array_equal(other.factors(runs[-1].total.scale), factors)
     return False

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from .... import ops
 from ....graph.dims import reshape_target
-from ....graph.values import RESHAPES, is_op, only_reader
+from ....graph.values import is_op, only_reader
 from ....rewriting.rules import rule
 from ....rewriting.site import Replacement, Site
 
@@ -15,11 +16,17 @@ def fuse_unit_transposes(site: Site) -> Replacement:
     Transpose(Reshape(x, [1, 1, 8]), [0, 2, 1])  ->  Reshape(x, [1, 8, 1])
     """
     [result] = site.node.outputs
-    follows = site.producer(site.x, *RESHAPES) and only_reader(site.x)
-    if not (follows or is_op(only_reader(result), *RESHAPES)):
+    follows_reshape = site.producer(site.x, *ops.RESHAPES) and only_reader(site.x)
+    leads_to_reshape = is_op(only_reader(result), *ops.RESHAPES)
+    if not (follows_reshape or leads_to_reshape):
         return None
-    source, wanted, perm = site.dims(), site.dims(result), site.shapes.permutation(site.node)
+    source = site.dims()
+    wanted = site.dims(result)
+    perm = site.shapes.permutation(site.node)
     if source is None or wanted is None or perm is None:
         return None
-    moved, target = [axis for axis in perm if source[axis] != 1], reshape_target(source, wanted)
-    return site.op.Reshape(site.x, target) if moved == sorted(moved) and target is not None else None
+    longer_axes = [axis for axis in perm if source[axis] != 1]
+    if longer_axes != sorted(longer_axes):
+        return None
+    target = reshape_target(source, wanted)
+    return None if target is None else site.op.Reshape(site.x, target)
