@@ -2,16 +2,55 @@
 
 from __future__ import annotations
 
-from . import definitions, elementwise, recurrences, reshapes
+from . import (
+    definitions,
+    einsum,
+    elementwise,
+    fences,
+    free_dims,
+    number_types,
+    picking,
+    recurrences,
+    reductions,
+    reshapes,
+    resizing,
+    unrolling,
+    windows,
+)
 from .spelling import Spelling
 
 # Of two for one op, the earlier is tried first.
 RULES = [
+    einsum.einsum,
     elementwise.flat_bias,
     elementwise.is_nan,
     elementwise.prelu,
+    elementwise.de_morgan,
+    elementwise.bit_shift,
+    elementwise.idle_dropout,
+    free_dims.concat_cut_to_fit,
+    free_dims.reshape_cut_to_fit,
+    free_dims.squeeze_by_gather,
+    free_dims.size_as_number,
+    picking.slice_within,
+    picking.crop_by_slice,
+    picking.gather_nd,
+    picking.reverse_sequence,
     recurrences.forward_only,
+    reductions.of_nothing,
+    reductions.matrices_only,
     reshapes.without_allowzero,
+    reshapes.flatten,
+    reshapes.squeeze_with_axes,
+    reshapes.fixed_dims,
+    resizing.resize,
+    unrolling.running_total,
+    unrolling.scan,
+    windows.lp_pool,
+    windows.col2im,
+    number_types.without_float16,
+    number_types.without_short_integers,
+    number_types.without_int64,
 ]
 FORMS = sorted({rule.form for rule in RULES if rule.form})
 
@@ -21,4 +60,5 @@ def spellings_of(op_type: str) -> list[Spelling]:
     own = [rule for rule in RULES if op_type in rule.op_types]
     keeping = [rule for rule in own if rule.form]
     replacing = [rule for rule in own if not rule.form]
-    return [*keeping, *definitions.older_forms(op_type), *replacing, *definitions.definition(op_type)]
+    last_resort = [fences.fence] if op_type in fences.fence.op_types else []
+    return [*keeping, *definitions.older_forms(op_type), *replacing, *definitions.definition(op_type), *last_resort]

@@ -50,7 +50,10 @@ def _by_definition(site: Site) -> Replacement:
     schema = schemas.schema(site.node.op_type, site.source)
     require(schema and has_definition(schema), f"ONNX has no definition of it in opset {site.source}")
     draft = _Draft(site)
-    draft.apply(function_body, Site(site.space, draft.copy))
+    try:
+        draft.apply(function_body, Site(site.space, draft.copy))
+    except ir.serde.SerdeError:
+        site.decline("ONNX's definition of it is malformed for these attributes")
     return draft.finish()
 
 

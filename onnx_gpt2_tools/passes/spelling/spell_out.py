@@ -59,7 +59,7 @@ class SpellOut(Pass):
                 attempt = Log(changes=log.changes, notes=log.notes)
                 changed += respell(model, spelling, attempt)
                 declined = {node: reason for reason, nodes in attempt.refusals.items() for node in nodes}
-                reasons = declined | reasons
+                reasons |= declined
             if not changed:
                 break
         nodes = [describe(node) for node in all_nodes(model) if is_op(node, *self.ops)]

@@ -14,6 +14,7 @@ from ...rewriting.driver import MAX_ROUNDS, Rewrite, RuleFunction, apply_and_log
 from ...rewriting.site import Declined, Replacement, Site, require
 from ...rewriting.workspace import Workspace
 from ..cleanup.constants import FoldConstants
+from ..cleanup.ifs import inline_ifs
 from ..opset.rules.elementwise import cast_like
 
 Where = Callable[[ir.Node], bool]
@@ -74,6 +75,8 @@ class _Respelling(Rewrite):
                 self.count += 1
         except Declined as reason:
             site.space.log.declined(site.node, str(reason))
+        except (ArithmeticError, LookupError, TypeError, ValueError) as error:
+            site.space.log.declined(site.node, f"its inputs or attributes do not fit the op ({error})")
 
     def _checked_rule(self, site: Site) -> Replacement:
         replacement = self.spelling.rule(site)
@@ -111,6 +114,7 @@ def _fold_new_nodes(model: ir.Model, old_nodes: set[ir.Node]) -> None:
         for node in space.settled_nodes():
             apply_and_log(_with_what_is_known, space, node)
         FoldConstants().rewrite(space)
+        inline_ifs.rewrite(space)
         if not space.log.changes:
             return
 

@@ -1,0 +1,61 @@
+"""Spellings that keep an op, and compute it in another element type between two Casts."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+import onnx
+from onnx_ir import DataType as T
+
+from ...graph import schemas
+from ...graph.inferred import as_content
+from ...ops.axes import ARG_REDUCTIONS, CUMULATIVE, NORMS, POOLS, REDUCTIONS, SOFTMAXES
+from ...ops.elementwise import ACTIVATIONS, ARITHMETIC, COMPARISONS
+from ...ops.layers import LAYERS
+from ...rewriting.site import Replacement, Site
+from ..opset.narrowing import compute_in
+from .spelling import spelling
+
+_FLOAT_OPS = {
+    *ACTIVATIONS, *ARG_REDUCTIONS, *ARITHMETIC, *CUMULATIVE, *LAYERS, *NORMS, *POOLS, *REDUCTIONS, *SOFTMAXES,
+    "Erf", "Exp", "Log", "PRelu", "Pow", "Resize", "SoftmaxCrossEntropyLoss", "Sqrt",
+}  # fmt: skip
+_INTEGER_OPS = {*ARITHMETIC, *COMPARISONS, "Abs", "Clip", "Max", "Min", "Mod", "Neg", "Where"}
+
+
+@spelling("float16 computed in float32", *sorted(filter(onnx.defs.has, _FLOAT_OPS)), form="float16")
+def without_float16(site: Site) -> Replacement:
+    """ONNX Runtime's CPU kernels do the same, so a long sum neither overflows nor loses its small terms."""
+    return _computed_in(site, T.FLOAT, instead_of=[T.FLOAT16])
+
+
+@spelling("short integers computed in int32", *sorted(_INTEGER_OPS), form="short-integers")
+def without_short_integers(site: Site) -> Replacement:
+    """What overflows the short type wraps in the Cast back, as it did in the op."""
+    return _computed_in(site, T.INT32, instead_of=[T.INT8, T.UINT8, T.INT16, T.UINT16])
+
+
+@spelling("int64 computed in int32", *sorted(_INTEGER_OPS), form="int64")
+def without_int64(site: Site) -> Replacement:
+    """Only for arithmetic on small constants and sizes. A size, or a product of some, is taken to be below 2**31."""
+    for value in filter(None, (*site.inputs, *site.node.outputs)):
+        if not site.has_type(value, T.INT64):
+            continue
+        array = site.constant(value)
+        if array is None:
+            fits = as_content(site.shapes[value].content, T.INT32) is not None
+        else:
+            fits = bool((array.astype("int32") == array).all())
+        site.require(fits, "its values are not known to fit int32")
+    return _computed_in(site, T.INT32, instead_of=[T.INT64])
+
+
+def _computed_in(site: Site, dtype: T, instead_of: Collection[T]) -> Replacement:
+    """Inputs that can have one type only, such as axes, keep it."""
+    name = f"tensor({dtype.name.lower()})"
+    variables = {
+        variable: dtype
+        for value, variable, allowed in schemas.slots(site.node, site.opset)
+        if value in site.inputs and name in allowed and site.has_type(value, *instead_of)
+    }
+    return compute_in(site, variables) if variables else None

@@ -1,0 +1,86 @@
+"""Spellings of the ops that pick entries out of a tensor, or add some around it."""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+from onnx_ir import DataType as T
+
+from ...rewriting.site import Replacement, Site
+from .axes import END, fixed_length
+from .spelling import spelling
+
+
+@spelling("Slice with ends inside the tensor", "Slice", form="far-ends")
+def slice_within(site: Site) -> Replacement:
+    """Slice(x, 0, 1000000000)  ->  Slice(x, 0, Min(1000000000, length))"""
+    ends = site.constant(site.input(2))
+    if ends is None:
+        return None
+    to_the_end = np.iinfo(ends.dtype).max
+    axes = site.fixed(3, "axes") or range(len(ends))
+    steps = site.fixed(4, "steps") or [1] * len(ends)
+    parts = []
+    is_changed = False
+    for end, axis, step in zip(ends.tolist(), axes, steps):
+        length = site.dim(site.x, axis)
+        is_inside = end <= length if isinstance(length, int) else end <= 0 or end == to_the_end
+        if is_inside or step < 0:
+            parts.append(site.const([end]))
+        else:
+            parts.append(site.op.Min([end], site.size(site.x, axis)))
+            is_changed = True
+    if not is_changed:
+        return None
+    starts = site.cast(site.input(1), T.INT64)
+    return site.op.Slice(site.x, starts, site.op.Concat(*parts, axis=0), list(axes), steps)
+
+
+@spelling("negative pads as a Slice", "Pad", form="negative-pads")
+def crop_by_slice(site: Site) -> Replacement:
+    """The crop comes first, so an edge or a reflection is that of what is left."""
+    given = site.input(1)
+    pads = None if given is None else site.folded(given)
+    if pads is None or pads.min() >= 0:
+        return None
+    before, after = np.split(np.maximum(-pads, 0), 2)
+    axes = site.fixed(3, "axes") or list(range(len(before)))
+    cropped = site.op.Slice(site.x, before, np.where(after > 0, -after, END), axes)
+    if pads.max() <= 0:
+        return cropped
+    return site.copy([cropped, np.maximum(pads, 0), *site.inputs[2:]])
+
+
+@spelling("GatherND as Gather", "GatherND")
+def gather_nd(site: Site) -> Replacement:
+    """The axes that it indexes are merged into one, and each index becomes a position on that."""
+    x, indices = site.inputs
+    site.require(not site.attribute("batch_dims"), "it has batch dims")
+    last = site.rank(indices) - 1
+    depth = fixed_length(site, indices, last)
+    position = None
+    for axis in range(depth):
+        length = site.op.Gather(site.op.Shape(x), axis)
+        index = site.op.Gather(indices, axis, axis=last)
+        index = site.op.Where(site.op.Less(index, 0), site.op.Add(index, length), index)
+        position = index if position is None else site.op.Add(site.op.Mul(position, length), index)
+    rest = [fixed_length(site, x, axis) for axis in range(depth, site.rank())]
+    site.require(0 not in rest, "its entries are empty")
+    return site.op.Gather(site.op.Reshape(x, [-1, *rest]), position, axis=0)
+
+
+@spelling("ReverseSequence as GatherElements", "ReverseSequence")
+def reverse_sequence(site: Site) -> Replacement:
+    """Step t of a row comes from step length - 1 - t, and the padding stays where it is."""
+    x, lengths = site.inputs
+    time_axis = site.attribute("time_axis")
+    shape = site.op.Shape(x)
+    steps = _on_axis(site, site.op.Range(0, site.op.Gather(shape, time_axis), 1), time_axis)
+    lengths = _on_axis(site, lengths, site.attribute("batch_axis"))
+    mirrored = site.op.Sub(site.op.Sub(lengths, 1), steps)
+    sources = site.op.Where(site.op.Less(steps, lengths), mirrored, steps)
+    return site.op.GatherElements(x, site.op.Expand(sources, shape), axis=time_axis)
+
+
+def _on_axis(site: Site, vector: ir.Value, axis: int) -> ir.Value:
+    return site.op.Unsqueeze(vector, axes=[other for other in range(site.rank()) if other != axis])
