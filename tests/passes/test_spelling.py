@@ -30,6 +30,11 @@ def test_spell_out_is_a_verified_pass():
     assert_same_outputs(before, after, {"x": EDGES})
 
 
+def test_an_op_that_shares_its_rule_with_a_named_one_stays():
+    before = model("(float[2] x) => (int64 n, int64[1] dims) { n = Size(x) dims = Shape(x) }")
+    assert ops(spelled_out(before, "Size", {"x": floats(2)}))["Shape"] == 1
+
+
 def test_subgraphs_and_functions_are_reached():
     before = model(
         """(float[N] x, bool c) => (bool[N] y) {

@@ -43,10 +43,9 @@ def test_bit_shift(kind, opset, direction):
     spelled_out(before, "BitShift", {"x": x, "n": amounts.astype(kind)})
 
 
-@pytest.mark.parametrize("op_type", ["And", "Or"])
-def test_de_morgan(op_type):
-    before = single(f"y = {op_type}(a, b)", a="bool[2, 1]", b="bool[2]")
-    spelled_out(before, op_type, {"a": np.array([[True], [False]]), "b": np.array([True, False])})
+def test_de_morgan():
+    before = single("y = And(a, b)", a="bool[2, 1]", b="bool[2]")
+    spelled_out(before, "And", {"a": np.array([[True], [False]]), "b": np.array([True, False])})
 
 
 def test_a_fence_stands_only_between_two_nodes_and_only_once():

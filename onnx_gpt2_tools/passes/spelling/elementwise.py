@@ -69,8 +69,6 @@ def idle_dropout(site: Site) -> Replacement:
     return [site.x, site.op.Expand(True, site.op.Shape(site.x))]
 
 
-@spelling("And and Or by each other", "And", "Or")
+@spelling("And as Not(Or(Not(a), Not(b)))", "And")
 def de_morgan(site: Site) -> Replacement:
-    """And(a, b)  ->  Not(Or(Not(a), Not(b)))"""
-    opposite = site.op.Or if site.node.op_type == "And" else site.op.And
-    return site.op.Not(opposite(*map(site.op.Not, site.inputs)))
+    return site.op.Not(site.op.Or(*map(site.op.Not, site.inputs)))

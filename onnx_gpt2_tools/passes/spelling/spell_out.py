@@ -69,15 +69,15 @@ class SpellOut(Pass):
 def _spellings_for(name: str) -> list[Spelling]:
     if name in FORMS:
         return [rule for rule in RULES if rule.form == name]
-    return [_only_if_the_op_goes(spelling) for spelling in spellings_of(name) if not spelling.form]
+    return [_removing(name, spelling) for spelling in spellings_of(name) if not spelling.form]
 
 
-def _only_if_the_op_goes(spelling: Spelling) -> Spelling:
-    """An older form may hold the op again, and is then of no use here."""
+def _removing(op_type: str, spelling: Spelling) -> Spelling:
+    """The spelling for this op alone, and only where its result does not hold the op again."""
 
     def rule(site: Site) -> Replacement:
         replacement = spelling.rule(site)
-        stays = any(is_op(node, site.node.op_type) for node in walk(site.added))
+        stays = any(is_op(node, op_type) for node in walk(site.added))
         return None if stays else replacement
 
-    return replace(spelling, rule=rule)
+    return replace(spelling, op_types=(op_type,), rule=rule)
