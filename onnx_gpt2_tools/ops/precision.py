@@ -16,15 +16,17 @@ SCALED_AS_A_WHOLE = named("DynamicQuantizeLinear") | named("DynamicQuantizeLSTM 
 EXACT_IN_FLOAT16 = MOVES | named("MaxPool Where")
 
 # Left out are the ops that magnify a rounding error or soon leave float16's range (Exp, Log, Pow, Sqrt, Reciprocal,
-# the trigonometric functions, the reductions), and those that turn it into a whole step (roundings, comparisons).
+# the trigonometric functions), and those that turn it into a whole step (roundings, comparisons). So are those with an
+# inner value that no run shows: some runtimes sum a pool, a reduction or a Mean in float16, which overflows although
+# the mean would not, and Softplus as it is defined takes an Exp that overflows from 12 on.
 SAFE_IN_FLOAT16 = (
     EXACT_IN_FLOAT16
-    | ACTIVATIONS
+    | (ACTIVATIONS - named("Softplus"))
     | GATED_ACTIVATIONS
     | ARITHMETIC
     | STANDARD_RECURRENT
-    | named("Abs Max Mean Min Neg PRelu Sum")
+    | named("Abs Max Min Neg PRelu Sum")
     | named("Conv ConvTranspose Einsum Gemm MatMul")
-    | named("AveragePool GlobalAveragePool GlobalMaxPool Resize")
+    | named("GlobalMaxPool Resize")
     | named("BatchNormalization LayerNormalization RMSNormalization Softmax")
 )

@@ -79,6 +79,35 @@ def test_the_users_own_feeds_show_an_overflow_that_noise_would_not():
     assert_right_in_true_float16(original, feeds[2], inputs=feeds[:2], verify=False)
 
 
+@pytest.mark.parametrize(
+    "summing",
+    [
+        "GlobalAveragePool(a)",
+        "AveragePool<kernel_shape = [32, 32]>(a)",
+        "GlobalLpPool(a)",
+        "LpPool<kernel_shape = [32, 32]>(a)",
+        "ReduceMean<axes = [2, 3]>(a)",
+        "Mean(a, a, a)",
+    ],
+)
+def test_no_sum_over_many_values_is_taken_in_float16(summing):
+    """Each value fits, and so does the mean. The sum, which some runtimes take in float16, does not."""
+    text = f"(float[N, 16, 32, 32] x) => (float[N, 16, H, W] y) {{ [first] a = Conv(x, w) [sum] b = {summing} [last] y = Conv(b, v) }}"
+    original = model(text, w=np.abs(weight(16, 16, 1, 1)), v=weight(16, 16, 1, 1) / 1000)
+    feeds = [{"x": floats(1, 16, 32, 32, seed=seed) + 30} for seed in range(2)]
+    result = transform(original, "float16:budget=1", inputs=feeds, only_inputs=True, verify=False).model
+    assert halved(result) == {"first", "last"}
+
+
+@pytest.mark.parametrize(("activation", "casts"), [("Mish", 2), ("Selu", 2), ("Softplus", 4)])
+def test_an_activation_is_halved_with_its_layers_unless_it_could_overflow_inside(activation, casts):
+    text = f"(float[N, 64] x) => (float[N, 64] y) {{ a = MatMul(x, w) b = {activation}(a) y = MatMul(b, v) }}"
+    original = model(text, opset=18, w=weight(64, 64) * 6, v=weight(64, 64, seed=1) / 6)
+    with np.errstate(over="ignore"):
+        result = assert_right_in_true_float16(original, {"x": floats(9, 64)}).model
+    assert [node.op_type for node in result.graph.node].count("Cast") == casts
+
+
 def test_weights_beyond_its_range_stay():
     original = mlp(w1=weight(128, 128) * 1e-9, w2=weight(128, 128) * 1e9)
     result = assert_right_in_true_float16(original, {"x": floats(9, 128)})

@@ -70,6 +70,15 @@ def test_a_weight_behind_a_split_or_a_transpose_is_a_weight(passes, inputs, shap
     assert noise(original, result, {"x": floats(50, 128)}) < 1e-4
 
 
+@pytest.mark.parametrize("passes", ["int8", "float16"])
+def test_a_weight_that_is_also_an_output_keeps_its_name(passes):
+    text = "(float[N, 128] x) => (float[N, 128] y, float[128, 128] w) { y = MatMul(x, w) }"
+    original = model(text, w=weight(128, 128))
+    result = lowered(original, passes).model
+    assert [output.name for output in result.graph.output] == ["y", "w"]
+    assert size(result) <= size(original) / 2
+
+
 def test_float16_casts_before_a_transpose_that_a_float32_product_reads():
     """The other order crashes ONNX Runtime's optimiser."""
     text = "(float[T, N, 32] x) => (float[N, T, 32] y) { a = MatMul(x, w) b = Tanh(a) t = Transpose<perm = [1, 0, 2]>(b) y = MatMul(t, v) }"

@@ -68,10 +68,12 @@ class _Caster:
         tensor.metadata_props.update(weight.tensor.metadata_props)  # it says what was merged into this weight
         name = str(old.name)
         old.name = editor.fresh_name(f"{name}.old")
-        if old.graph is not editor.model.graph:  # it moves to the main graph, and another subgraph may have that name
-            name = editor.fresh_name(name)
-        narrow = editor.initializer(name, tensor)
+        # The float16 weight takes over the name, unless the interface needs it, or another subgraph may have it too.
+        takes_the_name = old.graph is editor.model.graph and not old.is_graph_output()
+        narrow = editor.initializer(name if takes_the_name else editor.fresh_name(name), tensor)
         wide = editor.before(old.producer() or old.graph[0]).Cast(narrow, to=int(FLOAT))
+        if old.is_graph_output():
+            wide.name = name
         wide.type = old.type
         wide.shape = old.shape
         old.replace_all_uses_with(wide, replace_graph_outputs=True)
