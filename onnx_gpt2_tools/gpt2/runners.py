@@ -16,6 +16,7 @@ from ..protos.random_ops import Dropout
 from ..runtime.process import RunFailure, import_here
 from ..runtime.session import Runtime, serialise, time_limit
 from ..signature.convention import Convention
+from ..signature.names import suggests_hidden_states
 from ..signature.roles import input_by_name
 from ..storage import reading
 from ..storage.manifests import optional
@@ -136,7 +137,8 @@ def _logits_output(convention: Convention, outputs: Values, embeddings: np.ndarr
     """The output that has a score for each token of the vocabulary."""
     for name in convention.results:
         value = outputs[name]
-        if not isinstance(value, np.ndarray) or value.dtype.kind != "f" or value.ndim < 2 or "hidden" in name:
+        holds_rows_of_floats = isinstance(value, np.ndarray) and value.dtype.kind == "f" and value.ndim >= 2
+        if not holds_rows_of_floats or suggests_hidden_states(name):
             continue
         if embeddings is None or value.shape[-1] == len(embeddings):
             if value.min() >= 0 and np.allclose(value.sum(axis=-1, dtype=np.float64), 1, atol=1e-2):

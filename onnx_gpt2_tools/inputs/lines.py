@@ -12,7 +12,8 @@ from ..errors import InputError, RefusedError
 from ..promise import Values
 from ..protos.functions import flattened
 from ..signature.convention import Convention
-from ..signature.roles import Input, language_model_inputs, lookups
+from ..signature.lookups import lookups
+from ..signature.roles import Input, language_model_inputs
 from ..storage.snapshot import Snapshot
 from . import tokenizer as tokenizers
 

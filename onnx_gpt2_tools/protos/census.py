@@ -1,14 +1,20 @@
-"""What is asked of every model again and again, found in one walk: each walk of a large proto is slow."""
+"""What is asked of every model again and again, found in one walk: each walk of a large proto is slow.
+
+`protos.graphs` and `protos.tensors` walk the same way, for a proto that is being edited. They are not used here, since
+each would pass over every node's attributes again.
+"""
 
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Set
 
 import onnx
 
 from .walks import DEFAULT_DOMAINS, Body, bodies, reads, subgraphs
 
-_GRAPHS, _TENSORS = onnx.AttributeProto.GRAPHS, onnx.AttributeProto.TENSORS
+_GRAPHS = onnx.AttributeProto.GRAPHS
+_TENSORS = onnx.AttributeProto.TENSORS
 
 
 class Census:
@@ -19,12 +25,13 @@ class Census:
         self.tensors: list[onnx.TensorProto] = []
         self.ops: Counter[str] = Counter()  # as in Relu, or com.microsoft.FastGelu
         self.depth = 0  # of the innermost subgraph
-        self.is_sorted, self.has_sparse_attributes = True, False
+        self.is_sorted = True  # no node reads what a later one makes
+        self.has_sparse_attributes = False
         roots: list[Body] = [model.graph, *model.functions]
         for root in roots:
             self._visit(root, 0)
 
-    def has(self, op_types: set[str]) -> bool:
+    def has(self, op_types: Set[str]) -> bool:
         return not op_types.isdisjoint(self.ops)
 
     def bodies_of(self, copy: onnx.ModelProto) -> list[Body]:
@@ -36,7 +43,9 @@ class Census:
         if isinstance(body, onnx.GraphProto):
             self.graphs.append(body)
             self.tensors += body.initializer
-        ops, inner, read = [], list[onnx.GraphProto](), set[str]()
+        ops = []
+        inner: list[onnx.GraphProto] = []
+        read: set[str] = set()
         for node in body.node:
             domain = node.domain
             ops.append(node.op_type if domain in DEFAULT_DOMAINS else f"{domain}.{node.op_type}")

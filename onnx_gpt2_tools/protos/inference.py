@@ -66,7 +66,8 @@ def declared_types(graph: onnx.GraphProto) -> dict[str, onnx.TypeProto]:
 
 def _correction(declared: onnx.TypeProto, inferred: onnx.TypeProto) -> onnx.TypeProto | None:
     """The inferred sizes, and elsewhere the declared names. None if the two shapes can both be true."""
-    ours, theirs = protos.dims(declared), protos.dims(inferred)
+    ours = protos.dims(declared)
+    theirs = protos.dims(inferred)
     if ours is None or theirs is None:
         return None
     if len(ours) != len(theirs):

@@ -7,9 +7,11 @@ from collections.abc import Iterable
 
 import numpy as np
 
-MASKING = 1e30  # from here, a value hides something and has no size
+from ..ops.masking import ABSORBING
+
+MASKING = ABSORBING
 TINY = 1e-30  # a smaller weight is as good as 0, and near the end of float32's range
-_MIN_WIDTH = 8
+_MIN_WIDTH = 8  # fewer values have no spread to speak of
 _BLOCK_VALUES = 1 << 16  # at a time, so that they stay in the processor's cache
 
 
@@ -17,15 +19,19 @@ def relative_error(expected: np.ndarray, actual: np.ndarray) -> float:
     """Each row along the last axis counts alike, and by its spread: a few tokens are often far larger than the rest."""
     if not expected.size:
         return 0.0
-    width = expected.shape[-1] if expected.ndim in (2, 3) and expected.shape[-1] >= _MIN_WIDTH else expected.size
-    old, new = (values.astype(np.float64).reshape(-1, width) for values in (expected, actual))
-    real = np.abs(old) < MASKING
-    old, new = np.where(real, old, 0), np.where(real, new, 0)
+    has_rows = expected.ndim in (2, 3) and expected.shape[-1] >= _MIN_WIDTH
+    width = expected.shape[-1] if has_rows else expected.size
+    old = expected.astype(np.float64).reshape(-1, width)
+    new = actual.astype(np.float64).reshape(-1, width)
+    is_quantity = np.abs(old) < ABSORBING  # and no mask
+    old = np.where(is_quantity, old, 0)
+    new = np.where(is_quantity, new, 0)
     if not np.isfinite(new).all():
         return math.inf
     spreads = old.var(axis=1) if width >= _MIN_WIDTH else np.square(old).mean(axis=1)
     floor = max(np.median(spreads), 1e-6 * np.square(old).mean(), 1e-60)  # a quiet row matters no more than a usual one
-    return float(np.sqrt((np.square(old - new).mean(axis=1) / np.maximum(spreads, floor)).mean()))
+    errors = np.square(old - new).mean(axis=1) / np.maximum(spreads, floor)
+    return float(np.sqrt(errors.mean()))
 
 
 def row_blocks(array: np.ndarray) -> list[slice]:

@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 
 import onnx
 from onnx import numpy_helper
 
-from .. import protos
+from .. import ops, protos
 from .functions import flattened
 
-GENERATORS = {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Multinomial", "Bernoulli"}
-DROPOUTS = {"Dropout", "TrainableDropout"}
-# Ops that read only the shape or type of their later inputs, and how many inputs they read the values of.
-VALUE_INPUTS = {"Shape": 0, "Size": 0, "RandomNormalLike": 0, "RandomUniformLike": 0, "EyeLike": 0, "CastLike": 1}
+GENERATORS = ops.RANDOM_GENERATORS
+DROPOUTS = ops.DROPOUTS
+VALUE_INPUTS = ops.VALUE_INPUTS
 _DEFAULTS = {"mean": 0.0, "scale": 1.0, "low": 0.0, "high": 1.0, "sample_size": 1}
 
 
@@ -49,7 +48,7 @@ def _describe_seed(seed: float | None) -> str:
     return "no seed" if seed is None else f"seed {seed}"
 
 
-def standard_nodes(model: onnx.ModelProto, op_types: set[str]) -> list[onnx.NodeProto]:
+def standard_nodes(model: onnx.ModelProto, op_types: Container[str]) -> list[onnx.NodeProto]:
     return [node for node in protos.nodes(model) if node.op_type in op_types and node.domain in protos.DEFAULT_DOMAINS]
 
 
@@ -58,7 +57,7 @@ def live_nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
     needed = {info.name for info in graph.output}
     for node in reversed(graph.node):
         if not needed.isdisjoint(node.output):
-            needed.update(protos.reads(node)[: VALUE_INPUTS.get(node.op_type)])
+            needed.update(protos.reads(node)[: ops.VALUE_INPUTS.get(node.op_type)])
             yield node
             for inner in protos.subgraphs(node):
                 yield from live_nodes(inner)
@@ -67,11 +66,13 @@ def live_nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
 def random_ops(model: onnx.ModelProto) -> Counter[RandomOp]:
     """Those that an output depends on. A dropout that is surely off is not one."""
     model = flattened(model)
-    constants, makers = protos.constants(model), protos.makers(model)
+    constants = protos.constants(model)
+    makers = protos.makers(model)
     for info in protos.feedable_inputs(model):
         constants.pop(info.name, None)
 
     def number(name: str, absent: float) -> float | None:
+        """The constant under this name; `absent` for an input that is left out, and None for one that is computed."""
         while name in makers and makers[name].op_type in ("Identity", "Reshape", "Squeeze"):
             name = makers[name].input[0]
         if name in constants and math.prod(constants[name].dims) == 1:
@@ -80,13 +81,13 @@ def random_ops(model: onnx.ModelProto) -> Counter[RandomOp]:
 
     found: Counter[RandomOp] = Counter()
     for node in live_nodes(model.graph):
-        if node.op_type in GENERATORS:
+        if node.op_type in ops.RANDOM_GENERATORS:
             given = protos.attributes(node)
             settings = tuple(
                 (name, given[name]) for name, usual in _DEFAULTS.items() if given.get(name, usual) != usual
             )
             found[Generator(node.op_type, given.get("seed"), settings)] += 1
-        elif node.op_type in DROPOUTS:
+        elif node.op_type in ops.DROPOUTS:
             mode = number(protos.input_at(node, 2), 0) if node.op_type == "Dropout" else 1
             if mode != 0:
                 ratio = number(protos.input_at(node, 1), 0.5)

@@ -7,9 +7,11 @@ import math
 import ml_dtypes
 import onnx
 
+Dims = list[int | str | None]  # each a size, a name, or neither
 
-def dims(type_: onnx.TypeProto) -> list[int | str | None] | None:
-    """A tensor type's dims as sizes, names or None; None if even the rank is unknown."""
+
+def dims(type_: onnx.TypeProto) -> Dims | None:
+    """A tensor type's dims; None if even the rank is unknown."""
     if not type_.tensor_type.HasField("shape"):
         return None
     return [
@@ -55,4 +57,5 @@ BIT_WIDTHS = {data_type: _bit_width(data_type) for data_type in onnx.helper.get_
 def byte_count(tensor: onnx.TensorProto) -> int:
     if tensor.data_type == onnx.TensorProto.STRING:
         return sum(map(len, tensor.string_data))
-    return -(-math.prod(tensor.dims) * BIT_WIDTHS.get(tensor.data_type, 0) // 8)
+    bits = math.prod(tensor.dims) * BIT_WIDTHS.get(tensor.data_type, 0)
+    return (bits + 7) // 8  # narrow types are packed

@@ -13,7 +13,8 @@ from .types import innermost
 
 Body = onnx.GraphProto | onnx.FunctionProto
 DEFAULT_DOMAINS = ("", "ai.onnx")
-_GRAPHS, _TENSORS = onnx.AttributeProto.GRAPHS, onnx.AttributeProto.TENSORS
+_GRAPHS = onnx.AttributeProto.GRAPHS
+_TENSORS = onnx.AttributeProto.TENSORS
 _NUMBER_ATTRIBUTES = dict.fromkeys([onnx.AttributeProto.INT, onnx.AttributeProto.INTS], "int64")
 _NUMBER_ATTRIBUTES |= dict.fromkeys([onnx.AttributeProto.FLOAT, onnx.AttributeProto.FLOATS], "float32")
 
@@ -71,7 +72,11 @@ def tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
 def constants(model: onnx.ModelProto) -> dict[str, onnx.TensorProto]:
     """Initializers and the values of Constant nodes, by the name that nodes read them under."""
     found = {tensor.name: tensor for graph in graphs(model) for tensor in graph.initializer}
-    return found | {node.output[0]: tensor for node in nodes(model) if (tensor := constant_of(node)) is not None}
+    for node in nodes(model):
+        tensor = constant_of(node)
+        if tensor is not None:
+            found[node.output[0]] = tensor
+    return found
 
 
 def constant_of(node: onnx.NodeProto) -> onnx.TensorProto | None:
@@ -113,7 +118,9 @@ def reads(node: onnx.NodeProto) -> list[str]:
 
 def sort(model: onnx.ModelProto) -> bool:
     """Put every graph in topological order, moving as little as possible. True if anything moved."""
-    return any([_sort_body(body) for body in reversed(list(bodies(model)))])  # noqa: C419 (must not short-circuit)
+    innermost_first = reversed(list(bodies(model)))  # sorting a body copies its nodes, with the graphs inside them
+    moved = [_sort_body(body) for body in innermost_first]
+    return any(moved)
 
 
 def _sort_body(body: Body) -> bool:

@@ -12,6 +12,7 @@ A feed holds a value for each input, by name. Making one takes three steps:
 | choose the values yourself | `feeds.make_feed(inputs, shapes, fill)` |
 | add the mask, positions and empty cache that a feed lacks | `feeds.completed(feed, inputs)` |
 | feed a language model given tokens, and hand its cache on | `convention.Convention` |
+| find the tables that inputs index | `lookups` |
 | ask what the name of an input, an output or a dim suggests | `names` |
 | pair a stream's states with the outputs that they are fed from | `states` |
 """

@@ -1,4 +1,7 @@
-"""The size of each head in a cache, as the graph fixes it."""
+"""The size of each head in a cache, as the graph fixes it, for a model that declares only a name there.
+
+It is the last dim of what the cache is joined with, or else an attention op's width divided by its heads.
+"""
 
 from __future__ import annotations
 
@@ -7,10 +10,11 @@ from functools import cached_property
 
 import onnx
 
-from .. import protos
+from .. import ops, protos
 from ..protos.inference import declared_types, infer
 
-_KEEPING_WIDTH = ("Add", "Cast", "Identity", "Mul", "RotaryEmbedding")
+_ATTENTIONS = ops.bare(ops.ATTENTIONS)
+_KEEPING_WIDTH = ("Add", "Cast", "Identity", "Mul", "RotaryEmbedding")  # those between a projection and attention
 
 
 def head_sizes(model: onnx.ModelProto, caches: Container[str]) -> dict[str, int]:
@@ -19,7 +23,8 @@ def head_sizes(model: onnx.ModelProto, caches: Container[str]) -> dict[str, int]
     found: dict[str, int] = {}
     for node in protos.nodes(model):
         read = [name for name in node.input if name in caches]
-        if read and (size := _head_size(node, widths)):
+        size = _head_size(node, widths) if read else None
+        if size:
             found |= dict.fromkeys(read, size)
     return found
 
@@ -27,9 +32,11 @@ def head_sizes(model: onnx.ModelProto, caches: Container[str]) -> dict[str, int]
 def _head_size(node: onnx.NodeProto, widths: _Widths) -> int | None:
     settings = protos.attributes(node)
     if node.op_type == "Concat":
-        return next(filter(None, map(widths.of, node.input)), None) if settings.get("axis") in (2, -2) else None
+        joins_tokens = settings.get("axis") in (2, -2)  # of [batch, heads, tokens, head size]
+        known_widths = filter(None, map(widths.of, node.input))
+        return next(known_widths, None) if joins_tokens else None
     heads = settings.get("num_heads") or settings.get("q_num_heads")
-    if not heads or node.op_type not in ("Attention", "GroupQueryAttention", "MultiHeadAttention"):
+    if not heads or node.op_type not in _ATTENTIONS:
         return None
     if not protos.input_at(node, 1):  # the keys and values are packed behind the queries
         heads += 2 * settings.get("kv_num_heads", heads)

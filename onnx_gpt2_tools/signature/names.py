@@ -67,6 +67,11 @@ def suggests_cache_input(name: object) -> bool:
     return _has("past|cache", name)
 
 
+def suggests_past(name: object) -> bool:
+    """A cache under its usual name, which also tells how its axes lie."""
+    return _has("past", name)
+
+
 def suggests_cache_switch(name: object) -> bool:
     """A merged decoder's use_cache_branch."""
     return _has("cache", name)

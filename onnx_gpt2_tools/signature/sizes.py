@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from .. import protos
-from .roles import Dims, Input, Role, token_input, with_role
+from .roles import Input, Role, token_input, with_role
 
 Shape = tuple[int, ...]
 FeedShapes = dict[str, Shape]  # by the input's name
@@ -80,7 +80,7 @@ def past_length(inputs: Sequence[Input], shapes: FeedShapes) -> int:
     return 0
 
 
-def declared_dims(port: Input, rank: int) -> Dims:
+def declared_dims(port: Input, rank: int) -> protos.Dims:
     """Those of a tensor, or of the tensors in a sequence or an optional. `rank` free ones if it declares none."""
     dims = protos.dims(protos.innermost(port.type))
     return [None] * rank if dims is None else dims

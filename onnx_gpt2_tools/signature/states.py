@@ -24,5 +24,6 @@ def _may_be_alike(fed: onnx.ValueInfoProto, made: onnx.ValueInfoProto) -> bool:
     made_dims = dims(made.type)
     if fed_dims is None or made_dims is None:
         return True
-    fixed = [(a, b) for a, b in zip(fed_dims, made_dims) if isinstance(a, int) and isinstance(b, int)]
-    return len(fed_dims) == len(made_dims) and all(a == b for a, b in fixed)
+    if len(fed_dims) != len(made_dims):
+        return False
+    return all(a == b for a, b in zip(fed_dims, made_dims) if isinstance(a, int) and isinstance(b, int))

@@ -69,6 +69,8 @@ def test_a_checks_feeds_do_not_depend_on_the_checks_that_were_thrown_away(runtim
 
 
 def test_a_mapping_cannot_change_the_feeds_that_it_is_given():
+    """The reference would then be asked about the changed feed, and its other answer would pass for rounding."""
+
     def doubled(feed):
         feed["x"] *= 2
         return feed

@@ -24,7 +24,7 @@ from ...storage import writing
 from ...verification.feeds.maker import CannotGenerate, describe_feed
 from .entrants import Entrant, incomparable
 from .figures import MIN_TURNS, summary
-from .workloads import Choices, Workload, given_workload, read_given, usual_workloads
+from .workloads import Alternatives, Workload, given_workload, read_given, usual_workloads
 
 FORMAT_VERSION = 1
 _TURN = 0.03  # seconds
@@ -152,7 +152,7 @@ def _describe(entrant: Entrant, watch: Stopwatch) -> dict[str, Any]:
         }
 
 
-def _choose(watches: Watches, groups: Sequence[Choices], are_given: bool) -> tuple[list[Workload], list[str]]:
+def _choose(watches: Watches, groups: Sequence[Alternatives], are_given: bool) -> tuple[list[Workload], list[str]]:
     """The workloads to time, and notes on them. One that was made up here is left out if a model rejects it."""
     workloads: list[Workload] = []
     rejections: list[str] = []
@@ -173,7 +173,7 @@ def _choose(watches: Watches, groups: Sequence[Choices], are_given: bool) -> tup
     return workloads, notes
 
 
-def _first_that_runs(watches: Watches, choices: Choices) -> tuple[Workload | None, str]:
+def _first_that_runs(watches: Watches, choices: Alternatives) -> tuple[Workload | None, str]:
     """Or else, why the one that most of the models ran on was rejected."""
     furthest, rejection = -1, ""
     try:

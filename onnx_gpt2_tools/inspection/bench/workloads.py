@@ -1,9 +1,11 @@
-"""Feeds like those that a model meets in use, the same for every model of a comparison."""
+"""Feeds like those that a model meets in use, the same for every model of a comparison.
+
+An entrant is one of those models. A workload is one job, such as a prompt of 128 tokens, with a feed for each entrant.
+"""
 
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
@@ -19,19 +21,30 @@ from ...inputs.fitting import fit_feed
 from ...inputs.sources import GivenFeed, Inputs, UserData, read_inputs
 from ...promise import Values
 from ...protos.functions import flattened
-from ...signature.roles import Input, Role, lookups, with_role
+from ...signature import names
+from ...signature.lookups import lookups
+from ...signature.roles import Input, Role, with_role
 from ...signature.sizes import FeedShapes, Plan, past_length, planned_shapes
 from ...verification.feeds import sizes
-from ...verification.feeds.ordinary import TAME_STYLES, Style
+from ...verification.feeds.ordinary import TAME_STYLES, UNPADDED_STYLE, Style
 from .entrants import Entrant, incomparable
 
-_SHORT_TEXT, _TEXT, _SHORT_CACHE, _LONG_CACHE = 16, 128, 64, 1024
+# In tokens.
+_SHORT_TEXT = 16
+_TEXT = 128
+_SHORT_CACHE = 64
+_LONG_CACHE = 1024
+_POWERS_OF_TWO = [2**power for power in range(11)]  # up to the long cache: what to fall back on
 _CONTEXT = (128,) * 8  # for the other dims of a text model, such as an encoder's length
+
+# Common sizes, in the order in which they are tried.
 _IMAGES = [(224, 224), (256, 256), (512, 512), (640, 640), (48, 320), (32, 320), (64, 64), (32, 32), (28, 28)]
-_SAMPLES, _FRAMES = [16_000, 512, 256], [256, 3000, 128]
+_SAMPLE_RATE = 16_000
+_SAMPLES = [_SAMPLE_RATE, 512, 256]
+_FRAMES = [256, 3000, 128]
+
 _FEEDS_PER_SOURCE = 3  # of a folder or a file of many, since each is timed for seconds
 _MAX_SETTINGS = 4  # so few floats are settings, such as a speed, and not data
-_STYLE = Style(integers="tame", padding="none", landmarks=True)
 
 
 class Workload(NamedTuple):
@@ -39,14 +52,14 @@ class Workload(NamedTuple):
     feeds: list[Values]  # one for each model
 
 
-Choices = Iterator[Workload]  # alternatives, of which the first that every model runs on is timed
+Alternatives = Iterator[Workload]  # of which the first that every model runs on is timed
 
 
 def read_given(inputs: Inputs, tokenizer: object, entrants: Sequence[Entrant]) -> UserData:
     """A feed may hold the inputs of every model. Text is made into feeds for the one that takes most."""
-    names = set().union(*map(_input_names, entrants))
+    taken = set().union(*map(_input_names, entrants))
     fullest = max(entrants, key=lambda entrant: len(entrant.inputs))
-    return read_inputs(inputs, fullest.snapshot, tokenizer, _taking_any_of(names), _FEEDS_PER_SOURCE)
+    return read_inputs(inputs, fullest.snapshot, tokenizer, _taking_any_of(taken), _FEEDS_PER_SOURCE)
 
 
 def _input_names(entrant: Entrant) -> set[str]:
@@ -55,7 +68,8 @@ def _input_names(entrant: Entrant) -> set[str]:
 
 def given_workload(feed: GivenFeed, entrants: Sequence[Entrant]) -> Workload:
     """Each model takes the values that it has inputs for, by name or as another model's counterpart."""
-    label, given = feed.label.removeprefix("given "), feed.values
+    label = feed.label.removeprefix("given ")
+    given = feed.values
     feeds = []
     for entrant in entrants:
         twins = ((port, other.counterpart(port, entrant)) for port in entrant.inputs for other in entrants)
@@ -68,20 +82,22 @@ def given_workload(feed: GivenFeed, entrants: Sequence[Entrant]) -> Workload:
     return Workload(Path(label).name, feeds)
 
 
-def _taking_any_of(names: set[str]) -> onnx.ModelProto:
+def _taking_any_of(inputs: set[str]) -> onnx.ModelProto:
     anything = onnx.helper.make_optional_type_proto(onnx.TypeProto())
-    inputs = [onnx.helper.make_value_info(name, anything) for name in sorted(names)]
-    return onnx.ModelProto(graph=onnx.GraphProto(input=inputs))
+    infos = [onnx.helper.make_value_info(name, anything) for name in sorted(inputs)]
+    return onnx.ModelProto(graph=onnx.GraphProto(input=infos))
 
 
-def usual_workloads(entrants: Sequence[Entrant]) -> list[Choices]:
+def usual_workloads(entrants: Sequence[Entrant]) -> list[Alternatives]:
     if len({entrant.tokens is None for entrant in entrants}) > 1:
         raise incomparable(entrants)
     ports = [entrant.pinned_by(entrants) for entrant in entrants]
-    main = next((port for port in ports[0] if entrants[0].main and port.name == entrants[0].main.name), None)
-    batch = (main and main.sizes and main.sizes[0]) or 1
-    groups = _text_plans(entrants) if entrants[0].tokens else [_other_plans(entrants[0], main)]
-    return [_choices(entrants, ports, (replace(plan, batch=batch) for plan in plans)) for plans in groups]
+    first = entrants[0]
+    main = next((port for port in ports[0] if first.main and port.name == first.main.name), None)
+    fixed_batch = main.sizes[0] if main and main.sizes else None
+    batch = fixed_batch or 1
+    groups = _text_plans(entrants) if first.tokens else [_other_plans(first, main)]
+    return [_alternatives(entrants, ports, (replace(plan, batch=batch) for plan in plans)) for plans in groups]
 
 
 def _text_plans(entrants: Sequence[Entrant]) -> list[list[Plan]]:
@@ -91,16 +107,22 @@ def _text_plans(entrants: Sequence[Entrant]) -> list[list[Plan]]:
     pinned = [entrant.tokens.sizes[1] for entrant in entrants if entrant.tokens and entrant.tokens.sizes[1]]
 
     def totals(wanted: int) -> list[int]:
-        found = {wanted, *limits, *tables, *(rows - 2 for rows in tables), *(2**power for power in range(11))}
-        return sorted((total for total in found if 0 < total <= min([wanted, *limits])), reverse=True)
+        """Lengths of the whole text to try, the longest first."""
+        after_offset = [rows - 2 for rows in tables]  # RoBERTa's and OPT's positions begin at the third row
+        longest = min([wanted, *limits])
+        found = {wanted, *limits, *tables, *after_offset, *_POWERS_OF_TWO}
+        return sorted((total for total in found if 0 < total <= longest), reverse=True)
 
     def texts(wanted: int) -> list[Plan]:
         return [Plan(1, (total, *_CONTEXT)) for total in (*pinned, *totals(wanted))]
 
+    def steps(past: int) -> list[Plan]:
+        return [Plan(1, (1, *_CONTEXT), total - 1) for total in totals(past + 1)]
+
     if not any(entrant.has_cache for entrant in entrants):
         return [texts(_SHORT_TEXT), texts(_TEXT)]
-    steps = [[Plan(1, (1, *_CONTEXT), total - 1) for total in totals(past + 1)] for past in (_SHORT_CACHE, _LONG_CACHE)]
-    return steps if 1 in pinned else [texts(_TEXT), *steps]
+    prompts = [] if 1 in pinned else [texts(_TEXT)]
+    return [*prompts, steps(_SHORT_CACHE), steps(_LONG_CACHE)]
 
 
 def _other_plans(entrant: Entrant, main: Input | None) -> Iterator[Plan]:
@@ -108,34 +130,44 @@ def _other_plans(entrant: Entrant, main: Input | None) -> Iterator[Plan]:
     dims = main.sizes if main and main.dims is not None else ()
     free = dims[1:].count(None)
     if len(dims) == 4 and free > 1:
+        channel_choices = [(3,), (1,)] if free == 3 else [()]
         for image in _IMAGES:
-            yield from (Plan(1, (*channels, *image)) for channels in ([(3,), (1,)] if free == 3 else [()]))
+            yield from (Plan(1, (*channels, *image)) for channels in channel_choices)
     elif len(dims) in (2, 3):
-        is_waveform = math.prod(filter(None, dims[1:])) <= 2 and free == 1
+        width = math.prod(filter(None, dims[1:]))
+        is_waveform = width <= 2 and free == 1
         yield from (Plan(1, (length,)) for length in (_SAMPLES if is_waveform else _FRAMES))
-    yield from (Plan(1, (length,)) for length in (224, 32)[len(dims) != 4 :])
+    if len(dims) == 4:
+        yield Plan(1, (224,))
+    yield Plan(1, (32,))
     if not dims:
         yield Plan(1, (3, *_IMAGES[0]), rank=4)
     yield from sizes.rescues(entrant.snapshot.proto)
     yield from sizes.fallbacks(Plan(1, (3,)))
 
 
-def _choices(entrants: Sequence[Entrant], ports: list[list[Input]], plans: Iterable[Plan]) -> Choices:
+def _alternatives(entrants: Sequence[Entrant], ports: list[list[Input]], plans: Iterable[Plan]) -> Alternatives:
     tried: list[list[FeedShapes]] = []
     for plan in chain.from_iterable(map(_variants, plans)):
         # Without a cache, the next token costs a run on the whole text.
         whole = replace(plan, lengths=(plan.past + plan.lengths[0], *plan.lengths[1:]), past=0)
         shapes = [planned_shapes(own, plan if entrant.has_cache else whole) for entrant, own in zip(entrants, ports)]
         fits = all(entrant.maker.fits(own) for entrant, own in zip(entrants, shapes))
-        if fits and shapes not in tried and len(set(map(_work, entrants, shapes))) == 1:
+        if not fits or shapes in tried:
+            continue
+        is_same_work = len(set(map(_work, entrants, shapes))) == 1
+        if is_same_work:
             tried.append(shapes)
-            yield Workload(_name(entrants, shapes), _feeds(entrants, shapes, _STYLE))
+            yield Workload(_name(entrants, shapes), _feeds(entrants, shapes, UNPADDED_STYLE))
     for style in TAME_STYLES:  # it may be the values that a model rejects
         yield from (Workload(_name(entrants, shapes), _feeds(entrants, shapes, style)) for shapes in tried[:1])
 
 
 def _variants(plan: Plan) -> Iterator[Plan]:
-    yield from (plan, replace(plan, mask_as_declared=True), replace(plan, with_states=True))
+    """The same sizes, with the dims tied in each way that a model may need."""
+    yield plan
+    yield replace(plan, mask_as_declared=True)
+    yield replace(plan, with_states=True)
     yield replace(plan, by_axis=True)
     if plan.past:  # an encoder's keys count as a cache, and its mask must be as long as they are
         yield replace(plan, lengths=(plan.lengths[0], *[plan.past] * len(_CONTEXT)), mask_as_declared=True)
@@ -162,10 +194,14 @@ def _name(entrants: Sequence[Entrant], shapes: list[FeedShapes]) -> str:
     entrant, own = max(zip(entrants, shapes), key=lambda pair: pair[0].has_cache)
     if entrant.tokens is None:
         return f"{entrant.main.name} {list(own[entrant.main.name])}" if entrant.main else "no input"
-    (batch, total), past = _work(entrant, own), _past(entrant, own)
-    text = f"{total - past:,} token{'s' * (total - past != 1)}"
-    if entrant.has_cache:
-        text = f"{'step' if total - past == 1 else text} at a cache of {past:,}" if past else f"prompt of {text}"
+    batch, total = _work(entrant, own)
+    past = _past(entrant, own)
+    is_one_token = total - past == 1
+    text = "1 token" if is_one_token else f"{total - past:,} tokens"
+    if past:
+        text = f"{'step' if is_one_token else text} at a cache of {past:,}"
+    elif entrant.has_cache:
+        text = f"prompt of {text}"
     return text if batch == 1 else f"{text}, batch of {batch}"
 
 
@@ -174,7 +210,8 @@ def _feeds(entrants: Sequence[Entrant], shapes: list[FeedShapes], style: Style) 
     feeds = [_feed(entrant, own, style) for entrant, own in zip(entrants, shapes)]
     for entrant, feed in zip(entrants[1:], feeds[1:]):
         for port in entrant.inputs:
-            twin, own = entrants[0].counterpart(port, entrant), feed.get(port.name)
+            twin = entrants[0].counterpart(port, entrant)
+            own = feed.get(port.name)
             first = feeds[0].get(twin.name) if twin and twin.limit == port.limit else None
             if isinstance(first, np.ndarray) and isinstance(own, np.ndarray) and first.shape == own.shape:
                 feed[port.name] = first.astype(own.dtype, copy=False) if first.ndim else own
@@ -182,18 +219,28 @@ def _feeds(entrants: Sequence[Entrant], shapes: list[FeedShapes], style: Style) 
 
 
 def _feed(entrant: Entrant, shapes: FeedShapes, style: Style) -> Values:
-    feed, main = entrant.maker.make(shapes, style, np.random.default_rng(0)), entrant.main
-    free = [size for size, fixed in zip(_work(entrant, shapes), main.sizes if main else ()) if fixed is None]
-    for port in with_role(entrant.inputs, Role.OTHER) if style is _STYLE else ():
-        value, name = feed.get(port.name), port.name.lower()
-        if not isinstance(value, np.ndarray) or port is entrant.main:
-            continue
-        if value.dtype.kind == "b" and "cache" in name:  # a merged decoder's switch
-            feed[port.name] = np.full_like(value, _past(entrant, shapes) > 0)
-        elif value.dtype.kind in "iu" and value.ndim <= 1 and "len" in name and free:
-            feed[port.name] = np.full_like(value, max(free))
-        elif value.dtype.kind in "iu" and value.size == 1 and re.fullmatch("sr|sampl(e|ing)_rate", name):
-            feed[port.name] = np.full_like(value, _SAMPLES[0])
-        elif value.dtype.kind == "f" and value.size <= _MAX_SETTINGS:
-            feed[port.name] = np.ones_like(value)
+    feed = entrant.maker.make(shapes, style, np.random.default_rng(0))
+    if style is not UNPADDED_STYLE:
+        return feed
+    for port in with_role(entrant.inputs, Role.OTHER):
+        drawn = feed.get(port.name)
+        if isinstance(drawn, np.ndarray) and port is not entrant.main:
+            setting = _usual_setting(port.name, drawn, entrant, shapes)
+            if setting is not None:
+                feed[port.name] = np.full_like(drawn, setting)
     return feed
+
+
+def _usual_setting(name: str, drawn: np.ndarray, entrant: Entrant, shapes: FeedShapes) -> int | None:
+    """What an input holds in use, if it is one that decides how much work a run is. None for any other."""
+    kind = drawn.dtype.kind
+    if kind == "b" and names.suggests_cache_switch(name):
+        return _past(entrant, shapes) > 0
+    if kind in "iu" and drawn.ndim <= 1 and names.suggests_length(name) and entrant.main:
+        free_sizes = [size for size, fixed in zip(_work(entrant, shapes), entrant.main.sizes) if fixed is None]
+        return max(free_sizes, default=None)
+    if kind in "iu" and drawn.size == 1 and names.suggests_sample_rate(name):
+        return _SAMPLE_RATE
+    if kind == "f" and drawn.size <= _MAX_SETTINGS:
+        return 1
+    return None

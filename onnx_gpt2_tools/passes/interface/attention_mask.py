@@ -11,9 +11,10 @@ from ...errors import InputError, RefusedError
 from ...graph.shapes import Shapes
 from ...graph.values import all_graphs
 from ...promise import NewInputDims
+from ...protos.types import Dims
 from ...rewriting.base import Log, Pass
 from ...signature.mask_dims import mended_dims
-from ...signature.roles import Dims, describe_inputs, find_mask
+from ...signature.roles import describe_inputs, find_mask
 from ...text import listing, suggestion
 
 

@@ -1,9 +1,13 @@
-"""The values that an op names in its attributes: the words of a vocabulary, and the splits of a tree."""
+"""The values that an op names in its attributes: the words of a vocabulary, and the splits of a decision tree.
+
+Random values would almost never hit a word, or get down to a tree's rarer leaves.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from typing import Any
+import itertools
+from collections.abc import Hashable, Iterable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -12,10 +16,24 @@ from onnx import numpy_helper
 from ... import protos
 from ..circuit import Circuit, Node
 
+# How the attributes begin that hold the keys of LabelEncoder, CategoryMapper, TfIdfVectorizer and their like.
 _KEYS = ("keys_", "cats_", "pool_", "classes_strings", "string_vocabulary", "int64_vocabulary", "stopwords")
-_MAX_LEAVES = 100_000
-_Splits = dict[Any, tuple[int, float, int, Any, Any]]  # by a node's id: its feature, threshold, mode and children
+_MAX_LEAVES = 100_000  # each gets a row of the feed
+# In the order in which TreeEnsemble numbers them. The older ops spell them out.
 _MODES = [b"BRANCH_LEQ", b"BRANCH_LT", b"BRANCH_GTE", b"BRANCH_GT", b"BRANCH_EQ", b"BRANCH_NEQ"]
+
+
+class _Split(NamedTuple):
+    """A tree's node that compares one feature with a threshold."""
+
+    feature: int
+    threshold: float
+    mode: int  # its place in _MODES
+    if_true: Hashable  # the id of a child. One that is no split is a leaf.
+    if_false: Hashable
+
+
+_Splits = dict[Hashable, _Split]  # by id
 
 
 def vocabulary(circuit: Circuit, nodes: Iterable[Node]) -> list[Any]:
@@ -25,8 +43,9 @@ def vocabulary(circuit: Circuit, nodes: Iterable[Node]) -> list[Any]:
         for name, value in node.attributes.items():
             if str(name).startswith(_KEYS):
                 found += _listed(value)
-        texts = (circuit.constants.get(name) for name in node.reads)
-        found += [word for tensor in texts if tensor is not None for word in tensor.string_data]
+        for name in node.reads:
+            if name in circuit.constants:
+                found += circuit.constants[name].string_data
     return list(dict.fromkeys(word.decode(errors="replace") if isinstance(word, bytes) else word for word in found))
 
 
@@ -41,60 +60,80 @@ def is_tree(node: Node) -> bool:
 
 
 def tracks_missing(node: Node) -> bool:
+    """Whether it is a tree that says where a NaN goes."""
     return is_tree(node) and any(node.attributes.get("nodes_missing_value_tracks_true", ()))
 
 
 def leaf_rows(node: Node, width: int, random: np.random.Generator, with_missing: bool) -> np.ndarray:
     """A row for each leaf, on the edge of the splits before it; and `with_missing`, one with a NaN for each split."""
     roots, splits = _read_trees(node.attributes)
-    by_feature: list[list[float]] = [[0.0] for _ in range(width)]
-    for feature, threshold, *_ in splits.values():
-        by_feature[feature % width].append(threshold)
-    paths = [path for _, path in zip(range(_MAX_LEAVES), _paths(roots, splits, with_missing))]
-    rows = np.stack([random.choice(values, len(paths)) for values in by_feature], axis=1)
+    paths = list(itertools.islice(_paths(roots, splits, with_missing), _MAX_LEAVES))
+    # The features that a path leaves free lie on other splits' thresholds.
+    thresholds: list[list[float]] = [[0.0] for _ in range(width)]
+    for split in splits.values():
+        thresholds[split.feature % width].append(split.threshold)
+    rows = np.stack([random.choice(values, len(paths)) for values in thresholds], axis=1)
     for row, path in zip(rows, paths):
         for feature, value in path.items():
             row[feature % width] = value
     return rows
 
 
-def _read_trees(given: dict[str, Any]) -> tuple[list[Any], _Splits]:
-    def column(*names: str) -> list[Any]:
-        return next((_listed(given[name]) for name in names if name in given), [])
+def _read_trees(attributes: dict[str, Any]) -> tuple[list[Hashable], _Splits]:
+    """The ids of the roots, and the splits."""
 
-    features, limits = column("nodes_featureids"), column("nodes_values", "nodes_values_as_tensor", "nodes_splits")
-    modes, yes, no = column("nodes_modes"), column("nodes_truenodeids"), column("nodes_falsenodeids")
-    if "tree_roots" in given:  # the newer op numbers its leaves apart
-        yes, no = (
-            [None if leaf else to for to, leaf in zip(side, column(f"nodes_{word}leafs"))]
-            for side, word in ((yes, "true"), (no, "false"))
-        )
-        return column("tree_roots"), dict(enumerate(zip(features, limits, modes, yes, no)))
-    rows = zip(column("nodes_treeids"), column("nodes_nodeids"), features, limits, modes, yes, no)
-    splits = {
-        (tree, id_): (feature, limit, _MODES.index(mode), (tree, a), (tree, b))
-        for tree, id_, feature, limit, mode, a, b in rows
-        if mode in _MODES
-    }
-    children = {child for split in splits.values() for child in split[3:]}
+    def column(*names: str) -> list[Any]:
+        return next((_listed(attributes[name]) for name in names if name in attributes), [])
+
+    features = column("nodes_featureids")
+    thresholds = column("nodes_values", "nodes_values_as_tensor", "nodes_splits")
+    modes = column("nodes_modes")
+    true_ids = column("nodes_truenodeids")
+    false_ids = column("nodes_falsenodeids")
+    if "tree_roots" in attributes:  # the newer op numbers its splits through all trees, and its leaves apart
+        true_ids = [None if is_leaf else id_ for id_, is_leaf in zip(true_ids, column("nodes_trueleafs"))]
+        false_ids = [None if is_leaf else id_ for id_, is_leaf in zip(false_ids, column("nodes_falseleafs"))]
+        numbered = enumerate(map(_Split, features, thresholds, modes, true_ids, false_ids))
+        return column("tree_roots"), dict(numbered)
+
+    splits: _Splits = {}
+    rows = zip(column("nodes_treeids"), column("nodes_nodeids"), features, thresholds, modes, true_ids, false_ids)
+    for tree, id_, feature, threshold, mode, true_id, false_id in rows:
+        if mode in _MODES:
+            splits[tree, id_] = _Split(feature, threshold, _MODES.index(mode), (tree, true_id), (tree, false_id))
+    children = {child for split in splits.values() for child in (split.if_true, split.if_false)}
     return [id_ for id_ in splits if id_ not in children], splits
 
 
-def _paths(roots: list[Any], splits: _Splits, with_missing: bool) -> Iterator[dict[int, float]]:
+def _paths(roots: list[Hashable], splits: _Splits, with_missing: bool) -> Iterator[dict[int, float]]:
     """For each leaf, a value for each feature on the way. A later split of a feature lies within an earlier one."""
-    pending: list[tuple[Any, dict[int, float]]] = [(root, {}) for root in roots]
-    for _ in range(2 * _MAX_LEAVES + len(roots)):
+    pending: list[tuple[Hashable, dict[int, float]]] = [(root, {}) for root in roots]
+    for _ in range(2 * _MAX_LEAVES + len(roots)):  # a damaged tree may hold a cycle
         if not pending:
             return
         id_, path = pending.pop()
         if id_ not in splits:
             yield path
             continue
-        feature, limit, mode, yes, no = splits[id_]
+        split = splits[id_]
         if with_missing:
-            yield path | {feature: np.nan}
-        below, above = (float(np.nextafter(np.float32(limit), np.float32(end))) for end in (-np.inf, np.inf))
-        sides = [(limit, above), (below, limit), (limit, below), (above, limit), (limit, above), (above, limit)][
-            mode % 6
-        ]
-        pending += [(child, path | {feature: value}) for child, value in zip((yes, no), sides)]
+            yield path | {split.feature: np.nan}
+        passing, failing = _edge_values(split)
+        pending.append((split.if_true, path | {split.feature: passing}))
+        pending.append((split.if_false, path | {split.feature: failing}))
+
+
+def _edge_values(split: _Split) -> tuple[float, float]:
+    """Two neighbouring float32 values, of which the first passes the split's test and the second does not."""
+    at = split.threshold
+    below = float(np.nextafter(np.float32(at), np.float32(-np.inf)))
+    above = float(np.nextafter(np.float32(at), np.float32(np.inf)))
+    by_mode = [
+        (at, above),  # <=
+        (below, at),  # <
+        (at, below),  # >=
+        (above, at),  # >
+        (at, above),  # ==
+        (above, at),  # !=
+    ]
+    return by_mode[split.mode % len(by_mode)]

@@ -14,7 +14,6 @@ import ml_dtypes
 import numpy as np
 import onnx
 
-from ...signature import names
 from ...signature.feeds import counted_positions
 from ...signature.roles import Input, Role
 from ...signature.sizes import Shape
@@ -90,7 +89,7 @@ class Ordinary:
         """`sought` holds the words or numbers that the graph looks for in this input. The caller casts the result."""
         is_empty = math.prod(shape) == 0
         if port.role is Role.MASK and not is_empty:
-            is_doubted = self.style.is_daring and not names.suggests_mask(port.name)
+            is_doubted = self.style.is_daring and port.is_guessed_mask
             if not is_doubted:
                 return mask(shape, self.style.padding)
         if port.role is Role.POSITIONS and not is_empty:

@@ -1,4 +1,8 @@
-"""Works back from a wanted inner value to the input that gives it. It is a guess, which only a run can confirm."""
+"""Works back from a wanted inner value to the input that gives it. It is a guess, which only a run can confirm.
+
+Each op on the way is undone in turn. The wanted values are mostly thresholds: the constants that a gate, which is a
+comparison or a bound, holds a value to. A landmark is a threshold that has been worked back to an input.
+"""
 
 from __future__ import annotations
 
@@ -8,26 +12,36 @@ from contextlib import suppress
 
 import numpy as np
 
-from ... import protos
+from ... import ops, protos
 from ..circuit import Circuit, Node
-from ..judges.rounding import COMPARISONS, MOVES
 
+# Bounds on the work and the memory of one guess.
 _MAX_STEPS = 200
-_MAX_WEIGHT_VALUES = 1 << 18
+_MAX_WEIGHT_VALUES = 1 << 18  # of a matrix that is inverted
 _MAX_SCORES = 1 << 22
+_MAX_LANDMARKS = 64  # for one input, and in one constant
+
 _STANDING_OUT = 100.0  # far more than a layer's bias
-_MAX_LANDMARKS = 64
-_MAX_LANDMARK = 1e7  # past it, a float stands for infinity
-_KEEP_VALUES = (MOVES - {"Shape", "Size"}) | {"Cast", "CastLike", "Mod", "Abs", "Relu", "Clip", "Min", "Max", "Where"}
-_KEEP_VALUES |= {"Round", "Floor", "Ceil", "ReduceMax", "ReduceMin", "ReduceMean", "Dropout", "ArrayFeatureExtractor"}
-GATES = COMPARISONS | {"Clip", "Min", "Max"}
+# Past these, a constant stands for "no bound".
+_MAX_FLOAT_LANDMARK = 1e7
+_MAX_INTEGER_LANDMARK = 2**62
+
+GATES = ops.COMPARISONS | {"Clip", "Min", "Max"}
+# To get a value from one of these, if it can give that value at all, give it that very value.
+_UNDONE_BY_NOTHING = (
+    ops.MOVES
+    | ops.CASTS
+    | ops.named("Abs Ceil Clip Dropout Floor Max Min Mod Relu Round Where")
+    | ops.named("ArrayFeatureExtractor ReduceMax ReduceMean ReduceMin")
+)
 _BOUND_ATTRIBUTES = {
     "Clip": ["min", "max"],
     "Binarizer": ["threshold"],
     "Shrink": ["lambd"],
     "ThresholdedRelu": ["alpha"],
 }
-_UNARY: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+# The operand, from the result. That is first brought into the range that the op has.
+_UNARY_INVERSES: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "Neg": np.negative,
     "Exp": lambda y: np.log(np.maximum(y, 1e-30)),
     "Log": lambda y: np.exp(np.minimum(y, 60)),
@@ -37,7 +51,7 @@ _UNARY: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "Sigmoid": lambda y: 2 * np.arctanh(np.clip(2 * y - 1, -0.999999, 0.999999)),
 }
 # By the op and the position of the unknown operand: that operand, from the result and the constant.
-_BINARY: dict[tuple[str, int], Callable[[np.ndarray, np.ndarray], np.ndarray]] = {
+_BINARY_INVERSES: dict[tuple[str, int], Callable[[np.ndarray, np.ndarray], np.ndarray]] = {
     ("Add", 0): np.subtract,
     ("Add", 1): np.subtract,
     ("Sub", 0): np.add,
@@ -58,50 +72,65 @@ def pull_back(
         if name in stop:
             return name, wanted
         node = circuit.maker.get(name)
-        sources = (
-            [source for source in node.value_reads[node.op == "Where" :] if source in circuit.varying] if node else []
-        )
-        if node is None or not sources or (node.op == "Gather" and sources[0] != node.inputs[0]):
+        source = _varying_operand(circuit, node) if node else None
+        if node is None or source is None:
             return None
-        name = sources[0]
         with np.errstate(all="ignore"):
-            undone = _undo(circuit, node, name, wanted, exact)
-        if undone is None and exact:
+            undone = _undo(circuit, node, source, wanted, exact)
+        if undone is not None:
+            wanted = undone
+        elif exact:
             return None
-        wanted = wanted if undone is None else undone
+        name = source
     return None
 
 
+def _varying_operand(circuit: Circuit, node: Node) -> str | None:
+    """The first that depends on the model's inputs, and whose values reach the result."""
+    operands = node.value_reads[1:] if node.op == "Where" else node.value_reads  # a condition only chooses
+    source = next((name for name in operands if name in circuit.varying), None)
+    if node.op == "Gather" and source != node.inputs[0]:  # and so do indices
+        return None
+    return source
+
+
 def _undo(circuit: Circuit, node: Node, source: str, result: np.ndarray, exact: bool) -> np.ndarray | None:
-    if node.op == "Transpose" and len(order := node.attributes.get("perm", ())) == result.ndim > 0:
-        return result.transpose(np.argsort(order))
-    if node.op in _KEEP_VALUES or result.dtype.kind in "OU":
+    """What `source` should hold for the node to give `result`. None if that is not known."""
+    if node.op == "Transpose":
+        order = node.attributes.get("perm", ())
+        if order and len(order) == result.ndim:
+            return result.transpose(np.argsort(order))
+    if node.op in _UNDONE_BY_NOTHING or result.dtype.kind in "OU":
         return result
     result = result.astype(np.float64)
-    if node.op in _UNARY:
-        return _UNARY[node.op](result)
+    if node.op in _UNARY_INVERSES:
+        return _UNARY_INVERSES[node.op](result)
     position = node.inputs.index(source) if source in node.inputs else 0
-    known = (
-        circuit.constant(node.inputs[1 - position], _MAX_WEIGHT_VALUES) if position < 2 <= len(node.inputs) else None
-    )
+    has_other_operand = position < 2 and len(node.inputs) >= 2
+    other = circuit.constant(node.inputs[1 - position], _MAX_WEIGHT_VALUES) if has_other_operand else None
     with suppress(ValueError, np.linalg.LinAlgError):  # the dims do not fit, since a Reshape was passed over
         if node.op == "Scaler":
             return result / node.attributes.get("scale", 1) + node.attributes.get("offset", 0)
         if node.op == "BatchNormalization":
             return _undo_batch_norm(circuit, node, result)
-        if known is not None and (node.op, position) in _BINARY:
-            return _BINARY[node.op, position](result, known.astype(np.float64))
-        if known is not None and node.op in ("MatMul", "Gemm") and position == 0 and not exact:
-            return _undo_product(circuit, node, known, result)
-        if node.op in ("ArgMax", "ArgMin") and not exact:
+        if other is not None and (node.op, position) in _BINARY_INVERSES:
+            return _BINARY_INVERSES[node.op, position](result, other.astype(np.float64))
+        if exact:  # the rest are guesses
+            return None
+        if other is not None and node.op in ("MatMul", "Gemm") and position == 0:
+            return _undo_product(circuit, node, other, result)
+        if node.op in ops.ARG_REDUCTIONS:
             return _undo_pick(circuit, node, result)
     return None
 
 
 def _undo_product(circuit: Circuit, node: Node, weight: np.ndarray, result: np.ndarray) -> np.ndarray:
+    """The operand that comes nearest, by least squares."""
     matrix = weight.reshape(len(weight), -1).astype(np.float64) * node.attributes.get("alpha", 1)
-    matrix = matrix.T if node.attributes.get("transB") else matrix
-    rows = np.resize(result, (max(1, result.size // matrix.shape[1]), matrix.shape[1]))
+    if node.attributes.get("transB"):
+        matrix = matrix.T
+    width = matrix.shape[1]
+    rows = np.resize(result, (max(1, result.size // width), width))
     bias = circuit.constant(protos.input_at(node.proto, 2), _MAX_WEIGHT_VALUES)
     if bias is not None:
         rows = rows - bias.astype(np.float64) * node.attributes.get("beta", 1)
@@ -112,40 +141,53 @@ def _undo_pick(circuit: Circuit, node: Node, result: np.ndarray) -> np.ndarray |
     """Scores in which the wanted labels stand out."""
     dims = circuit.outline(node.inputs[0])[1]
     axis = node.attributes.get("axis", 0)
-    if not dims or (depth := dims[axis]) is None or depth * result.size > _MAX_SCORES:
+    if not dims:
+        return None
+    classes = dims[axis]
+    if classes is None or classes * result.size > _MAX_SCORES:
         return None
     has_axis = result.ndim == len(dims) or not result.ndim
     labels = result if has_axis else np.expand_dims(result, axis)
-    places = np.arange(depth).reshape(-1, *[1] * (len(dims) - 1 - axis % len(dims)))
+    axes_after = len(dims) - 1 - axis % len(dims)
+    places = np.arange(classes).reshape(-1, *[1] * axes_after)
     return np.where(labels == places, _STANDING_OUT if node.op == "ArgMax" else -_STANDING_OUT, 0.0)
 
 
 def _undo_batch_norm(circuit: Circuit, node: Node, result: np.ndarray) -> np.ndarray | None:
-    known = [array for name in node.inputs[1:5] if (array := circuit.constant(name)) is not None]
+    constants = (circuit.constant(name) for name in node.inputs[1:5])
+    known = [array for array in constants if array is not None]
     if len(known) < 4:
         return None
-    gain, bias, mean, variance = (array.reshape(-1, *[1] * (result.ndim - 2)) for array in known)
+    by_channel = (-1, *[1] * (result.ndim - 2))
+    gain, bias, mean, variance = (array.reshape(by_channel) for array in known)
     return (result - bias) / gain * np.sqrt(variance + 1e-12) + mean
 
 
 def thresholds(circuit: Circuit, nodes: Iterable[Node]) -> Iterator[tuple[Node, str, np.ndarray]]:
     """Each comparison or bound among these nodes, the value that it looks at, and the constant that it holds it to."""
     for node in nodes:
-        is_gate = node.op in GATES or node.op in _BOUND_ATTRIBUTES
-        constants = {name: circuit.constant(name, _MAX_LANDMARKS) for name in node.inputs if name and is_gate}
-        subject = next((name for name, array in constants.items() if array is None), None)
-        limits = [array for array in constants.values() if array is not None]
-        limits += [
-            np.array(node.attributes[name]) for name in _BOUND_ATTRIBUTES.get(node.op, ()) if name in node.attributes
-        ]
-        yield from ((node, subject, limit) for limit in limits if subject is not None and limit.size)
+        if node.op not in GATES and node.op not in _BOUND_ATTRIBUTES:
+            continue
+        operands = {name: circuit.constant(name, _MAX_LANDMARKS) for name in node.inputs if name}
+        subject = next((name for name, array in operands.items() if array is None), None)
+        if subject is None:
+            continue
+        limits = [array for array in operands.values() if array is not None]
+        for name in _BOUND_ATTRIBUTES.get(node.op, ()):
+            if name in node.attributes:
+                limits.append(np.array(node.attributes[name]))
+        yield from ((node, subject, limit) for limit in limits if limit.size)
 
 
 def landmarks(circuit: Circuit, nodes: Iterable[Node], inputs: Container[str]) -> dict[str, list[float]]:
     """For each input, the values at which one of these nodes changes its answer."""
-    found: dict[str, dict[float, None]] = defaultdict(dict)
+    found: dict[str, list[float]] = defaultdict(list)
     for _, subject, limit in thresholds(circuit, nodes):
-        if limit.dtype.kind not in "OUb" and (reached := pull_back(circuit, subject, limit, inputs, exact=True)):
-            bound = 2**62 if limit.dtype.kind in "iu" else _MAX_LANDMARK
-            found[reached[0]] |= dict.fromkeys(float(value) for value in reached[1].flat if abs(float(value)) < bound)
-    return {name: list(values)[:_MAX_LANDMARKS] for name, values in found.items()}
+        is_number = limit.dtype.kind not in "OUb"
+        reached = pull_back(circuit, subject, limit, inputs, exact=True) if is_number else None
+        if reached is None:
+            continue
+        name, values = reached
+        bound = _MAX_INTEGER_LANDMARK if limit.dtype.kind in "iu" else _MAX_FLOAT_LANDMARK
+        found[name] += [value for value in map(float, values.flat) if abs(value) < bound]
+    return {name: list(dict.fromkeys(values))[:_MAX_LANDMARKS] for name, values in found.items()}

@@ -1,4 +1,7 @@
-"""The ways in which a feed can grow: its length, its batch, its cache, or any other dim, while the rest stay small."""
+"""The ways in which a feed can grow: its length, its batch, its cache, or any other dim, while the rest stay small.
+
+Each way is a stretch. The verifier follows one to find the size at which a graph meets a limit, such as a table's end.
+"""
 
 from __future__ import annotations
 
@@ -25,39 +28,52 @@ def stretches(inputs: list[Input], feeds: list[Values]) -> list[Stretch]:
     found = list(_by_plan(inputs))
     if token_input(inputs) is None:
         found = [*_by_example(inputs, feeds), *found]
-    unlike = {str(stretch.shapes(stretch.start)): stretch for stretch in reversed(found)}
-    return [
-        stretch
-        for stretch in reversed(unlike.values())
-        if stretch.shapes(stretch.start) != stretch.shapes(2 * stretch.start)
-    ]
+    distinct: dict[str, Stretch] = {}  # by where they start; the earlier of two stays, in the later one's place
+    for stretch in reversed(found):
+        distinct[str(stretch.shapes(stretch.start))] = stretch
+    return [stretch for stretch in reversed(distinct.values()) if _grows(stretch)]
+
+
+def _grows(stretch: Stretch) -> bool:
+    """It does not if the model fixes that dim, or lacks it."""
+    return stretch.shapes(stretch.start) != stretch.shapes(2 * stretch.start)
 
 
 def _by_plan(inputs: list[Input]) -> Iterator[Stretch]:
-    plans: list[Callable[[int], Plan]] = [
-        lambda size: Plan(1, (size, 2, 2, 2)),
-        lambda size: Plan(size, (2,)),
-        lambda size: Plan(1, (1,), past=size),
-        lambda size: Plan(1, (2, size, 2, 2)),
-    ]
-    for plan in plans:
-        yield Stretch(lambda size, plan=plan: planned_shapes(inputs, plan(size)), _SHORT)  # type: ignore[misc]
+    def stretch(plan_at: Callable[[int], Plan]) -> Stretch:
+        return Stretch(lambda size: planned_shapes(inputs, plan_at(size)), _SHORT)
+
+    yield stretch(lambda size: Plan(1, (size, 2, 2, 2)))  # the length
+    yield stretch(lambda size: Plan(size, (2,)))  # the batch
+    yield stretch(lambda size: Plan(1, (1,), past=size))  # the cache
+    yield stretch(lambda size: Plan(1, (2, size, 2, 2)))  # a second length, such as an encoder's
 
 
 def _by_example(inputs: list[Input], feeds: list[Values]) -> Iterator[Stretch]:
-    known = [shapes for feed in feeds if (shapes := _shapes_of(inputs, feed))]
+    """One for each set of tied dims, from the smallest of the feeds."""
+    known = list(filter(None, (_shapes_of(inputs, feed) for feed in feeds)))
     if not known:
         return
-    smallest = min(known, key=lambda shapes: sum(map(sum, shapes.values())))
-    places: dict[object, list[tuple[str, int]]] = {}
-    for port in inputs:
-        for axis, dim in enumerate(declared_dims(port, len(smallest[port.name]))):
-            if not isinstance(dim, int):
-                places.setdefault(dim if dim not in (None, "?") else axis, []).append((port.name, axis))
-    for tied in reversed(places.values()):  # the batch comes first, and is the least likely to meet a limit
+    smallest = min(known, key=_sum_of_sizes)
+    for tied in reversed(_tied_dims(inputs, smallest)):  # the batch comes first, and is least likely to meet a limit
         name, axis = tied[0]
         longest = max(shapes[name][axis] for shapes in known if axis < len(shapes[name]))
         yield Stretch(partial(_with_size, smallest, tied), max(_SHORT, longest))
+
+
+def _sum_of_sizes(shapes: FeedShapes) -> int:
+    return sum(size for shape in shapes.values() for size in shape)
+
+
+def _tied_dims(inputs: list[Input], shapes: FeedShapes) -> list[list[tuple[str, int]]]:
+    """The free dims, each as its input and its axis. Those of one name go together, and the nameless ones by axis."""
+    tied: dict[object, list[tuple[str, int]]] = {}
+    for port in inputs:
+        for axis, dim in enumerate(declared_dims(port, len(shapes[port.name]))):
+            if not isinstance(dim, int):
+                key = axis if dim in (None, "?") else dim
+                tied.setdefault(key, []).append((port.name, axis))
+    return list(tied.values())
 
 
 def _shapes_of(inputs: list[Input], feed: Values) -> FeedShapes | None:
