@@ -1,4 +1,9 @@
-"""Symbolic dims. Two are equal only if the graph's arithmetic makes them so, never because they share a name."""
+"""Symbolic dims. Two are equal only if the graph's arithmetic makes them so, never because they share a name.
+
+A dim is a whole number, or a polynomial in symbols. Each dynamic dim of the model's inputs has a symbol, and so has
+each size that no polynomial describes, such as a broadcast of two dims or a slice that may be cut short. A table is a
+tensor of fixed length, as of positions or a causal mask, of which the model slices as much as it needs.
+"""
 
 from __future__ import annotations
 
@@ -55,6 +60,7 @@ class Symbols:
         return any(dim == 0 or all(not self._vanishing.isdisjoint(key) for key in terms(dim)) for dim in dims)
 
     def of(self, *key: Hashable, may_vanish: bool = True) -> Dim:
+        """The symbol for `key`, or what it has been solved as."""
         if key not in self._by_key:
             if may_vanish:
                 self._vanishing.add(len(self._by_key))
@@ -79,10 +85,11 @@ class Symbols:
     def solve(self, dim: Dim, equal: Dim) -> bool:
         """Hand out `equal` in place of `dim` from now on, if that is free."""
         is_circular = dim in (equal, *self._parts.get(equal, ())) or equal in self._solved
-        if is_new := self.is_free(dim) and not is_circular:
-            self._solved[dim] = equal
-            self._broadcasts.clear()
-        return is_new
+        if is_circular or not self.is_free(dim):
+            return False
+        self._solved[dim] = equal
+        self._broadcasts.clear()
+        return True
 
     def product(self, dims: Sequence[Dim]) -> Dim:
         result: Dim = math.prod(dims)
@@ -90,13 +97,15 @@ class Symbols:
 
     def quotient(self, dividends: Sequence[Dim], divisors: Sequence[Dim], rounds: bool = False) -> Dim:
         """One product over another. Unless it `rounds` down, the model fails where that leaves a remainder."""
-        above, below = list(dividends), []
+        above = list(dividends)
+        below = []
         for dim in divisors:
             if dim in above:
                 above.remove(dim)
             else:
                 below.append(dim)
-        dividend, divisor = self.product(above), self.product(below)
+        dividend = self.product(above)
+        divisor = self.product(below)
         if (exact := divide_exactly(dividend, divisor)) is not None:
             return exact
         dim = self.of("quotient", dividend, divisor, rounds, may_vanish=rounds or self.may_vanish(dividend))
@@ -188,14 +197,16 @@ class Symbols:
         """`source`, in the terms of what it is reshaped to. If no leading dim can grow, none can shrink either."""
         if self.may_vanish(*source, *wanted):  # an empty tensor has room for any dims
             return source
-        count = max((axis + 1 for axis, dim in enumerate(source) if not isinstance(dim, int)), default=0)
-        same_rest = len(wanted) >= count and self.product(source[count:]) == self.product(wanted[count:])
-        return (
-            (*wanted[:count], *source[count:]) if same_rest and self.covers(source[:count], wanted[:count]) else source
-        )
+        leading = max((axis + 1 for axis, dim in enumerate(source) if not isinstance(dim, int)), default=0)
+        same_rest = len(wanted) >= leading and self.product(source[leading:]) == self.product(wanted[leading:])
+        if same_rest and self.covers(source[:leading], wanted[:leading]):
+            return (*wanted[:leading], *source[leading:])
+        return source
 
     def sliced(self, size: Dim, start: Dim, end: Dim, step: Dim) -> Dim:
-        if all_fixed(numbers := (size, start, end, step)) and never_negative(step - 1):
+        """The length of a slice of an axis of this size."""
+        numbers = (size, start, end, step)
+        if all_fixed(numbers) and never_negative(step - 1):
             return len(range(numbers[0])[slice(*numbers[1:])])
         if step == 1 and start == 0 and isinstance(end, int) and end >= _END:
             return size
@@ -221,11 +232,16 @@ class Symbols:
 
 def reshape_target(source: Dims | None, wanted: Dims) -> list[int] | None:
     """A constant shape that reshapes `source` to `wanted` at every size, empty ones included; None if there is none."""
-    if any(dim == 0 and (source or ())[axis : axis + 1] != (0,) for axis, dim in enumerate(wanted)):
-        return None
-    target = [
-        dim if isinstance(dim, int) else 0 if source and axis < len(source) and source[axis] == dim else -1
-        for axis, dim in enumerate(wanted)
-    ]
+    target = []
+    for axis, dim in enumerate(wanted):
+        is_kept = source is not None and axis < len(source) and source[axis] == dim
+        if dim == 0 and not is_kept:  # a 0 in the target copies the source's dim
+            return None
+        if isinstance(dim, int):
+            target.append(dim)
+        else:
+            target.append(0 if is_kept else -1)
     # Beside a copied dim that is 0, a -1 cannot be worked out.
-    return target if -1 not in target or (target.count(-1) == 1 and 0 not in target) else None
+    if target.count(-1) > 1 or (-1 in target and 0 in target):
+        return None
+    return target

@@ -2,6 +2,9 @@
 
 torch.export splits heads by `Reshape(x, [batch, tokens, -1, 64])` with the batch of another input than x's, so the
 heads are `12 * one batch / the other`. Only a later node, such as a Concat with a cache of 12 heads, settles that.
+
+A demand is the set of sizes at which a node runs. A quotient is a symbol that stands for the -1 of a Reshape, and its
+ratio is what remains of it without its whole factors, as `one batch / the other` above.
 """
 
 from __future__ import annotations
@@ -24,30 +27,39 @@ _MEETING = ops.BROADCASTING | {"Concat", "Expand", "MatMul"}  # they set their o
 
 def solve(graph: ir.Graph, dims_of: DimsOf, symbols: Symbols) -> bool:
     """Whether anything new was found. Subgraphs are no evidence, since they may never run."""
-    sizes: dict[Dim, set[int]] = {}
-    met: set[Dim] = set()
+    sizes: dict[Dim, set[int]] = {}  # for each symbol, those that every demand allows
+    in_reshapes: set[Dim] = set()
     for node in graph:
         for dim, allowed in _demands(node, dims_of, symbols):
-            if len(terms(dim)) == 1 and len(key := next(iter(terms(dim)))) == 1:
-                factor, lone = terms(dim)[key], symbol(key[0])
-                whole = {size // factor for size in allowed if size % factor == 0}
-                sizes[lone] = sizes.get(lone, whole) & whole
+            _narrow(sizes, dim, allowed)
         if symbols.quotients and is_op(node, "Reshape"):
-            met.update(dims_of(node.outputs[0]) or ())
-    found = [symbols.solve(dim, min(allowed)) for dim, allowed in sizes.items() if len(allowed) == 1]
+            in_reshapes.update(dims_of(node.outputs[0]) or ())
+    solved = [symbols.solve(dim, min(allowed)) for dim, allowed in sizes.items() if len(allowed) == 1]
     if symbols.is_trusting:
-        found += [symbols.solve(*pair) for pair in _of_caches(graph, dims_of, symbols)]
-    multiples = _multiples({dim: parts for dim, parts in symbols.quotients.items() if dim in met})
-    found += [_solve_ratio(ratio, factors, sizes, symbols) for ratio, factors in multiples.items()]
-    return any(found)
+        solved += [symbols.solve(dim, equal) for dim, equal in _of_caches(graph, dims_of, symbols)]
+    quotients = {dim: parts for dim, parts in symbols.quotients.items() if dim in in_reshapes}
+    solved += [_solve_ratio(ratio, factors, sizes, symbols) for ratio, factors in _multiples(quotients).items()]
+    return any(solved)
+
+
+def _narrow(sizes: dict[Dim, set[int]], dim: Dim, allowed: set[int]) -> None:
+    """If `dim` is a multiple of one symbol, keep only the sizes of that symbol which meet the demand."""
+    if len(terms(dim)) != 1:
+        return
+    [(product, factor)] = terms(dim).items()
+    if len(product) != 1:
+        return
+    lone = symbol(product[0])
+    whole = {size // factor for size in allowed if size % factor == 0}
+    sizes[lone] = sizes.get(lone, whole) & whole
 
 
 def _demands(node: ir.Node, dims_of: DimsOf, symbols: Symbols) -> Iterator[tuple[Dim, set[int]]]:
     """Dims of the node's inputs, with the sizes at which it runs."""
     if is_op(node, "MatMul") and len(node.inputs) == 2:
         left, right = map(dims_of, node.inputs)
-        if left and right and len(right) > 1 and isinstance(rows := right[-2], int):
-            yield left[-1], {rows}
+        if left and right and len(right) > 1 and isinstance(right[-2], int):
+            yield left[-1], {right[-2]}
     if symbols.quotients and node.inputs and node.outputs:
         yield from (demand for demand in _meetings(node, dims_of) if demand[0] in symbols.quotients)
 
@@ -60,7 +72,8 @@ def _meetings(node: ir.Node, dims_of: DimsOf) -> Iterator[tuple[Dim, set[int]]]:
     if full_op_type(node) not in _MEETING:
         return
     result = dims_of(node.outputs[0]) or ()
-    operands = [dims_of(value) or () for value in node.inputs[: 1 if is_op(node, "Expand") else None]]
+    tensors = node.inputs[:1] if is_op(node, "Expand") else node.inputs
+    operands = [dims_of(value) or () for value in tensors]
     for axis, size in enumerate(result, -len(result)):
         if isinstance(size, int) and _meets_at(node, axis, operands):
             allowed = {size} if is_op(node, "Concat") else {1, size}
@@ -71,13 +84,26 @@ def _of_caches(graph: ir.Graph, dims_of: DimsOf, symbols: Symbols) -> list[tuple
     """Dims of the caches that are fed, each with what it must be equal to."""
     pairs: list[tuple[Dim, Dim]] = []
     for node in graph:
-        if is_op(node, "Concat") and len(node.inputs) > 1 and (cache := node.inputs[0]) and cache.is_graph_input():
-            fed, result = dims_of(cache) or (), dims_of(node.outputs[0]) or ()
-            pairs += [pair for axis, pair in enumerate(zip(fed, result), -len(fed)) if _meets_at(node, axis, [fed])]
+        if not is_op(node, "Concat") or len(node.inputs) < 2:
+            continue
+        cache = node.inputs[0]
+        if cache is None or not cache.is_graph_input():
+            continue
+        fed = dims_of(cache) or ()
+        result = dims_of(node.outputs[0]) or ()
+        pairs += [pair for axis, pair in enumerate(zip(fed, result), -len(fed)) if _meets_at(node, axis, [fed])]
+
     # Cross-attention's cache is read as it is. Broadcasting it to the queries' rows would copy it at every step.
-    by_name = {name: computed for fed, computed in reversed(pairs) if (name := symbols.name(fed))}
-    batches = [dims[0] for value in graph.inputs if len(dims := dims_of(value) or ()) == 4 and _is_only_read(value)]
-    return pairs + [(batch, by_name[name]) for batch in batches if (name := symbols.name(batch)) in by_name]
+    by_name: dict[str | None, Dim] = {}
+    for dim, equal in pairs:
+        by_name.setdefault(symbols.name(dim), equal)
+    for value in graph.inputs:
+        dims = dims_of(value) or ()
+        if len(dims) == 4 and _is_only_read(value):
+            batch_name = symbols.name(dims[0])
+            if batch_name and batch_name in by_name:
+                pairs.append((dims[0], by_name[batch_name]))
+    return pairs
 
 
 def _is_only_read(value: ir.Value) -> bool:
@@ -88,31 +114,42 @@ def _meets_at(node: ir.Node, axis: int, operands: list[Dims]) -> bool:
     """Whether the operands are set against each other on this axis, counted from the end."""
     if is_op(node, "Concat"):
         return attribute(node, "axis") not in (axis, axis + len(operands[0]))
-    return not is_op(node, "MatMul") or (axis < -2 and min(map(len, operands)) > 1)
+    if is_op(node, "MatMul"):  # only the axes in front of its matrices
+        return axis < -2 and min(map(len, operands)) > 1
+    return True
 
 
 def _multiples(quotients: dict[Dim, tuple[Dim, Dim]]) -> dict[Ratio, dict[Dim, Fraction]]:
     """Quotients that are multiples of one ratio, as the heads of queries and of keys are, with their factors."""
     multiples: dict[Ratio, dict[Dim, Fraction]] = {}
     for dim, (dividend, divisor) in quotients.items():
-        if len(terms(dividend)) == len(terms(divisor)) == 1 and divisor != 0 != dividend:
-            [(above, times)], [(below, over)] = terms(dividend).items(), terms(divisor).items()
-            multiples.setdefault((above, below), {})[dim] = Fraction(times, over)
+        if dividend == 0 or divisor == 0 or len(terms(dividend)) != 1 or len(terms(divisor)) != 1:
+            continue
+        [(above, times)] = terms(dividend).items()
+        [(below, over)] = terms(divisor).items()
+        multiples.setdefault((above, below), {})[dim] = Fraction(times, over)
     return multiples
 
 
 def _solve_ratio(ratio: Ratio, factors: dict[Dim, Fraction], sizes: dict[Dim, set[int]], symbols: Symbols) -> bool:
     """Each multiple narrows the ratio down, and must be a whole number."""
+    above, below = ratio
     options = [{size / factor for size in sizes[dim]} for dim, factor in factors.items() if dim in sizes]
-    above, below = (Counter(symbols.name(symbol(number)) for number in key) for key in ratio)
-    if symbols.is_trusting and above == below and None not in above:
+    if symbols.is_trusting and _are_named_alike(above, below, symbols):
         options.append({Fraction(1)})
     shared = set.intersection(*options) if options else set()
-    left = [option for option in shared if all((option * factor).denominator == 1 for factor in factors.values())]
-    if len(left) != 1:
+    possible = [option for option in shared if all((option * factor).denominator == 1 for factor in factors.values())]
+    if len(possible) != 1:
         return False
-    found = [symbols.solve(dim, int(left[0] * factor)) for dim, factor in factors.items()]
-    if left == [1] and list(map(len, ratio)) == [1, 1]:
+    [value] = possible
+    solved = [symbols.solve(dim, int(value * factor)) for dim, factor in factors.items()]
+    if value == 1 and len(above) == len(below) == 1:  # the two symbols are equal
         earlier, later = sorted(ratio)
-        found.append(symbols.solve(symbol(*later), symbol(*earlier)))
-    return any(found)
+        solved.append(symbols.solve(symbol(*later), symbol(*earlier)))
+    return any(solved)
+
+
+def _are_named_alike(one: Monomial, other: Monomial, symbols: Symbols) -> bool:
+    ours = Counter(symbols.name(symbol(number)) for number in one)
+    theirs = Counter(symbols.name(symbol(number)) for number in other)
+    return ours == theirs and None not in ours

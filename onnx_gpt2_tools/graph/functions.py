@@ -29,7 +29,8 @@ def defaults(function: ir.Function) -> dict[str, ir.Attr]:
 
 def bind(function: ir.Function, given: Iterable[ir.Attr]) -> list[Binding]:
     """Fill in the attribute references from a call's attributes, and drop those that nothing sets."""
-    values, bindings = defaults(function) | {attribute.name: attribute for attribute in given}, list[Binding]()
+    values = defaults(function) | {attribute.name: attribute for attribute in given}
+    bindings: list[Binding] = []
     for node in walk(function.graph):
         for reference in [attribute for attribute in attributes(node) if attribute.is_ref()]:
             if (value := values.get(reference.ref_attr_name or "")) is None:
@@ -41,7 +42,8 @@ def bind(function: ir.Function, given: Iterable[ir.Attr]) -> list[Binding]:
 
 
 def bound_copy(function: ir.Function, given: Iterable[ir.Attr]) -> ir.Function:
-    bind(copy := function.clone(), given)
+    copy = function.clone()
+    bind(copy, given)
     return copy
 
 
@@ -60,7 +62,8 @@ def splice(
     for value in [value for graph in nested_graphs(body) for value in defined_values(graph)]:
         if value.name and value not in actual:
             value.name = editor.fresh_name(f"{stem}/{value.name}")
-    nodes, weights = list(body), list(body.initializers.values())
+    nodes = list(body)
+    weights = list(body.initializers.values())
     outputs = [actual.get(value, value) for value in body.outputs]
     body.outputs.clear()
     body.initializers.clear()

@@ -42,12 +42,14 @@ class Inferred:
     def of_type(cls, type_: ir.TypeProtocol | None) -> Inferred:
         if not isinstance(type_, ir.SequenceType | ir.OptionalType):
             return cls(type_.dtype if isinstance(type_, ir.TensorType) else None)
-        ir.serde.serialize_type_into(proto := onnx.TypeProto(), type_)
+        proto = onnx.TypeProto()
+        ir.serde.serialize_type_into(proto, type_)
         return cls(container=proto)
 
     @classmethod
     def of_tensor(cls, tensor: ir.TensorProtocol) -> Inferred:
-        dtype, dims = tensor.dtype, tuple(tensor.shape.numpy())
+        dtype = tensor.dtype
+        dims = tuple(tensor.shape.numpy())
         is_short = dtype in CONTENT_LIMITS and len(dims) <= 1 and math.prod(dims) <= MAX_CONTENT
         return cls(dtype, dims, as_content(tensor.numpy(), dtype) if is_short else None)
 
@@ -135,8 +137,11 @@ class NodeView:
 
     def slice_bounds(self) -> dict[int, tuple[Dim, Dim, Dim]] | None:
         """The start, end and step of a Slice on each axis that it names."""
-        rank, axes = len(self.inputs[0].dims or ()), self.integers("axes", 3)
-        starts, ends, steps = self.numbers("starts", 1), self.numbers("ends", 2), self.numbers("steps", 4)
+        rank = len(self.inputs[0].dims or ())
+        starts = self.numbers("starts", 1)
+        ends = self.numbers("ends", 2)
+        axes = self.integers("axes", 3)
+        steps = self.numbers("steps", 4)
         if not rank or axes is None or starts is None or ends is None or steps is None:
             return None
         bounds = zip(starts, ends, steps or [1] * len(starts))
@@ -156,7 +161,8 @@ class NodeView:
 
     def unknown_dims(self, rank: int, output: int = 0) -> Dims:
         """A symbol of its own for each dim of an output."""
-        value, may_vanish = self.node.outputs[output], not self._stays_filled()
+        value = self.node.outputs[output]
+        may_vanish = not self._stays_filled()
         return tuple(self.symbols.of(value, axis, may_vanish=may_vanish) for axis in range(rank))
 
     def _stays_filled(self) -> bool:

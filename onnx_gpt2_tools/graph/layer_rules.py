@@ -32,13 +32,16 @@ def _attention(
     width = value.dims[-1]
     if len(query.dims) == 3:
         width = view.symbols.quotient([width, view.attribute("q_num_heads", 1)], [view.attribute("kv_num_heads", 1)])
-    caches = [
-        Inferred(past.dtype, (query.dims[0], past.dims[1], past.dims[2] + key.dims[-2], past.dims[3]))
-        if past.dims and len(past.dims) == 4
-        else Inferred()
-        for past in rest[1:3]
-    ]
-    return [_with_width(query, width, query.dtype), *caches]
+    pasts = rest[1:3]  # they follow the mask
+    presents = [_extended(past, query.dims[0], key.dims[-2]) for past in pasts]
+    return [_with_width(query, width, query.dtype), *presents]
+
+
+def _extended(past: Inferred, batch: Dim, new_tokens: Dim) -> Inferred:
+    if not past.dims or len(past.dims) != 4:
+        return _NOTHING
+    _, heads, tokens, head_size = past.dims
+    return Inferred(past.dtype, (batch, heads, tokens + new_tokens, head_size))
 
 
 @shape_rule("SkipLayerNormalization SkipSimplifiedLayerNormalization", ops.RUNTIME_DOMAIN)
@@ -123,8 +126,10 @@ def _multi_head_attention(
 
 @shape_rule("GroupQueryAttention", ops.RUNTIME_DOMAIN)
 def _group_query_attention(view: NodeView, query: Inferred, *_: Inferred) -> Inferred:
-    heads, groups = view.attribute("num_heads"), view.attribute("kv_num_heads")
+    heads = view.attribute("num_heads")
+    groups = view.attribute("kv_num_heads")
     if not (query.dims and heads and groups):
         return Inferred(query.dtype)
-    packed = heads if any(view.node.inputs[1:2]) else heads + 2 * groups
+    has_own_keys = any(view.node.inputs[1:2])  # else the keys and values are packed behind the queries
+    packed = heads if has_own_keys else heads + 2 * groups
     return _with_width(query, view.symbols.quotient([query.dims[-1], heads], [packed]), query.dtype)

@@ -15,11 +15,14 @@ _REJECTIONS = (onnx.checker.ValidationError, onnx.shape_inference.InferenceError
 
 
 def ask_onnx(view: NodeView, constants: list[ir.TensorProtocol | None]) -> list[Inferred]:
-    node, schema = view.node, schemas.schema(view.node.op_type, view.opset, view.node.domain)
+    """`constants` holds, for each input, its tensor if that is a small constant."""
+    node = view.node
+    schema = schemas.schema(node.op_type, view.opset, node.domain)
     if schema is None or not all(known.is_typed for value, known in zip(node.inputs, view.inputs) if value):
         return []
     names: dict[Dim, str] = {}
-    types, arrays = {"": onnx.TypeProto()}, {}
+    types = {"": onnx.TypeProto()}
+    arrays = {}
     for value, known, tensor in zip(node.inputs, view.inputs, constants):
         if value is not None:
             types[value.name or ""] = known.as_proto(names)
@@ -46,6 +49,7 @@ def _trusted_axes(view: NodeView, constants: list[np.ndarray | None]) -> int | N
     """None if ONNX Runtime gives the sizes that inference does. Else the leading axes that may keep their size."""
     if view.node.op_type in ("Resize", "Upsample"):
         scales = [scale for scale in (view.attribute("scales"), *constants[1:]) if scale is not None]
+        # Multiples of 1/64 are taken to multiply a size exactly. With others, the precision decides how it rounds.
         rounds = any(np.any(np.asarray(scale, np.float64) * 64 % 1) for scale in scales)
         return len(view.inputs[0].dims or ()) if rounds else None
     if view.attribute("ceil_mode"):

@@ -75,7 +75,8 @@ def divide_exactly(dividend: Any, divisor: Any) -> Any:
     if divisor == 0 or len(terms(divisor)) > 1:
         return 1 if dividend == divisor != 0 else None
     [(symbols, scale)] = terms(divisor).items()
-    needed, quotient = Counter(symbols), {}
+    needed = Counter(symbols)
+    quotient = {}
     for key, factor in terms(dividend).items():
         if factor % scale or not needed <= Counter(key):
             return None

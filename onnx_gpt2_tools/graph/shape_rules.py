@@ -128,16 +128,18 @@ def _reshape(view: NodeView, data: Inferred, shape: Inferred) -> Inferred:
         for axis in [axis for axis in range(min(len(dims), len(source))) if _may_copy(view, dims, source, axis)]:
             dims[axis] = view.symbols.size_or_copy(dims[axis], source[axis])
     if -1 in dims:
+        rest = dims.index(-1)
         others = [dim for dim in dims if dim != -1]
-        rest = source[dims.index(-1)] if data.dims is None else view.symbols.quotient(data.dims, others)
-        dims[dims.index(-1)] = rest
+        dims[rest] = source[rest] if data.dims is None else view.symbols.quotient(data.dims, others)
     return data.reshaped(dims)
 
 
 def _may_copy(view: NodeView, target: list[Dim], source: Dims, axis: int) -> bool:
     """Whether a computed entry of a Reshape's target can be 0, and so copy a dim that is not."""
-    dim, others = target[axis], target[:axis] + target[axis + 1 :]
-    if isinstance(dim, int) or () in terms(dim) or vanishes_with(dim, source[axis]):
+    dim = target[axis]
+    others = target[:axis] + target[axis + 1 :]
+    has_constant_term = () in terms(dim)
+    if has_constant_term or vanishes_with(dim, source[axis]):
         return False
     if view.symbols.may_vanish(dim):
         return True
@@ -149,8 +151,10 @@ def _may_copy(view: NodeView, target: list[Dim], source: Dims, axis: int) -> boo
 
 @shape_rule("Flatten")
 def _flatten(view: NodeView, data: Inferred) -> Inferred | None:
-    axis, product = view.attribute("axis", 1), view.symbols.product
-    return None if data.dims is None else Inferred(data.dtype, (product(data.dims[:axis]), product(data.dims[axis:])))
+    if data.dims is None:
+        return None
+    axis = view.attribute("axis", 1)
+    return Inferred(data.dtype, (view.symbols.product(data.dims[:axis]), view.symbols.product(data.dims[axis:])))
 
 
 @shape_rule("Unsqueeze")
@@ -204,7 +208,8 @@ def _tile(view: NodeView, data: Inferred, repeats: Inferred) -> Inferred | None:
 
 @shape_rule("ConstantOfShape")
 def _constant_of_shape(view: NodeView, shape: Inferred) -> Inferred:
-    fill, sizes = view.attribute("value"), view.sizes_in(shape)
+    fill = view.attribute("value")
+    sizes = view.sizes_in(shape)
     dtype = ir.DataType.FLOAT if fill is None else fill.dtype
     if sizes is None or (fill is not None and fill.size != 1):
         return Inferred(dtype)
@@ -218,9 +223,12 @@ def _range(view: NodeView, start: Inferred, limit: Inferred, delta: Inferred) ->
         return None
     if start.content.size * limit.content.size * delta.content.size != 1 or delta.content.item() == 0:
         raise CannotRun
-    first, last, step = start.content.item(), limit.content.item(), delta.content.item()
+    first = start.content.item()
+    last = limit.content.item()
+    step = delta.content.item()
     if all_fixed((first, last, step)):
-        return Inferred(start.dtype, (max(0, -((first - last) // step)),))
+        count = -((first - last) // step)  # rounded up
+        return Inferred(start.dtype, (max(0, count),))
     counts_up = step == 1 and never_negative(last - first)
     return Inferred(start.dtype, (last - first if counts_up else view.symbols.of("range", first, last, step),))
 
@@ -249,7 +257,8 @@ def _gather(view: NodeView, data: Inferred, indices: Inferred) -> Inferred:
     if data.dims is None or indices.dims is None:
         return Inferred(data.dtype)
     axis = axis_of(view.attribute("axis", 0), len(data.dims))
-    content, picks = None, indices.as_array()
+    content = None
+    picks = indices.as_array()
     if data.content is not None and picks is not None:
         if not all(-data.content.size <= pick < data.content.size for pick in picks.flat):
             raise CannotRun
@@ -296,7 +305,9 @@ def _matmul(view: NodeView, left: Inferred, right: Inferred) -> Inferred | None:
 def _gemm(view: NodeView, left: Inferred, right: Inferred, *_: Inferred) -> Inferred | None:
     if left.dims is None or right.dims is None or not len(left.dims) == len(right.dims) == 2:
         return None
-    return Inferred(left.dtype, (left.dims[bool(view.attribute("transA"))], right.dims[not view.attribute("transB")]))
+    rows = left.dims[1 if view.attribute("transA") else 0]
+    columns = right.dims[0 if view.attribute("transB") else 1]
+    return Inferred(left.dtype, (rows, columns))
 
 
 @shape_rule("Einsum")

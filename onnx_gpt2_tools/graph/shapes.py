@@ -1,7 +1,8 @@
 """Works out each value's type and symbolic dims from the inputs alone, and the contents of shape tensors.
 
 What it finds holds on every feed that the model runs on, with one assumption: where an empty input of the model puts
-a 0 in a Reshape's target, the Reshape does not run only by reading that as "copy this dim". See `_may_copy`.
+a 0 in a Reshape's target, the Reshape does not run only by reading that as "copy this dim". See `_may_copy`
+in shape_rules.py.
 """
 
 from __future__ import annotations
@@ -30,7 +31,7 @@ from .values import (
 )
 
 _UNKNOWN = Inferred()
-_MAX_TURNS = 4
+_MAX_TURNS = 4  # each analyses the whole graph again, with what the one before has solved
 
 
 class Shapes:
@@ -93,9 +94,11 @@ class Shapes:
     def inside(self, function: ir.Function, inputs: list[ir.Value | None]) -> Shapes:
         """An analysis of a function's body, for a call that gives it these inputs."""
         inner = Shapes(self._model, function.opset_imports.get("", self.opset))
-        inner.symbols, inner._function = self.symbols, function
+        inner.symbols = self.symbols
+        inner._function = function
         for formal, actual in zip(function.inputs, inputs):
-            inner._known[formal], inner._arguments[formal] = self[actual], self.small_tensor(actual)
+            inner._known[formal] = self[actual]
+            inner._arguments[formal] = self.small_tensor(actual)
         return inner
 
     def analyse_all(self) -> None:
@@ -148,7 +151,9 @@ class Shapes:
 
     def version(self, node: ir.Node) -> int:
         """The opset of its own domain in which a node is written."""
-        return node.version or (self._model.opset_imports.get(node.domain, 1) if node.domain else self.opset)
+        if node.version:
+            return node.version
+        return self._model.opset_imports.get(node.domain, 1) if node.domain else self.opset
 
     def view(self, node: ir.Node) -> NodeView:
         return NodeView(node, self.version(node), [self[value] for value in node.inputs], self.symbols)
@@ -163,9 +168,8 @@ class Shapes:
             holder = self._holder(value.graph)
             if holder is None or not schemas.fits(holder, self.version(holder)):
                 return declared
-            return _with_declared_type(
-                control_flow.body_input(self.view(holder), value.graph.inputs.index(value)), value
-            )
+            found = control_flow.body_input(self.view(holder), value.graph.inputs.index(value))
+            return _with_declared_type(found, value)
         if value.shape is None or declared.dtype is None:
             return declared
         return Inferred(value.dtype, tuple(self._input_dim(value, *entry) for entry in enumerate(value.shape)))

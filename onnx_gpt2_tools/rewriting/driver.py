@@ -51,9 +51,11 @@ def rounds(
             space = Workspace(model, log)
             for member in members:
                 yield member, member.rewrite(space)
-            if (after := _structure(model)) == before:
+            after = _structure(model)
+            if after == before:
                 return True
-            if len(before := after) > ceiling:
+            before = after
+            if len(after) > ceiling:
                 break
     return False
 
@@ -72,7 +74,8 @@ def _fingerprint(node: ir.Node) -> tuple[object, ...]:
 @contextmanager
 def _weights_as_constants(model: ir.Model) -> Iterator[None]:
     """IR 3 lists weights as inputs, which would hide that they are constant. An unchanged model keeps its version."""
-    version, inputs = model.ir_version, list(model.graph.inputs)
+    version = model.ir_version
+    inputs = list(model.graph.inputs)
     can_restore = version < 4 and not any(graph.initializers for graph in model.graph.subgraphs())
     before = _structure(model) if can_restore else None
     require_ir_version(model, 4)
@@ -88,15 +91,23 @@ def apply_and_log(function: RuleFunction, space: Workspace, node: ir.Node) -> No
     op_type = node.op_type
     try:
         if apply_at(site, function):
-            made = site.added[-1].op_type if site.added and site.added[-1].graph and not site.node.graph else ""
-            space.log.changed(site.change or (f"{op_type} to {made}" if made else f"{op_type} rewritten"))
+            space.log.changed(site.change or _describe_change(op_type, site))
     except Declined as reason:
         space.log.declined(node, str(reason))
 
 
+def _describe_change(op_type: str, site: Site) -> str:
+    """For a rule that does not say: the op that now stands in the node's place, if a new one does."""
+    is_replaced = site.node.graph is None
+    if is_replaced and site.added and site.added[-1].graph is not None:
+        return f"{op_type} to {site.added[-1].op_type}"
+    return f"{op_type} rewritten"
+
+
 def apply_at(site: Site, function: RuleFunction) -> bool:
     """Run a rule, put its result in place, and remove what is then unused. True if the graph changed."""
-    node, released = site.node, list(site.node.inputs)
+    node = site.node
+    released = list(node.inputs)
     before = _fingerprint(node)
     try:
         replacement = function(site)
@@ -111,7 +122,8 @@ def apply_at(site: Site, function: RuleFunction) -> bool:
 
 
 def _replace(site: Site, results: list[object]) -> None:
-    node, editor = site.node, site.space.editor
+    node = site.node
+    editor = site.space.editor
     if wrong := [type(result).__name__ for result in results if not isinstance(result, ir.Value | np.ndarray | None)]:
         raise RefusedError(f"it returned a {wrong[0]} for {describe(node)}, and not a value or a list of values.")
     values = editor.operands(results, node)

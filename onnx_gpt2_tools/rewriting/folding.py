@@ -39,8 +39,10 @@ def evaluate(nodes: Sequence[ir.Node], space: Workspace, widened: bool = False) 
                 graph.register_initializer(copies[value])
         for value in node.outputs:
             copies[value] = ir.Value(name=value.name and f"v{len(copies)}")
-        inputs, outputs = [value and copies[value] for value in node.inputs], [copies[value] for value in node.outputs]
-        graph.append(copy := ir.Node("", node.op_type, inputs, node.attributes, outputs=outputs))
+        inputs = [value and copies[value] for value in node.inputs]
+        outputs = [copies[value] for value in node.outputs]
+        copy = ir.Node("", node.op_type, inputs, node.attributes, outputs=outputs)
+        graph.append(copy)
         if widened and is_op(node, "Cast") and attribute(node, "to") == ir.DataType.FLOAT16:
             copy.attributes["to"] = ir.AttrInt64("to", int(ir.DataType.FLOAT))
         graph.outputs.extend(value for value in outputs if value.name)
@@ -51,7 +53,10 @@ def evaluate(nodes: Sequence[ir.Node], space: Workspace, widened: bool = False) 
 
 def _known_tensor(value: ir.Value, space: Workspace) -> ir.TensorProtocol | None:
     tensor = space.shapes.tensor(value)
-    return ir.Tensor(array) if tensor is None and (array := space.shapes[value].as_array()) is not None else tensor
+    if tensor is not None:
+        return tensor
+    array = space.shapes[value].as_array()
+    return None if array is None else ir.Tensor(array)
 
 
 def fold_small(value: ir.Value, space: Workspace) -> np.ndarray | None:
@@ -61,7 +66,8 @@ def fold_small(value: ir.Value, space: Workspace) -> np.ndarray | None:
     nodes: dict[ir.Node, None] = {}
 
     def gather(wanted: ir.Value, depth: int) -> bool:
-        size, node = space.shapes[wanted].size, wanted.producer()
+        size = space.shapes[wanted].size
+        node = wanted.producer()
         if size is None or size > MAX_CONTENT or depth + len(nodes) > _MAX_NODES:
             return False
         if node in nodes or _known_tensor(wanted, space) is not None:

@@ -22,9 +22,11 @@ def inline_functions(model: ir.Model, log: Log) -> None:
 
 
 def _body_for_call(site: Site) -> Replacement:
-    call, model = site.node, site.space.model
+    call = site.node
+    model = site.space.model
     function = model.functions[call.op_identifier()]
-    for node, _, bound in bind(body := function.clone(), attributes(call)):
+    body = function.clone()
+    for node, _, bound in bind(body, attributes(call)):
         if bound is not None and bound.type is ir.AttributeType.GRAPH:  # the call's own graph goes with the call
             node.attributes.add(ir.AttrGraph(bound.name, bound.value.clone(allow_outer_scope_values=True)))
     outputs = site.splice(body.graph)

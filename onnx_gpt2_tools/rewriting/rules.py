@@ -18,9 +18,12 @@ from .workspace import Workspace
 
 class Rule(Rewrite):
     def __init__(self, function: RuleFunction, op_types: frozenset[str], in_functions: bool) -> None:
-        self.function, self.op_types, self.in_functions = function, op_types, in_functions
+        self.function = function
+        self.op_types = op_types
+        self.in_functions = in_functions
         self.name = kebab_case(function.__name__)
-        self.__doc__, self.__module__ = function.__doc__, function.__module__
+        self.__doc__ = function.__doc__
+        self.__module__ = function.__module__
 
     def apply(self, model: ir.Model, log: Log) -> Promise | None:
         for name in sorted(self.op_types.difference(map(full_op_type, all_nodes(model)))):

@@ -40,11 +40,15 @@ class Site:
     A question about no value in particular is about the first input.
     """
 
-    decline, require = staticmethod(decline), staticmethod(require)
+    decline = staticmethod(decline)
+    require = staticmethod(require)
 
     def __init__(self, space: Workspace, node: ir.Node, opset: int = 0) -> None:
-        self.space, self.shapes, self.node = space, space.shapes, node
-        self.source, self.opset = space.shapes.version(node), opset or space.opset
+        self.space = space
+        self.shapes = space.shapes
+        self.node = node
+        self.source = space.shapes.version(node)
+        self.opset = opset or space.opset
         self.op = Builder(self.add)
         self.change = ""  # for the report, if the ops' names do not say it
         self.added: list[ir.Node] = []
@@ -118,7 +122,8 @@ class Site:
         return self.shapes.type(value)
 
     def dtype(self, value: ir.Value | None = _FIRST) -> ir.DataType:
-        type_ = self.type(value := self._given(value))
+        value = self._given(value)
+        type_ = self.type(value)
         return (type_ and type_.dtype) or decline(f"the element type of {value.name!r} is unknown")
 
     def has_type(self, value: ir.Value | None, *dtypes: ir.DataType) -> bool:
@@ -135,7 +140,8 @@ class Site:
         return dims[axis] if -len(dims) <= axis < len(dims) else None
 
     def rank(self, value: ir.Value | None = _FIRST) -> int:
-        dims = self.dims(value := self._given(value))
+        value = self._given(value)
+        dims = self.dims(value)
         return decline(f"the rank of {value.name!r} is unknown") if dims is None else len(dims)
 
     def _given(self, value: ir.Value | None) -> ir.Value:
@@ -170,7 +176,8 @@ class Site:
 
     def like(self, number: Any, value: ir.Value | None = _FIRST) -> ir.Value:
         """A constant with the element type of `value`."""
-        if self.type(value := self._given(value)) is None and self.space.opset >= 15:
+        value = self._given(value)
+        if self.type(value) is None and self.space.opset >= 15:
             return self.op.CastLike(np.float64(number), value, opset=15)
         with np.errstate(over="ignore"):
             return self.const(np.asarray(number).astype(self.dtype(value).numpy()))

@@ -18,7 +18,8 @@ class Workspace:
     """One editor and one analysis. They can be shared because a rewrite keeps every value as it was."""
 
     def __init__(self, model: ir.Model, log: Log, shapes: Shapes | None = None) -> None:
-        self.model, self.log = model, log
+        self.model = model
+        self.log = log
         self.opset = opset(model)
         self.editor = Editor(model)
         self.shapes = shapes or Shapes(model)

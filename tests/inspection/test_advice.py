@@ -9,6 +9,7 @@ from builders import floats, inference_gpt2, legacy_gpt2, model, nodes, ops, sav
 from onnx import helper
 
 from onnx_gpt2_tools import inspect_model, protos, transform
+from onnx_gpt2_tools.inspection.architecture import recognise
 
 ATTENTION = """kt = Transpose <perm = [0, 1, 3, 2]> (x)
     scores = MatMul(x, kt)
@@ -150,6 +151,14 @@ def test_attention_among_other_layers_is_no_plain_transformer(added, expected):
     for op_type in added:
         proto.graph.node.append(helper.make_node(op_type, ["hidden", "up"], [op_type]))
     assert inspect_model(proto)["architecture"] == {"name": "hybrid", "layers": 1} | expected
+
+
+def test_the_width_is_found_behind_a_product_whose_weight_is_not_its_second_input():
+    proto = encoder()
+    [projection] = [node for node in proto.graph.node if node.output == ["q"]]
+    projection.op_type = "QLinearMatMul"
+    projection.input[:] = ["hidden", "split", "split", "wq", "split", "split", "split", "split"]
+    assert recognise(proto) == recognise(encoder()) and recognise(proto)["width"] == 8
 
 
 def test_fusing_does_not_change_the_architecture():

@@ -236,7 +236,9 @@ def _replace_all(site: Site, op_type: str, norm: _Norm) -> ir.Value:
     def build(ending: _Ending, site: Site) -> ir.Value:
         site.change = f"{op_type} fused"
         site.move_to(ending.result)
-        weights = ending.weights or [np.ones(normalised_dims, dtype.numpy())]
+        weights: list[Any] = list(ending.weights)
+        if not weights:
+            weights.append(np.ones(normalised_dims, dtype.numpy()))
         return site.add(op_type, [norm.data, *weights], axis=norm.axes[0], epsilon=norm.epsilon)[0]
 
     for ending in others:
