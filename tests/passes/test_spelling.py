@@ -17,7 +17,8 @@ TWO_CHECKS = "(float[N] x) => (bool[N] y) { a = IsNaN(x) n = Neg(x) b = IsNaN(n)
 def test_respell_keeps_names_and_takes_only_the_nodes_that_are_picked():
     edited = ir.from_proto(model(TWO_CHECKS))
     log = Log()
-    assert respell(edited, spellings_of("IsNaN")[0], log, lambda node: node.outputs[0].name == "b") == 1
+    [by_equal] = [spelling for spelling in spellings_of("IsNaN") if "Equal" in spelling.name]
+    assert respell(edited, by_equal, log, lambda node: node.outputs[0].name == "b") == 1
     makers = {node.outputs[0].name: node.op_type for node in edited.graph}
     assert (makers["a"], makers["b"]) == ("IsNaN", "Not")
     assert log.changes == {"IsNaN as Not(Equal(x, x))": 1}

@@ -96,6 +96,11 @@ def test_negative_pads(mode, pads):
     assert ops(spelled_out(before, "negative-pads", {"x": floats(4, 6)}))["Slice"] == 1
 
 
+def test_a_crop_may_reach_into_the_padding():
+    before = single("y = Pad(x, pads, fill)", weights={"pads": [-4, 2], "fill": np.float32(7)}, x="float[N]")
+    assert run(spelled_out(before, "negative-pads"), {"x": floats(3)})[0].tolist() == [7]
+
+
 def test_gather_nd():
     before = single("y = GatherND(x, at)", x="float[A, B, 2]", at="int64[N, 2]")
     feeds = [{"x": floats(3, 4, 2), "at": at} for at in (np.array([[2, 1], [-1, -4], [0, -1]]), np.zeros((0, 2), int))]
@@ -184,7 +189,7 @@ def test_vector_products(left, right):
 
 def test_float16_and_short_integers_are_computed_wider():
     mean = single("y = ReduceMean(x)", x="float16[N]")
-    assert ops(spelled_out(mean, "float16", {"x": np.full(64, 6e4, np.float16)}))["Cast"] == 2
+    assert ops(spelled_out(mean, "float16-arithmetic", {"x": np.full(64, 6e4, np.float16)}))["Cast"] == 2
     product = single("y = Mul(x, x)", x="int8[N]")
     assert ops(respelt(product, "short integers", {"x": np.int8([-128, 100, 3])}))["Cast"] >= 2
 
@@ -193,8 +198,17 @@ def test_int64_becomes_int32_only_where_the_values_fit():
     text = "dims = Shape(x) y = Mul(dims, factor)"
     after = spelled_out(single(text, weights={"factor": -3}, x="float[A, B]"), "int64", {"x": floats(2, 5)})
     assert value(after, nodes(after, "Mul")[0].input[1]).dtype == np.int32
-    assert "fit int32" in reason_against(single(text, weights={"factor": 2**40}, x="float[A, B]"), "int64")
+    assert "fit int32" in reason_against(single(text, weights={"factor": 2**20}, x="float[A, B]"), "int64")
     assert "fit int32" in reason_against(single("y = Add(x, x)", x="int64[2]"), "int64")
+
+
+def test_positions_and_masks_fit_int32():
+    text = """n = Size(mask)   steps = Range(zero, n, one)   kept = Cast <to = 7> (mask)
+              moved = Add(steps, n)   y = Mul(moved, kept)"""
+    before = single(text, weights={"zero": 0, "one": 1}, mask="bool[N]")
+    after = onnx.shape_inference.infer_shapes(spelled_out(before, "int64", {"mask": np.array([True, False, True])}))
+    types = {info.name: info.type.tensor_type.elem_type for info in after.graph.value_info}
+    assert {types[nodes(after, op_type)[0].output[0]] for op_type in ("Add", "Mul")} == {onnx.TensorProto.INT32}
 
 
 def test_dims_that_no_arithmetic_proves_equal_are_cut_to_fit():

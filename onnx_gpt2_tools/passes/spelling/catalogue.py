@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from . import (
     definitions,
     einsum,
@@ -56,9 +58,14 @@ FORMS = sorted({rule.form for rule in RULES if rule.form})
 
 
 def spellings_of(op_type: str) -> list[Spelling]:
-    """The ways to write a node of this op, best first: those that keep the op come before those that replace it."""
+    """The ways to write a node of this op, best first. Each applies to this op alone."""
     own = [rule for rule in RULES if op_type in rule.op_types]
-    keeping = [rule for rule in own if rule.form]
-    replacing = [rule for rule in own if not rule.form]
-    last_resort = [fences.fence] if op_type in fences.fence.op_types else []
-    return [*keeping, *definitions.older_forms(op_type), *replacing, *definitions.definition(op_type), *last_resort]
+    ways = [
+        *(rule for rule in own if rule.form),
+        *definitions.older_forms(op_type),
+        *(rule for rule in own if not rule.form),
+        *definitions.definition(op_type),
+    ]
+    if op_type in fences.fence.op_types:
+        ways.append(fences.fence)
+    return [replace(way, op_types=(op_type,)) for way in ways]

@@ -13,8 +13,8 @@ from functools import reduce
 from onnx_ir import DataType as T
 
 from ...graph.dims import all_fixed, never_negative, vanishes_with
-from ...graph.inferred import as_content
 from ...rewriting.site import Replacement, Site
+from .magnitudes import fits_int32
 from .spelling import spelling
 
 
@@ -58,12 +58,11 @@ def squeeze_by_gather(site: Site) -> Replacement:
 
 @spelling("a size that scales a tensor as a plain number", "Mul")
 def size_as_number(site: Site) -> Replacement:
-    """Such a runtime keeps a size as a formula for as long as it is int64. A size is taken to be below 2**31."""
-    inputs = site.inputs
-    for index, value in enumerate(inputs):
-        size = as_content(site.shapes[value].content, T.INT32)
-        scales_tensor = site.shapes[inputs[1 - index]].content is None
-        if size is not None and not all_fixed(size.flat) and scales_tensor and site.has_type(value, T.INT64):
-            factors = [site.op.Cast(site.cast(value, T.INT32), to=int(T.INT64)), inputs[1 - index]]
-            return site.op.Mul(*factors)
+    """Such a runtime keeps a size as a formula for as long as it is int64."""
+    for size, other in (site.inputs, reversed(site.inputs)):
+        content = site.shapes[size].content
+        is_free_size = content is not None and not all_fixed(content.flat) and site.has_type(size, T.INT64)
+        if is_free_size and site.shapes[other].content is None:
+            site.require(fits_int32(site, size), "its size is not known to fit int32")
+            return site.op.Mul(other, site.op.Cast(site.cast(size, T.INT32), to=int(T.INT64)))
     return None

@@ -8,22 +8,21 @@ import onnx
 from onnx_ir import DataType as T
 
 from ...graph import schemas
-from ...graph.inferred import as_content
 from ...ops.axes import ARG_REDUCTIONS, CUMULATIVE, NORMS, POOLS, REDUCTIONS, SOFTMAXES
-from ...ops.elementwise import ACTIVATIONS, ARITHMETIC, COMPARISONS
+from ...ops.elementwise import ARITHMETIC, CASTS, COMPARISONS, DROPOUTS, ELEMENTWISE
 from ...ops.layers import LAYERS
 from ...rewriting.site import Replacement, Site
 from ..opset.narrowing import compute_in
+from .magnitudes import fits_int32
 from .spelling import spelling
 
-_FLOAT_OPS = {
-    *ACTIVATIONS, *ARG_REDUCTIONS, *ARITHMETIC, *CUMULATIVE, *LAYERS, *NORMS, *POOLS, *REDUCTIONS, *SOFTMAXES,
-    "Erf", "Exp", "Log", "PRelu", "Pow", "Resize", "SoftmaxCrossEntropyLoss", "Sqrt",
-}  # fmt: skip
+_COMPUTING = ELEMENTWISE - CASTS - DROPOUTS - {"Identity"}
+_COMBINING = ARG_REDUCTIONS | CUMULATIVE | LAYERS | NORMS | POOLS | REDUCTIONS | SOFTMAXES
+_FLOAT_OPS = {*_COMPUTING, *_COMBINING, "GridSample", "Range", "Resize", "SoftmaxCrossEntropyLoss", "TopK"}
 _INTEGER_OPS = {*ARITHMETIC, *COMPARISONS, "Abs", "Clip", "Max", "Min", "Mod", "Neg", "Where"}
 
 
-@spelling("float16 computed in float32", *sorted(filter(onnx.defs.has, _FLOAT_OPS)), form="float16")
+@spelling("float16 computed in float32", *sorted(filter(onnx.defs.has, _FLOAT_OPS)), form="float16-arithmetic")
 def without_float16(site: Site) -> Replacement:
     """ONNX Runtime's CPU kernels do the same, so a long sum neither overflows nor loses its small terms."""
     return _computed_in(site, T.FLOAT, instead_of=[T.FLOAT16])
@@ -37,16 +36,9 @@ def without_short_integers(site: Site) -> Replacement:
 
 @spelling("int64 computed in int32", *sorted(_INTEGER_OPS), form="int64")
 def without_int64(site: Site) -> Replacement:
-    """Only for arithmetic on small constants and sizes. A size, or a product of some, is taken to be below 2**31."""
     for value in filter(None, (*site.inputs, *site.node.outputs)):
-        if not site.has_type(value, T.INT64):
-            continue
-        array = site.constant(value)
-        if array is None:
-            fits = as_content(site.shapes[value].content, T.INT32) is not None
-        else:
-            fits = bool((array.astype("int32") == array).all())
-        site.require(fits, "its values are not known to fit int32")
+        if site.has_type(value, T.INT64):
+            site.require(fits_int32(site, value), "its values are not known to fit int32")
     return _computed_in(site, T.INT32, instead_of=[T.INT64])
 
 

@@ -38,17 +38,22 @@ def slice_within(site: Site) -> Replacement:
 
 @spelling("negative pads as a Slice", "Pad", form="negative-pads")
 def crop_by_slice(site: Site) -> Replacement:
-    """The crop comes first, so an edge or a reflection is that of what is left."""
     given = site.input(1)
     pads = None if given is None else site.folded(given)
     if pads is None or pads.min() >= 0:
         return None
     before, after = np.split(np.maximum(-pads, 0), 2)
     axes = site.fixed(3, "axes") or list(range(len(before)))
-    cropped = site.op.Slice(site.x, before, np.where(after > 0, -after, END), axes)
-    if pads.max() <= 0:
-        return cropped
-    return site.copy([cropped, np.maximum(pads, 0), *site.inputs[2:]])
+
+    def cropped(value: ir.Value) -> ir.Value:
+        return site.op.Slice(value, before, np.where(after > 0, -after, END), axes)
+
+    def padded(value: ir.Value) -> ir.Value:
+        return site.copy([value, np.maximum(pads, 0), *site.inputs[2:]])[0] if pads.max() > 0 else value
+
+    if site.attribute("mode") == "constant":  # a crop may reach into the padding of the other side
+        return cropped(padded(site.x))
+    return padded(cropped(site.x))  # an edge or a reflection is that of what is left
 
 
 @spelling("GatherND as Gather", "GatherND")

@@ -26,12 +26,13 @@ def forward_only(site: Site) -> Replacement:
     if direction == "forward":
         return None
     site.require(not site.attribute("layout"), "it has the batch first; opset13 would put the steps first")
+    given = site.node.attributes.get("activations")
+    activations = [] if given is None else site.attribute("activations")
     if direction == "reverse":
-        return _backwards(site, site.inputs)
+        return _backwards(site, site.inputs, activations or None)
 
     has_parameters = site.attribute("activation_alpha") or site.attribute("activation_beta")
     site.require(not has_parameters, "its activations have parameters, which both directions take from one list")
-    activations = site.attribute("activations", [])
     half = len(activations) // 2
     ahead = site.copy(_inputs_of(site, 0), direction=None, activations=activations[:half] or None)
     back = _backwards(site, _inputs_of(site, 1), activations=activations[half:] or None)
@@ -48,8 +49,8 @@ def _inputs_of(site: Site, direction: int) -> list[ir.Value | None]:
     return inputs
 
 
-def _backwards(site: Site, inputs: list[ir.Value | None], **changes: object) -> list[ir.Value]:
-    y, *states = site.copy([_reversed(site, site.x), *inputs[1:]], direction=None, **changes)
+def _backwards(site: Site, inputs: list[ir.Value | None], activations: list[str] | None) -> list[ir.Value]:
+    y, *states = site.copy([_reversed(site, site.x), *inputs[1:]], direction=None, activations=activations)
     if site.input(_LENGTHS) is None:
         return [_reversed(site, y), *states]
     steps = _reversed(site, site.op.Squeeze(y, axes=[_Y_DIRECTION_AXIS]))

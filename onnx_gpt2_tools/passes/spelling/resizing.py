@@ -47,7 +47,7 @@ def resize(site: Site) -> Replacement:
             result = site.op.Gather(result, weights.argmax(axis=1), axis=axis.index)
         else:
             result = _weighted(site, result, axis.index, weights)
-        outside = outside | along(site, ~weights.any(axis=1), axis.index)
+        outside = outside | along(site, np.count_nonzero(weights, axis=1) == 0, axis.index)
     if outside.any():
         return site.op.Where(outside, site.like(site.attribute("extrapolation_value")), result)
     return result
@@ -98,7 +98,7 @@ def _weights(site: Site, axis: _Axis, axes: list[_Axis]) -> np.ndarray:
         + [each.region[1] for each in probed]
     )
     scales = None if axis.scale is None else [1.0] * len(kept) + [axis.scale]
-    sizes = None if axis.size is None else kept + [each.size for each in probed]
+    sizes = None if axis.size is None else [*kept, *(each.size for each in probed)]
     named_axes = None if kept else list(range(4 - len(probed), 4))
     [probe] = site.copy([identity.copy(), roi, scales, sizes], axes=named_axes, extrapolation_value=0.0)
     try:

@@ -73,11 +73,11 @@ def _spellings_for(name: str) -> list[Spelling]:
 
 
 def _removing(op_type: str, spelling: Spelling) -> Spelling:
-    """The spelling for this op alone, and only where its result does not hold the op again."""
+    """The spelling, but only where its result does not hold the op again."""
 
     def rule(site: Site) -> Replacement:
         replacement = spelling.rule(site)
         stays = any(is_op(node, op_type) for node in walk(site.added))
         return None if stays else replacement
 
-    return replace(spelling, op_types=(op_type,), rule=rule)
+    return replace(spelling, rule=rule)
