@@ -1,10 +1,11 @@
-"""last-token finds the axis that the tokens are on."""
+"""last-token finds the axis that the tokens are on, and cuts it as early as it can."""
 
 import numpy as np
+import onnx
 import pytest
-from builders import floats, model, run
+from builders import copy, floats, model, nodes, run
 
-from onnx_gpt2_tools import InputError, transform
+from onnx_gpt2_tools import InputError, RefusedError, ops, transform
 
 WEIGHTS = {"table": floats(20, 8), "head": floats(8, 20), "shift": floats(1, 20), "w": floats(1, 24, 8) / 2}
 WEIGHTS |= {"r": floats(1, 24, 8, seed=1) / 2, "one": [1], "zero": 0, "unit": 1}
@@ -46,3 +47,81 @@ def test_each_row_keeps_its_last_token(dims, mixing, options, axis):
 def test_there_is_no_third_axis_for_tokens():
     with pytest.raises(InputError, match="axis 0 or 1"):
         transform(language_model("u, v", "none"), "last-token:axis=2")
+
+
+def cut_to_last(old, feed, options=":axis=1"):
+    """The result, once it is seen to give the last token of the old output."""
+    result = transform(old, f"last-token{options}")
+    np.testing.assert_allclose(run(result.model, feed)[0], run(old, feed)[0][:, -1:], atol=2e-3, strict=True)
+    return result
+
+
+def dims_read_by(proto, op_types, feed):
+    """Of the first input of each such node, in a run."""
+    probed = copy(proto)
+    readers = [node for node in probed.graph.node if ops.full_name(node.op_type, node.domain) in op_types]
+    del probed.graph.output[:]
+    for number, node in enumerate(readers):
+        probed.graph.node.append(onnx.helper.make_node("Shape", node.input[:1], [f"dims_{number}"]))
+        probed.graph.output.add(name=f"dims_{number}")
+    return [dims.tolist() for dims in run(probed, feed)]
+
+
+@pytest.mark.parametrize(
+    ("lowering", "product"),
+    [("int8", "com.microsoft.MatMulIntegerToFloat"), ("int4", "com.microsoft.MatMulNBits"), ("float16", "MatMul")],
+)
+def test_a_lowered_head_gets_only_the_last_token(lowering, product):
+    text = """(float[B, S, 128] x) => (float[B, S, 256] logits) {
+        h = CumSum(x, unit) a = LeakyRelu(h) z = MatMul(a, head) logits = Add(z, bias) }"""
+    old = model(text, unit=1, head=floats(128, 256) / 40, bias=floats(256))
+    feeds = [{"x": floats(2, 9, 128, seed=seed)} for seed in range(4)]
+    lowered = transform(old, f"{lowering}:budget=0.1", inputs=feeds).model
+    assert dims_read_by(lowered, {product}, feeds[0]) == [[2, 9, 128]]
+    new = cut_to_last(lowered, feeds[0], options="").model
+    assert dims_read_by(new, {product, "LeakyRelu"}, feeds[0]) == [[2, 1, 128], [2, 1, 128]]
+
+
+@pytest.mark.parametrize(
+    ("body", "length"),
+    [
+        ("t = Transpose<perm=[1, 0, 2]>(h) u = Softmax(t) logits = Transpose<perm=[1, 0, 2]>(u)", 1),
+        ("a, b = Split<axis=2>(h) s = Sigmoid(a) g = Mul(s, b) logits = Concat<axis=2>(g, g)", 1),
+        ("m = ReduceMean<axes=[2]>(h) logits = Sub(h, m)", 1),
+        ("m = ReduceMean<axes=[1]>(h) logits = Sub(h, m)", 5),  # the mean needs every token
+        ("t = Transpose<perm=[0, 2, 1]>(h) s = MatMul(h, t) logits = MatMul(s, h)", 5),
+        ("logits = Slice(h, start, end, tokens)", 5),  # it keeps the whole of a short text only
+        ("s = Shape(h) logits = Expand(h, s)", 5),
+        ("s = SequenceConstruct(x) e = SequenceAt(s, zero) logits = Add(h, e)", 1),
+    ],
+)
+def test_the_cut_passes_only_what_keeps_the_tokens_apart(body, length):
+    text = f"(float[B, S, 4] x) => (float[B, T, 4] logits) {{ h = MatMul(x, first) {body} }}"
+    old = model(text, first=floats(4, 4), start=[0], end=[4], tokens=[1], zero=0)
+    feed = {"x": floats(2, 5, 4)}
+    assert dims_read_by(cut_to_last(old, feed).model, {"MatMul"}, feed)[0] == [2, length, 4]
+
+
+def test_the_cut_goes_past_a_local_function_and_an_input_of_no_declared_rank():
+    old = model(
+        """(float[] x) => (float[B, S, 4] logits) { n = NonZero(x) h = local.Twice(x) logits = MatMul(h, head) }
+        <domain: "local", opset_import: ["" : 17]> Twice (a) => (b) { b = Add(a, a) }""",
+        domains=', "local" : 1',
+        head=floats(4, 4),
+    )
+    cut_to_last(old, {"x": floats(2, 5, 4)})
+    old.graph.input[0].CopyFrom(onnx.helper.make_tensor_value_info("x", onnx.TensorProto.FLOAT, ["B", "S", 4]))
+    feed = {"x": floats(2, 5, 4)}
+    assert dims_read_by(cut_to_last(old, feed).model, {"MatMul"}, feed) == [[2, 1, 4]]
+
+
+def test_only_the_output_is_cut_if_no_trace_can_be_made():
+    text = """(float[B, S, 4] x) => (float[B, T, 8] logits) { pairs = Reshape(x, in_pairs) logits = Tanh(pairs) }"""
+    result = cut_to_last(model(text, in_pairs=[0, -1, 8]), {"x": floats(2, 6, 4)})
+    assert nodes(result.model, "Tanh")[0].input == ["pairs"]
+    assert "only the output is cut" in result.report.steps[0].notes[0]
+
+
+def test_an_output_of_another_rank_is_refused():
+    with pytest.raises(RefusedError, match="no output 'logits' of rank 3"):
+        transform(model("(float[B, 4] x) => (float[B, 4] logits) { logits = Tanh(x) }"), "last-token")

@@ -7,17 +7,20 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from ...errors import InputError, RefusedError
-from ...graph.editor import Editor
+from ...graph.editor import Builder, Editor
 from ...graph.shapes import Shapes
-from ...graph.values import attribute, full_op_type, opset
-from ...promise import NewInterface
+from ...graph.values import opset
+from ...promise import NewInterface, Values
 from ...rewriting.base import Log, Pass
-from .flow.building import relabel
-from .token_axis import token_axis
+from ...runtime.process import RunFailure
+from .flow.building import declare_dim
+from .flow.hoisting import hoist
+from .flow.resizing import LAST_ENTRY, SLICE_INPUTS_OPSET
+from .flow.trace import Trace
+from .flow.tracer import Tracer, open_tracer
+from .token_axis import short_feed, token_axis
 
-_ELEMENTWISE = "Add Sub Mul Div Pow Neg Cast Identity Sqrt Reciprocal Tanh Erf Sigmoid Relu Gelu"
-_ON_THE_LAST_AXIS = "LayerNormalization RMSNormalization Softmax LogSoftmax Gather"
-_PRODUCTS = "MatMul MatMulInteger com.microsoft.MatMulNBits"
+_RANK = 3  # batch and tokens, in either order, and then the vocabulary
 
 
 @dataclass(frozen=True)
@@ -37,37 +40,32 @@ class LastToken(Pass):
             raise InputError(f"last-token: the tokens are on axis 0 or 1, not {self.axis}.")
 
     def apply(self, model: ir.Model, log: Log) -> NewInterface:
-        graph, shapes, editor = model.graph, Shapes(model), Editor(model)
-        logits = next((value for value in graph.outputs if value.name == self.output), None)
-        if logits is None or len(shapes.dims(logits) or logits.shape or ()) != 3:
-            raise RefusedError(f"it has no output {self.output!r} of rank 3. Name one, as in last-token:output=NAME.")
-        if opset(model) < 10:
+        logits = next((value for value in model.graph.outputs if value.name == self.output), None)
+        if logits is None:
+            raise self._no_such_output()
+        if opset(model) < SLICE_INPUTS_OPSET:
             raise RefusedError("it needs opset 10 or later; put opset12 first.")
-        axis = self._token_axis(model, logits, log)
-        # Cutting in front of an Identity is right whatever makes the output, and whatever else reads it.
-        result = ir.Value(name=self.output, type=logits.type, shape=logits.shape)
-        relabel(result, axis, 1)
-        graph.append(end := ir.node("Identity", [logits], outputs=[result]))
-        logits.name = editor.fresh_name(self.output)
-        graph.outputs[graph.outputs.index(logits)] = result
-        tail = _tail(end, shapes, axis)
-        cuts: dict[ir.Value, ir.Value] = {}
-        for node, indices in reversed(tail.items()):
-            for index in indices:
-                if (value := node.inputs[index]) and value.producer() not in tail:
-                    if value not in cuts:
-                        own_axis = axis - 3 + (shapes.rank(value) or 3)  # an operand may lack the first axes
-                        cuts[value] = editor.before(node).Slice(value, [-1], [2**63 - 1], [own_axis])
-                    node.replace_input_with(index, cuts[value])
-        for node in tail.keys() - {end}:
-            node.outputs[0].shape = None
+        with open_tracer(model) as tracer:
+            feed = short_feed(tracer)
+            trace = _trace_to(logits, tracer, feed)
+            if trace is None:
+                if len(Shapes(model).dims(logits) or logits.shape or ()) != _RANK:
+                    raise self._no_such_output()
+                log.note("its dims cannot be traced, so every token is still computed, and only the output is cut")
+            axis = self._token_axis(tracer, feed, logits, log)
+            editor = Editor(model)
+            end = _end_in_identity(logits, editor)
+            declare_dim(end.outputs[0], axis, 1)
+            passed = hoist(end, axis, _last_entry, trace, editor)
         editor.replace(end, end.inputs[0])
-        log.changed("node applied to the last token only", max(1, len(tail) - 1))
-        last = (*[slice(None)] * axis, slice(-1, None))
-        return NewInterface(outputs=lambda old: old | {self.output: old[self.output][last]})
+        log.changed("node applied to the last token only", max(1, len(passed)))
+        return NewInterface(outputs=lambda old: old | {self.output: old[self.output][_index_of_last(axis)]})
 
-    def _token_axis(self, model: ir.Model, logits: ir.Value, log: Log) -> int:
-        axis = token_axis(model, logits) if self.axis is None else self.axis
+    def _no_such_output(self) -> RefusedError:
+        return RefusedError(f"it has no output {self.output!r} of rank 3. Name one, as in last-token:output=NAME.")
+
+    def _token_axis(self, tracer: Tracer, feed: Values | None, logits: ir.Value, log: Log) -> int:
+        axis = token_axis(tracer, feed, logits) if self.axis is None else self.axis
         if axis is None:
             log.note("nothing shows where the tokens are, so axis 1 was taken. last-token:axis=0 takes the other")
             return 1
@@ -76,33 +74,33 @@ class LastToken(Pass):
         return axis
 
 
-def _tail(end: ir.Node, shapes: Shapes, axis: int) -> dict[ir.Node, list[int]]:
-    """The nodes, last first, that treat each token alone and serve only `end`, with their inputs that hold tokens."""
-    tail = {end: [0]}
-    for node in reversed(end.graph or ()):
-        if node is end or len(node.outputs) != 1 or node.outputs[0].is_graph_output():
-            continue
-        uses = node.outputs[0].uses()
-        serves_tail = uses and all(index in tail.get(reader, ()) for reader, index in uses)
-        if serves_tail and (indices := _inputs_by_token(node, shapes, axis)):
-            tail[node] = indices
-    return tail
+def _trace_to(logits: ir.Value, tracer: Tracer, feed: Values | None) -> Trace | None:
+    """None if the model does not run on the feed, or gives another rank, as it may if an input declares none."""
+    if feed is None:
+        return None
+    try:
+        trace = Trace(tracer, feed)
+    except RunFailure:
+        return None
+    return trace if len(trace.dims(logits)) == _RANK else None
 
 
-def _inputs_by_token(node: ir.Node, shapes: Shapes, axis: int) -> list[int]:
-    """Empty unless each token's result comes from that token's inputs alone."""
-    ranks = [shapes.rank(value) for value in node.inputs if value]
-    if None in ranks or shapes.rank(node.outputs[0]) != 3:
-        return []
-    if full_op_type(node) in _ELEMENTWISE.split():
-        return [index for index, rank in enumerate(ranks) if (rank or 0) >= 3 - axis]
-    return [0] if ranks[0] == 3 and _works_on_the_last_axis(node, ranks[1:], shapes.opset) else []
+def _end_in_identity(output: ir.Value, editor: Editor) -> ir.Node:
+    """An Identity takes over the output. Cutting in front of it is right whatever makes the output or reads it."""
+    graph = editor.model.graph
+    result = ir.Value(name=output.name, type=output.type, shape=output.shape)
+    identity = ir.node("Identity", [output], outputs=[result])
+    graph.append(identity)
+    output.name = editor.fresh_name(str(output.name))
+    graph.outputs[graph.outputs.index(output)] = result
+    return identity
 
 
-def _works_on_the_last_axis(node: ir.Node, other_ranks: list[int | None], version: int) -> bool:
-    op_type = full_op_type(node)
-    if op_type in _PRODUCTS.split():
-        return bool(node.domain) or (other_ranks[0] == 2 and set(other_ranks[1:]) <= {0, 1})
-    default = 0 if op_type == "Gather" else 1 if "Softmax" in op_type and version < 13 else -1
-    is_last = attribute(node, "axis", default) in (-1, 2)
-    return op_type in _ON_THE_LAST_AXIS.split() and is_last and set(other_ranks) <= {0, 1}
+def _last_entry(op: Builder, value: ir.Value, axis: int) -> ir.Value:
+    return op.Slice(value, [LAST_ENTRY.start], [LAST_ENTRY.end], [axis])
+
+
+def _index_of_last(axis: int) -> tuple[slice, ...]:
+    """The same for a NumPy array."""
+    earlier_axes = [slice(None)] * axis
+    return (*earlier_axes, slice(-1, None))

@@ -1,168 +1,153 @@
-"""Builds the nodes that move the batch to another place in a tensor, or give a batch to a constant."""
+"""Builds the nodes that bring a node's inputs into line with its plan, so that each has the batch at the wanted place.
+
+A tensor that holds rows is moved there, which is needed only if it was traced with a single row. Any other tensor,
+such as a constant, is widened: its entries for one row are repeated for all.
+
+A `Place` is an axis that is `outer` x the rows x `inner`. Old dims are those at the traced batch size, and the
+`extent` is the old dim that the node works with on the wanted axis. An input that is broadcast has less than that.
+"""
 
 from __future__ import annotations
-
-from collections.abc import Mapping, Sequence
 
 import numpy as np
 import onnx_ir as ir
 
-from ....errors import RefusedError
-from ....graph.values import constant, describe
+from ....graph.values import constant
 from ..flow.building import Building, Size
-from ..flow.indexing import by_row
-from ..flow.places import Place
+from ..flow.places import Place, followed_axis_first
 from .rows import Rows
+from .sizes import BatchSizes
 
 
 class Mover:
-    """Old dims are those that a tensor had at the traced batch size."""
+    def __init__(self, rows: Rows, sizes: BatchSizes, build: Building) -> None:
+        self._rows = rows
+        self._sizes = sizes
+        self._build = build
 
-    def __init__(self, rows: Rows, build: Building, fixed: Mapping[ir.Value, Sequence[int | None]]) -> None:
-        self._rows, self._build, self.fixed = rows, build, fixed
-        name, axis = next(iter(rows.axes.items()))
-        self._batch = build.dim(rows.trace.tracer.values[name], axis)
-
-    def rescaled(self, old: Size) -> Size:
-        return self._build.times(self._batch, self._build.over(old, self._rows.size))
-
-    def old_dims(self, value: ir.Value) -> list[Size]:
-        build, place = self._build, self._rows.places.get(value)
-
-        def measured(axis: int) -> Size:
-            if place is None or place.axis != axis:
-                return build.dim(value, axis + (place is not None and place.axis < 0))
-            per_row = 1 if place.is_alone else build.over(build.dim(value, axis), self._batch)
-            return build.times(per_row, self._rows.size)
-
-        return [measured(axis) if dim is None else dim for axis, dim in enumerate(self.fixed[value])]
-
-    def new_dims(self, old: list[Size], place: Place) -> list[Size]:
-        if place.axis < 0:
-            return [self._batch, *[1] * (-1 - place.axis), *old]
-        dim = (
-            self._batch
-            if place.is_alone
-            else old[place.axis]
-            if old[place.axis] == -1
-            else self.rescaled(old[place.axis])
-        )
-        return [*old[: place.axis], dim, *old[place.axis + 1 :]]
-
-    def _factors(self, place: Place, dim: Size) -> list[Size]:
-        """`outer` and `inner`, given the old dim that they make up with the batch."""
-        rest = self._build.over(dim, self._rows.size)
-        if place.is_alone:
-            return [1, 1]
-        if 1 in (place.outer, place.inner):
-            return [1, rest] if place.outer == 1 else [rest, 1]
-        if not isinstance(dim, int):
-            where = describe(self._build.node)
-            raise RefusedError(
-                f"at {where} the batch lies between two dims, and it is not known which of them is free."
-            )
-        return [place.outer, place.inner]
-
-    def _split(self, old: list[Size], place: Place, rows: Size) -> list[Size]:
-        """Dims in which the rows have an axis of their own, after the one that `place` is on."""
-        outer, inner = self._factors(place, old[place.axis])
-        return [*old[: place.axis], outer, rows, inner, *old[place.axis + 1 :]]
+    # Tensors that hold rows
 
     def moved(self, value: ir.Value, wanted: Place, extent: Size) -> ir.Value:
-        """A tensor of the rows, with its batch of 1 at another place."""
-        place, traced = self._rows.places[value], self._rows.trace.dims(value)
+        place = self._rows.places[value]
         if place == wanted:
             return value
-        build, old = self._build, self.old_dims(value)
-        place, wanted, old, traced = _padded(place, wanted, old, traced)
-        is_broadcast = traced[wanted.axis] != wanted.outer * wanted.inner
-        first = Place(wanted.axis) if is_broadcast else wanted
-        if place.count_before(traced) != first.count_before(traced):
-            value = self._rows_first(value, place, old)
-            source = [self._batch, *self._split(old, first, 1)]
-            del source[first.axis + 2]
-            perm = [*range(1, first.axis + 2), 0, *range(first.axis + 2, len(source))]
-            value = self._transposed(value, source, perm)
+
+        # Dims of 1 in front change nothing in memory. With enough of them, both places are on axes that exist.
+        lacking = max(0, -wanted.axis)
+        old = [1] * lacking + self._sizes.old_dims(value)
+        traced_dims = (1,) * lacking + self._rows.trace.dims(value)
+        wanted = wanted.on(wanted.axis + lacking)
+        if place.axis >= 0:
+            place = place.on(place.axis + lacking)
+        elif traced_dims:
+            place = Place(0, 1, traced_dims[0])
+
+        is_broadcast = traced_dims[wanted.axis] != wanted.outer * wanted.inner
+        target = Place(wanted.axis) if is_broadcast else wanted
+        if place.count_before(traced_dims) != target.count_before(traced_dims):
+            value = self._rows_to_front(value, old, place)
+            value = self._rows_from_front(value, old, target)
         if is_broadcast:
-            return self._spread(value, old, wanted, extent, has_rows=True)
-        return build.reshape(value, self.new_dims(old, wanted))
+            return self._spread(value, old, wanted, extent, rows=self._sizes.batch)
+        return self._build.reshape(value, self._sizes.new_dims(old, wanted))
 
-    def _rows_first(self, value: ir.Value, place: Place, old: list[Size]) -> ir.Value:
-        source = self._split(old, place, self._batch)
-        return self._transposed(
-            value, source, [place.axis + 1, *(axis for axis in range(len(source)) if axis != place.axis + 1)]
-        )
+    def _rows_to_front(self, value: ir.Value, old: list[Size], place: Place) -> ir.Value:
+        dims = self._sizes.unmerged_dims(old, place, self._sizes.batch)
+        perm = list(range(len(dims)))
+        perm.insert(0, perm.pop(place.axis + 1))
+        return self._reordered(value, dims, perm)
 
-    def _transposed(self, value: ir.Value, dims: list[Size], perm: list[int]) -> ir.Value:
-        """In memory order only: dims of 1 are left out, since kernels are slow on many axes."""
+    def _rows_from_front(self, value: ir.Value, old: list[Size], place: Place) -> ir.Value:
+        dims = self._sizes.unmerged_dims(old, place, self._sizes.batch)
+        dims.insert(0, dims.pop(place.axis + 1))
+        perm = list(range(len(dims)))
+        perm.insert(place.axis + 1, perm.pop(0))
+        return self._reordered(value, dims, perm)
+
+    def _reordered(self, value: ir.Value, dims: list[Size], perm: list[int]) -> ir.Value:
+        """A Transpose of the value, read as having these dims. Those of 1 go, since kernels are slow on many axes."""
         kept = [axis for axis, dim in enumerate(dims) if dim != 1]
-        order = [kept.index(axis) for axis in perm if axis in kept]
-        if order == sorted(order):
+        kept_perm = [kept.index(axis) for axis in perm if axis in kept]
+        if kept_perm == sorted(kept_perm):
             return value
-        return self._build.transpose(self._build.reshape(value, [dims[axis] for axis in kept]), order)
+        without_ones = self._build.reshape(value, [dims[axis] for axis in kept])
+        return self._build.transpose(without_ones, kept_perm)
 
-    def _spread(self, value: ir.Value, old: list[Size], place: Place, extent: Size, has_rows: bool) -> ir.Value:
-        """A tensor that has one entry for a row on the axis, or one in all, repeated to fill `extent`."""
-        build = self._build
-        full = [*old[: place.axis], extent, *old[place.axis + 1 :]]
-        value = build.reshape(value, self._split(old, Place(place.axis), self._batch if has_rows else 1))
-        value = build.op.Expand(value, build.vector(self._split(full, place, self._batch)))
-        return build.reshape(value, self.new_dims(full, place))
-
-    def widened(self, value: ir.Value, place: Place, extent: Size, broadcasts: bool) -> ir.Value:
-        """A tensor that is the same for all rows, fit to meet any number of them."""
-        traced = self._rows.trace.dims(value)
-        is_single = place.axis < 0 or traced[place.axis] == 1
-        if is_single and broadcasts:
-            return value
-        build = self._build
-        _, place, old, traced = _padded(place, place, self.old_dims(value), traced)
-        if is_single and not place.is_alone:
-            return self._spread(value, old, place, extent, has_rows=False)
-        one_row = [*old[: place.axis], 1, *old[place.axis + 1 :]] if place.is_alone else self._split(old, place, 1)
-        value = self._first_row(value, place, old, one_row)
-        if broadcasts and place.is_alone:
-            return value
-        axis = place.axis + (not place.is_alone)
-        value = build.op.Tile(
-            value, build.vector([self._batch if other == axis else 1 for other in range(len(one_row))])
-        )
-        return value if place.is_alone else build.reshape(value, self.new_dims(old, place))
-
-    def _first_row(self, value: ir.Value, place: Place, old: list[Size], dims: list[Size]) -> ir.Value:
-        build, size = self._build, self._rows.size
-        if size > 1 and (array := constant(value)) is not None and array.dtype.kind != "O":
-            return build.editor.constant(np.ascontiguousarray(by_row(array, place, size)[0]).reshape(dims), build.node)
-        if size > 1 and place.is_alone:
-            return build.op.Gather(value, [0], axis=place.axis)
-        if size > 1:
-            return build.op.Gather(build.reshape(value, self._split(old, place, size)), [0], axis=place.axis + 1)
-        return value if len(dims) == len(self.fixed[value]) else build.reshape(value, dims)
-
-    def row_numbers(self, place: Place, extent: Size) -> ir.Value:
-        """The row that each entry of an axis belongs to."""
-        numbers = self._build.count(self._batch)
-        if place.is_alone:
-            return numbers
-        return self._spread(numbers, [1], place.on(0), extent, has_rows=True)
-
-    def moved_output(self, value: ir.Value, wanted: Place) -> ir.Value:
+    def moved_output(self, output: ir.Value, wanted: Place) -> ir.Value:
         """The moved tensor takes over the output's name."""
-        node, build = value.producer(), self._build
+        build = self._build
+        node = output.producer()
         assert node is not None
         build.node = node
-        moved = build.op.Identity(self.moved(value, wanted, self.old_dims(value)[wanted.axis]))
-        name, value.name = value.name, build.editor.fresh_name(f"{value.name}_unmoved")
-        moved.name, moved.type, moved.shape, moved.doc_string = name, value.type, value.shape, value.doc_string
+        extent = self._sizes.old_dims(output)[wanted.axis]
+        moved = build.op.Identity(self.moved(output, wanted, extent))
+        name = output.name
+        output.name = build.editor.fresh_name(f"{name}_unmoved")
+        moved.name = name
+        moved.type = output.type
+        moved.shape = output.shape
+        moved.doc_string = output.doc_string
         return moved
 
+    # Tensors that are the same for all rows
 
-def _padded(
-    place: Place, other: Place, old: list[Size], traced: tuple[int, ...]
-) -> tuple[Place, Place, list[Size], tuple[int, ...]]:
-    """With dims of 1 in front for the axes that either place lies on, and that the tensor lacks."""
-    count = max(0, -other.axis)
-    if place.axis < 0 and not count and traced:
-        return Place(0, 1, traced[0]), other, old, traced  # the same in memory
-    place = Place(0) if place.axis < 0 else place.on(place.axis + count)
-    return place, other.on(other.axis + count), [*[1] * count, *old], (*[1] * count, *traced)
+    def widened(self, value: ir.Value, place: Place, extent: Size, broadcasts: bool) -> ir.Value:
+        """Fit to meet any number of rows. If the node `broadcasts`, one row's entries may be enough."""
+        build = self._build
+        has_one_entry = place.axis < 0 or self._rows.trace.dims(value)[place.axis] == 1
+        if has_one_entry and broadcasts:
+            return value
+
+        lacking = max(0, -place.axis)
+        old = [1] * lacking + self._sizes.old_dims(value)
+        place = place.on(place.axis + lacking)
+
+        if place.is_alone:
+            row_dims = _with_dim(old, place.axis, 1)
+            row = self._first_row(value, place, old, row_dims)
+            return row if broadcasts else self._repeated_for_each_row(row, len(row_dims), place.axis)
+        if has_one_entry:
+            return self._spread(value, old, place, extent, rows=1)
+        row_dims = self._sizes.unmerged_dims(old, place, 1)
+        row = self._first_row(value, place, old, row_dims)
+        repeated = self._repeated_for_each_row(row, len(row_dims), place.axis + 1)
+        return build.reshape(repeated, self._sizes.new_dims(old, place))
+
+    def _first_row(self, value: ir.Value, place: Place, old: list[Size], row_dims: list[Size]) -> ir.Value:
+        """The entries that the first row meets, as a tensor of `row_dims`."""
+        build = self._build
+        size = self._rows.size
+        if size == 1:
+            has_the_rank = len(row_dims) == len(self._sizes.fixed[value])
+            return value if has_the_rank else build.reshape(value, row_dims)
+        array = constant(value)
+        if array is not None and array.dtype.kind != "O":
+            row = followed_axis_first(array, place, size)[0]
+            return build.editor.constant(np.ascontiguousarray(row).reshape(row_dims), build.node)
+        if place.is_alone:
+            return build.op.Gather(value, [0], axis=place.axis)
+        unmerged = build.reshape(value, self._sizes.unmerged_dims(old, place, size))
+        return build.op.Gather(unmerged, [0], axis=place.axis + 1)
+
+    def _repeated_for_each_row(self, row: ir.Value, rank: int, axis: int) -> ir.Value:
+        repeats = _with_dim([1] * rank, axis, self._sizes.batch)
+        return self._build.op.Tile(row, self._build.vector(repeats))
+
+    def row_numbers(self, place: Place, extent: Size) -> ir.Value:
+        """A vector that says to which row each entry of the place's axis belongs."""
+        numbers = self._build.arange(self._sizes.batch)
+        if place.is_alone:
+            return numbers
+        return self._spread(numbers, [1], place.on(0), extent, rows=self._sizes.batch)
+
+    def _spread(self, value: ir.Value, old: list[Size], place: Place, extent: Size, rows: Size) -> ir.Value:
+        """Broadcasting, written out. The value has `rows` entries on the place's axis: one a row, or just one."""
+        build = self._build
+        full = _with_dim(old, place.axis, extent)
+        value = build.reshape(value, self._sizes.unmerged_dims(old, Place(place.axis), rows))
+        value = build.op.Expand(value, build.vector(self._sizes.unmerged_dims(full, place, self._sizes.batch)))
+        return build.reshape(value, self._sizes.new_dims(full, place))
+
+
+def _with_dim(dims: list[Size], axis: int, dim: Size) -> list[Size]:
+    return [*dims[:axis], dim, *dims[axis + 1 :]]

@@ -1,9 +1,15 @@
-"""The `add-cache` pass."""
+"""The `add-cache` pass.
+
+It finds the inputs that hold the text (`text.py`), traces the model at a few sizes (`measures.py`), and follows the
+tokens through the graph to each attention (`tokens.py`). It shows that a token depends on no later one (`causality.py`,
+`prefixes.py`), and then edits the graph (`rewriting.py`).
+"""
 
 from __future__ import annotations
 
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import onnx_ir as ir
 
@@ -12,10 +18,12 @@ from ....promise import WithCache
 from ....rewriting.base import Log, Pass
 from ....runtime.process import RunFailure
 from ..flow.preparing import prepare
-from ..flow.trace import Tracer, tracing
-from .causality import NotCausal, check_masks, check_prefixes
-from .rewriting import CacheRewriter
-from .text import Measures, Text, readings
+from ..flow.tracer import Tracer, require_tracer
+from .causality import NotCausal, check_masks
+from .measures import Measures
+from .prefixes import check_prefixes
+from .rewriting import rewrite
+from .text import TextInputs, readings
 from .tokens import Tokens
 
 _LEAST_OPSET = 9  # for Where and ConstantOfShape
@@ -32,47 +40,56 @@ class AddCache(Pass):
 
     def apply(self, model: ir.Model, log: Log) -> WithCache:
         prepare(model, log, _LEAST_OPSET)
-        with tracing(model) as tracer:
+        with require_tracer(model) as tracer:
             try:
-                tokens = _follow(tracer, tries_sizes=False)
+                tokens = _follow_tokens(tracer, tries_sizes=False)
             except NotCausal:
                 raise
-            except (RefusedError, RunFailure):  # which may be only because the model does not run at those sizes
-                tokens = _follow(tracer, tries_sizes=True)
-            return CacheRewriter(tokens, log).rewrite()
+            except (RefusedError, RunFailure):  # which may be only because the model does not run at the usual sizes
+                tokens = _follow_tokens(tracer, tries_sizes=True)
+            return rewrite(tokens, log)
 
 
-def _follow(tracer: Tracer, tries_sizes: bool) -> Tokens:
-    """The usual reading of the graph is tried first, and it is the one that a refusal is about."""
+class _DeadEnd(NamedTuple):
+    refusal: RefusedError
+    tokens: Tokens  # as far as they were followed
+
+    @property
+    def attention_count(self) -> int:
+        return len(self.tokens.attending.found)
+
+
+def _follow_tokens(tracer: Tracer, tries_sizes: bool) -> Tokens:
+    """The batch is taken to come before the tokens. The other order is tried only if that leads to no attention."""
     usual, *others = readings(tracer.inputs)
-    refusals: list[tuple[RefusedError, Tokens]] = []
-    tokens = _attending(tracer, usual, tries_sizes, refusals)
-    for text in others if not (tokens or any(tried.attentions for _, tried in refusals)) else ():
-        with suppress(RefusedError, RunFailure):
-            tokens = _attending(tracer, text, tries_sizes, refusals)
-    if tokens:
+    dead_ends: list[_DeadEnd] = []
+    tokens = _try_reading(tracer, usual, tries_sizes, dead_ends)
+    if tokens is None and not any(dead_end.attention_count for dead_end in dead_ends):
+        for text in others:
+            with suppress(RefusedError, RunFailure):
+                tokens = _try_reading(tracer, text, tries_sizes, dead_ends)
+    if tokens is not None:
         check_masks(tokens)
         check_prefixes(tokens)
         return tokens
-    if not refusals:
+    if not dead_ends:
         raise RefusedError("it is not a causal decoder: no token attends to another, so there is nothing to cache.")
-    error, tokens = max(refusals, key=lambda refusal: len(refusal[1].attentions))
-    check_masks(tokens)  # an encoder's pooling is not the heart of the matter
-    raise error
+    furthest = max(dead_ends, key=lambda dead_end: dead_end.attention_count)
+    check_masks(furthest.tokens)  # of an encoder, say that it is not causal, rather than that it pools its tokens
+    raise furthest.refusal
 
 
-def _attending(
-    tracer: Tracer, text: Text, tries_sizes: bool, refusals: list[tuple[RefusedError, Tokens]]
-) -> Tokens | None:
-    """None if this reading finds no attention, or ends in a refusal, which is added to the list."""
+def _try_reading(tracer: Tracer, text: TextInputs, tries_sizes: bool, dead_ends: list[_DeadEnd]) -> Tokens | None:
+    """None if this reading finds no attention, or ends in a refusal, which is added to `dead_ends`."""
     if text.fixed_length == 1:
         return None
     measures = Measures(tracer, text, tries_sizes)
-    for tokens in (Tokens(measures), Tokens(measures, keys_on_left=True)):
+    for keys_on_left in (False, True):
+        tokens = Tokens(measures, keys_on_left)
         try:
             tokens.follow()
         except RefusedError as refusal:
-            refusals.append((refusal, tokens))
+            dead_ends.append(_DeadEnd(refusal, tokens))
         else:
-            return tokens if tokens.attentions else None
+            return tokens if tokens.attending.found else None
     return None

@@ -1,22 +1,29 @@
-"""Shows on the traces that nothing about a token depends on those that come after it."""
+"""Shows that no token attends to a later one, without which a cache cannot give the old outputs.
+
+Masks are spelt in many ways, so they are not matched. The model is run instead, and the weights of each attention are
+summed into a table of [query, key], which must be empty above its diagonal. A fused op does not give its weights, so
+there the table is read off its mask.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
+import onnx
 import onnx_ir as ir
+from onnx import helper, numpy_helper
 
 from ....errors import RefusedError
+from ....graph import schemas
 from ....graph.values import attribute, describe, full_op_type, input_at
-from ..flow.building import stated_sizes
-from ..flow.indexing import by_row
-from ..flow.places import Place, operands
-from ..flow.trace import MASKING, is_close
-from .fused import FUSED
-from .text import LENGTH
-from .tokens import Marks, Tokens
+from ....ops.masking import MASKING, NEGLIGIBLE_SCORE_GAP
+from ..flow.trace import Trace
+from .fused import FUSED_OPS
+from .marks import Marks
+from .tokens import Tokens
 
-_NO_WEIGHT = 1e-9
-_HIDING = 30  # a score that is lowered by this much gets about no weight
+_NO_WEIGHT = 1e-9  # as a share of the largest weight; far less than a float32 sum can show
 
 
 class NotCausal(RefusedError):
@@ -25,84 +32,86 @@ class NotCausal(RefusedError):
 
 
 def check_masks(tokens: Tokens) -> None:
-    """However a mask is spelt, it must leave no weight on a later token."""
-    trace, length = tokens.trace, tokens.measures.length
-    marked = [(value, tokens.marks[value]) for value in tokens.must_be_causal if value in tokens.marks]
-    wanted = [(value, tuple(place.axis for place in marks.places().values())) for value, marks in marked]
-    fused = [node for node in tokens.attentions if isinstance(node, ir.Node)]
-    wanted += [(node.outputs[0], ()) for node in fused[-1:]]  # which shows that the model runs at the traced sizes
-    for (value, marks), weights in zip(marked, trace.magnitudes(wanted) if wanted else ()):
-        _check_weights(_by_tokens(weights, marks, length), tokens.must_be_causal[value])
-    masks = {}
-    for node in fused:
-        form = FUSED[full_op_type(node)]
-        if not attribute(node, form.causal):
-            if (mask := input_at(node, form.masks[-1])) is None:
-                raise _sees_later(node)
-            masks[mask] = node
-    for node, content in zip(masks.values(), trace.contents(list(masks))):
-        bias = np.where(content, 0, -MASKING) if content.dtype == bool else content.astype(np.float64)
-        bias = np.broadcast_to(bias, (*bias.shape[:-2], length, length))
-        is_seen = bias > bias.max(-1, keepdims=True) - _HIDING
-        _check_weights(is_seen.reshape(-1, length, length).sum(0), node)
+    fused = [found for found in tokens.attending.found if isinstance(found, ir.Node)]
+    spreaders = {value: node for value, node in tokens.attending.must_be_causal.items() if value in tokens.marks}
+    wanted = [(weights, tokens.marks[weights].axes()) for weights in spreaders]
+    if fused:  # only to show that the model runs at the traced sizes
+        wanted.append((fused[-1].outputs[0], []))
+    sums = _summed_magnitudes(wanted, tokens.trace)
+    for (weights, node), summed in zip(spreaders.items(), sums):
+        _check_table(_table_of_weights(summed, tokens.marks[weights], tokens.measures.length), node)
+    _check_fused(fused, tokens)
 
 
-def _check_weights(weights: np.ndarray, node: ir.Node) -> None:
-    if not weights.any():
+def _check_fused(nodes: list[ir.Node], tokens: Tokens) -> None:
+    readers = {}  # by mask, since layers share one
+    for node in nodes:
+        fused = FUSED_OPS[full_op_type(node)]
+        if attribute(node, fused.causal_attribute):
+            continue
+        mask = input_at(node, fused.masks[-1])
+        if mask is None:
+            raise _sees_later(node)
+        readers[mask] = node
+    for node, content in zip(readers.values(), tokens.trace.contents(list(readers))):
+        _check_table(_table_of_mask(content, tokens.measures.length), node)
+
+
+def _check_table(table: np.ndarray, node: ir.Node) -> None:
+    if not table.any():
         raise RefusedError(
             f"it cannot be shown to be causal: with a mask of ones, {describe(node)} gives no weight to any token."
         )
-    if np.triu(weights, 1).max() > _NO_WEIGHT * weights.max():
+    on_later_tokens = np.triu(table, 1)
+    if on_later_tokens.max() > _NO_WEIGHT * table.max():
         raise _sees_later(node)
-
-
-def _by_tokens(weights: np.ndarray, marks: Marks, length: int) -> np.ndarray:
-    """[query, key], from a tensor that has no other dims but 1."""
-    assert marks.new and marks.whole
-    first, second = sorted((marks.new, marks.whole), key=lambda place: place.count_before(weights.shape))
-    before, upto = first.count_before(weights.shape), second.count_before(weights.shape)
-    table = weights.reshape(before, length, upto // (before * length), length, -1).sum((0, 2, 4))
-    return np.nan_to_num(table if first == marks.new else table.T, nan=0)
 
 
 def _sees_later(node: ir.Node) -> RefusedError:
     return NotCausal(f"in {describe(node)} tokens attend to later ones")
 
 
-def met_by_tokens(tokens: Tokens) -> dict[ir.Value, tuple[ir.Node, Marks]]:
-    """What is worked out from sizes, positions or the mask and then applied to the tokens, with where that is."""
-    met: dict[ir.Value, tuple[ir.Node, Marks]] = {}
-    for node, step in tokens.steps.items():
-        for index, value in operands(node).items():
-            is_setting = (
-                value is stated_sizes(node) or (index and node.op_type in ("Slice", "Trilu")) or step.is_indexed
-            )
-            if value in tokens.varying and value not in tokens.marks and not is_setting:
-                met[value] = node, step.inputs.get(index, Marks()).spanned(tokens.trace.dims(value))
-    return met
+def _table_of_mask(mask: np.ndarray, length: int) -> np.ndarray:
+    """In how many rows and heads each query sees each key. A mask is boolean, or is added to the scores."""
+    bias = np.where(mask, 0, -MASKING) if mask.dtype == bool else mask.astype(np.float64)
+    bias = np.broadcast_to(bias, (*bias.shape[:-2], length, length))
+    is_seen = bias > bias.max(axis=-1, keepdims=True) - NEGLIGIBLE_SCORE_GAP
+    return is_seen.reshape(-1, length, length).sum(axis=0)
 
 
-def check_prefixes(tokens: Tokens) -> None:
-    """What is cached was worked out for a shorter text. So what a token meets must not change as the text grows."""
-    if (shorter := tokens.measures.varied.get(LENGTH)) is None:
-        return
-    met = met_by_tokens(tokens)
-    for (node, marks), long, short in zip(met.values(), tokens.trace.contents([*met]), shorter.contents([*met])):
-        for place in marks.places().values():
-            rows = by_row(long, place, tokens.measures.length)[: short.shape[place.axis] // (place.outer * place.inner)]
-            long = np.moveaxis(rows, 0, place.axis + 1).reshape(
-                *long.shape[: place.axis], -1, *long.shape[place.axis + 1 :]
-            )
-        if long.shape == short.shape and not is_close(long, short) and not _only_shifts(long, short, marks.whole):
-            raise NotCausal(f"what {describe(node)} does to a token depends on the length of the whole text")
+def _table_of_weights(weights: np.ndarray, marks: Marks, length: int) -> np.ndarray:
+    """The queries and the keys may come in either order, and be merged with heads or with each other."""
+    assert marks.new and marks.whole
+    before_queries = marks.new.count_before(weights.shape)
+    before_keys = marks.whole.count_before(weights.shape)
+    before_first, before_second = sorted((before_queries, before_keys))
+    between = before_second // (before_first * length)
+    table = weights.reshape(before_first, length, between, length, -1).sum(axis=(0, 2, 4))
+    if before_keys < before_queries:
+        table = table.T
+    return np.nan_to_num(table, nan=0)
 
 
-def _only_shifts(long: np.ndarray, short: np.ndarray, keys: Place | None) -> bool:
-    """Whether a bias moves all the scores of a query alike, which a softmax hides. ALiBi may count from the end."""
-    if keys is None or long.dtype.kind != "f":
-        return False
-    is_seen = np.abs(short) < MASKING
-    ours, theirs = (np.where(is_seen, bias, 0).astype(np.float64) for bias in (long, short))
-    shift = (ours - theirs).sum(keys.axis, keepdims=True) / np.maximum(is_seen.sum(keys.axis, keepdims=True), 1)
-    rounding = 4 * np.finfo(long.dtype).eps * np.abs(theirs).max()
-    return np.array_equal(is_seen, np.abs(long) < MASKING) and np.allclose(ours - shift * is_seen, theirs, 0, rounding)
+def _summed_magnitudes(wanted: Sequence[tuple[ir.Value, list[int]]], trace: Trace) -> list[np.ndarray]:
+    """For each tensor, the sum of its absolute values over all axes but those given, which leaves dims of 1.
+
+    The sums are made within the run, so that the tensors themselves need not be handed back.
+    """
+    if not wanted:
+        return []
+    names = [f"traced_sum.{number}" for number in range(len(wanted))]
+    probes = []
+    for name, (value, kept_axes) in zip(names, wanted):
+        axes = [axis for axis in range(len(trace.dims(value))) if axis not in kept_axes]
+        probes += _summing_nodes(trace.tracer.names[value], axes, name, trace.opset)
+    return trace.tracer.run(names, trace.feed, probes)
+
+
+def _summing_nodes(source: str, axes: list[int], result: str, opset: int) -> list[onnx.NodeProto]:
+    cast = helper.make_node("Cast", [source], [f"{result}.float"], to=onnx.TensorProto.FLOAT)
+    if not axes:  # which a reduction would take for all of them
+        return [cast, helper.make_node("Abs", cast.output, [result])]
+    if schemas.second_input("ReduceL1", opset) != "axes":
+        return [cast, helper.make_node("ReduceL1", cast.output, [result], axes=axes)]
+    listed = helper.make_node("Constant", [], [f"{result}.axes"], value=numpy_helper.from_array(np.array(axes)))
+    return [cast, listed, helper.make_node("ReduceL1", [*cast.output, *listed.output], [result])]

@@ -1,7 +1,10 @@
-"""Settings that hold for the whole text and change past some length, as long-context rotary rates do.
+"""Switches: settings that hold for the whole text and change past some length, as long-context rotary rates do.
 
 The old model then treats its earlier tokens otherwise too, which a cache cannot follow. So a step that would carry a
-cache across such a length fails. A text that lies on one side of it from its first piece on is not affected.
+cache across such a length is made to fail. A text that lies on one side of it from its first piece on is not affected.
+
+The traced texts are too short to throw a switch. But it shows as a node whose input grows with the text while its
+output stays level, as in `length > 4096`. Feeding that node ever larger counts then tells whether it matters.
 """
 
 from __future__ import annotations
@@ -12,22 +15,25 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from .... import ops
 from ....errors import RefusedError
-from ....graph.values import describe, subgraphs, upstream
+from ....graph.values import describe, is_op, subgraphs, upstream
 from ....runtime.process import RunFailure
-from ..flow.building import Building, stated_sizes
-from ..flow.places import operands
-from ..flow.trace import is_close
-from .causality import met_by_tokens
+from ..flow.building import Building
+from ..flow.comparing import equal_but_for_rounding
+from ..flow.operands import operands, stated_sizes
+from ..flow.trace import Trace
 from .pieces import Pieces
-from .text import LENGTH
+from .prefixes import met_by_tokens
 from .tokens import Tokens
 
 GUARD = "the_cache_is_stale_at_this_length__feed_the_whole_text_with_an_empty_cache"  # ONNX Runtime's error quotes it
 _FURTHER_TOKENS = [4**power for power in range(1, 13)]  # up to 16 million, past any model's context
-_ON_POSITIONS = ("Cast", "Not", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Max", "Min", "Clip", "Relu", "Div")
-_MAX_STEPS = 8  # a comparison and its casts
+# The ops with which a model asks whether a position is past some limit, and how many of them it may take.
+_TESTING_POSITIONS = ops.named("Cast Clip Div Max Min Not Relu") | (ops.COMPARISONS - {"Equal"})
+_LONGEST_TEST = 8
 _FLOAT = int(ir.DataType.FLOAT)
+Slopes = dict[ir.Value, np.ndarray]  # by how much each entry of a tensor grows with one more token
 
 
 @dataclass(frozen=True)
@@ -40,57 +46,38 @@ class Switch:
 
 
 def find_switches(tokens: Tokens) -> list[Switch]:
-    measures = tokens.measures
-    if (shorter := measures.varied.get(LENGTH)) is None:
+    """Refuses the model if it has one that cannot be guarded."""
+    shorter = tokens.measures.shorter
+    if shorter is None:
         return []
     met = list(met_by_tokens(tokens))
-    settings = [value for value in _sources(met, tokens) if shorter.dims(value) == tokens.trace.dims(value)]
-    step = measures.length - shorter.feed[measures.text.tokens.name].shape[measures.text.axis]
-    slopes = {  # by how much each grows with one more token
-        value: np.nan_to_num(long.astype(np.float64) - short) / step
-        for value, long, short in zip(settings, tokens.trace.contents(settings), shorter.contents(settings))
-        if isinstance(long, np.ndarray) and long.dtype.kind in "biuf"
-    }
+    slopes = _slopes(_with_sources(met, tokens), tokens, shorter)
     switches = []
-    for node, index, count in _levelling(slopes):
-        if not _changes_the_tokens(node.outputs[0], count, slopes[count], met, tokens):
+    for node, index, count in _levelling_nodes(slopes):
+        if not _changes_the_tokens(node.outputs[0], count, slopes[count], met, tokens.trace):
             continue
-        if not np.all(slopes[count] == 1):
-            raise _unguarded(node)
+        if not np.all(slopes[count] == 1):  # the guard finds the earlier count by taking the new tokens off
+            raise _cannot_guard(node)
         switches.append(Switch(node, index, ir.DataType.from_numpy(tokens.trace.content(count).dtype)))
-    for setting in (value for value, slope in slopes.items() if not slope.any()):
-        _check_reduction(setting, met, tokens)
+    for setting, slope in slopes.items():
+        if not slope.any():
+            _refuse_test_of_each_position(setting, met, tokens, shorter)
     return switches
 
 
-def _unguarded(node: ir.Node) -> RefusedError:
+def _cannot_guard(node: ir.Node) -> RefusedError:
     return RefusedError(
         f"past some length {describe(node)} changes what is done to all earlier tokens, which a cache cannot follow."
     )
 
 
-def _check_reduction(setting: ir.Value, met: list[ir.Value], tokens: Tokens) -> None:
-    """Refuse a switch that asks each position, as `any(positions > limit)` does. It has no count to go back by."""
-    reduction = setting.producer()
-    if reduction is None or not reduction.op_type.startswith("Reduce"):
-        return
-    trace, shorter = tokens.trace, tokens.measures.varied[LENGTH]
-    for value in upstream(operands(reduction)[0], _ON_POSITIONS, _MAX_STEPS):
-        if value not in tokens.varying or value in tokens.marks or trace.dims(value) == shorter.dims(value):
-            continue
-        positions = trace.content(value)
-        if positions.dtype.kind in "if" and positions.max(initial=0) > shorter.content(value).max(initial=0):
-            if _changes_the_tokens(setting, value, np.ones(()), met, tokens):
-                raise _unguarded(reduction)
-            return
-
-
-def _sources(met: list[ir.Value], tokens: Tokens) -> list[ir.Value]:
+def _with_sources(met: list[ir.Value], tokens: Tokens) -> list[ir.Value]:
     """These values, and those from whose contents they are worked out. Constants and mere sizes are left out."""
     found = dict.fromkeys(met)
     pending = list(met)
     while pending:
-        if (node := pending.pop().producer()) is None:
+        node = pending.pop().producer()
+        if node is None:
             continue
         for value in operands(node).values():
             is_source = value in tokens.varying and value not in tokens.marks and value is not stated_sizes(node)
@@ -100,8 +87,20 @@ def _sources(met: list[ir.Value], tokens: Tokens) -> list[ir.Value]:
     return list(found)
 
 
-def _levelling(slopes: dict[ir.Value, np.ndarray]) -> Iterator[tuple[ir.Node, int, ir.Value]]:
-    """The nodes that make something level of something that grows, each with that input."""
+def _slopes(values: list[ir.Value], tokens: Tokens, shorter: Trace) -> Slopes:
+    """Of those values that hold numbers, and whose dims do not depend on the text's length."""
+    text = tokens.measures.text
+    tokens_more = tokens.measures.length - shorter.feed[text.tokens.name].shape[text.token_axis]
+    settings = [value for value in values if shorter.dims(value) == tokens.trace.dims(value)]
+    slopes = {}
+    for value, long, short in zip(settings, tokens.trace.contents(settings), shorter.contents(settings)):
+        if isinstance(long, np.ndarray) and long.dtype.kind in "biuf":
+            slopes[value] = np.nan_to_num(long.astype(np.float64) - short) / tokens_more
+    return slopes
+
+
+def _levelling_nodes(slopes: Slopes) -> Iterator[tuple[ir.Node, int, ir.Value]]:
+    """The nodes that make something level of something that grows, each with that input's index and the input."""
     for value, slope in slopes.items():
         node = value.producer()
         if node is None or slope.any() or subgraphs(node) or value is not node.outputs[0]:
@@ -111,37 +110,68 @@ def _levelling(slopes: dict[ir.Value, np.ndarray]) -> Iterator[tuple[ir.Node, in
                 yield node, index, source
 
 
-def _changes_the_tokens(
-    setting: ir.Value, count: ir.Value, slope: np.ndarray, met: list[ir.Value], tokens: Tokens
-) -> bool:
-    """Whether a longer text has another setting, under which the short text's tokens would meet other values."""
+def _refuse_test_of_each_position(setting: ir.Value, met: list[ir.Value], tokens: Tokens, shorter: Trace) -> None:
+    """A switch such as `any(positions > limit)` has no count by which a guard could go back."""
+    reduction = setting.producer()
+    if reduction is None or not is_op(reduction, *ops.REDUCTIONS):
+        return
     trace = tokens.trace
-    start = trace.content(count)
+    for value in upstream(operands(reduction)[0], _TESTING_POSITIONS, _LONGEST_TEST):
+        if value not in tokens.varying or value in tokens.marks or trace.dims(value) == shorter.dims(value):
+            continue
+        content = trace.content(value)
+        are_positions = content.dtype.kind in "if" and content.max(initial=0) > shorter.content(value).max(initial=0)
+        if are_positions:
+            if _changes_the_tokens(setting, value, np.ones(()), met, trace):
+                raise _cannot_guard(reduction)
+            return
+
+
+def _changes_the_tokens(
+    setting: ir.Value, count: ir.Value, slope: np.ndarray, met: list[ir.Value], trace: Trace
+) -> bool:
+    """Whether a longer text has another setting, under which the traced tokens would meet other values."""
     try:
-        for further in _FURTHER_TOKENS:
-            with np.errstate(all="ignore"):
-                later_count = np.asarray(start + further * slope).astype(start.dtype)
-            [later] = trace.contents_if([setting], {count: later_count})
-            if not np.array_equal(later, trace.content(setting)):
-                pairs = zip(trace.contents_if(met, {setting: later}), trace.contents(met))
-                return any(new.shape == old.shape and not is_close(new, old) for new, old in pairs)
+        later = _next_setting(setting, count, slope, trace)
+        if later is None:
+            return False
+        pairs = zip(trace.contents_if(met, {setting: later}), trace.contents(met))
     except RunFailure:  # it is a size after all, which no short text fits
-        pass
-    return False
+        return False
+    return any(new.shape == old.shape and not equal_but_for_rounding(new, old) for new, old in pairs)
+
+
+def _next_setting(setting: ir.Value, count: ir.Value, slope: np.ndarray, trace: Trace) -> np.ndarray | None:
+    """What the setting first changes to as the count grows. None if it never does."""
+    traced_count = trace.content(count)
+    for further in _FURTHER_TOKENS:
+        with np.errstate(all="ignore"):  # it may overflow the count's type
+            later_count = np.asarray(traced_count + further * slope).astype(traced_count.dtype)
+        [later] = trace.contents_if([setting], {count: later_count})
+        if not np.array_equal(later, trace.content(setting)):
+            return later
+    return None
 
 
 def guard(switch: Switch, pieces: Pieces, build: Building) -> None:
-    """Make a run fail if the switch stood otherwise when the cache was made."""
+    """Make a run fail if it has a cache, and the switch stood otherwise when that was made."""
     build.node = switch.node
-    op, count = build.op, operands(switch.node)[switch.index]
-    dtype = int(switch.dtype)
-    earlier_count = op.Sub(count, op.Cast(op.Squeeze(pieces.new, axes=[0]), to=dtype))
+    op = build.op
+    count = operands(switch.node)[switch.index]
+
+    def as_scalar(size: ir.Value, dtype: int) -> ir.Value:
+        return op.Cast(op.Squeeze(size, axes=[0]), to=dtype)
+
+    earlier_count = op.Sub(count, as_scalar(pieces.new, int(switch.dtype)))
     now = build.copy(switch.node)
     earlier = build.copy(switch.node)
     build.set_input(earlier, switch.index, earlier_count)
     change = op.Sub(op.Cast(now.outputs[0], to=_FLOAT), op.Cast(earlier.outputs[0], to=_FLOAT))
-    staleness = op.Mul(op.ReduceMax(op.Abs(change), keepdims=0), op.Cast(op.Squeeze(pieces.past, axes=[0]), to=_FLOAT))
+    largest_change = op.ReduceMax(op.Abs(change), keepdims=0)
+    is_stale = op.Greater(op.Mul(largest_change, as_scalar(pieces.past, _FLOAT)), 0.0)
+
     # ONNX has no assertion, but a Gather fails on an index past its table.
-    zero = op.Gather([0], op.Cast(op.Greater(staleness, 0.0), to=int(ir.DataType.INT64)))
+    zero = op.Gather([0], op.Cast(is_stale, to=int(ir.DataType.INT64)))
     zero.producer().name = build.editor.fresh_name(GUARD)
-    build.set_input(switch.node, switch.index, op.Add(count, op.Cast(zero, to=dtype)))
+    # The switch reads that zero, so that no optimiser drops the Gather.
+    build.set_input(switch.node, switch.index, op.Add(count, op.Cast(zero, to=int(switch.dtype))))

@@ -1,74 +1,96 @@
-"""Which inputs of a decoder hold its text, and how each dim in its graph follows from their sizes."""
+"""Which inputs of a decoder hold its text, and on which axis.
+
+Declared dims do not always tell whether the batch or the tokens come first. Each possibility is a reading.
+"""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 
-import onnx_ir as ir
-
 from ....errors import RefusedError
-from ....promise import Values
+from ....signature.names import suggests_encoder, suggests_mask
 from ....signature.roles import Input, Role, find_mask, token_input, with_role
-from ..flow.trace import Trace, Tracer, does_not_run, sample
 
-BATCH, LENGTH = "batch", "length"
-_SIZES = [(2, 7), (1, 7), (2, 3), (1, 3)]  # the later ones are for a hard-coded batch, and a very short context
-_OTHER_SIZE = 3
-_VARIED = {2: 3, 3: 2, 7: 5}
+# A symbol stands for the size of a free dim. Besides these two, there is one for each other free dim of the inputs.
+BATCH = "batch"
+LENGTH = "length"
 
 
 @dataclass(frozen=True)
-class Text:
-    tokens: Input
-    axes: dict[str, int]  # the inputs that hold one entry for each token, with that axis; the tokens first
+class TextInputs:
+    """One reading of a decoder's inputs."""
+
+    tokens: Input  # ids or embeddings
+    axes: dict[str, int]  # the inputs that hold one entry for each token, with that axis; `tokens` is first
     positions: list[str]  # those among them that count the tokens
-    mask: Input | None
+    mask: Input | None  # [batch, tokens]; it is not among `axes`, since it is to cover past tokens too
 
     @property
-    def axis(self) -> int:
+    def token_axis(self) -> int:
         return self.axes[self.tokens.name]
 
     @property
     def batch_axis(self) -> int | None:
-        return None if len(self.tokens.sizes) == 1 else 1 - self.axis
+        return None if len(self.tokens.sizes) == 1 else 1 - self.token_axis
+
+    @property
+    def fixed_batch(self) -> int | None:
+        return 1 if self.batch_axis is None else self.tokens.sizes[self.batch_axis]
 
     @property
     def fixed_length(self) -> int | None:
-        lengths = [self.tokens.sizes[self.axis], self.mask.sizes[-1] if self.mask else None]
-        return next(filter(None, lengths), None)
+        """The only length of text that the model takes, if it was exported for one."""
+        length_of_mask = self.mask.sizes[-1] if self.mask else None
+        return self.tokens.sizes[self.token_axis] or length_of_mask or None
 
     def symbol(self, port: Input, axis: int) -> Hashable:
-        """What stands for a free dim."""
-        name = (port.dims or [])[axis]
-        if axis == self.axes.get(port.name) or (port is self.mask and axis == len(port.sizes) - 1):
+        """What stands for this free dim. Dims that must be fed the same size get the same symbol."""
+        own_token_axis = self.axes.get(port.name)
+        is_length_of_mask = port is self.mask and axis == len(port.sizes) - 1
+        if axis == own_token_axis or is_length_of_mask:
             return LENGTH
-        is_like_batch = name and self.batch_axis is not None and name == (self.tokens.dims or [])[self.batch_axis]
-        is_first = axis == (self.axes.get(port.name) == 0)
-        return BATCH if is_like_batch or is_first else (name,) if name else (port.name, axis)
+        name = _declared_dim(port, axis)
+        if name and self.batch_axis is not None and name == _declared_dim(self.tokens, self.batch_axis):
+            return BATCH
+        usual_batch_axis = 1 if own_token_axis == 0 else 0
+        if axis == usual_batch_axis:
+            return BATCH
+        return (name,) if name else (port.name, axis)  # tuples, which cannot be taken for BATCH or LENGTH
 
 
-def readings(ports: list[Input]) -> Iterator[Text]:
+def readings(ports: list[Input]) -> Iterator[TextInputs]:
     """With the batch first, as is usual; then with the tokens first."""
-    if cache := next(iter(with_role(ports, Role.CACHE)), None):
-        raise RefusedError(f"it has a cache already, in its input {cache.name!r}.")
-    lists = (port for port in with_role(ports, Role.TOKENS) if port.sizes)
-    tokens = token_input(ports) or next(lists, None) or next((port for port in ports if len(port.sizes) == 3), None)
+    if caches := with_role(ports, Role.CACHE):
+        raise RefusedError(f"it has a cache already, in its input {caches[0].name!r}.")
+    tokens = _find_tokens(ports)
+    mask = _find_mask([port for port in ports if port is not tokens and not suggests_encoder(port.name)])
+    others = [port for port in ports if port not in (tokens, mask)]
+    has_batch = len(tokens.sizes) > 1
+    for token_axis in (1, 0) if has_batch else (0,):
+        axes = {tokens.name: token_axis}
+        for port in others:
+            axis = _axis_like_tokens(port, tokens, token_axis)
+            if axis is not None:
+                axes[port.name] = axis
+        positions = [port.name for port in with_role(ports, Role.POSITIONS) if port.name in axes]
+        yield TextInputs(tokens, axes, positions, mask)
+
+
+def _find_tokens(ports: list[Input]) -> Input:
+    ids_without_batch = (port for port in with_role(ports, Role.TOKENS) if port.sizes)
+    embeddings = (port for port in ports if len(port.sizes) == 3)
+    tokens = token_input(ports) or next(ids_without_batch, None) or next(embeddings, None)
     if tokens is None:
         raise RefusedError("it is not a causal decoder: no input holds token ids or a sequence of embeddings.")
-    mask = _mask([port for port in ports if "encoder" not in port.name and port is not tokens])
-    for axis in [1, 0][len(tokens.sizes) == 1 :]:
-        axes = {tokens.name: axis}
-        for port in ports:
-            if port not in (tokens, mask) and (found := _token_axis(port, tokens, axis)) is not None:
-                axes[port.name] = found
-        yield Text(tokens, axes, [port.name for port in with_role(ports, Role.POSITIONS) if port.name in axes], mask)
+    return tokens
 
 
-def _mask(ports: list[Input]) -> Input | None:
+def _find_mask(ports: list[Input]) -> Input | None:
     """Under an exporter's default name, it is the integer input that is shaped like the tokens."""
-    unnamed = (port for port in with_role(ports, Role.MASK) if port.dtype.kind in "iub" and "mask" not in port.name)
+    unnamed = (
+        port for port in with_role(ports, Role.MASK) if port.dtype.kind in "iub" and not suggests_mask(port.name)
+    )
     mask = find_mask(ports) or next(unnamed, None)
     if mask and len(mask.sizes) > 2:
         raise RefusedError(
@@ -77,86 +99,23 @@ def _mask(ports: list[Input]) -> Input | None:
     return mask
 
 
-def _token_axis(port: Input, tokens: Input, axis: int) -> int | None:
-    dims, length = port.dims or [], (tokens.dims or [])[axis]
+def _axis_like_tokens(port: Input, tokens: Input, token_axis: int) -> int | None:
+    """The axis on which a further input has one entry for each token, if it has one."""
+    dims = port.dims or []
+    length = _declared_dim(tokens, token_axis)
     if isinstance(length, str) and length in dims:
         return dims.index(length)
-    if port.role not in (Role.TOKENS, Role.POSITIONS) and not (isinstance(length, int) and len(dims) > 2):
+    may_be_embeddings = isinstance(length, int) and len(dims) > 2
+    if port.role not in (Role.TOKENS, Role.POSITIONS) and not may_be_embeddings:
         return None
-    axis = len(dims) - 1 if port.role is Role.POSITIONS and axis else axis
-    return axis if axis < len(dims) and port.sizes[axis] == tokens.sizes[min(axis, len(tokens.sizes) - 1)] else None
+    axis = token_axis
+    if port.role is Role.POSITIONS and token_axis > 0:  # they may lack the batch, or have further axes in front
+        axis = len(dims) - 1
+    same_axis_of_tokens = min(axis, len(tokens.sizes) - 1)
+    is_as_long = axis < len(dims) and port.sizes[axis] == tokens.sizes[same_axis_of_tokens]
+    return axis if is_as_long else None
 
 
-@dataclass(frozen=True)
-class Monomial:
-    factor: int
-    symbols: tuple[Hashable, ...]
-
-
-class Measures:
-    """One trace, and one more for each free dim at another size."""
-
-    def __init__(self, tracer: Tracer, text: Text, tries_sizes: bool) -> None:
-        """Unless it `tries_sizes`, the model is taken to run at the usual ones."""
-        self.text, self._tracer = text, tracer
-        self.sources = {  # an input and an axis at which each symbol can be read
-            text.symbol(port, axis): (port.name, axis)
-            for port in sorted(tracer.inputs, key=lambda port: port is text.tokens)
-            for axis, size in enumerate(port.sizes)
-            if size is None
-        }
-        self.sizes = self._choose_sizes(tries_sizes)
-        self.length, self.batch = self.sizes[LENGTH], self.sizes[BATCH]
-        self.trace = Trace(tracer, self._feed(self.sizes))
-        fixed: dict[Hashable, object] = {LENGTH: text.fixed_length, BATCH: self._fixed_batch() or self.batch == 1}
-        self.varied = {
-            symbol: Trace(tracer, self._feed(self.sizes | {symbol: _VARIED[self.sizes[symbol]]}))
-            for symbol in self.sources
-            if not fixed.get(symbol)
-        }
-
-    def _fixed_batch(self) -> int | None:
-        return 1 if self.text.batch_axis is None else self.text.tokens.sizes[self.text.batch_axis]
-
-    def _choose_sizes(self, tries_sizes: bool) -> dict[Hashable, int]:
-        failures = []
-        for batch, length in dict.fromkeys((self._fixed_batch() or b, self.text.fixed_length or n) for b, n in _SIZES):
-            sizes = dict.fromkeys(self.sources, _OTHER_SIZE) | {BATCH: batch, LENGTH: length}
-            shorter = [] if self.text.fixed_length else [sizes | {LENGTH: _VARIED[length]}]
-            runs = (self._tracer.failure_on(self._feed(tried)) for tried in [sizes, *shorter] if tries_sizes)
-            if (failure := next(filter(None, runs), None)) is None:
-                return sizes
-            failures.append(failure)
-        raise does_not_run(failures[0])
-
-    def _feed(self, sizes: dict[Hashable, int]) -> Values:
-        """A shorter one is the start of a longer one."""
-        feed = {}
-        for port in self._tracer.inputs:
-            dims = [
-                sizes[self.text.symbol(port, axis)] if size is None else size for axis, size in enumerate(port.sizes)
-            ]
-            feed[port.name] = sample(port, dims)
-        return feed
-
-    def alias(self, new: ir.Value, old: ir.Value) -> None:
-        for trace in (self.trace, *self.varied.values()):
-            trace.alias(new, old)
-
-    def grows(self, value: ir.Value, axis: int, symbol: Hashable = LENGTH) -> bool:
-        other = self.varied.get(symbol)
-        return other is not None and other.dims(value)[axis : axis + 1] != self.trace.dims(value)[axis : axis + 1]
-
-    def monomials(self, value: ir.Value) -> list[Monomial] | None:
-        """The value's dims, if each is a product of the inputs' dims and a number."""
-        found = []
-        for axis, dim in enumerate(self.trace.dims(value)):
-            symbols: list[Hashable] = []
-            for symbol, trace in self.varied.items():
-                size, other = self.sizes[symbol], trace.dims(value)[axis : axis + 1]
-                powers = (n for n in range(3) if other and dim * _VARIED[size] ** n == other[0] * size**n)
-                if (power := next(powers, None)) is None:
-                    return None
-                symbols += [symbol] * power
-            found.append(Monomial(dim // math.prod(self.sizes[symbol] for symbol in symbols), tuple(symbols)))
-        return found
+def _declared_dim(port: Input, axis: int) -> int | str | None:
+    assert port.dims is not None
+    return port.dims[axis]

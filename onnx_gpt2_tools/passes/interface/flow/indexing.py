@@ -1,64 +1,104 @@
-"""Gathers and scatters whose indices name the row, as in mask[arange(batch), column]."""
+"""Follows an axis through a Gather, GatherND or ScatterND whose indices name the row: mask[arange(batch), column].
+
+Such a node indexes along the followed axis, so by its type alone it could hand one row's data to another. It does not
+if each row's indices point into that same row, which their contents on a traced feed show.
+
+"Row" stands for one entry of the followed axis, which may as well be a token, and `size` is how many there are.
+A `Place` says on which axis of a tensor the rows lie, and with what they are merged there.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from itertools import product
+from typing import NamedTuple
 
 import numpy as np
 
 from ....graph.values import is_op
-from .lanes import Traced
-from .places import EXTRA_AXIS, Place, Sizes
+from .places import EXTRA_AXIS, Place, followed_axis_first
+from .traced_node import TracedNode
+
+_DATA, _INDICES, _UPDATES = range(3)  # the inputs; only a ScatterND has updates
 
 
-def by_row(array: np.ndarray, place: Place, size: int) -> np.ndarray:
-    """With the rows on a first axis."""
-    before, after = array.shape[: place.axis], array.shape[place.axis + 1 :]
-    return np.moveaxis(array.reshape(*before, place.outer, size, place.inner, *after), place.axis + 1, 0)
+class OwnRows(NamedTuple):
+    """Where a node's inputs, by index, and its output must have the rows for each row to index only itself."""
+
+    inputs: dict[int, Place]
+    output: Place
 
 
-def row_steps(at: Traced, data: Place) -> np.ndarray:
-    """What the indices gain from one row to the next."""
-    if at.node.op_type == "Gather":
-        return np.array(data.inner)
-    return data.inner * (np.arange(at.dims(1)[-1]) == data.axis)
-
-
-def own_rows(at: Traced, batched: dict[int, Place], size: int) -> tuple[dict[int, Place], Place] | None:
-    """Where the inputs and the output must have the batch, if each row's indices stay inside that row."""
-    if not is_op(at.node, "Gather", "GatherND", "ScatterND") or at.attribute("batch_dims"):
+def own_rows(traced: TracedNode, known: Mapping[int, Place], size: int) -> OwnRows | None:
+    """None for other ops, and if indices leave their row. `known` has the inputs that are known to hold rows."""
+    node = traced.node
+    if not is_op(node, "Gather", "GatherND", "ScatterND") or traced.attribute("batch_dims"):
         return None
-    is_gather = at.node.op_type == "Gather"
-    picks, shift = (at.dims(1), at.axis()) if is_gather else (at.dims(1)[:-1], 0)
-    indexed = [at.axis()] if is_gather else list(range(at.dims(1)[-1]))
-    for data, place in product(_data_places(at, indexed, batched.get(0), size), _index_places(picks, batched, size)):
-        if (place.axis >= 0 or not shift) and (size == 1 or _points_home(at, data, place, size)):
-            if at.node.op_type == "ScatterND":
-                return {0: data, 1: place, 2: place}, data
-            return {0: data, 1: place}, place.on(place.axis + shift)
+    axes_before_indices = traced.axis() if node.op_type == "Gather" else 0  # in the output
+    data_places = _data_places(traced, known.get(_DATA), size)
+    index_places = _index_places(traced, known, size)
+    for in_data, in_indices in product(data_places, index_places):
+        if in_indices.axis < 0 and axes_before_indices:  # the rows would need a new axis in the middle of the output
+            continue
+        if size > 1 and not _stay_in_their_rows(traced, in_data, in_indices, size):
+            continue
+        inputs = {_DATA: in_data, _INDICES: in_indices}
+        if node.op_type == "ScatterND":
+            return OwnRows(inputs | {_UPDATES: in_indices}, in_data)
+        return OwnRows(inputs, in_indices.on(in_indices.axis + axes_before_indices))
     return None
 
 
-def _data_places(at: Traced, indexed: list[int], given: Place | None, size: int) -> list[Place]:
-    """Rows must follow one another along their axis, or the indices would depend on their number."""
-    leading = [Place(axis, 1, at.dims()[axis] // size) for axis in indexed if at.dims()[axis] % size == 0]
-    return [given] if given in leading else leading if size == 1 or given is None else []
+def row_stride(traced: TracedNode, in_data: Place) -> np.ndarray:
+    """What an index gains from one row to the next.
+
+    The ND ops take a list of coordinates for an index. Of those, only the one for the rows' axis gains anything.
+    """
+    if traced.node.op_type == "Gather":
+        return np.array(in_data.inner)
+    stride = np.zeros(traced.dims(_INDICES)[-1], np.int64)
+    stride[in_data.axis] = in_data.inner
+    return stride
 
 
-def _index_places(picks: Sizes, batched: dict[int, Place], size: int) -> list[Place]:
-    given = list(dict.fromkeys(place for index, place in batched.items() if index))
-    usable = [place for place in given if 0 <= place.axis < len(picks)]
+def _data_places(traced: TracedNode, known: Place | None, size: int) -> list[Place]:
+    """Where the data may have the rows: first on an indexed axis, or the indices would depend on their number."""
+    is_gather = traced.node.op_type == "Gather"
+    indexed_axes = [traced.axis()] if is_gather else range(traced.dims(_INDICES)[-1])
+    dims = traced.dims(_DATA)
+    possible = [Place(axis, 1, dims[axis] // size) for axis in indexed_axes if dims[axis] % size == 0]
+    if known in possible:
+        return [known]
+    is_free = known is None or size == 1  # a single row can be moved to any place
+    return possible if is_free else []
+
+
+def _index_places(traced: TracedNode, known: Mapping[int, Place], size: int) -> list[Place]:
+    """Where the indices may have the rows. A ScatterND's updates have them at the same place."""
+    dims = traced.dims(_INDICES)
+    if traced.node.op_type != "Gather":
+        dims = dims[:-1]  # the last axis holds the coordinates
+    given = list(dict.fromkeys(place for index, place in known.items() if index != _DATA))
+    usable = [place for place in given if 0 <= place.axis < len(dims)]
     if size == 1:
-        return [*usable, Place(0, 1, picks[0]) if picks else Place(EXTRA_AXIS)]
+        in_front = Place(0, 1, dims[0]) if dims else Place(EXTRA_AXIS)
+        return [*usable, in_front]
     if given:
         return usable if len(given) == 1 else []
-    fitting = [(axis, dim // size) for axis, dim in enumerate(picks) if dim % size == 0]
-    return [place for axis, rest in fitting for place in (Place(axis, 1, rest), Place(axis, rest, 1))]
+    possible = []
+    for axis, dim in enumerate(dims):
+        if dim % size == 0:
+            possible += [Place(axis, 1, dim // size), Place(axis, dim // size, 1)]
+    return possible
 
 
-def _points_home(at: Traced, data: Place, place: Place, size: int) -> bool:
-    """The traced rows are equal, so their indices must differ by just their offsets."""
-    assert at.node.inputs[1] is not None
-    rows, steps = by_row(at.trace.content(at.node.inputs[1]), place, size), row_steps(at, data)
-    is_inside = np.all((steps == 0) | ((rows[0] >= 0) & (rows[0] < steps)))
-    return bool(is_inside) and all(np.array_equal(row, rows[0] + number * steps) for number, row in enumerate(rows))
+def _stay_in_their_rows(traced: TracedNode, in_data: Place, in_indices: Place, size: int) -> bool:
+    """Whether the first row's indices lie inside it, and each other row has the same ones but for its offset."""
+    rows = followed_axis_first(traced.trace.content(traced.input(_INDICES)), in_indices, size)
+    stride = row_stride(traced, in_data)
+    first = rows[0]
+    is_on_another_axis = stride == 0
+    is_inside = (first >= 0) & (first < stride)
+    if not np.all(is_on_another_axis | is_inside):
+        return False
+    return all(np.array_equal(row, first + number * stride) for number, row in enumerate(rows))

@@ -1,4 +1,8 @@
-"""Writes out what would hide an axis from the analysis: local functions, settled Ifs and sequences."""
+"""Simplifies a model before one of its axes, such as the batch, is followed through it node by node.
+
+An axis cannot be followed into a local function or a sequence, and only with trouble into an If. So functions are
+inlined, sequences become a Split, and an If whose condition is always the same becomes the branch that it takes.
+"""
 
 from __future__ import annotations
 
@@ -27,13 +31,14 @@ def _inline_settled_ifs(site: Site) -> Replacement:
 
 
 def prepare(model: ir.Model, log: Log, least_opset: int) -> None:
-    require_ir_version(model, 4)
+    """Also raises the opset to `least_opset`, and leaves the nodes sorted and none of them unused."""
+    require_ir_version(model, 4)  # before it, every weight is listed as an input
     if 0 < opset(model) < least_opset:
         Opset(least_opset).apply(model, log)
     if model.functions:
         inline_functions(model, log)
     if any(is_op(node, "If", "SequenceAt") for node in model.graph):
-        for _ in rounds([_inline_settled_ifs, sequences_to_split], model, log):
+        for _ in rounds([_inline_settled_ifs, sequences_to_split], model, log):  # which works as it is iterated
             pass
     RemoveDeadCode().apply(model, log)
     model.graph.sort()
