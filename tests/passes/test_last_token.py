@@ -102,9 +102,9 @@ def test_the_cut_passes_only_what_keeps_the_tokens_apart(body, length):
     assert dims_read_by(cut_to_last(old, feed).model, {"MatMul"}, feed)[0] == [2, length, 4]
 
 
-def test_the_cut_goes_past_a_local_function_and_an_input_of_no_declared_rank():
+def test_local_functions_and_inputs_of_no_declared_rank_are_taken():
     old = model(
-        """(float[] x) => (float[B, S, 4] logits) { n = NonZero(x) h = local.Twice(x) logits = MatMul(h, head) }
+        """(float[] x) => (float[B, S, 4] logits) { h = local.Twice(x) n = NonZero(h) logits = MatMul(h, head) }
         <domain: "local", opset_import: ["" : 17]> Twice (a) => (b) { b = Add(a, a) }""",
         domains=', "local" : 1',
         head=floats(4, 4),
