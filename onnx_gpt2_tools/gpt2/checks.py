@@ -18,11 +18,13 @@ from ..text import listing
 from .agreement import require_agreement, sample_tokens
 from .formats import tflite_reading, tflite_writing
 from .model import GPT2, Config
-from .reference import Reference, softmax
+from .reference import NumPyGPT2, softmax
 from .runners import in_litert
 
 _TOKENS = 12
-_SAMPLED_TOKENS, _SAMPLED_LENGTH, _SAMPLED_ROWS = 512, 64, 32
+_SAMPLED_TOKENS = 512
+_SAMPLED_LENGTH = 64
+_SAMPLED_ROWS = 32
 
 
 def _failed(fault: str) -> MismatchError:
@@ -51,10 +53,12 @@ def onnx_logits(model: GPT2, path: Path) -> str:
     snapshot = reading.load(path)
     convention = Convention.of_onnx(snapshot.proto, path)
     tokens = sample_tokens(model.config, 2, min(_TOKENS, model.config.context))
-    total, padding = tokens.shape[1], tokens.shape[1] // 4
+    total = tokens.shape[1]
+    padding = total // 4
     mask = np.arange(total) >= np.array([[0], [padding]])
     positions = np.maximum(mask.cumsum(axis=1) - 1, 0)
-    parts, cache = [], None
+    parts = []
+    cache = None
     try:
         onnx.checker.check_model(snapshot.proto, full_check=True)
         with Runtime() as runtime:
@@ -66,7 +70,7 @@ def onnx_logits(model: GPT2, path: Path) -> str:
                 cache = convention.cache(outputs, end)
     except (RunFailure, onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as failure:
         raise _failed(f"its graph does not run: {failure}") from failure
-    reference = Reference(model)
+    reference = NumPyGPT2(model)
     wanted = np.concatenate([reference.logits(row[real][None])[0] for row, real in zip(tokens, mask)])
     error = require_agreement(np.concatenate(parts, axis=1)[mask], wanted, "The written graph's output")
     used = "padding and the cache" if convention.caches else "padding"
@@ -75,7 +79,7 @@ def onnx_logits(model: GPT2, path: Path) -> str:
 
 def tflite_logits(model: GPT2, path: Path, length: int) -> str:
     tokens = sample_tokens(model.config, 1, length)
-    wanted = Reference(model).logits(tokens)
+    wanted = NumPyGPT2(model).logits(tokens)
     run, convention = in_litert(path)
     error = require_agreement(run(convention.feed(tokens))["logits"], wanted, "LiteRT's output")
     return f"In LiteRT: logits match NumPy's to {error:.1e} of the largest."
@@ -103,13 +107,16 @@ def int8_agreement(model: GPT2, path: Path, length: int) -> tuple[float, str]:
     count = min(length, _SAMPLED_LENGTH)
     tokens, hidden = _sampled(model, min(-(-_SAMPLED_TOKENS // count), _SAMPLED_ROWS), count)
     run, convention = in_litert(path)
-    same, divergences = [], []
+    same = []
+    divergences = []
     for row, states in zip(tokens, hidden):
-        wanted, got = Reference(model).head(states), run(convention.feed(row[None]))["logits"][0, :count]
+        wanted = NumPyGPT2(model).head(states)
+        got = run(convention.feed(row[None]))["logits"][0, :count]
         if not np.isfinite(got).all():
             raise _failed("LiteRT's output is not finite")
         same.append(got.argmax(-1) == wanted.argmax(-1))
-        exact, rounded = softmax(wanted.astype(np.float64)), softmax(got.astype(np.float64))
+        exact = softmax(wanted.astype(np.float64))
+        rounded = softmax(got.astype(np.float64))
         divergences.append((exact * np.log((exact + 1e-300) / (rounded + 1e-300))).sum(-1))
     share = float(np.mean(same))
     return share, (
@@ -120,8 +127,11 @@ def int8_agreement(model: GPT2, path: Path, length: int) -> tuple[float, str]:
 
 def _sampled(model: GPT2, rows: int, count: int) -> tuple[np.ndarray, np.ndarray]:
     """Tokens [rows, count], and the float model's hidden states for them."""
-    reference, random = Reference(model, keep=True), np.random.default_rng(0)
-    columns, states, past = [sample_tokens(model.config, rows, 1)], [], None
+    reference = NumPyGPT2(model, keep=True)
+    random = np.random.default_rng(0)
+    columns = [sample_tokens(model.config, rows, 1)]
+    states = []
+    past = None
     for _ in range(count):
         hidden, past = reference.hidden(columns[-1], past)
         logits = reference.head(hidden)

@@ -39,10 +39,12 @@ class _Int8HeadGraph(_ChosenRowsGraph):
     """Gives rough logits from an int8 head, the most that each can be off, and the hidden state to settle them."""
 
     def head(self, x: ir.Value) -> ir.Value:
-        config, matrix = self.config, self.model.array(self.model.head)
+        config = self.config
+        matrix = self.model.array(self.model.head)
         x = self.op("Flatten", self.op("Gather", x, self._rows, axis=1), axis=2)
         self.output(x, "hidden", "rows", config.width)
-        (values, steps), columns = int8.rounded(matrix), int8.outliers(self.model)
+        values, steps = int8.rounded(matrix)
+        columns = int8.outliers(self.model)
         others = self.op("Mul", x, int8.without(columns, config.width))
         codes, step, zero = self.nodes("DynamicQuantizeLinear", [others], 3)
         # Unsigned on both sides: with signed weights, the sums saturate on CPUs that lack VNNI.
@@ -112,7 +114,9 @@ class CompiledForGreedy(Compiled):
         self._head = model.array(model.head)
 
     def _logits(self, outputs: Values) -> np.ndarray:
-        [rough], [error], [hidden] = outputs["logits"], outputs["error"], outputs["hidden"]
+        [rough] = outputs["logits"]
+        [error] = outputs["error"]
+        [hidden] = outputs["hidden"]
         error = error + 1e-5 * np.abs(rough)  # float32's own rounding
         candidates = np.flatnonzero(~(rough + error < (rough - error).max()))  # NaN rules nothing out
         logits = np.full((1, len(rough)), -np.inf, np.float32)

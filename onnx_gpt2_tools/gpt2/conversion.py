@@ -85,7 +85,8 @@ def _chosen_format(to: str, given: dict[str, bool]) -> Format:
 def _read(source: PathLike | GPT2, tokenizer: PathLike | None, notify: Callable[[str], None]) -> tuple[GPT2, set[Path]]:
     """The model, and the files that it came from."""
     if isinstance(source, GPT2):
-        model, inputs = source, set(source.paths)
+        model = source
+        inputs = set(source.paths)
     else:
         notify(f"Reading {source}")
         found = sources.recognise(source)

@@ -13,10 +13,10 @@ from ..errors import RefusedError
 from ..promise import Values
 from ..signature.convention import Cache, Convention
 from .model import GPT2
-from .reference import Reference
+from .reference import NumPyGPT2
 
 Tokens = Sequence[int]
-Run = Callable[[Values], Values]
+RunFile = Callable[[Values], Values]
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ def _end_to_end(parts: Sequence[np.ndarray]) -> tuple[np.ndarray, list[np.ndarra
 
 class NumPyEngine(Engine):
     def __init__(self, model: GPT2) -> None:
-        self._reference = Reference(model, keep=True)
+        self._reference = NumPyGPT2(model, keep=True)
 
     def next_logits(self, tokens: Tokens, cache: Cache | None) -> tuple[np.ndarray, Cache]:
         seen, past = cache or (0, None)
@@ -74,13 +74,17 @@ class NumPyEngine(Engine):
 class FileEngine(Engine):
     """An ONNX or TFLite file, called as its convention allows."""
 
-    def __init__(self, run: Run, convention: Convention, output: str, limits: Limits, where: object) -> None:
+    def __init__(self, run: RunFile, convention: Convention, output: str, limits: Limits, where: object) -> None:
         self.limits = limits
-        self._run, self._convention, self._output, self._where = run, convention, output, where
+        self._run = run
+        self._convention = convention
+        self._output = output
+        self._where = where
 
     def _forward(self, tokens: np.ndarray, cache: Cache | None, every: bool = True) -> tuple[np.ndarray, Cache | None]:
         """[rows, count] -> [rows, count, vocabulary]. Unless `every` is set, the last token's logits may come alone."""
-        convention, (rows, count) = self._convention, tokens.shape
+        convention = self._convention
+        rows, count = tokens.shape
         if convention.length == 1 and count > 1:
             steps = []
             for column in tokens.T:

@@ -82,16 +82,21 @@ def generate(
     if tokens is not None and tokens < 0:
         raise InputError(f"The number of tokens must be 0 or more, not {tokens}.")
     model = load(source, tokenizer, engine)
-    history, opening = model.tokenizer.encode(prompt), model.tokenizer.start()
+    history = model.tokenizer.encode(prompt)
+    opening = model.tokenizer.start()
     history = history if history[: len(opening)] == opening else opening + history
     # As in training, a text with nothing before it follows the end of the last one.
     history = history or sorted(model.stop_tokens)[:1]
     if not history:
         raise InputError("The prompt is empty, and the tokenizer has no end-of-text token to start from.")
-    start, random = len(history), np.random.default_rng(seed)
+    start = len(history)
+    random = np.random.default_rng(seed)
     count = _count_that_fits(model.limits, start, tokens)
     skipped = len(model.tokenizer.decode(history))
-    cache, text, shown, reason = None, "", 0, "length"
+    cache = None
+    text = ""
+    shown = 0
+    reason = "length"
     runner = model.engine(sampling.greedy)
     began = time.perf_counter()
     for _ in range(count):

@@ -14,7 +14,8 @@ _COLUMNS_PER_OUTLIER = 64
 
 def rounded(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The int8 values, and the size of each row's step."""
-    values, steps = np.empty(matrix.shape, np.int8), np.empty(len(matrix), np.float32)
+    values = np.empty(matrix.shape, np.int8)
+    steps = np.empty(len(matrix), np.float32)
     for start in range(0, len(matrix), _BLOCK_ROWS):
         rows = slice(start, start + _BLOCK_ROWS)
         block = np.array(matrix[rows], order="C")

@@ -11,7 +11,7 @@ from ..inputs import tokenizer as tokenizers
 from ..storage.reading import PathLike
 from ..text import listing
 from .compiled import Compiled, CompiledForGreedy
-from .engines import Engine, Limits, NumPyEngine
+from .engines import Engine, FileEngine, Limits, NumPyEngine
 from .formats import sources
 from .model import GPT2
 
@@ -65,13 +65,15 @@ def _from_weights(model: GPT2, engine: str) -> tuple[Start, Limits, list[int]]:
     return start, limits, model.stop_tokens
 
 
+def _from_file(file: FileEngine) -> tuple[Start, Limits]:
+    return (lambda _greedy: file), file.limits
+
+
 def _from_source(found: sources.Source, engine: str) -> tuple[Start, Limits, list[int]]:
     if found.format.open is None:
         return _from_weights(found.weights(), engine)
-    start: Start
     if engine == "auto":
-        file = found.format.open(found.place)
-        start, limits = lambda _: file, file.limits
+        start, limits = _from_file(found.format.open(found.place))
     else:
         start, limits, _ = _from_weights(found.weights(), engine)
     return start, limits, found.declared_stops()

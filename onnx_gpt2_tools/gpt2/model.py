@@ -20,7 +20,9 @@ from ..weights.arrays import shape_of
 
 Weights = dict[str, ir.TensorProtocol]
 Spell = Callable[[str], str]  # gives a format's own name for a weight
-TOKENS, POSITIONS, HEAD = "wte.weight", "wpe.weight", "lm_head.weight"
+TOKENS = "wte.weight"
+POSITIONS = "wpe.weight"
+HEAD = "lm_head.weight"
 ACTIVATIONS = ("gelu_new", "gelu", "relu", "silu")  # the first is GPT-2's own: GELU by way of tanh
 EPSILON = 1e-5
 MAX_LAYERS = 1024
@@ -61,7 +63,8 @@ class Config:
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """Every weight but an untied head, in Hugging Face's parameter order."""
-        width, inner = self.width, self.inner
+        width = self.width
+        inner = self.inner
         block = {
             "ln_1": (width,),
             "attn.c_attn": (width, 3 * width),
@@ -127,7 +130,8 @@ def assemble(weights: Weights, where: object, heads: int, spell: Spell = str, **
     _check_weights(weights, shapes, where, spell)
     if HEAD in weights and same_bits(weights[HEAD].numpy(), weights[TOKENS].numpy()):
         del shapes[HEAD]
-    paths = {stored.file.path for tensor in weights.values() if (stored := getattr(tensor, "stored", None))}
+    ranges = (getattr(tensor, "stored", None) for tensor in weights.values())
+    paths = {stored.file.path for stored in ranges if stored}
     return GPT2(config, {name: weights[name] for name in shapes}, paths=frozenset(paths))
 
 
@@ -141,7 +145,8 @@ def _config_of(weights: Weights, where: object, heads: int, spell: Spell, option
         if len(shape := shape_of(weights[name])) != 2 or 0 in shape:
             raise InputError(f"{where}: {spell(name)} has the shape {[*shape]}, and should be a matrix.")
     (vocabulary, width), (context, _), (_, inner) = (shape_of(weights[name]) for name in matrices)
-    layers = 1 + max(int(match[1]) for name in weights if (match := re.match(r"h\.(\d{1,9})\.", name)))
+    in_layers = (re.match(r"h\.(\d{1,9})\.", name) for name in weights)
+    layers = 1 + max(int(match[1]) for match in in_layers if match)
     if layers > MAX_LAYERS:
         raise RefusedError(f"{where} has {layers:,} layers, past the limit of {MAX_LAYERS:,}.")
     if width % heads:
@@ -183,7 +188,8 @@ def count_in(settings: Mapping[str, Any], key: str, where: object) -> int:
 def check_declared(config: Config, settings: Mapping[str, Any], fields: Mapping[str, str], where: object) -> None:
     """The sizes in a settings file must be those of the weights. `fields` maps its keys to Config's."""
     for key, name in fields.items():
-        if settings.get(key) is not None and count_in(settings, key, where) != (actual := getattr(config, name)):
+        actual = getattr(config, name)
+        if settings.get(key) is not None and count_in(settings, key, where) != actual:
             raise InputError(f"{where} gives {key} as {settings[key]}, but the weights have {actual}.")
 
 

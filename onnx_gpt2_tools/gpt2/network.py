@@ -13,7 +13,8 @@ HIDDEN = -1e30  # added to an attention score to hide a token; finite, so that a
 
 class Network(ABC, Generic[T]):
     def __init__(self, model: GPT2) -> None:
-        self.model, self.config = model, model.config
+        self.model = model
+        self.config = model.config
 
     def logits(self, tokens: T, positions: T, mask: T) -> T:
         """`mask` is added to the attention scores."""

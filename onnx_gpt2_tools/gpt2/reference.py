@@ -37,7 +37,8 @@ def attend(qkv: np.ndarray, heads: int, scale: float, past: np.ndarray | None = 
     """Causal attention: [B, T, 3C] and keys and values [2, B, H, P, D] -> [B, T, C] and [2, B, H, P + T, D]."""
     rows, new = qkv.shape[:2]
     split = qkv.reshape(rows, new, 3, heads, -1).transpose(2, 0, 3, 1, 4)  # [3, B, H, T, D]
-    queries, present = split[0], split[1:] if past is None else np.concatenate([past, split[1:]], axis=3)
+    queries = split[0]
+    present = split[1:] if past is None else np.concatenate([past, split[1:]], axis=3)
     keys, values = present
     total = keys.shape[2]
     scores = queries @ keys.swapaxes(-1, -2) * scale  # [B, H, T, P + T]
@@ -45,17 +46,19 @@ def attend(qkv: np.ndarray, heads: int, scale: float, past: np.ndarray | None = 
     return (softmax(scores) @ values).swapaxes(1, 2).reshape(rows, new, -1), present
 
 
-class Reference:
+class NumPyGPT2:
     def __init__(self, model: GPT2, keep: bool = False) -> None:
         """With `keep`, weights that BLAS cannot use where they lie are copied once, and not at each use."""
-        self.config, self._head = model.config, model.head
+        self.config = model.config
+        self._head = model.head
         self._weight: Callable[[str], np.ndarray] = model.array
         if keep:
             self._weight = {name: np.require(model.array(name), requirements="A") for name in model.weights}.__getitem__
 
     def hidden(self, tokens: np.ndarray, past: list[np.ndarray] | None = None) -> tuple[np.ndarray, list[np.ndarray]]:
         """[B, T] -> [B, T, C], and each layer's keys and values, to be passed as `past` next time."""
-        config, present = self.config, []
+        config = self.config
+        present = []
         start = past[0].shape[3] if past else 0
         x = self._weight(TOKENS)[tokens] + self._weight(POSITIONS)[start : start + tokens.shape[1]]
         for layer in range(config.layers):

@@ -23,11 +23,11 @@ from ..storage.manifests import optional
 from ..storage.snapshot import Snapshot
 from ..text import listing
 from ..verification.randomness import inventory
-from .engines import FileEngine, Limits, Run
+from .engines import FileEngine, Limits, RunFile
 from .formats.onnx_weights import FoundWeights, find_weights
 
 
-def in_onnx_runtime(snapshot: Snapshot, where: object) -> Run:
+def in_onnx_runtime(snapshot: Snapshot, where: object) -> RunFile:
     """Optimised and in this process, as an application would run it."""
     onnxruntime = import_here()
     model, folder = serialise(snapshot)
@@ -63,7 +63,7 @@ def in_onnx_runtime(snapshot: Snapshot, where: object) -> Run:
     return run
 
 
-def in_litert(path: Path) -> tuple[Run, Convention]:
+def in_litert(path: Path) -> tuple[RunFile, Convention]:
     library = optional("ai_edge_litert.interpreter", "tflite")
     reading.open_file(path)
     try:

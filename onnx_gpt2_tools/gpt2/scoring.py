@@ -97,7 +97,8 @@ def checked_rows(data: PathLike, rule: str, limit: int | None) -> list[Row]:
 
 def questions_for(model: LanguageModel, rows: list[Row], rule: str) -> list[Question]:
     """The rows as tokens, if the longest fits the model."""
-    questions, limits = [_question(row, rule, model) for row in rows], model.limits
+    questions = [_question(row, rule, model) for row in rows]
+    limits = model.limits
     needs = [len(question.context) + max(1, *map(len, question.endings)) - 1 for question in questions]
     if limits.context is not None and (needed := max(needs)) > limits.context:
         fault = rows[needs.index(needed)].fault(

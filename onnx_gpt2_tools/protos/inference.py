@@ -84,6 +84,7 @@ def contradictions(model: onnx.ModelProto) -> list[tuple[onnx.ValueInfoProto, on
     for graph, inferred in zip(protos.graphs(model), protos.graphs(infer(model))):
         types = declared_types(inferred)
         for info in (*graph.value_info, *graph.output):
-            if info.name in types and (corrected := _correction(info.type, types[info.name])) is not None:
+            corrected = _correction(info.type, types[info.name]) if info.name in types else None
+            if corrected is not None:
                 found.append((info, corrected))
     return found

@@ -40,8 +40,11 @@ def describe_type(type_: onnx.TypeProto) -> str:
     if kind != "tensor_type":
         return kind.removesuffix("_type") if kind else "untyped"
     shape = dims(type_)
-    sizes = "" if shape is None else f"[{', '.join('?' if dim is None else str(dim) for dim in shape)}]"
-    return dtype_name(type_.tensor_type.elem_type) + sizes
+    element = dtype_name(type_.tensor_type.elem_type)
+    if shape is None:
+        return element
+    sizes = ["?" if dim is None else str(dim) for dim in shape]
+    return f"{element}[{', '.join(sizes)}]"
 
 
 def _bit_width(data_type: int) -> int:

@@ -74,12 +74,12 @@ class Baseline:
     program: Program
     cases: tuple[Case, ...]
     maker: FeedMaker
-    origin: Origin | None = None  # None if that is this very model
+    lineage: Lineage | None = None  # None if that is this very model
     reference: Reference | None = None  # what gave the answers, and answers further feeds; None for the program
 
 
 @dataclass(frozen=True)
-class Origin:
+class Lineage:
     """The model that a run of exact passes began with, and what they have promised and done since."""
 
     baseline: Baseline

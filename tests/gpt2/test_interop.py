@@ -13,7 +13,7 @@ from gpt2 import tiny
 from onnx_gpt2_tools import InputError
 from onnx_gpt2_tools.gpt2 import convert, generate, read
 from onnx_gpt2_tools.gpt2.formats import tfjs_weights
-from onnx_gpt2_tools.gpt2.reference import Reference
+from onnx_gpt2_tools.gpt2.reference import NumPyGPT2
 
 pytestmark = pytest.mark.interop
 TOKENS = np.random.default_rng(0).integers(len(tiny.VOCABULARY), size=(2, 9))
@@ -57,7 +57,7 @@ def test_transformers_and_tensorflow_js_give_the_same_logits(tmp_path, monkeypat
     (original := torch_model(**settings)).save_pretrained(tmp_path / "theirs", max_shard_size="20KB")
     assert (tmp_path / "theirs/model.safetensors.index.json").exists()
     wanted = torch_logits(original)
-    np.testing.assert_allclose(Reference(read(tmp_path / "theirs")).logits(TOKENS), wanted, atol=1e-4)
+    np.testing.assert_allclose(NumPyGPT2(read(tmp_path / "theirs")).logits(TOKENS), wanted, atol=1e-4)
 
     graph = convert(convert(tmp_path / "theirs", "onnx", tmp_path / "m.onnx").path, "tfjs", tmp_path / "tfjs").path
     command = ["node", Path(__file__).with_name("run_tfjs.js"), graph, json.dumps(TOKENS.tolist())]

@@ -18,7 +18,7 @@ from onnx_gpt2_tools.gpt2.compiled import CompiledForGreedy
 from onnx_gpt2_tools.gpt2.engines import Engine, Limits
 from onnx_gpt2_tools.gpt2.generation import Sampling
 from onnx_gpt2_tools.gpt2.hellaswag_rows import RULES, Question, Row
-from onnx_gpt2_tools.gpt2.reference import ACTIVATE, Reference, erf, softmax
+from onnx_gpt2_tools.gpt2.reference import ACTIVATE, NumPyGPT2, erf, softmax
 from onnx_gpt2_tools.gpt2.scoring import losses
 from onnx_gpt2_tools.storage import repositories
 
@@ -57,7 +57,7 @@ def model(request, hf, graphs, tflite, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def logits(hf):
-    reference = Reference(read(hf))
+    reference = NumPyGPT2(read(hf))
     return lambda tokens: reference.logits(np.array([tokens]))[0]
 
 
@@ -105,7 +105,7 @@ def test_the_int8_shortlist_never_loses_the_likeliest_token(tmp_path, seed):
     weights["wte.weight"][:] = np.repeat(table[:300], 10, axis=0) + 1e-3 * table
     weights["ln_f.weight"] *= random.lognormal(sigma=2, size=weights["ln_f.weight"].shape)
     model = read(tiny.write_hf(tmp_path / "hf", weights))
-    engine, reference, kept = CompiledForGreedy(model), Reference(model), []
+    engine, reference, kept = CompiledForGreedy(model), NumPyGPT2(model), []
     for tokens in random.integers(3000, size=(60, 1, 3)):
         got, wanted = engine.next_logits(tokens[0].tolist(), None)[0], reference.logits(tokens)[0, -1]
         kept.append(shortlist := np.isfinite(got))

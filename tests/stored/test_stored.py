@@ -13,7 +13,7 @@ from gpt2 import tiny
 from stored import contents
 
 from onnx_gpt2_tools import gpt2
-from onnx_gpt2_tools.gpt2.reference import Reference
+from onnx_gpt2_tools.gpt2.reference import NumPyGPT2
 from onnx_gpt2_tools.gpt2.runners import open_tflite
 from onnx_gpt2_tools.weights import inject
 
@@ -38,7 +38,7 @@ def test_gpt2_opens_with_its_settings_and_every_bit(name):
 
 def test_the_tflite_file_still_runs():
     logits, _ = open_tflite(STORED / "gpt2.tflite").next_logits([3, 1, 4], None)
-    wanted = Reference(gpt2.read(STORED / "tfjs")).logits(np.array([[3, 1, 4]]))[0, -1]
+    wanted = NumPyGPT2(gpt2.read(STORED / "tfjs")).logits(np.array([[3, 1, 4]]))[0, -1]
     np.testing.assert_allclose(logits, wanted, atol=1e-5)
 
 

@@ -115,3 +115,10 @@ def test_a_wide_cache_does_not_make_a_decoder_look_too_costly_for_all_its_feeds(
     feeds = first_choices(model(text, w=floats(20_000, 64)))
     shapes = {(feed["input_ids"].shape[1], feed["past_key"].shape[2]) for feed in feeds}
     assert {(1, 0), (1, 3), (300, 2)} <= shapes
+
+
+def test_switches_are_all_off_then_all_on_and_any_two_differ_in_some_feed():
+    feeds = first_choices(model("(bool a, bool b, bool c, bool d, float[N] x) => (float[N] y) { y = Neg(x) }"))
+    settings = np.array([[feed[name] for name in "abcd"] for feed in feeds])
+    assert not settings[0].any() and settings[1].all()
+    assert len(np.unique(settings, axis=1).T) == 4

@@ -28,9 +28,9 @@ from ...storage.snapshot import Snapshot
 from ...text import listing
 from ...verification.randomness import repeatable
 from ..agreement import TOLERANCE, relative_error, sample_tokens
-from ..engines import Run
+from ..engines import RunFile
 from ..model import ACTIVATIONS, GPT2, HEAD, POSITIONS, TOKENS, Config, Weights, assemble
-from ..reference import ACTIVATE, Reference, attend
+from ..reference import ACTIVATE, NumPyGPT2, attend
 from .onnx_weights import FoundWeights, Sublayer, find_weights
 
 Sublayers = dict[str, Sublayer]  # by Hugging Face's names
@@ -106,7 +106,7 @@ def _tolerances(model: onnx.ModelProto) -> tuple[float, float]:
     return (_HALF_PROBE_TOLERANCE, _HALF_PRECISION_TOLERANCE) if types & _HALF else (_PROBE_TOLERANCE, TOLERANCE)
 
 
-def _results(run: Run, convention: Convention, tokens: np.ndarray, stepwise: bool) -> list[np.ndarray]:
+def _results(run: RunFile, convention: Convention, tokens: np.ndarray, stepwise: bool) -> list[np.ndarray]:
     """The outputs other than the cache."""
     if not stepwise:
         outputs = run(convention.feed(tokens))
@@ -242,7 +242,7 @@ def _measured(
 def _whole_error(model: GPT2, tokens: np.ndarray, results: list[np.ndarray], has_head: bool) -> float:
     if model.config.width % model.config.heads:
         return np.inf
-    reference = Reference(model)
+    reference = NumPyGPT2(model)
     wanted = (reference.logits(tokens) if has_head else reference.hidden(tokens)[0])[0]
     errors = [np.inf]
     for result in results:

@@ -19,7 +19,7 @@ from ...protos.random_ops import RandomOp
 from ...report.record import TriedFeed
 from ...storage.snapshot import Snapshot
 from .. import interface
-from ..cases import Baseline, Case, CaseFinder, Origin, Run
+from ..cases import Baseline, Case, CaseFinder, Lineage, Run
 from ..feeds.maker import FeedMaker
 from ..program import Program
 from ..references import Reference
@@ -33,7 +33,7 @@ class Contract:
     candidate: Program
     settings: Settings
     tried: list[TriedFeed]
-    origin: Origin | None = None  # for the next pass, once this one has been held to it
+    lineage: Lineage | None = None  # for the next pass, once this one has been held to it
 
     def __init_subclass__(cls, promise: type[Promise] | None = None) -> None:
         """Without a promise, it is only a base for other contracts."""
@@ -111,7 +111,7 @@ class Contract:
         keeps_the_inputs = type(self) is Contract
         maker = self.maker if keeps_the_inputs else FeedMaker(self.candidate.source)
         own_cases = tuple(replace(case, asked=case.feed) for case in cases)
-        return Baseline(model, self.candidate, own_cases, maker, self.origin)
+        return Baseline(model, self.candidate, own_cases, maker, self.lineage)
 
 
 CONTRACTS: dict[type, type[Contract]] = {Promise: Contract, SameOutputs: Contract}

@@ -278,7 +278,7 @@ def _lined_up(marks: np.ndarray, shape: tuple[int, ...], token_axis: int) -> np.
     row_axes = [axis for axis, size in enumerate(shape) if axis != token_axis and size == len(marks)]
     row_axis = row_axes[0] if row_axes else None
     if row_axis is None:
-        marks = marks.any(axis=0)
+        marks = np.asarray(marks.any(axis=0))
     elif row_axis > token_axis:
         marks = marks.T
     other_axes = [axis for axis in range(len(shape)) if axis not in (token_axis, row_axis)]

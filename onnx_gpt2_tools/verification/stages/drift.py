@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from ...promise import NewInterface, Promise, SameOutputs
 from ...report.record import Step
-from ..cases import Origin
+from ..cases import Lineage
 from ..check import Check, Difference, Unchecked
 from ..contracts import contract_for
 from .changes import examine_changes
@@ -16,15 +16,15 @@ from .runs import compare_runs
 
 def compare_with_origin(check: Check) -> None:
     contract = check.contract
-    before = contract.baseline.origin or Origin(contract.baseline, SameOutputs())
+    before = contract.baseline.lineage or Lineage(contract.baseline, SameOutputs())
     promise = _joined(before.promise, contract.promise)
     if promise is None:
         return
     drift = 1.0 if contract.settings.only_inputs else check.drift  # no region was tried, so it may have used it all
     ignores_padding = before.ignores_padding or contract.ignores_padding
-    contract.origin = Origin(before.baseline, promise, ignores_padding, before.drift + drift)
+    contract.lineage = Lineage(before.baseline, promise, ignores_padding, before.drift + drift)
     if check.drift and before.drift + check.drift > 1:
-        _compare(check, contract.origin)
+        _compare(check, contract.lineage)
 
 
 def _joined(first: SameOutputs | NewInterface, second: Promise) -> SameOutputs | NewInterface | None:
@@ -40,10 +40,11 @@ def _joined(first: SameOutputs | NewInterface, second: Promise) -> SameOutputs |
     )
 
 
-def _compare(check: Check, origin: Origin) -> None:
+def _compare(check: Check, lineage: Lineage) -> None:
     contract = check.contract
-    settings = replace(contract.settings, ignore_padding=origin.ignores_padding)
-    whole = contract_for(origin.promise)(origin.promise, origin.baseline, contract.candidate, settings, contract.tried)
+    settings = replace(contract.settings, ignore_padding=lineage.ignores_padding)
+    promise = lineage.promise
+    whole = contract_for(promise)(promise, lineage.baseline, contract.candidate, settings, contract.tried)
     overall = Check(whole, check.model, check.declared, check.strict, Step(check.step.name))
     try:
         compare_runs(overall)
