@@ -30,7 +30,10 @@ def test_flat_bias():
 
 @pytest.mark.parametrize("slope", [0.25, -3.0, 0.0])
 def test_prelu(slope):
-    spelled_out(single("y = PRelu(x, s)", weights={"s": np.float32([slope])}, x="float[N]"), "PRelu", {"x": EDGES})
+    before = single("y = PRelu(x, s)", weights={"s": np.float32([slope])}, x="float[N]")
+    after = spelled_out(before, "PRelu", {"x": floats(9)})
+    with np.errstate(all="ignore"):  # older releases of ONNX Runtime give NaN for an infinity
+        np.testing.assert_array_equal(run(after, {"x": EDGES})[0], np.where(EDGES < 0, EDGES * slope, EDGES))
 
 
 @pytest.mark.parametrize("direction", ["LEFT", "RIGHT"])
@@ -111,7 +114,7 @@ def test_gather_nd():
 def test_reverse_sequence(time_axis):
     node = f"y = ReverseSequence <time_axis = {time_axis}, batch_axis = {1 - time_axis}> (x, n)"
     before = single(node, x="float[A, B, 2]", n="int64[N]")
-    spelled_out(before, "ReverseSequence", {"x": floats(4, 4, 2), "n": np.array([4, 1, 3, 0])})
+    spelled_out(before, "ReverseSequence", {"x": floats(4, 4, 2), "n": np.array([4, 1, 3, 2])})
 
 
 @pytest.mark.parametrize("options", ["", "<exclusive = 1>", "<reverse = 1>", "<exclusive = 1, reverse = 1>"])

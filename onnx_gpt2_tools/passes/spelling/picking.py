@@ -49,7 +49,9 @@ def crop_by_slice(site: Site) -> Replacement:
         return site.op.Slice(value, before, np.where(after > 0, -after, END), axes)
 
     def padded(value: ir.Value) -> ir.Value:
-        return site.copy([value, np.maximum(pads, 0), *site.inputs[2:]])[0] if pads.max() > 0 else value
+        if pads.max() <= 0:
+            return value
+        return site.copy([value, np.maximum(pads, 0), site.input(2), site.fixed(3, "axes")])[0]
 
     if site.attribute("mode") == "constant":  # a crop may reach into the padding of the other side
         return cropped(padded(site.x))
