@@ -20,9 +20,9 @@ from ..storage.snapshot import Snapshot
 from ..text import listing
 from .background import Background
 from .cases import Case, Run
+from .changes.conditions import Conditions
 from .changes.matching import Matcher, Sides
 from .changes.slots import input_slots
-from .changes.trial import Conditions
 from .contracts.base import Contract
 from .feeds.maker import describe_feed
 from .judges import Judge, Observation, judge, within_rounding

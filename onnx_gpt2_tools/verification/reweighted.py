@@ -1,11 +1,14 @@
-"""Compares two models that should be one graph with other weights. A new weight may be computed from constants."""
+"""Compares two models that should be one graph with other weights. A new weight may be computed from constants.
+
+The two are gone through node for node, by name, subgraphs and functions included. Each weight that differs is handed
+to the caller to judge, as the runtime computes it. Any other difference is an error.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import onnx
@@ -32,8 +35,9 @@ def changed_weights(old: Snapshot, new: Snapshot, runtime: Runtime) -> Iterator[
     if [body.name for body in old.proto.functions] != [body.name for body in new.proto.functions]:
         raise OtherGraph("its local functions")
     comparison = _Comparison(old, new, runtime)
-    roots = zip([old.proto.graph, *old.proto.functions], [new.proto.graph, *new.proto.functions])
-    for old_root, new_root in roots:
+    old_roots = [old.proto.graph, *old.proto.functions]
+    new_roots = [new.proto.graph, *new.proto.functions]
+    for old_root, new_root in zip(old_roots, new_roots):
         yield from comparison.bodies(_Scope.of(old_root), _Scope.of(new_root), {})
 
 
@@ -59,7 +63,8 @@ class _Scope:
         constants = {tensor.name: tensor for tensor in getattr(body, "initializer", ())}
         makers: dict[str, onnx.NodeProto] = {}
         for node in body.node:
-            if (tensor := protos.constant_of(node)) is not None:
+            tensor = protos.constant_of(node)
+            if tensor is not None:
                 constants[node.output[0]] = tensor
             else:
                 makers |= {name: node for name in node.output if name}
@@ -67,23 +72,38 @@ class _Scope:
 
     @cached_property
     def defined(self) -> set[str]:
-        return {*self.constants, *self.makers, *self.ports("input")}
+        return {*self.constants, *self.makers, *self.inputs}
 
     def counterpart(self, name: str) -> str:
         """An edit renames a subgraph's value that has the name of an outer one. A wrong guess shows as a difference."""
         guesses = (name + "_inner" * depth for depth in range(_MAX_DEPTH))
         return next((guess for guess in guesses if guess in self.defined), name)
 
-    def ports(self, side: str) -> list[str]:
-        """Its inputs or its outputs. The interface check has judged which weights are also inputs."""
-        names = [getattr(port, "name", port) for port in getattr(self.body, side)]
-        return [name for name in names if side == "output" or name not in self.constants]
+    @cached_property
+    def _listed_inputs(self) -> list[str]:
+        return [_port_name(port) for port in self.body.input]
+
+    @property
+    def inputs(self) -> list[str]:
+        """Without the weights among them. The interface check has judged which of those are listed."""
+        return [name for name in self._listed_inputs if name not in self.constants]
+
+    @property
+    def outputs(self) -> list[str]:
+        return [_port_name(port) for port in self.body.output]
 
     def constant(self, name: str) -> onnx.TensorProto | None:
         """What a node in this scope always reads under that name."""
-        if name in self.makers or any(getattr(port, "name", port) == name for port in self.body.input):
+        if name in self.makers or name in self._listed_inputs:
             return None
-        return self.constants.get(name) or (self.outer.constant(name) if self.outer else None)
+        if name in self.constants:
+            return self.constants[name]
+        return self.outer.constant(name) if self.outer else None
+
+
+def _port_name(port: onnx.ValueInfoProto | str) -> str:
+    """A function lists bare names."""
+    return port.name if isinstance(port, onnx.ValueInfoProto) else port
 
 
 class _Comparison:
@@ -94,37 +114,49 @@ class _Comparison:
 
     def bodies(self, old: _Scope, new: _Scope, outer_names: Names) -> Iterator[Change]:
         names = outer_names | {name: new.counterpart(name) for name in old.defined}
-        if any(_renamed(old.ports(side), names) != new.ports(side) for side in ("input", "output")):
+        if _renamed(old.inputs, names) != new.inputs or _renamed(old.outputs, names) != new.outputs:
             raise OtherGraph(f"the inputs or outputs of {old.body.name!r}")
-        read = {name for node in old.body.node for name in protos.reads(node)}.union(old.ports("output"))
-        if hidden := new.defined.intersection(_renamed(read - old.defined, names)):
-            raise OtherGraph(f"{min(hidden)!r} is now another value")
+        read = {name for node in old.body.node for name in protos.reads(node)}.union(old.outputs)
+        read_from_outside = _renamed(read - old.defined, names)
+        shadowed = new.defined.intersection(read_from_outside)
+        if shadowed:
+            raise OtherGraph(f"{min(shadowed)!r} is now another value")
         for name, node in old.makers.items():
-            if name == next(filter(None, node.output)):  # once for each node
-                yield from self._nodes(node, new.makers.get(names[name]), names, old, new)
-        for name, tensor in old.constants.items():
-            kept = new.constants.get(names[name])
-            if names[name] in new.makers:
-                yield name, self._old.array(tensor), self._computed(names[name], new)
-            elif kept is not None and not self._are_same(tensor, kept):
-                yield name, self._old.array(tensor), self._new.array(kept)
-            elif kept is None and name in read:
-                raise OtherGraph(f"{name!r} is gone")
+            first_output = next(output for output in node.output if output)
+            if name == first_output:  # once for each node
+                yield from self._node(name, old, new, names)
+        for name in old.constants:
+            yield from self._weight(name, old, new, names, is_read=name in read)
 
-    def _nodes(
-        self, old: onnx.NodeProto, new: onnx.NodeProto | None, names: Names, *scopes: _Scope
-    ) -> Iterator[Change]:
-        if new is None or _outline(old, names) != _outline(new, {}):
-            raise OtherGraph(protos.describe_node(old))
-        counterparts = {attribute.name: attribute for attribute in new.attribute}
-        for attribute in old.attribute:
-            other = counterparts[attribute.name]
+    def _weight(self, name: str, old: _Scope, new: _Scope, names: Names, is_read: bool) -> Iterator[Change]:
+        tensor = old.constants[name]
+        new_name = names[name]
+        if new_name in new.makers:
+            yield name, self._old.array(tensor), self._computed(new_name, new)
+        elif new_name in new.constants:
+            if not self._are_same(tensor, new.constants[new_name]):
+                yield name, self._old.array(tensor), self._new.array(new.constants[new_name])
+        elif is_read:
+            raise OtherGraph(f"{name!r} is gone")
+
+    def _node(self, output: str, old: _Scope, new: _Scope, names: Names) -> Iterator[Change]:
+        """The node that makes this output must be the same in both, but for the weights in its subgraphs."""
+        node = old.makers[output]
+        new_node = new.makers.get(names[output])
+        if new_node is None or _wiring(node, names) != _wiring(new_node, {}):
+            raise OtherGraph(protos.describe_node(node))
+        new_attributes = {attribute.name: attribute for attribute in new_node.attribute}
+        for attribute in node.attribute:
+            new_attribute = new_attributes[attribute.name]
             if attribute.HasField("g"):
-                yield from self.bodies(_Scope.of(attribute.g, scopes[0]), _Scope.of(other.g, scopes[1]), names)
-            elif attribute.HasField("t") and self._are_same(attribute.t, other.t):
-                continue
-            elif attribute.HasField("t") or _value(attribute) != _value(other):
-                raise OtherGraph(f"the {attribute.name} of {protos.describe_node(old)}")
+                yield from self.bodies(_Scope.of(attribute.g, old), _Scope.of(new_attribute.g, new), names)
+            elif not self._say_the_same(attribute, new_attribute):
+                raise OtherGraph(f"the {attribute.name} of {protos.describe_node(node)}")
+
+    def _say_the_same(self, old: onnx.AttributeProto, new: onnx.AttributeProto) -> bool:
+        if old.HasField("t"):
+            return self._are_same(old.t, new.t)
+        return _as_text(old) == _as_text(new)
 
     def _are_same(self, old: onnx.TensorProto, new: onnx.TensorProto) -> bool:
         if (old.data_type, old.dims) != (new.data_type, new.dims):
@@ -152,10 +184,12 @@ def _add_value(name: str, scope: _Scope, graph: onnx.GraphProto) -> None:
     """Add what makes it to the graph."""
     if any(name in node.output for node in graph.node) or any(name == tensor.name for tensor in graph.initializer):
         return
-    if (tensor := scope.constant(name)) is not None:
+    tensor = scope.constant(name)
+    if tensor is not None:
         graph.initializer.append(tensor)
         graph.initializer[-1].name = name
-    elif (node := scope.makers.get(name)) is not None:
+    elif name in scope.makers:
+        node = scope.makers[name]
         for operand in protos.reads(node):
             _add_value(operand, scope, graph)
         graph.node.append(node)
@@ -167,14 +201,21 @@ def _renamed(old: Iterable[str], names: Names) -> list[str]:
     return [names.get(name, name) for name in old]
 
 
-def _outline(node: onnx.NodeProto, names: Names) -> tuple[object, ...]:
-    """Inputs and outputs that are left out at the end may or may not be written."""
-    ends = (_renamed(side, names) for side in (node.input, node.output))
-    inputs, outputs = ("\0".join(map(str, side)).rstrip("\0") for side in ends)
+def _wiring(node: onnx.NodeProto, names: Names) -> tuple[object, ...]:
+    """All of a node but its own name and its attributes' values."""
+    inputs = _without_omitted_tail(_renamed(node.input, names))
+    outputs = _without_omitted_tail(_renamed(node.output, names))
     attributes = sorted(attribute.name for attribute in node.attribute)
     return node.op_type, _domain(node.domain), node.overload, inputs, outputs, attributes
 
 
-def _value(attribute: onnx.AttributeProto) -> Any:
-    """As text, in which NaN equals itself."""
+def _without_omitted_tail(names: list[str]) -> list[str]:
+    """Inputs and outputs that are left out at the end may or may not be written."""
+    while names and not names[-1]:
+        names = names[:-1]
+    return names
+
+
+def _as_text(attribute: onnx.AttributeProto) -> str:
+    """In which NaN equals itself."""
     return attribute.ref_attr_name or repr(onnx.helper.get_attribute_value(attribute))

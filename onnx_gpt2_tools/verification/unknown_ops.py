@@ -6,6 +6,7 @@ new input where the model declares a result of another type or shape.
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import dataclass, replace
 
 import onnx
@@ -17,45 +18,47 @@ from ..protos.functions import flattened
 from ..protos.inference import declared_types, infer
 from ..storage.snapshot import Snapshot
 from .cases import SKIP
+from .circuit import Outline
 
 WAY_ON = f"Name the library of its custom ops with --custom-ops LIBRARY, or {SKIP}."
+_Kind = tuple[str, str]  # an op's domain and name
+_Key = tuple[bytes, int]  # a node without its names, and how many such nodes come before it
+_ResultTypes = list[onnx.TypeProto | None]  # for each result, the type of its new input, or None for a copy
 
 
 @dataclass(frozen=True)
 class UnknownOps:
-    kinds: frozenset[tuple[str, str]]  # by domain and name
-    results: dict[tuple[bytes, int], list[onnx.TypeProto | None]]  # by node: each result's type, or None for a copy
+    """Those of the original. Every later model must have the same nodes, and gets the same stand-ins."""
+
+    kinds: frozenset[_Kind]
+    results: dict[_Key, _ResultTypes]
 
     @classmethod
-    def of(cls, model: Snapshot, known: set[tuple[str, str]]) -> UnknownOps:
+    def of(cls, model: Snapshot, known: set[_Kind]) -> UnknownOps:
         proto = flattened(model.proto)
-        nodes = (node for node in protos.nodes(proto) if node.domain not in protos.DEFAULT_DOMAINS)
-        kinds = frozenset((node.domain, node.op_type) for node in nodes) - known
-        declared, inferred = declared_types(proto.graph), declared_types(infer(proto).graph)
-
-        def result(node: onnx.NodeProto, name: str) -> onnx.TypeProto | None:
-            own, first = (
-                declared.get(name),
-                declared.get(protos.input_at(node, 0)) or inferred.get(protos.input_at(node, 0)),
-            )
-            is_alike = first is not None and own is not None and _outline(own) == _outline(first)
-            return own if own is not None and protos.dims(own) is not None and not is_alike else None
-
-        return cls(
-            kinds, {key: [result(node, name) for name in node.output] for key, node in _keyed(proto, kinds).items()}
-        )
+        custom = (node for node in protos.nodes(proto) if node.domain not in protos.DEFAULT_DOMAINS)
+        kinds = frozenset((node.domain, node.op_type) for node in custom) - known
+        declared = declared_types(proto.graph)
+        all_types = declared_types(infer(proto).graph) | declared
+        results = {}
+        for key, node in _nodes_by_key(proto, kinds).items():
+            first_input = all_types.get(protos.input_at(node, 0))
+            results[key] = [_type_of_new_input(declared.get(name), first_input) for name in node.output]
+        return cls(kinds, results)
 
     def without(self, model: Snapshot) -> Snapshot:
         result = replace(model, proto=flattened(model.proto)).copy()
-        graph, keyed = result.proto.graph, _keyed(result.proto, self.kinds)
-        if keyed.keys() != self.results.keys():
+        graph = result.proto.graph
+        unknown = _nodes_by_key(result.proto, self.kinds)
+        if unknown.keys() != self.results.keys():
             raise RefusedError(
                 f"A node of a custom op was added, removed or edited, which cannot be verified.\n{WAY_ON}"
             )
         stand_ins = {}
         for number, (key, types) in enumerate(self.results.items(), 1):
-            node = keyed[key]
-            stand_ins[tuple(node.output)] = _stand_in(graph, node, f"{node.op_type} {number}", types)
+            node = unknown[key]
+            label = f"{node.op_type} {number}"
+            stand_ins[tuple(node.output)] = _expose_inputs(graph, node, label) + _make_up(graph, node, label, types)
         nodes = [made for node in graph.node for made in stand_ins.get(tuple(node.output), [node])]
         graph.ClearField("node")
         graph.ClearField("value_info")
@@ -63,35 +66,51 @@ class UnknownOps:
         return result
 
 
-def _outline(type_: onnx.TypeProto) -> tuple[int, list[int | None]]:
-    return type_.tensor_type.elem_type, [dim if isinstance(dim, int) else None for dim in protos.dims(type_) or ()]
+def _type_of_new_input(declared: onnx.TypeProto | None, first_input: onnx.TypeProto | None) -> onnx.TypeProto | None:
+    """None if, for all that the model declares of a result, it may be a copy of the node's first input."""
+    if declared is None or protos.dims(declared) is None:
+        return None
+    if first_input is not None and Outline.of(declared) == Outline.of(first_input):
+        return None
+    return declared
 
 
-def _keyed(model: onnx.ModelProto, kinds: frozenset[tuple[str, str]]) -> dict[tuple[bytes, int], onnx.NodeProto]:
-    """The main graph's unknown nodes, by what they are and by how many like them come before."""
-    found: dict[tuple[bytes, int], onnx.NodeProto] = {}
-    for node in (node for node in model.graph.node if (node.domain, node.op_type) in kinds):
-        attributes = sorted(node.attribute, key=lambda attribute: attribute.name)
-        form = onnx.NodeProto(
-            domain=node.domain, op_type=node.op_type, attribute=attributes, output=[""] * len(node.output)
-        ).SerializeToString()
-        found[form, sum(key[0] == form for key in found)] = node
+def _nodes_by_key(model: onnx.ModelProto, kinds: frozenset[_Kind]) -> dict[_Key, onnx.NodeProto]:
+    """The main graph's nodes of these kinds."""
+    found = {}
+    counts: Counter[bytes] = Counter()
+    for node in model.graph.node:
+        if (node.domain, node.op_type) in kinds:
+            form = _without_names(node).SerializeToString()
+            found[form, counts[form]] = node
+            counts[form] += 1
     return found
 
 
-def _stand_in(
-    graph: onnx.GraphProto, node: onnx.NodeProto, label: str, types: list[onnx.TypeProto | None]
-) -> list[onnx.NodeProto]:
-    made = [
-        helper.make_node("Identity", [name], [f"input {index} of {label}"])
-        for index, name in enumerate(protos.reads(node))
-    ]
-    graph.output.extend(onnx.ValueInfoProto(name=copy.output[0]) for copy in made)
+def _without_names(node: onnx.NodeProto) -> onnx.NodeProto:
+    attributes = sorted(node.attribute, key=lambda attribute: attribute.name)
+    return onnx.NodeProto(
+        domain=node.domain, op_type=node.op_type, attribute=attributes, output=[""] * len(node.output)
+    )
+
+
+def _expose_inputs(graph: onnx.GraphProto, node: onnx.NodeProto, label: str) -> list[onnx.NodeProto]:
+    """Add an output to the graph for all that the node reads. Returns the nodes that give those."""
+    copies = []
+    for index, name in enumerate(protos.reads(node)):
+        output = graph.output.add(name=f"input {index} of {label}")
+        copies.append(helper.make_node("Identity", [name], [output.name]))
+    return copies
+
+
+def _make_up(graph: onnx.GraphProto, node: onnx.NodeProto, label: str, types: _ResultTypes) -> list[onnx.NodeProto]:
+    """The nodes that give this one's results. The graph gains the inputs that they need."""
+    copies = []
     for index, (name, type_) in enumerate(zip(node.output, types)):
-        source = (
-            protos.input_at(node, 0)
-            if type_ is None
-            else graph.input.add(name=f"output {index} of {label}", type=type_).name
-        )
-        made += [helper.make_node("Identity", [source], [name])] * bool(name)
-    return made
+        source = protos.input_at(node, 0)
+        if type_ is not None:
+            source = f"output {index} of {label}"
+            graph.input.add(name=source, type=type_)
+        if name:
+            copies.append(helper.make_node("Identity", [source], [name]))
+    return copies

@@ -1,206 +1,364 @@
-"""Bounds that a value stays within on every input, so that a region is not blamed for values that cannot reach it."""
+"""Bounds that a value stays within on every input, worked out node by node from the inputs' types and the weights.
+
+Changed nodes are tried on made-up values, some of which could never reach them: nothing behind a Sigmoid sees a 2.
+Bounds rule such values out. So one that is too wide costs only a false alarm, but one that is too narrow hides a fault,
+and every rule here falls back to ANY. They say nothing of NaNs, of a division by zero or of a reduction over nothing.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterable
 
+import ml_dtypes
 import numpy as np
 
+from ... import ops, protos
 from ..circuit import Circuit, Node
-from ..judges.rounding import COMPARISONS, MOVES
+from ..soundness import FIXED_BOUNDS, RISING, WITHIN_FIRST_INPUT, Interval
 from ..subgraphs import first_turn
 
-Range = tuple[float, float]
-ANY, UNIT, POSITIVE = (-math.inf, math.inf), (0.0, 1.0), (0.0, math.inf)
-_FIXED = dict.fromkeys(
-    [*COMPARISONS, "And", "Or", "Not", "Xor", "IsNaN", "IsInf", "Softmax", "HardSigmoid", "Hardmax"], UNIT
-)
-_FIXED |= dict.fromkeys(["Sin", "Cos", "Sign", "Softsign", "LpNormalization"], (-1.0, 1.0))
-_FIXED |= dict.fromkeys(
-    ["Shape", "Size", "NonMaxSuppression", "NonZero", "ReduceL1", "ReduceL2", "ReduceSumSquare"], POSITIVE
-)
-_FIXED |= {
-    "LogSoftmax": (-math.inf, 0.0),
-    "HardSwish": (-0.375, math.inf),
-    "Gelu": (-0.171, math.inf),
-    "Mish": (-0.31, math.inf),
-}
-_RISING: dict[str, Callable[[float], float]] = {
-    "Relu": lambda x: max(x, 0),
-    "Tanh": math.tanh,
-    "Erf": math.erf,
-    "Sigmoid": lambda x: (1 + math.tanh(x / 2)) / 2,
-    "Exp": lambda x: np.exp(x),
-    "Log": lambda x: np.log(max(x, 0)),
-    "Sqrt": lambda x: math.sqrt(max(x, 0)),
-    "Softplus": lambda x: np.logaddexp(0, x),
-    "Floor": np.floor,
-    "Ceil": np.ceil,
-    "Round": np.round,
-}
-_WITHIN_FIRST = MOVES - {"Pad", "Concat", "Shape", "Size"}
-_WITHIN_FIRST |= {
-    "MaxPool",
-    "GlobalMaxPool",
-    "GlobalAveragePool",
-    "ReduceMax",
-    "ReduceMin",
-    "ReduceMean",
-    "Compress",
-    "TopK",
-}
+ANY = (-math.inf, math.inf)
+_NOT_NEGATIVE = (0.0, math.inf)
+_ZERO = (0.0, 0.0)
+_ONE = (1.0, 1.0)
+_USUAL_FLOATS = ("bfloat16", "float16", "float32", "float64")  # the smaller ones saturate, or lack a sign or a zero
 
 
 class Bounds:
+    """Those of one graph. Each is worked out when it is first needed."""
+
     def __init__(self, circuit: Circuit) -> None:
-        self._circuit = circuit
-        self._known: dict[str, Range] = {}
+        self.circuit = circuit
+        self._known: dict[str, Interval] = {}
 
-    def of(self, name: str) -> Range:
-        for node in [] if name in self._known else self._circuit.cone([name], self._known):
-            found = ANY
-            with np.errstate(all="ignore"), suppress(IndexError):  # it lacks an input, and cannot run
-                found = self._of_node(node) if not node.proto.domain else ANY
-            found = ANY if math.isnan(found[0]) or math.isnan(found[1]) else found
-            self._known |= dict.fromkeys(node.outputs, self._of_other_outputs(node, found))
-            self._known[node.outputs[0]] = found
-        return self._read(name)
-
-    def _of_other_outputs(self, node: Node, first: Range) -> Range:
-        match node.op:
-            case "Split":
-                return first
-            case "Dropout":
-                return 1.0, 1.0  # as it is run, it drops nothing
-            case "TopK":
-                return self._of_indices(node, default_axis=-1)
-        return ANY
-
-    def _of_indices(self, node: Node, default_axis: int) -> Range:
-        dims = self._circuit.outline(node.inputs[0])[1]
-        axis = node.attributes.get("axis", default_axis)
-        size = dims[axis] if -len(dims) <= axis < len(dims) else None
-        return (0.0, size - 1.0) if size else POSITIVE
-
-    def _read(self, name: str) -> Range:
-        if name not in self._known:
-            array = self._circuit.constant(name) if name in self._circuit.constants else None
-            is_numeric = array is not None and array.size and array.dtype.kind in "fiub"
-            self._known[name] = (float(array.min()), float(array.max())) if array is not None and is_numeric else ANY
-            if name in self._circuit.inputs:
-                self._known[name] = {"bool": UNIT, "uint8": (0.0, 255.0), "int8": (-128.0, 127.0)}.get(
-                    self._circuit.dtype_name(name), ANY
-                )
+    def of(self, name: str) -> Interval:
+        if name in self._known:
+            return self._known[name]
+        if name not in self.circuit.maker:
+            self._known[name] = self._of_input_or_weight(name)
+            return self._known[name]
+        # In the graph's order, so that each rule finds its inputs known, and a deep graph needs no deep recursion.
+        for node in self.circuit.cone([name], stop=self._known):
+            for index, output in enumerate(node.outputs):
+                self._known[output] = self._of_output(node, index)
         return self._known[name]
 
-    def _of_node(self, node: Node) -> Range:
-        if node.op in ("Less", "Greater"):
-            left, right = map(self._read, node.inputs[:: 1 if node.op == "Less" else -1])
-            return 0.0, float(
-                left[0] < right[1] and node.inputs[0] != node.inputs[1]
-            )  # never surely true, since either may be NaN
-        if node.op == "If":
-            low, high = self._read(node.inputs[0])
-            possible = ["then_branch"] * (high > 0) + ["else_branch"] * (low < 1)
-            branches = (first_turn(self._circuit, node, name) for name in possible)
-            lows, highs = zip(*(Bounds(branch).of(branch.outputs[0]) for branch in branches))
-            return min(lows), max(highs)
-        if node.op == "Not":
-            return 1 - min(1, self._read(node.inputs[0])[1]), 1.0
-        if node.op in ("ArgMax", "ArgMin"):
-            return self._of_indices(node, default_axis=0)
-        if node.op in _FIXED:
-            return _FIXED[node.op]
-        if node.op in ("MatMul", "Conv", "Gemm"):
-            return self._of_layer(node)
-        low, high = self._read(node.inputs[0])
-        if node.op in _RISING:
-            return float(_RISING[node.op](low)), float(_RISING[node.op](high))
-        if node.op in _WITHIN_FIRST or (node.op == "Resize" and node.attributes.get("mode") != b"cubic"):
-            return low, high
-        if node.op in ("Add", "Sum", "Sub", "Mul", "Div", "Pow", "Mod", "Neg", "Abs", "Reciprocal"):
-            return self._of_arithmetic(node)
-        return self._of_choice(node, low, high)
+    def of_operand(self, node: Node, index: int, default: Interval = ANY) -> Interval:
+        """`default` stands for an input that is left out."""
+        name = protos.input_at(node.proto, index)
+        return self.of(name) if name else default
 
-    def _of_choice(self, node: Node, low: float, high: float) -> Range:
-        lows, highs = zip(*(self._read(name) for name in node.inputs[node.op == "Where" :] if name))
-        match node.op:
-            case "Concat" | "Where" | "Mean":
-                return min(lows), max(highs)
-            case "Max" | "Min":
-                pick = max if node.op == "Max" else min
-                return pick(lows), pick(highs)
-            case "Clip":
-                floor, ceiling = (self._limit(node, *where) for where in ((1, "min", -math.inf), (2, "max", math.inf)))
-                return min(max(low, floor[0]), ceiling[0]), min(max(high, floor[1]), ceiling[1])
-            case "AveragePool" | "Trilu" | "Pad" if len(node.inputs) < 3 and not node.attributes.get("value"):
-                return min(low, 0), max(high, 0)
-            case "ReduceSum" | "CumSum":
-                return 0.0 if low >= 0 else -math.inf, 0.0 if high <= 0 else math.inf
-            case "Cast" if "float" in self._circuit.dtype_name(node.outputs[0]):
-                return low, high
-            case "Cast" if 0 <= low <= high <= 127:  # to integers or bools
-                return float(low >= 1), math.ceil(high)
-            case "Cast" if self._circuit.dtype_name(node.outputs[0]) in ("int32", "int64") and max(-low, high) < 2**31:
-                return math.floor(low), math.ceil(high)
+    def _of_input_or_weight(self, name: str) -> Interval:
+        weight = self.circuit.constant(name)
+        if weight is None or not weight.size or weight.dtype.kind not in "fiub":
+            return _of_type(self.circuit.dtype_name(name))
+        low = float(weight.min())
+        high = float(weight.max())
+        return ANY if math.isnan(low) else (low, high)
+
+    def _of_output(self, node: Node, index: int) -> Interval:
+        with np.errstate(all="ignore"):
+            exact = _of_first_output(self, node) if index == 0 else _of_later_output(self, node)
+            return _as_computed_in(self.circuit.dtype_name(node.outputs[index]), exact)
+
+
+def _of_first_output(bounds: Bounds, node: Node) -> Interval:
+    op = node.full_op
+    if not node.inputs:
         return ANY
+    if op in _RULES:
+        return _RULES[op](bounds, node)
+    if op in FIXED_BOUNDS:
+        return FIXED_BOUNDS[op]
+    if op in WITHIN_FIRST_INPUT:
+        return bounds.of_operand(node, 0)
+    if op in RISING:
+        low, high = bounds.of_operand(node, 0)
+        return float(RISING[op](low)), float(RISING[op](high))
+    return ANY
 
-    def _limit(self, clip: Node, index: int, name: str, default: float) -> Range:
-        given = clip.inputs[index] if index < len(clip.inputs) else ""
-        return self._read(given) if given else (clip.attributes.get(name, default),) * 2
 
-    def _of_arithmetic(self, node: Node) -> Range:
-        ranges = [self._read(name) for name in node.inputs]
-        (a, b), (c, d) = ranges[0], ranges[-1]
-        magnitude = max(a, -b, 0), max(b, -a)
-        is_whole = "int" in self._circuit.dtype_name(node.outputs[0])
-        match node.op:
-            case "Add" | "Sum":
-                return sum(low for low, _ in ranges), sum(high for _, high in ranges)
-            case "Sub" | "Neg":
-                return (a - d, b - c) if node.op == "Sub" else (-b, -a)
-            case "Abs":
-                return magnitude
-            case "Mod" if c > 0:
-                keeps_sign = node.attributes.get("fmod") and a < 0
-                return -d if keeps_sign else 0.0, d - 1 if is_whole else d
-            case "Div" if is_whole and a >= 0 and c > 0:
-                return 0.0, np.floor(b / c)
-            case "Mul":
-                return _product(magnitude, magnitude) if node.inputs[0] == node.inputs[1] else _product((a, b), (c, d))
-            case "Pow" if c == d == 2:
-                return _product(magnitude, magnitude)
-            case "Div" | "Reciprocal" if c >= 0 and "float" in self._circuit.dtype_name(node.outputs[0]):
-                return _product(
-                    (a, b) if node.op == "Div" else (1, 1), (1 / d if d else math.inf, 1 / c if c else math.inf)
-                )
+def _of_later_output(bounds: Bounds, node: Node) -> Interval:
+    match node.full_op:
+        case "Split":
+            return bounds.of_operand(node, 0)
+        case "Dropout":
+            return _ONE  # its mask: as the verifier runs it, it drops nothing
+        case "TopK":
+            return _indices(bounds, node)
+    return ANY
+
+
+# --- Types. The rules compute with real numbers, whereas floats round and integers wrap around. ---
+
+
+def _of_type(dtype: str) -> Interval:
+    if dtype == "bool":
+        return 0.0, 1.0
+    if "int" not in dtype or dtype.endswith("64"):  # a count that has no bound is not taken to get to 2^63
         return ANY
-
-    def _of_layer(self, node: Node) -> Range:
-        """By the sums of each output's positive and negative weights."""
-        data, weight = self._read(node.inputs[0]), self._circuit.constant(node.inputs[1])
-        if (
-            weight is None
-            or not weight.size
-            or {"alpha", "beta"} & {name for name, value in node.attributes.items() if value != 1}
-        ):
-            return POSITIVE if node.op == "MatMul" and min(data[0], self._read(node.inputs[1])[0]) >= 0 else ANY
-        by_output = node.op == "Conv" or node.attributes.get("transB")
-        rows = (
-            weight.reshape(len(weight), -1)
-            if by_output
-            else np.atleast_2d(weight.T if weight.ndim < 3 else weight.swapaxes(-1, -2))
-        )
-        data = min(data[0], 0), max(data[1], 0)  # a Conv pads with zeros
-        up, down = (
-            _product(data, (0, float(part.sum(-1, np.float64).max()))) for part in (rows.clip(0), -rows.clip(None, 0))
-        )
-        bias = self._read(node.inputs[2]) if node.inputs[2:] and node.inputs[2] else (0, 0)
-        return up[0] - down[1] + bias[0], up[1] - down[0] + bias[1]
+    limits = ml_dtypes.iinfo(dtype)
+    return float(limits.min), float(limits.max)
 
 
-def _product(left: Range, right: Range) -> Range:
+def _as_computed_in(dtype: str, exact: Interval) -> Interval:
+    low, high = exact
+    if math.isnan(low) or math.isnan(high):  # as from infinity minus infinity
+        return ANY
+    if dtype in _USUAL_FLOATS:
+        rounded = np.array(exact).astype(dtype)
+        return _hull([exact, (float(rounded[0]), float(rounded[1]))])
+    if "int" in dtype and _may_wrap_around(dtype, exact):
+        return _of_type(dtype)
+    return exact
+
+
+def _may_wrap_around(dtype: str, exact: Interval) -> bool:
+    low, high = exact
+    limits = ml_dtypes.iinfo(dtype)
+    if dtype.endswith("64"):
+        is_too_low = low < limits.min and (math.isfinite(low) or limits.min == 0)
+        is_too_high = math.isfinite(high) and high > float(limits.max)
+        return is_too_low or is_too_high
+    return low < limits.min or high > limits.max
+
+
+# --- Arithmetic on intervals. ---
+
+
+def _hull(intervals: Iterable[Interval]) -> Interval:
+    """The smallest interval that holds them all."""
+    lows, highs = zip(*intervals)
+    return min(lows), max(highs)
+
+
+def _plus(left: Interval, right: Interval) -> Interval:
+    return left[0] + right[0], left[1] + right[1]
+
+
+def _negated(interval: Interval) -> Interval:
+    low, high = interval
+    return -high, -low
+
+
+def _magnitude(interval: Interval) -> Interval:
+    low, high = interval
+    return max(low, -high, 0.0), max(high, -low)
+
+
+def _times(left: Interval, right: Interval) -> Interval:
+    # An infinite end stands for finite values of any size, so zero times it is zero.
     corners = [x * y if x and y else 0.0 for x in left for y in right]
     return min(corners), max(corners)
+
+
+def _squared(interval: Interval) -> Interval:
+    return _times(_magnitude(interval), _magnitude(interval))
+
+
+def _inverted(interval: Interval) -> Interval:
+    low, high = interval
+    if low < 0:
+        return ANY
+    return float(np.divide(1, abs(high))), float(np.divide(1, abs(low)))
+
+
+# --- The rule of each op, for its first output. ---
+
+
+def _operands(bounds: Bounds, node: Node) -> list[Interval]:
+    return [bounds.of(name) for name in node.inputs]
+
+
+def _result_type(bounds: Bounds, node: Node) -> str:
+    return bounds.circuit.dtype_name(node.outputs[0])
+
+
+def _sum(bounds: Bounds, node: Node) -> Interval:
+    lows, highs = zip(*_operands(bounds, node))
+    return sum(lows), sum(highs)
+
+
+def _sub(bounds: Bounds, node: Node) -> Interval:
+    return _plus(bounds.of_operand(node, 0), _negated(bounds.of_operand(node, 1)))
+
+
+def _mul(bounds: Bounds, node: Node) -> Interval:
+    if len(set(node.inputs)) == 1:
+        return _squared(bounds.of_operand(node, 0))
+    return _times(bounds.of_operand(node, 0), bounds.of_operand(node, 1))
+
+
+def _div(bounds: Bounds, node: Node) -> Interval:
+    dividend = bounds.of_operand(node, 0)
+    divisor = bounds.of_operand(node, 1)
+    dtype = _result_type(bounds, node)
+    if "float" in dtype and divisor[0] >= 0:
+        return _times(dividend, _inverted(divisor))
+    if "int" in dtype and dividend[0] >= 0 and divisor[0] > 0:
+        return 0.0, float(np.floor(dividend[1] / divisor[0]))
+    return ANY
+
+
+def _pow(bounds: Bounds, node: Node) -> Interval:
+    is_square = bounds.of_operand(node, 1) == (2, 2)
+    return _squared(bounds.of_operand(node, 0)) if is_square else ANY
+
+
+def _mod(bounds: Bounds, node: Node) -> Interval:
+    least_dividend, _ = bounds.of_operand(node, 0)
+    least_divisor, greatest_divisor = bounds.of_operand(node, 1)
+    if least_divisor <= 0:
+        return ANY
+    # A remainder is smaller than the divisor, and among integers by at least one.
+    greatest = greatest_divisor - 1 if "int" in _result_type(bounds, node) else greatest_divisor
+    # It has the divisor's sign, or with `fmod` the dividend's.
+    may_be_negative = node.attributes.get("fmod") and least_dividend < 0
+    least = -greatest if may_be_negative else 0.0
+    return least, greatest
+
+
+def _max_or_min(bounds: Bounds, node: Node) -> Interval:
+    pick = max if node.op == "Max" else min
+    lows, highs = zip(*_operands(bounds, node))
+    return pick(lows), pick(highs)
+
+
+def _clip(bounds: Bounds, node: Node) -> Interval:
+    low, high = bounds.of_operand(node, 0)
+    # Before opset 11, the floor and the ceiling are attributes.
+    stated_floor = node.attributes.get("min", -math.inf)
+    stated_ceiling = node.attributes.get("max", math.inf)
+    floor = bounds.of_operand(node, 1, default=(stated_floor, stated_floor))
+    ceiling = bounds.of_operand(node, 2, default=(stated_ceiling, stated_ceiling))
+    return min(max(low, floor[0]), ceiling[0]), min(max(high, floor[1]), ceiling[1])
+
+
+def _with_zeros(bounds: Bounds, node: Node) -> Interval:
+    """For ops that put zeros among their input's values, unless they are told another filling."""
+    has_other_filling = len(node.inputs) > 2 or node.attributes.get("value")
+    return ANY if has_other_filling else _hull([bounds.of_operand(node, 0), _ZERO])
+
+
+def _resize(bounds: Bounds, node: Node) -> Interval:
+    overshoots = node.attributes.get("mode") == b"cubic"
+    extrapolates = node.attributes.get("coordinate_transformation_mode") == b"tf_crop_and_resize"
+    return ANY if overshoots or extrapolates else bounds.of_operand(node, 0)
+
+
+def _sum_of_entries(bounds: Bounds, node: Node) -> Interval:
+    """There may be any number of them, so only the sign is known."""
+    return _times(bounds.of_operand(node, 0), _NOT_NEGATIVE)
+
+
+def _cast(bounds: Bounds, node: Node) -> Interval:
+    low, high = bounds.of_operand(node, 0)
+    dtype = _result_type(bounds, node)
+    if dtype in _USUAL_FLOATS:
+        return low, high
+    if "int" in dtype and math.isfinite(low) and math.isfinite(high):
+        return float(math.floor(low)), float(math.ceil(high))
+    if dtype != "bool":
+        return ANY
+    if low == high == 0:
+        return _ZERO
+    return _ONE if low >= 1 else (0.0, 1.0)
+
+
+def _less_or_greater(bounds: Bounds, node: Node) -> Interval:
+    """It is never surely true, since either operand may be NaN."""
+    smaller = bounds.of_operand(node, 0 if node.op == "Less" else 1)
+    larger = bounds.of_operand(node, 1 if node.op == "Less" else 0)
+    compares_with_itself = len(set(node.inputs)) == 1
+    may_be_true = smaller[0] < larger[1] and not compares_with_itself
+    return (0.0, 1.0) if may_be_true else _ZERO
+
+
+def _not(bounds: Bounds, node: Node) -> Interval:
+    _, high = bounds.of_operand(node, 0)
+    return _ONE if high == 0 else (0.0, 1.0)
+
+
+def _if(bounds: Bounds, node: Node) -> Interval:
+    low, high = bounds.of_operand(node, 0)
+    possible = []
+    if high > 0:
+        possible.append("then_branch")
+    if low < 1:
+        possible.append("else_branch")
+    branches = [first_turn(bounds.circuit, node, name) for name in possible]
+    return _hull(Bounds(branch).of(branch.outputs[0]) for branch in branches)
+
+
+def _indices(bounds: Bounds, node: Node) -> Interval:
+    """Places along the node's axis."""
+    dims = bounds.circuit.outline(protos.input_at(node.proto, 0)).dims
+    axis = node.attributes.get("axis", -1 if node.op == "TopK" else 0)
+    size = dims[axis] if -len(dims) <= axis < len(dims) else None
+    return (0.0, size - 1.0) if size else _NOT_NEGATIVE
+
+
+def _layer(bounds: Bounds, node: Node) -> Interval:
+    """An output is largest where the data is at its top under positive weights, and at its bottom under the others."""
+    data = bounds.of_operand(node, 0)
+    rows = _weights_by_output(bounds.circuit, node)
+    if rows is None:
+        has_no_negatives = node.op == "MatMul" and data[0] >= 0 and bounds.of_operand(node, 1)[0] >= 0
+        return _NOT_NEGATIVE if has_no_negatives else ANY
+    data = _hull([data, _ZERO])  # a Conv pads with zeros
+    most_positive = float(rows.clip(0, None).sum(-1, np.float64).max())
+    most_negative = float(rows.clip(None, 0).sum(-1, np.float64).min())
+    product = _plus(_times(data, (0.0, most_positive)), _times(data, (most_negative, 0.0)))
+    return _plus(product, bounds.of_operand(node, 2, default=_ZERO))
+
+
+def _weights_by_output(circuit: Circuit, layer: Node) -> np.ndarray | None:
+    """With all that goes into one output along the last axis. None unless the layer applies them as they are stored."""
+    name = protos.input_at(layer.proto, 1)
+    weight = circuit.constant(name)
+    if weight is None or not weight.size:
+        return None
+    is_scaled = layer.attributes.get("alpha", 1) != 1 or layer.attributes.get("beta", 1) != 1
+    casts = [node for node in circuit.cone([name]) if node.op in ops.CASTS]
+    if is_scaled or any(circuit.dtype_name(cast.outputs[0]) not in _USUAL_FLOATS for cast in casts):
+        return None
+    if layer.op == "Conv" or layer.attributes.get("transB"):
+        return weight.reshape(len(weight), -1)
+    return weight if weight.ndim < 2 else weight.swapaxes(-1, -2)
+
+
+_RULES: dict[str, Callable[[Bounds, Node], Interval]] = {
+    "Abs": lambda bounds, node: _magnitude(bounds.of_operand(node, 0)),
+    "Add": _sum,
+    "ArgMax": _indices,
+    "ArgMin": _indices,
+    "AveragePool": _with_zeros,
+    "Cast": _cast,
+    "Clip": _clip,
+    "Concat": lambda bounds, node: _hull(_operands(bounds, node)),
+    "Conv": _layer,
+    "CumSum": _sum_of_entries,
+    "Div": _div,
+    "Gemm": _layer,
+    "Greater": _less_or_greater,
+    "If": _if,
+    "Less": _less_or_greater,
+    "MatMul": _layer,
+    "Max": _max_or_min,
+    "Mean": lambda bounds, node: _hull(_operands(bounds, node)),
+    "Min": _max_or_min,
+    "Mod": _mod,
+    "Mul": _mul,
+    "Neg": lambda bounds, node: _negated(bounds.of_operand(node, 0)),
+    "Not": _not,
+    "Pad": _with_zeros,
+    "Pow": _pow,
+    "Reciprocal": lambda bounds, node: _inverted(bounds.of_operand(node, 0)),
+    "ReduceSum": _sum_of_entries,
+    "Resize": _resize,
+    "Sub": _sub,
+    "Sum": _sum,
+    "Trilu": _with_zeros,
+    "Where": lambda bounds, node: _hull([bounds.of_operand(node, 1), bounds.of_operand(node, 2)]),
+}

@@ -1,43 +1,33 @@
-"""Accounts for every node that differs between two graphs."""
+"""Accounts for every node that differs between an old graph and a new one.
+
+The graphs are lined up by *guesses* at which new value equals which old one. What lies between such values and differs
+is a *region*. Each is tested alone, and one that is not shown to agree raises a *doubt*.
+
+A doubt may only mean that the guess at the region's end was wrong, so there are several rounds. The guesses are
+repaired once, by what the values really hold. After that a doubted guess is dropped, and its region *grows* into the
+nodes that follow, which may undo the difference. Subgraphs are examined last, each in the same way.
+"""
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass, field
-from functools import cache, cached_property
 
 from ...runtime.process import RunFailure
-from ..program import tap
-from ..randomness import STAND_IN
-from .bodies import Opened, open_bodies
-from .bounds import ANY, Bounds, Range
+from ..circuit import Node
+from ..stand_ins import STAND_IN
+from .bodies import OpenedBody, open_bodies
 from .branches import Branches
+from .conditions import Conditions, Sample
 from .fingerprints import fingerprints, paired
-from .limits import limits
+from .inquiry import Doubt, Inquiry
 from .matching import Matcher
-from .parts import Inputs
-from .regions import Region, Side, isolate
-from .straddling import Sizes, Straddling
-from .trial import Conditions, Parting, Sample, Trial
+from .real_inputs import InputReader, RealInputs
+from .regions import Region, isolate
+from .straddling import Sizes
 
-_MAX_GROWTH = 3  # times that a region which differs takes in the nodes after it, which may undo the difference
+_MAX_ROUNDS = 5  # the first, one with repaired guesses, and three of growth; each runs the grown regions anew
 SizesLike = Callable[[list[Sample]], Sizes]  # gives feeds like these, in other sizes
-
-
-@dataclass
-class Doubt:
-    """A region that is not shown to agree: its sides part, or else there is a `reason`."""
-
-    region: Region
-    partings: list[Parting] = field(default_factory=list)
-    reason: str = ""
-    loudest: float = math.inf
-    is_real: bool = False  # they part on values that a feed gave them
-
-    def lies_in(self, other: Doubt) -> bool:
-        return not set(self.region.new.nodes).isdisjoint(other.region.new.nodes)
 
 
 class Examination:
@@ -49,214 +39,158 @@ class Examination:
         sizes_like: SizesLike | None = None,
         is_taken: Callable[[Sample], bool] = lambda sample: True,
     ) -> None:
-        """`is_taken` tells whether a feed gets to these graphs, if they are branches."""
+        """The `samples` are feeds for both graphs. `is_taken` tells whether one gets to them, if they are branches."""
         self._matcher = matcher
+        self._sides = matcher.sides
         self._samples = samples
         self._conditions = conditions
         self._sizes_like = sizes_like
         self._is_taken = is_taken
-        self._sides = matcher.sides
-        self._guesses, self._match = matcher.first_try
         self._branches = Branches(matcher.sides, samples, conditions.runtime)
-        self._dropped: set[str] = set()
-        self._agreed: set[Hashable] = set()
-        self.drift = 0.0  # the largest of any trial
-        self.leads: list[Doubt] = []  # all places where the sides parted, if only until later nodes undid it
+        self._inquiry = Inquiry(matcher.sides, conditions, self._branches, self._make_sizes, is_taken)
+        self._guesses, self._match = matcher.first_try
+        self._is_repaired = False
+        self._dropped: set[str] = set()  # new values that differ from the old ones which they were guessed to equal
+        self._agreed: set[Hashable] = set()  # the keys of the groups of regions that need no further test
+        self._opened: set[tuple[Node, Node]] = set()  # the old and new nodes whose subgraphs have been examined
+        self._drift_in_bodies = 0.0
+        self.leads: list[Doubt] = []  # the doubts of all rounds, even those that later nodes undid
+
+    def _make_sizes(self) -> Sizes | None:
+        return self._sizes_like(self._samples) if self._sizes_like else None
+
+    @property
+    def drift(self) -> float:
+        """The largest share of the tolerance that any region has used."""
+        return max(self._inquiry.drift, self._drift_in_bodies)
+
+    def counts(self) -> tuple[int, int]:
+        """How many of the new graph's nodes are identical to old ones, and how many are not.
+
+        The nodes that the verifier puts in a dropout's place are left out.
+        """
+        new = self._match.new
+        with_constants = new.circuit.snapshot.proto.graph.node
+        own = [node for node in with_constants if not str(node.name).startswith(STAND_IN)]
+        changed = [node for node in new.unlike(self._match.old) if not str(node.proto.name).startswith(STAND_IN)]
+        return len(own) - len(changed), len(changed)
 
     def doubts(self) -> list[Doubt]:
         """Empty if every region agrees."""
-        is_repaired = False
-        for turn in range(_MAX_GROWTH + 2):
-            self._match = self._matcher.match(self._guesses) if turn else self._match
+        for round_number in range(1, _MAX_ROUNDS + 1):
             regions = list(isolate(self._match))
             doubts = self._examine(regions)
             self.leads += doubts
-            wrong = {doubt.region.new.output for doubt in doubts} - self._sides.outputs.keys()
-            real = [parting.sample for doubt in doubts for parting in doubt.partings if parting.is_real]
-            if real and not is_repaired and (better := self._guesses_by_value(real[0])) != self._guesses:
-                self._dropped |= {name for name in wrong if name not in better}
-                self._guesses, is_repaired = better, True
-                continue
-            if not wrong or turn > _MAX_GROWTH:
+            if round_number == _MAX_ROUNDS or not self._revise_guesses(doubts):
                 break
-            self._dropped |= wrong
-            self._guesses = {name: old for name, old in self._guesses.items() if name not in wrong}
-        return doubts + [doubt for region in regions for doubt in self._doubts_inside(region)]
+            self._match = self._matcher.match(self._guesses)
+        doubts_inside = [doubt for region in regions for doubt in self._doubts_in_bodies(region)]
+        return doubts + doubts_inside
 
-    def counts(self) -> tuple[int, int]:
-        """How many of the new graph's nodes are identical to old ones, and how many are not."""
-        new = self._match.new
-        with_constants = new.circuit.snapshot.proto.graph.node
-        total = sum(not str(node.name).startswith(STAND_IN) for node in with_constants)
-        changed = sum(not str(node.proto.name).startswith(STAND_IN) for node in new.unlike(self._match.old))
-        return total - changed, changed
+    # --- Between the rounds. ---
+
+    def _revise_guesses(self, doubts: list[Doubt]) -> bool:
+        """False if there is nothing left to revise. That the model's outputs go together is no guess."""
+        doubted = {doubt.region.new.output for doubt in doubts} - self._sides.outputs.keys()
+        telling = [parting.sample for doubt in doubts for parting in doubt.partings if parting.is_real]
+        if telling and not self._is_repaired:
+            repaired = self._guesses_by_value(telling[0])
+            if repaired != self._guesses:
+                self._dropped |= doubted - repaired.keys()
+                self._guesses = repaired
+                self._is_repaired = True
+                return True
+        if not doubted:
+            return False
+        self._dropped |= doubted
+        self._guesses = {name: old_name for name, old_name in self._guesses.items() if name not in doubted}
+        return True
+
+    def _guesses_by_value(self, sample: Sample) -> dict[str, str]:
+        old = self._sides.old
+        new = self._sides.new
+        old_names = [name for name in old.maker if name in old.varying]
+        new_names = [name for name in new.maker if name in self._matcher.pairable]
+        try:
+            old_prints = fingerprints(old, old_names, sample.old, self._conditions.runtime)
+            new_prints = fingerprints(new, new_names, sample.new, self._conditions.runtime)
+        except RunFailure:
+            return self._guesses
+        unmeasured = {name: old_name for name, old_name in self._guesses.items() if name not in new_prints}
+        return unmeasured | paired(old_prints, new_prints, self._guesses) | dict(self._sides.outputs)
+
+    # --- One round. ---
 
     def _examine(self, regions: list[Region]) -> list[Doubt]:
-        """One region stands for all of its template, unless its agreement rests on what comes before or after it."""
-        alike: dict[Hashable, list[Region]] = defaultdict(list)
-        for region in regions:
-            if not self._conditions.stress:
-                alike[region].append(region)
-            elif not self._branches.cover(region):
-                alike[region.template].append(region)
-        groups = {key: group for key, group in alike.items() if key not in self._agreed}
-        inputs = self._real_inputs([group[0] for group in groups.values()])
+        """One region stands for its whole group, unless its agreement rests on what comes before it."""
+        groups = self._groups_to_test(regions)
+        reals = self._real_inputs([group[0] for group in groups.values()])
         doubts = []
         for key, group in groups.items():
-            doubt = self._doubt(group[0], inputs, bounded=False)
+            doubt = self._doubt(group[0], reals, within_bounds=False)
             if doubt is None:
                 self._agreed.add(key)
             elif doubt.is_real:
-                doubts += [
-                    doubt,
-                    *(Doubt(region, reason="it is like another that differs", is_real=True) for region in group[1:]),
-                ]
+                doubts.append(doubt)
+                doubts += [Doubt(other, reason="it is like another that differs", is_real=True) for other in group[1:]]
             else:
-                own = inputs if len(group) == 1 else self._real_inputs(group)
-                doubts += filter(None, (self._doubt(region, own, bounded=True) for region in group))
+                doubts += self._doubts_within_bounds(group, reals)
         return doubts
 
-    def _real_inputs(self, regions: list[Region]) -> list[tuple[Sample, Inputs]]:
+    def _groups_to_test(self, regions: list[Region]) -> dict[Hashable, list[Region]]:
+        """A group is the same change in several layers."""
+        groups: dict[Hashable, list[Region]] = defaultdict(list)
+        for region in regions:
+            if not self._conditions.stress:  # real values alone say nothing of another layer
+                groups[region].append(region)
+            elif not self._branches.account_for(region):
+                groups[region.template].append(region)
+        return {key: group for key, group in groups.items() if key not in self._agreed}
+
+    def _doubts_within_bounds(self, group: list[Region], reals_of_first: list[RealInputs]) -> list[Doubt]:
+        """The made-up values that raised a doubt may be unable to reach a region. Each has bounds of its own."""
+        reals = reals_of_first if len(group) == 1 else self._real_inputs(group)
+        doubts = (self._doubt(region, reals, within_bounds=True) for region in group)
+        return [doubt for doubt in doubts if doubt is not None]
+
+    def _real_inputs(self, regions: list[Region]) -> list[RealInputs]:
         if not regions:
             return []
-        found = zip(self._samples, map(self._reader(regions), self._samples))
-        return [(sample, inputs) for sample, inputs in found if inputs is not None]
+        return InputReader(self._match, regions, self._conditions.runtime).read_all(self._samples)
 
-    def _reader(self, regions: list[Region]) -> Callable[[Sample], Inputs | None]:
-        """A function from a feed to these regions' inputs, or to None if the nodes before them fail."""
-        match = self._match
-        names = {
-            number: match.cuts[number]
-            for region in regions
-            for number in region.inputs
-            if match.cuts.get(number) in match.new.circuit.maker
-        }
-        run = tap(match.new.circuit, names.values(), self._conditions.runtime)
+    def _doubt(self, region: Region, reals: list[RealInputs], within_bounds: bool) -> Doubt | None:
+        is_grown = any(name in self._dropped for node in region.new.nodes for name in node.outputs)
+        return self._inquiry.doubt(self._match, region, reals, is_grown, within_bounds)
 
-        def read(sample: Sample) -> Inputs | None:
-            try:
-                inner = run(sample.new)
-            except RunFailure:  # a branch need not run on a feed that does not take it
-                return None
-            fed = {
-                side.values[name]: value
-                for side, feed in ((match.old, sample.old), (match.new, sample.new))
-                for name, value in (side.circuit.defaults | feed).items()
-                if name in side.circuit.inputs
-            }
-            return fed | {number: inner[name] for number, name in names.items()}
+    # --- Subgraphs. ---
 
-        return read
+    def _doubts_in_bodies(self, region: Region) -> Iterator[Doubt]:
+        if not self._conditions.stress:
+            return
+        for old, new in self._branches.counterparts(region):
+            if (old, new) not in self._opened:
+                self._opened.add((old, new))
+                for body in open_bodies(old, new, self._sides):
+                    yield from self._doubts_in_body(body, region)
 
-    def _doubt(self, region: Region, samples: list[tuple[Sample, Inputs]], bounded: bool) -> Doubt | None:
-        if not samples:
-            return Doubt(region, reason="its inputs could not be read")
-        conditions = self._conditions if self._is_fed_alike(region) else self._conditions.without_stress()
-        is_grown = any(not self._dropped.isdisjoint(node.outputs) for node in region.new.nodes)
-        trial = Trial(
-            region,
-            conditions,
-            self._branches.counterparts(region),
-            is_grown,
-            self._input_bounds(region) if bounded else {},
-        )
-        trial.run([(sample, _only(inputs, region)) for sample, inputs in samples])
-        # What parts on made-up values alone is tried again within its bounds, so its limits can wait until then.
-        is_open = not trial.partings or (bounded and not trial.parts_on_real_values)
-        reason = self._straddle(trial, [inputs for _, inputs in samples]) if is_open else None
-        reason = reason or trial.shortfall()
-        self.drift = max(self.drift, trial.drift)
-        is_empty = any(0 in region.old.circuit.outline(name)[1] for name in (region.old.output, *region.old.inputs))
-        if reason and bounded and (is_empty or all(map(_is_fixed, region.sides, self._bounds))):
-            reason = None
-        if not trial.partings and not reason:
-            return None
-        return Doubt(region, trial.partings, reason or "", trial.loudest, trial.parts_on_real_values)
-
-    def _input_bounds(self, region: Region) -> dict[int, Range]:
-        sides = zip(region.sides, self._bounds)
-        found = {number: bounds.of(name) for side, bounds in sides for name, number in side.inputs.items()}
-        return {number: range_ for number, range_ in found.items() if range_ != ANY}
-
-    @cached_property
-    def _bounds(self) -> tuple[Bounds, Bounds]:
-        return Bounds(self._sides.old), Bounds(self._sides.new)
-
-    def _is_fed_alike(self, region: Region) -> bool:
-        """Not so at a new interface, whose inputs only the pass's own mapping relates."""
-        for side, shared in zip(region.sides, (set(self._sides.inputs.values()), set(self._sides.inputs))):
-            if any(
-                name in side.circuit.inputs and name not in shared and name not in side.circuit.defaults
-                for name in side.inputs
-            ):
-                return False
-        return True
-
-    def _straddle(self, trial: Trial, samples: list[Inputs]) -> str | None:
-        """Try the region at and past its limits. Returns what fell short."""
-        if not trial.conditions.stress or self._sizes is None or not self._sizes.stretches:
-            return None
-        region = trial.region
-        # Where a difference has been undone, or lies in a branch, it may come back past a limit that both sides have.
-        has_branches = any(node.op == "If" for side in region.sides for node in side.changed)
-        with_cheap = self._conditions.is_light or trial.is_grown or has_branches
-        found = limits(region, samples, self._conditions.runtime, with_cheap)
-        read = cache(lambda: self._reader([region]))
-
-        def inputs_on(sample: Sample) -> Inputs | None:
-            inputs = read()(sample) if self._is_taken(sample) else None
-            return inputs and _only(inputs, region)
-
-        return Straddling(trial, self._sizes, inputs_on).shortfall(found)
-
-    @cached_property
-    def _sizes(self) -> Sizes | None:
-        return self._sizes_like(self._samples) if self._sizes_like else None
-
-    def _guesses_by_value(self, sample: Sample) -> dict[str, str]:
-        (old, new), runtime = (self._sides.old, self._sides.new), self._conditions.runtime
-        try:
-            theirs = fingerprints(old, [name for name in old.maker if name in old.varying], sample.old, runtime)
-            ours = fingerprints(
-                new, [name for name in new.maker if name in self._matcher.pairable], sample.new, runtime
-            )
-        except RunFailure:
-            return self._guesses
-        unseen = {name: guess for name, guess in self._guesses.items() if name not in ours}
-        return unseen | paired(theirs, ours, self._guesses) | dict(self._sides.outputs)
-
-    def _doubts_inside(self, region: Region) -> Iterator[Doubt]:
-        for old, new in self._branches.counterparts(region) if self._conditions.stress else ():
-            if (old, new) not in self._agreed:
-                self._agreed.add((old, new))
-                for opened in open_bodies(old, new, self._sides):
-                    yield from self._doubts_in_body(opened, region)
-
-    def _doubts_in_body(self, opened: Opened, region: Region) -> list[Doubt]:
-        matcher = Matcher(opened.sides)
-        if not matcher.match({}).pairs:
+    def _doubts_in_body(self, body: OpenedBody, region: Region) -> list[Doubt]:
+        matcher = Matcher(body.sides)
+        is_identical = not matcher.match({}).pairs
+        if is_identical:
             return []
-        if not (samples := self._branches.samples_for(opened)):
-            # A branch that only other dims could pick is one for which the limits have been passed.
-            is_open = opened.taken_if is not None and opened.holder.inputs[0] in self._sides.new.varying
-            return (
-                [Doubt(region, reason=f"a branch of {opened.holder} differs, and runs on no feed")] if is_open else []
-            )
+        samples = self._branches.samples_for(body)
+        if not samples:
+            # A branch that only other dims could pick is one for which the region's limits have been passed.
+            is_picked_by_contents = body.taken_if is not None and body.holder.inputs[0] in self._sides.new.varying
+            if is_picked_by_contents:
+                return [Doubt(region, reason=f"a branch of {body.holder} differs, and runs on no feed")]
+            return []
 
         def is_taken(sample: Sample) -> bool:
-            return self._is_taken(sample) and self._branches.leads_into(opened, sample)
+            return self._is_taken(sample) and self._branches.leads_into(body, sample)
 
         inner = Examination(matcher, samples, self._conditions, self._sizes_like, is_taken)
         doubts = inner.doubts()
         self.leads += inner.leads
-        self.drift = max(self.drift, inner.drift)
+        self._drift_in_bodies = max(self._drift_in_bodies, inner.drift)
         return doubts
-
-
-def _only(inputs: Inputs, region: Region) -> Inputs:
-    return {number: inputs[number] for number in region.inputs if number in inputs}
-
-
-def _is_fixed(side: Side, bounds: Bounds) -> bool:
-    """Whether no contents of any input can change what the output holds."""
-    return side.output not in side.circuit.varying or len(set(bounds.of(side.output))) == 1

@@ -1,4 +1,8 @@
-"""Pairs the values of two graphs by what they hold on one feed, where names and structure have misled."""
+"""Pairs the values of two graphs by what they hold on one feed, where names and structure have misled.
+
+A value's fingerprint is its shape and three sums over its entries. Values with like fingerprints are only guessed to be
+the same: the nodes that make them are still compared.
+"""
 
 from __future__ import annotations
 
@@ -15,52 +19,73 @@ from ...runtime.session import Runtime
 from ..circuit import Circuit
 from ..program import tap
 
-_SUMMARIES = ("ReduceL1", "ReduceL2", "ReduceSum")
-_MAX_NEAR = 32
-_CLOSE = 1e-3  # rounding has added up by then; a wrong pair is found out by its region
+_SUMS = ("ReduceL1", "ReduceL2", "ReduceSum")
+_CLOSE = 1e-3  # as a share of a sum: wide, since rounding adds up over the layers, and a wrong pair is found out later
+_MAX_CANDIDATES = 32  # for one value, so that many equal values do not make the pairing quadratic
 
 
 class Fingerprint(NamedTuple):
     shape: tuple[int, ...]
-    sums: np.ndarray
-
-    def place(self, factor: float = 1.0) -> tuple[tuple[int, ...], float]:
-        """By which like ones sort together."""
-        return self.shape, float(np.nan_to_num(self.sums[0])) * factor
+    l1_norm: float
+    l2_norm: float
+    total: float
 
     def is_like(self, other: Fingerprint) -> bool:
-        gaps = np.nan_to_num(self.sums.astype(float)) - np.nan_to_num(other.sums.astype(float))
-        return self.shape == other.shape and bool((np.abs(gaps) <= _CLOSE * np.nan_to_num(self.sums[[0, 1, 0]])).all())
+        return (
+            self.shape == other.shape
+            and abs(self.l1_norm - other.l1_norm) <= _CLOSE * self.l1_norm
+            and abs(self.l2_norm - other.l2_norm) <= _CLOSE * self.l2_norm
+            and abs(self.total - other.total) <= _CLOSE * self.l1_norm  # the total itself may cancel to nothing
+        )
 
 
 def fingerprints(circuit: Circuit, names: Iterable[str], feed: Values, runtime: Runtime) -> dict[str, Fingerprint]:
-    """They are taken inside the graph, so that no large value is held. Raises RunFailure."""
+    """Of those values that hold numbers. They are taken inside the graph, so that no large value is held.
+
+    Raises RunFailure.
+    """
     numeric = [name for name in names if circuit.dtype_name(name).startswith(("float", "int", "uint", "bool"))]
-    nodes = []
+    nodes = [node for name in numeric for node in _measuring_nodes(name)]
+    wanted = [_result_name(name, op) for name in numeric for op in ("Shape", *_SUMS)]
+    results = tap(circuit, wanted, runtime, nodes)(feed)
+
+    found = {}
     for name in numeric:
-        nodes.append(helper.make_node("Cast", [name], [f"{name}/print Cast"], to=onnx.TensorProto.FLOAT))
-        nodes.append(helper.make_node("Shape", [name], [f"{name}/print Shape"]))
-        nodes += (helper.make_node(op, [f"{name}/print Cast"], [f"{name}/print {op}"], keepdims=0) for op in _SUMMARIES)
-    found = tap(circuit, (node.output[0] for node in nodes if node.op_type != "Cast"), runtime, nodes)(feed)
-    return {
-        name: Fingerprint(
-            tuple(found[f"{name}/print Shape"]), np.array([found[f"{name}/print {op}"].sum() for op in _SUMMARIES])
-        )
-        for name in numeric
-    }
+        shape = tuple(results[_result_name(name, "Shape")])
+        sums = [float(np.nan_to_num(results[_result_name(name, op)].sum())) for op in _SUMS]
+        found[name] = Fingerprint(shape, *sums)
+    return found
+
+
+def _result_name(name: str, op: str) -> str:
+    return f"{name}/print {op}"
+
+
+def _measuring_nodes(name: str) -> list[onnx.NodeProto]:
+    as_float = _result_name(name, "Cast")
+    return [
+        helper.make_node("Cast", [name], [as_float], to=onnx.TensorProto.FLOAT),
+        helper.make_node("Shape", [name], [_result_name(name, "Shape")]),
+        *(helper.make_node(op, [as_float], [_result_name(name, op)], keepdims=0) for op in _SUMS),
+    ]
 
 
 def paired(
     old: Mapping[str, Fingerprint], new: Mapping[str, Fingerprint], guesses: Mapping[str, str]
 ) -> dict[str, str]:
-    """The guesses that hold up, and for each other new value the one old value that is like it, if only one is."""
-    ordered = sorted((*fingerprint.place(), name) for name, fingerprint in old.items())
+    """Old names by new ones: the guesses that hold up, and for each other value the one that is like it, if one is."""
+    old_in_order = sorted((fingerprint.shape, fingerprint.l1_norm, name) for name, fingerprint in old.items())
     pairs = {}
     for name, fingerprint in new.items():
-        first, last = (bisect.bisect(ordered, fingerprint.place(1 + margin)) for margin in (-2 * _CLOSE, 2 * _CLOSE))
-        near = [other for *_, other in ordered[first:last][:_MAX_NEAR]]
-        if (guess := guesses.get(name, "")) in old and fingerprint.is_like(old[guess]):
+        guess = guesses.get(name, "")
+        if guess in old and fingerprint.is_like(old[guess]):
             pairs[name] = guess
-        elif len(alike := [other for other in near if fingerprint.is_like(old[other])]) == 1:
+            continue
+        # All that are like it lie in this stretch of the order.
+        first = bisect.bisect(old_in_order, (fingerprint.shape, fingerprint.l1_norm * (1 - 2 * _CLOSE)))
+        last = bisect.bisect(old_in_order, (fingerprint.shape, fingerprint.l1_norm * (1 + 2 * _CLOSE)))
+        candidates = old_in_order[first : min(last, first + _MAX_CANDIDATES)]
+        alike = [old_name for _, _, old_name in candidates if fingerprint.is_like(old[old_name])]
+        if len(alike) == 1:
             pairs[name] = alike[0]
     return pairs

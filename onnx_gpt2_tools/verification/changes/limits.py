@@ -1,4 +1,9 @@
-"""The limits in a region: the integers that its nodes set against a size or a position that varies with the feed."""
+"""The limits in a region: the integers that its nodes set against a size or a position that grows with the feed.
+
+A region is a place where two graphs differ, and a side is one graph's nodes there. A *meeting* is an integer that a
+node holds, with a value that it may limit. The graph alone tells which meetings could matter, and how much. Runs on the
+ordinary feeds then tell which of those values really vary: a *meter* reads one dim or entry of such a value.
+"""
 
 from __future__ import annotations
 
@@ -11,9 +16,9 @@ import numpy as np
 from ...runtime.session import Runtime
 from ..circuit import Circuit, Node
 from ..feeds.pullback import GATES, pull_back
-from .integers import Kind, Meeting, is_count, meetings
+from .integers import Meeting, Use, is_count, meetings
 from .meters import Meter, Meters
-from .parts import Inputs
+from .parts import RegionInputs
 from .regions import Region, Side
 
 _SMALL = 8  # the ordinary feeds' sizes lie around any limit below it
@@ -31,114 +36,136 @@ class Need(IntEnum):
 class Limit:
     node: Node
     size: int
-    meters: Meters
-    meter: Meter
+    meters: Meters  # all those of the node's side
+    meter: Meter  # the one that is to reach `size`
     need: Need
 
 
-def limits(region: Region, samples: list[Inputs], runtime: Runtime, with_cheap: bool) -> list[Limit]:
-    """The smallest first, and each once."""
+def limits(region: Region, usual_inputs: list[RegionInputs], runtime: Runtime, with_shared: bool) -> list[Limit]:
+    """The smallest first, and each once. Those that both sides have are left out, unless `with_shared`."""
     found: dict[Hashable, Limit] = {}
-    least = Need.IF_CHEAP if with_cheap else Need.IF_POSSIBLE
     for side, needs in zip(region.sides, _needs(region)):
-        wanted = {meeting: need for meeting, need in needs.items() if need >= least}
-        for limit in _measured(side, wanted, samples, runtime) if wanted else ():
+        wanted = {meeting: need for meeting, need in needs.items() if with_shared or need > Need.IF_CHEAP}
+        if not wanted:
+            continue
+        for limit in _measured(side, wanted, usual_inputs, runtime):
             # Meters that read alike on every feed follow one size.
-            key = limit.size, tuple(reading.get(limit.meter) for reading in limit.meters.usual)
+            readings = tuple(reading.get(limit.meter) for reading in limit.meters.usual)
+            key = (limit.size, readings)
             if key not in found or limit.need > found[key].need:
                 found[key] = limit
     return sorted(found.values(), key=lambda limit: limit.size)
 
 
-def _needs(region: Region) -> Iterator[dict[Meeting, Need]]:
-    """For each side, as far as can be told without a run."""
-    old, new = (_varying(side) for side in region.sides)
-    for side, own, others in ((region.old, old, new), (region.new, new, old)):
-        shared = {_mark(meeting) for meeting in others}
-        needs = {}
-        for meeting in own:
-            is_shared = meeting.node not in side.changed or _mark(meeting) in shared
-            if is_shared and meeting.size < _SMALL:
-                continue
-            if is_shared:
+# --- What the graph alone tells. ---
+
+
+def _needs(region: Region) -> list[dict[Meeting, Need]]:
+    """Those of the old side, and those of the new."""
+    old = _open_meetings(region.old)
+    new = _open_meetings(region.new)
+    return [_needs_of(region.old, old, others=new, old=old), _needs_of(region.new, new, others=old, old=old)]
+
+
+def _needs_of(side: Side, own: list[Meeting], others: list[Meeting], old: list[Meeting]) -> dict[Meeting, Need]:
+    on_other_side = {_identity(meeting) for meeting in others}
+    needs = {}
+    for meeting in own:
+        is_shared = meeting.node not in side.changed or _identity(meeting) in on_other_side
+        if is_shared:
+            if meeting.size >= _SMALL:
                 needs[meeting] = Need.IF_CHEAP
-            elif _is_sure(side.circuit, meeting) and not (meeting.kind is Kind.ROWS and _has_rows_within(old, meeting)):
-                needs[meeting] = Need.ALWAYS
-            else:
-                needs[meeting] = Need.IF_POSSIBLE
-        yield needs
+        elif _surely_limits(side.circuit, meeting) and not _lies_past_an_old_table(meeting, old):
+            needs[meeting] = Need.ALWAYS
+        else:
+            needs[meeting] = Need.IF_POSSIBLE
+    return needs
 
 
-def _varying(side: Side) -> list[Meeting]:
-    return [meeting for meeting in meetings(side.circuit, side.nodes) if _may_vary(side, meeting)]
+def _open_meetings(side: Side) -> list[Meeting]:
+    """Those whose value could be brought to the limit by a feed of other sizes."""
+    return [meeting for meeting in meetings(side.circuit, side.nodes) if _may_vary_with_sizes(side, meeting)]
 
 
-def _mark(meeting: Meeting) -> tuple[str, int]:
-    """A table ends where it ends, whatever op reads it."""
-    return "" if meeting.kind is Kind.ROWS else meeting.node.op, meeting.size
-
-
-def _has_rows_within(old: list[Meeting], meeting: Meeting) -> bool:
-    """The original itself fails past the end of its own table."""
-    return any(other.kind is Kind.ROWS and not other.limits_dims and other.size <= meeting.size for other in old)
-
-
-def _may_vary(side: Side, meeting: Meeting) -> bool:
+def _may_vary_with_sizes(side: Side, meeting: Meeting) -> bool:
     circuit = side.circuit
-    if not meeting.limits_dims:
-        # Values that are fed are given the limit itself, as a hard value.
-        fed = side.inputs.keys() & circuit.inputs
-        is_fed = pull_back(circuit, meeting.subject, np.zeros(()), fed, exact=True)
-        return is_count(circuit, meeting.subject) and not is_fed
-    dims = circuit.outline(meeting.subject)[1]
-    is_fixed = dims and all(dims[axis] is not None for axis in _axes(meeting, len(dims)))
-    return _is_tensor(circuit, meeting.subject) and not is_fixed
+    if meeting.limits_dims:
+        dims = circuit.outline(meeting.subject).dims
+        is_fixed = bool(dims) and all(dims[axis] is not None for axis in _limited_axes(meeting, len(dims)))
+        return _is_tensor(circuit, meeting.subject) and not is_fixed
+    # Values that are fed need no other sizes: they are simply given the limit itself.
+    fed = side.inputs.keys() & circuit.inputs
+    is_fed = pull_back(circuit, meeting.subject, np.zeros(()), fed, exact=True) is not None
+    return is_count(circuit, meeting.subject) and not is_fed
 
 
-def _is_tensor(circuit: Circuit, name: str) -> bool:
-    return name not in circuit.types or circuit.types[name].HasField("tensor_type")
+def _identity(meeting: Meeting) -> tuple[str, int]:
+    """Equal for one limit on two sides. A table ends where it ends, whatever op reads it."""
+    op = "" if meeting.use is Use.ROWS else meeting.node.op
+    return op, meeting.size
 
 
-def _is_sure(circuit: Circuit, meeting: Meeting) -> bool:
+def _surely_limits(circuit: Circuit, meeting: Meeting) -> bool:
     """Whether the node surely acts otherwise past it, on what grows with the feed's sizes."""
     if meeting.limits_dims:
-        return meeting.kind is Kind.SETTING
-    if meeting.kind is Kind.SCALE or meeting.subject in circuit.data:
+        return meeting.use is Use.SETTING
+    if meeting.use is Use.SCALE or meeting.subject in circuit.data:
         return False
-    return meeting.subject not in circuit.varying or meeting.kind is Kind.ROWS or meeting.node.op in GATES
+    follows_only_sizes = meeting.subject not in circuit.varying
+    return follows_only_sizes or meeting.use is Use.ROWS or meeting.node.op in GATES
 
 
-def _axes(meeting: Meeting, rank: int) -> list[int]:
+def _lies_past_an_old_table(meeting: Meeting, old: list[Meeting]) -> bool:
+    """The original itself fails past the end of its own table, so the end of a longer one does not matter."""
+    if meeting.use is not Use.ROWS:
+        return False
+    return any(other.use is Use.ROWS and not other.limits_dims and other.size <= meeting.size for other in old)
+
+
+def _limited_axes(meeting: Meeting, rank: int) -> list[int]:
     if meeting.axes is not None:
         return [axis % rank for axis in meeting.axes if -rank <= axis < rank]
     has_batch = rank > 2  # an op that names no axes works within each row
     return list(range(1 if has_batch else 0, rank))
 
 
-def _measured(side: Side, needs: dict[Meeting, Need], samples: list[Inputs], runtime: Runtime) -> Iterator[Limit]:
-    circuit = side.circuit
-    nodes = (meeting.node for meeting in needs if meeting.limits_dims or _may_be_a_width(meeting))
-    around = {node: _tensors_around(circuit, node) for node in nodes}
-    dims_of = dict.fromkeys(name for names in around.values() for name in names)
-    values_of = dict.fromkeys(meeting.subject for meeting in needs if not meeting.limits_dims)
-    meters = Meters(side, dims_of, values_of, samples, runtime)
+def _is_tensor(circuit: Circuit, name: str) -> bool:
+    return name not in circuit.types or circuit.types[name].HasField("tensor_type")
+
+
+# --- What runs tell. ---
+
+
+def _measured(
+    side: Side, needs: dict[Meeting, Need], usual_inputs: list[RegionInputs], runtime: Runtime
+) -> Iterator[Limit]:
+    with_dims = [meeting.node for meeting in needs if meeting.limits_dims or _may_be_a_width(meeting)]
+    tensors_around = {node: _tensors_around(side.circuit, node) for node in with_dims}
+    dims_of = dict.fromkeys(name for names in tensors_around.values() for name in names)
+    contents_of = dict.fromkeys(meeting.subject for meeting in needs if not meeting.limits_dims)
+    meters = Meters(side, dims_of, contents_of, usual_inputs, runtime)
+
     for meeting, need in needs.items():
-        if meeting.limits_dims:
-            dims = meters.dims(meeting.subject)
-            candidates = [dims[axis] for axis in _axes(meeting, len(dims))]
-        else:
-            candidates = meters.values(meeting.subject)
-        if _may_be_a_width(meeting) and meters.fixed_dims(around[meeting.node])[meeting.size]:
-            if meeting.kind is Kind.ROWS:
-                continue
+        is_a_width = _may_be_a_width(meeting) and meters.has_fixed_dim(tensors_around[meeting.node], meeting.size)
+        if is_a_width and meeting.use is Use.ROWS:
+            continue
+        if is_a_width:
             need = min(need, Need.IF_POSSIBLE)
-        for meter in filter(meters.may_grow, candidates):
-            yield Limit(meeting.node, meeting.size, meters, meter, need)
+        for meter in _meters_for(meeting, meters):
+            if meters.may_grow(meter):
+                yield Limit(meeting.node, meeting.size, meters, meter, need)
+
+
+def _meters_for(meeting: Meeting, meters: Meters) -> list[Meter]:
+    if not meeting.limits_dims:
+        return meters.on_contents(meeting.subject)
+    by_axis = meters.on_dims(meeting.subject)
+    return [by_axis[axis] for axis in _limited_axes(meeting, len(by_axis))]
 
 
 def _may_be_a_width(meeting: Meeting) -> bool:
     """Such as a layer's number of outputs. What is said of one axis, or set against a value, is not."""
-    return meeting.axes is None and (meeting.limits_dims or meeting.kind is Kind.ROWS)
+    return meeting.axes is None and (meeting.limits_dims or meeting.use is Use.ROWS)
 
 
 def _tensors_around(circuit: Circuit, node: Node) -> list[str]:

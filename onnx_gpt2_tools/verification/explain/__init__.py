@@ -5,52 +5,70 @@ from __future__ import annotations
 import math
 
 from ... import protos
-from ...report.record import Failure
+from ...report.record import Failure, NodeError
 from ...storage.snapshot import Snapshot
 from ...text import listing
+from ..cases import Case
 from ..check import Check, Difference
 from .divergence import first_divergence
 from .traits import traits
 
+_NARROWED_SHARE = 0.02  # of a model's bytes: more than an exact rewrite's few masks and indices come to
+
 
 def explain(headline: str, difference: Difference, check: Check) -> Failure:
     check = difference.check or check
-    failure, case, contract = Failure(f"{headline}: {difference}"), difference.case, check.contract
-    if difference.output is not None and difference.output in check.sides.outputs:
+    failure = Failure(f"{headline}: {difference}")
+    output = difference.output
+    if output is not None and output in check.sides.outputs:
         failure.first_node, failure.along_graph = first_divergence(
-            check.sides, case, difference.output, check.conditions
+            check.sides, difference.case, output, check.conditions
         )
-    if first := failure.first_node:
+    for line in (_where_it_starts(failure.first_node, difference, check), _what_sets_apart(difference.case, check)):
+        if line:
+            failure.message += f"\n{line}"
+    return failure
+
+
+def _where_it_starts(first: NodeError | None, difference: Difference, check: Check) -> str:
+    """As exactly as is known. Empty if nothing is."""
+    if first is not None:
         size = f"by {first.error:.3g} (tolerance {first.tolerance:.3g})" if math.isfinite(first.error) else "outright"
         reads = ", ".join(map(repr, first.inputs))
-        failure.message += (
-            f"\nThe models first part at {first.node}, which reads {reads}: {first.tensor!r} differs {size}."
-        )
-    elif (quality := check.step.quality) and quality.layers:
+        return f"The models first part at {first.node}, which reads {reads}: {first.tensor!r} differs {size}."
+    quality = check.step.quality
+    if quality and quality.layers:
         places = (f"{layer.layer} ({layer.error:.2%})" for layer in quality.layers)
-        failure.message += f"\nMost error enters at {listing(places, 3)}."
-    elif difference.nodes:
-        failure.message += f"\nThe change is at {listing(difference.nodes, 4)}."
-    passed = {
-        trait for other in check.accepted if other.name != case.name for trait in traits(other.asked, contract.maker)
-    }
-    apart = (
-        [case.about] if case.about else [trait for trait in traits(case.asked, contract.maker) if trait not in passed]
-    )
-    if apart and passed:
-        failure.message += f"\nWhat sets this feed apart from those that passed: {listing(apart)}."
-    return failure
+        return f"Most error enters at {listing(places, 3)}."
+    if difference.nodes:
+        return f"The change is at {listing(difference.nodes, 4)}."
+    return ""
+
+
+def _what_sets_apart(failed: Case, check: Check) -> str:
+    """Empty if no feed has passed, or if nothing does."""
+    maker = check.contract.maker
+    passed = [case for case in check.accepted if case.name != failed.name]
+    if not passed:
+        return ""
+    if failed.about:  # it was made for a purpose
+        apart = [failed.about]
+    else:
+        harmless = {trait for case in passed for trait in traits(case.asked, maker)}
+        apart = [trait for trait in traits(failed.asked, maker) if trait not in harmless]
+    return f"What sets this feed apart from those that passed: {listing(apart)}." if apart else ""
 
 
 def lower_precision_hint(first: Snapshot, second: Snapshot) -> str:
     """A line to add to a message, if the second model keeps in narrow types much that the first does not."""
+    narrowed = max(_bytes_under(second, bits) - _bytes_under(first, bits) for bits in (8, 16, 32))
+    if narrowed <= _NARROWED_SHARE * second.weight_bytes():
+        return ""
+    return "\nThe second model has weights of a lower precision. To measure how close it is, add --approximate."
 
-    def bytes_under(model: Snapshot, bits: int) -> int:
-        tensors = protos.tensors(model.proto)
-        return sum(
-            protos.byte_count(tensor) for tensor in tensors if protos.BIT_WIDTHS.get(tensor.data_type, 64) < bits
-        )
 
-    gained = max(bytes_under(second, bits) - bytes_under(first, bits) for bits in (8, 16, 32))
-    hint = "\nThe second model has weights of a lower precision. To measure how close it is, add --approximate."
-    return hint if gained > 0.02 * second.weight_bytes() else ""
+def _bytes_under(model: Snapshot, bits: int) -> int:
+    """Those of its tensors whose values take fewer bits than this."""
+    tensors = protos.tensors(model.proto)
+    narrow = (tensor for tensor in tensors if protos.BIT_WIDTHS.get(tensor.data_type, bits) < bits)
+    return sum(protos.byte_count(tensor) for tensor in narrow)

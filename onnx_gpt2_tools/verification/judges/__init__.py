@@ -1,4 +1,8 @@
-"""A judge decides whether an output is close enough. Each has its own reason to allow more than is usual."""
+"""Decides whether an output is close enough to what is expected.
+
+It is first compared with the usual tolerance. If it fails, each *judge* in turn may know a reason to allow more. A
+*view* comes before all that, and hides the differences that do not count.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +15,7 @@ import numpy as np
 from ...promise import Values
 from .compare import Deviation, Tolerance, Yardstick, arrays_in, compare, is_float
 
-_LARGE = 20
+_LARGE_INPUT = 20  # ordinary feeds stay below it, and nothing excuses a difference on those
 
 
 @dataclass(frozen=True)
@@ -31,39 +35,53 @@ View = Callable[[Observation], Observation]  # hides the differences that do not
 
 
 def judge(seen: Observation, judges: Iterable[Judge]) -> Deviation:
-    found = compare(seen.expected, seen.actual, seen.yardstick)
-    for other in judges:
-        if not found.passes:
-            found = other(seen, found)
-    return found
+    deviation = compare(seen.expected, seen.actual, seen.yardstick)
+    for next_judge in judges:
+        if not deviation.passes:
+            deviation = next_judge(seen, deviation)
+    return deviation
 
 
 def within_rounding(seen: Observation, so_far: Deviation) -> Deviation:
     """Allows what the reference's own rounding does to this output on this feed, unless the user set a tolerance."""
-    found, nudged = so_far, []
-    for answer in seen.nudged() if seen.yardstick.tolerance == Tolerance() else ():
+    if seen.yardstick.tolerance != Tolerance():
+        return so_far
+    deviation = so_far
+    nudged = []
+    for answer in seen.nudged():  # each takes a run, so it stops at the first that is enough
         nudged.append(answer)
-        if (found := compare(seen.expected, seen.actual, replace(seen.yardstick, nudged=nudged))).passes:
-            return replace(found, note="rounding alone moves an output by more than is usual, and that was allowed for")
-    return found
+        deviation = compare(seen.expected, seen.actual, replace(seen.yardstick, nudged=nudged))
+        if deviation.passes:
+            note = "rounding alone moves an output by more than is usual, and that was allowed for"
+            return replace(deviation, note=note)
+    return deviation
 
 
 def without_overflow(seen: Observation) -> Observation:
     """On very large inputs, where the reference has itself overflowed, anything goes."""
-    expected, actual = seen.expected, seen.actual
-    if not (isinstance(expected, np.ndarray) and is_float(expected.dtype) and np.shape(actual) == expected.shape):
+    if not _are_of_one_shape(seen) or not is_float(seen.expected.dtype):
         return seen
-    overflowed = ~np.isfinite(expected)
-    floats = (array for value in seen.feed.values() for array in arrays_in(value) if is_float(array.dtype))
-    if not overflowed.any() or not any((np.abs(array[np.isfinite(array)]) > _LARGE).any() for array in floats):
+    overflowed = ~np.isfinite(seen.expected)
+    if not overflowed.any() or not _has_large_floats(seen.feed):
         return seen
-    return replace(seen, actual=np.where(overflowed, expected, actual))
+    return replace(seen, actual=np.where(overflowed, seen.expected, seen.actual))
 
 
 def only_where_not_finite(seen: Observation) -> Observation:
-    """Any number passes for any other."""
-    expected, actual = seen.expected, seen.actual
-    if not (isinstance(expected, np.ndarray) and np.shape(actual) == expected.shape):
+    """Any number passes for any other. Only a NaN or an infinity in a number's place still differs."""
+    if not _are_of_one_shape(seen):
         return seen
-    is_lost = ~np.isfinite(actual) & np.isfinite(expected) if is_float(expected.dtype) else False
-    return replace(seen, actual=np.where(is_lost, actual, expected))
+    is_lost = np.array(False)
+    if is_float(seen.expected.dtype):
+        is_lost = np.isfinite(seen.expected) & ~np.isfinite(seen.actual)
+    return replace(seen, actual=np.where(is_lost, seen.actual, seen.expected))
+
+
+def _are_of_one_shape(seen: Observation) -> bool:
+    return isinstance(seen.expected, np.ndarray) and np.shape(seen.actual) == seen.expected.shape
+
+
+def _has_large_floats(feed: Values) -> bool:
+    arrays = (array for value in feed.values() for array in arrays_in(value))
+    finite_floats = (array[np.isfinite(array)] for array in arrays if is_float(array.dtype))
+    return any((np.abs(values) > _LARGE_INPUT).any() for values in finite_floats)

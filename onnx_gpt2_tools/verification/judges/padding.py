@@ -24,32 +24,43 @@ class AtRealTokens:
     allowed: bool
 
     def __call__(self, seen: Observation, so_far: Deviation) -> Deviation:
-        expected, actual = seen.expected, seen.actual
+        expected = seen.expected
+        actual = seen.actual
         if not (isinstance(expected, np.ndarray) and isinstance(actual, np.ndarray) and expected.shape == actual.shape):
             return so_far
-        ignored = self._padded_tokens(expected, seen.feed) | (is_float(expected.dtype) and np.isnan(expected))
+        ignored = self._padded_tokens(expected, seen.feed)
+        if is_float(expected.dtype):
+            ignored = ignored | np.isnan(expected)
         if not np.any(ignored):
             return so_far
-
-        def blank(values: Any) -> Any:
-            return np.where(ignored, np.zeros((), values.dtype), values) if values.shape == expected.shape else values
-
-        blanked = replace(
-            seen, expected=blank(expected), actual=blank(actual), nudged=lambda: [*map(blank, seen.nudged())]
-        )
-        found = judge(blanked, [within_rounding])
-        if found.passes and self.allowed:
+        elsewhere = judge(_with_zeros_at(ignored, seen), [within_rounding])
+        if not elsewhere.passes:
+            return so_far
+        if self.allowed:
             note = f"output {seen.output!r} differs at left-padded positions or where it was NaN, and matches elsewhere"
-            return replace(found, note=note)
-        hint = ". Only left padding or NaNs differ here; --ignore-padding allows that" if found.passes else ""
-        return replace(so_far, detail=so_far.detail + hint)
+            return replace(elsewhere, note=note)
+        hint = "Only left padding or NaNs differ here; --ignore-padding allows that"
+        return replace(so_far, detail=f"{so_far.detail}. {hint}")
 
     def _padded_tokens(self, output: np.ndarray, feed: Values) -> np.ndarray:
         """Where `output` is about a token that comes before its row's first real one, in dims that broadcast."""
         mask = padding_mask(self.inputs, feed)
         if mask is None:
             return np.array(False)
-        return at_tokens(np.cumsum(mask != 0, axis=1) == 0, output, self.inputs, feed)
+        real_tokens_so_far = np.cumsum(mask != 0, axis=1)
+        return at_tokens(real_tokens_so_far == 0, output, self.inputs, feed)
+
+
+def _with_zeros_at(ignored: np.ndarray, seen: Observation) -> Observation:
+    def blank(values: Any) -> Any:
+        if values.shape != seen.expected.shape:
+            return values
+        return np.where(ignored, np.zeros((), values.dtype), values)
+
+    def nudged() -> list[Any]:
+        return [blank(values) for values in seen.nudged()]
+
+    return replace(seen, expected=blank(seen.expected), actual=blank(seen.actual), nudged=nudged)
 
 
 def padding_mask(inputs: list[Input], feed: Values) -> np.ndarray | None:
@@ -59,14 +70,23 @@ def padding_mask(inputs: list[Input], feed: Values) -> np.ndarray | None:
 
 def at_tokens(chosen: np.ndarray, output: np.ndarray, inputs: list[Input], feed: Values) -> np.ndarray:
     """Where `output` is about the tokens that are `chosen` [batch, tokens], in dims that broadcast."""
-    tokens, nowhere = token_input(inputs), np.array(False)
+    nowhere = np.array(False)
+    tokens = token_input(inputs)
     if tokens is None or output.ndim < 2:
         return nowhere
-    # [batch, tokens, ...] for logits and states; [..., batch, heads, tokens, size] for a cache
-    batch_axis, token_axis = (0, 1) if output.ndim <= 3 else (output.ndim - 4, output.ndim - 2)
+    if output.ndim <= 3:  # logits and states: [batch, tokens, ...]
+        batch_axis = 0
+        token_axis = 1
+    else:  # a cache: [..., batch, heads, tokens, size]
+        batch_axis = output.ndim - 4
+        token_axis = output.ndim - 2
+    batch, all_tokens = chosen.shape
     length = output.shape[token_axis]
-    if output.shape[batch_axis] != len(chosen) or length not in (chosen.shape[1], *feed[tokens.name].shape[1:2]):
+    # An output is about all the tokens, or only about the new ones, which come last.
+    is_about_tokens = length == all_tokens or feed[tokens.name].shape[1:2] == (length,)
+    if output.shape[batch_axis] != batch or not is_about_tokens or length > all_tokens:
         return nowhere
     shape = [1] * output.ndim
-    shape[batch_axis], shape[token_axis] = len(chosen), length
-    return chosen[:, chosen.shape[1] - length :].reshape(shape) if length <= chosen.shape[1] else nowhere
+    shape[batch_axis] = batch
+    shape[token_axis] = length
+    return chosen[:, all_tokens - length :].reshape(shape)

@@ -1,4 +1,8 @@
-"""A quantiser, a threshold or a float16 step turns the last bit into a whole step. That is told by where it starts."""
+"""A quantiser, a threshold or a float16 cast turns a change in the last bit into a whole step of the output.
+
+So behind such a step function, the size of a difference says nothing. It is told from a fault by where it starts: each
+region, a place where the two graphs differ, is run alone on what this feed gives it.
+"""
 
 from __future__ import annotations
 
@@ -7,31 +11,30 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from ..cases import Case
+from ..changes.conditions import Conditions, Sample
 from ..changes.examination import Examination
 from ..changes.matching import Matcher, Sides
-from ..changes.trial import Conditions, Sample
 from ..circuit import Circuit, Node
+from ..soundness import STEP_FUNCTIONS
 from . import Observation
 from .compare import Deviation, Tolerance
-from .rounding import COMPARISONS
-
-_STEPS = COMPARISONS | {"Round", "Floor", "Ceil", "Sign", "ArgMax", "ArgMin", "TopK", "Hardmax", "NonMaxSuppression"}
 
 
 @dataclass
 class AmplifiedBySteps:
-    """Passes a difference behind such a step, if on this feed each region alone merely rounds otherwise."""
+    """Passes a difference behind a step function, if on this feed each region alone merely rounds otherwise."""
 
     sides: Sides
-    matcher: Callable[[], Matcher]
+    matcher: Callable[[], Matcher]  # gives the one that all feeds share
     case: Case
     conditions: Conditions
 
     def __call__(self, seen: Observation, so_far: Deviation) -> Deviation:
-        old, output = self.sides.old, self.sides.outputs.get(seen.output)
-        if output is None or seen.yardstick.tolerance != Tolerance():
+        old = self.sides.old
+        old_output = self.sides.outputs.get(seen.output)
+        if old_output is None or seen.yardstick.tolerance != Tolerance():
             return so_far
-        step = next((node for node in old.cone([output]) if _is_step(old, node)), None)
+        step = next((node for node in old.cone([old_output]) if _is_step_function(old, node)), None)
         if step is None or not self._regions_agree:
             return so_far
         note = (
@@ -45,8 +48,10 @@ class AmplifiedBySteps:
         return not Examination(self.matcher(), [sample], self.conditions.without_stress()).doubts()
 
 
-def _is_step(circuit: Circuit, node: Node) -> bool:
+def _is_step_function(circuit: Circuit, node: Node) -> bool:
+    """Shapes, positions and masks are exact, so only one that works on data counts."""
     if circuit.data.isdisjoint(node.reads):
         return False
-    narrows = node.op == "Cast" and circuit.dtype_name(node.outputs[0]) not in ("float32", "float64")
-    return narrows or node.op in _STEPS or "Quantize" in node.op or node.op.startswith("TreeEnsemble")
+    if node.op == "Cast":
+        return circuit.dtype_name(node.outputs[0]) not in ("float32", "float64")
+    return node.full_op in STEP_FUNCTIONS

@@ -12,8 +12,9 @@ from ...inputs.sampling import spread
 from ...runtime.process import RunFailure
 from ...text import listing
 from ..cases import Case
-from ..changes.examination import Doubt, Examination
-from ..changes.trial import Sample
+from ..changes.conditions import Sample
+from ..changes.examination import Examination
+from ..changes.inquiry import Doubt
 from ..changes.witnesses import candidate_feeds
 from ..check import Check, Difference, Unchecked
 from ..judges import Observation, without_overflow

@@ -8,7 +8,7 @@ import numpy as np
 
 from ...promise import Values
 from ...runtime.process import Aborted, RunFailure
-from ..changes.trial import Sample
+from ..changes.conditions import Sample
 from ..check import Check
 from ..feeds.maker import Feed
 from ..feeds.stretches import Stretch, stretches
