@@ -13,12 +13,14 @@ from ..promise import Values
 from ..protos.functions import flattened
 from ..signature.convention import Convention
 from ..signature.lookups import lookups
+from ..signature.names import suggests_token_types
 from ..signature.roles import Input, language_model_inputs
 from ..storage.snapshot import Snapshot
 from . import tokenizer as tokenizers
 
 _MAX_TOKENS = 512  # what most encoders take; a longer text tells no more about rounding
 _SMALLEST_POSITION_TABLE = 16  # token types have fewer rows
+_RESERVED_POSITIONS = 2  # RoBERTa's table begins at its third row
 
 
 def lines_of(path: Path) -> Iterator[tuple[int, str]]:
@@ -35,7 +37,7 @@ def lines_of(path: Path) -> Iterator[tuple[int, str]]:
 class TextFeeds:
     def __init__(self, model: Snapshot, tokenizer: object) -> None:
         inputs = language_model_inputs(model.proto)
-        self._token_types = [port for port in inputs if _is_token_type(port)]
+        self._token_types = [port for port in inputs if suggests_token_types(port.name)]
         others = [port for port in inputs if port not in self._token_types]
         try:
             self._convention = Convention(others, [info.name for info in model.proto.graph.output], "it")
@@ -55,10 +57,6 @@ class TextFeeds:
         return feed | {port.name: np.zeros_like(ids) for port in self._token_types}
 
 
-def _is_token_type(port: Input) -> bool:
-    return any(word in str(port.name).lower() for word in ("type", "segment"))
-
-
 def _tokenizer_files(model: Snapshot, tokenizer: object) -> tokenizers.Files:
     if tokenizer is not None:
         return tokenizers.named(tokenizer)
@@ -69,6 +67,7 @@ def _tokenizer_files(model: Snapshot, tokenizer: object) -> tokenizers.Files:
 
 
 def _longest_text(model: onnx.ModelProto, tokens: Input) -> int:
-    """Any table but the tokens' may be that of positions. RoBERTa's begins at its third row."""
+    """Any table but the tokens' may be that of positions."""
     tables = [table.rows for table in lookups(flattened(model)) if tokens.name not in table.sources]
-    return min([_MAX_TOKENS, *(rows - 2 for rows in tables if rows >= _SMALLEST_POSITION_TABLE)])
+    limits = [rows - _RESERVED_POSITIONS for rows in tables if rows >= _SMALLEST_POSITION_TABLE]
+    return min([_MAX_TOKENS, *limits])

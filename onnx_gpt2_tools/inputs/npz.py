@@ -30,7 +30,7 @@ def write_feed(feed: Values, target: Path | BinaryIO) -> None:
     with zipfile.ZipFile(target, "w") as archive:  # numpy.savez cannot take an input named "file"
         for name, array in _arrays(feed).items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as entry:
-                np.lib.format.write_array(entry, _plain(array), allow_pickle=False)
+                np.lib.format.write_array(entry, _storable(array), allow_pickle=False)
 
 
 def _arrays(feed: Values) -> dict[str, np.ndarray]:
@@ -45,7 +45,7 @@ def _arrays(feed: Values) -> dict[str, np.ndarray]:
     return arrays
 
 
-def _plain(array: np.ndarray) -> np.ndarray:
+def _storable(array: np.ndarray) -> np.ndarray:
     """In a type that the format has."""
     if array.dtype.kind == "O":
         return array.astype(str)

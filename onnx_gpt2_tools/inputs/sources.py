@@ -143,9 +143,7 @@ class _Reader:
             self._data.notes.append(f"drew only the first {MAX_DRAWN:,} feeds")
 
     def _add_one(self, label: str, item: Any) -> None:
-        feeds = self._in_batches([self._fitted(label, item)])
-        self._data.feeds += spread(feeds, self._most)
-        self._data.frames += [feed.values for feed in feeds]
+        self._keep([self._fitted(label, item)])
 
     def _add_sample(self, source: str, offers: Iterable[_Offer]) -> None:
         sample = EvenSample[GivenFeed]()
@@ -162,9 +160,12 @@ class _Reader:
         kept = sample.items
         if len(kept) < count:
             self._data.notes.append(f"took an even sample of {len(kept):,} of the {count:,} feeds in {source}")
-        kept = self._in_batches(kept)
-        self._data.feeds += spread(kept, self._most)
-        self._data.frames += [feed.values for feed in kept]
+        self._keep(kept)
+
+    def _keep(self, feeds: list[GivenFeed]) -> None:
+        batches = self._in_batches(feeds)
+        self._data.feeds += spread(batches, self._most)
+        self._data.frames += [feed.values for feed in batches]
 
     def _in_batches(self, feeds: list[GivenFeed]) -> list[GivenFeed]:
         if self._interface or all(accepts(self._model.proto, feed.values) for feed in feeds):

@@ -36,8 +36,8 @@ class _Model:
         self.recent: deque[tuple[Values, list[Any]]] = deque(maxlen=MAX_CALLERS)  # feeds, and what may be their states
 
 
-class Run:
-    """One that is worth a look. Its feed is a copy, since a run may overwrite a bound input."""
+class WatchedRun:
+    """A run that is worth a look. Its feed is a copy, since a run may overwrite a bound input."""
 
     def __init__(self, model: _Model, place: int, feed: Values) -> None:
         self.model = model
@@ -66,7 +66,7 @@ class Recorder:
         if path := getattr(session, "_model_path", None):
             self._paths[session] = os.path.realpath(path)
 
-    def before(self, session: Any, read_feed: Callable[[], Values]) -> Run | None:
+    def before(self, session: Any, read_feed: Callable[[], Values]) -> WatchedRun | None:
         """None if the sample has no use for this run."""
         if os.getpid() != self._pid:  # a forked child must not thin its parent's files
             self._start_afresh()
@@ -78,10 +78,10 @@ class Recorder:
                 place = model.runs
                 model.runs += 1
                 if model.sample.wants(place):
-                    return Run(model, place, read_feed())
+                    return WatchedRun(model, place, read_feed())
         return None
 
-    def after(self, run: Run, read_outputs: Callable[[], list[Any]]) -> None:
+    def after(self, run: WatchedRun, read_outputs: Callable[[], list[Any]]) -> None:
         """Only for a run that succeeded."""
         with self._lock, self._harmless():
             self._keep(run)
@@ -112,7 +112,7 @@ class Recorder:
             self._sessions[session] = self._models[model_id]
         return self._sessions[session]
 
-    def _keep(self, run: Run) -> None:
+    def _keep(self, run: WatchedRun) -> None:
         model = run.model
         content = io.BytesIO()
         write_feed(run.feed, content)
@@ -124,7 +124,7 @@ class Recorder:
         _write_privately(path, content.getbuffer())
         _delete(model.sample.add(run.place, path, size))
 
-    def _make_room(self, run: Run, size: int) -> bool:
+    def _make_room(self, run: WatchedRun, size: int) -> bool:
         """At the limit, the largest sample is halved, so that the rest of the program still has its share."""
         if size > self._max_bytes:
             self._report(f"A feed for {run.model.folder.name} is larger than the size limit, and was not recorded.")
@@ -158,7 +158,7 @@ def _digest(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:8]
 
 
-def _watch_for_state(run: Run, read_outputs: Callable[[], list[Any]]) -> None:
+def _watch_for_state(run: WatchedRun, read_outputs: Callable[[], list[Any]]) -> None:
     model = run.model
     floats = {name: value for name, value in run.feed.items() if getattr(value, "dtype", np.dtype(int)).kind == "f"}
     if not (model.sample.may_keep_stretches and floats and len(run.feed) > 1):

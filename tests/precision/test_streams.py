@@ -1,11 +1,14 @@
 """Models whose outputs are fed back as their state."""
 
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 from builders import floats, model, session
 from precision.lowering import weight
 
 from onnx_gpt2_tools import assert_equivalent, record, transform
+from onnx_gpt2_tools.verification.quality import feeds as real_feeds
 
 
 def integrator(memory=0.998, fed="s", made="t", w=None):
@@ -59,6 +62,25 @@ def test_a_long_recording_keeps_stretches_and_int8_holds_on_another_stream(tmp_p
     assert 1000 < len(places) <= 2048 and places[-1] > 3500 and (np.diff(places) > 1).sum() < 8
     result = transform(integrator(), "int8", inputs=tmp_path / "model")
     assert largest_move(integrator(), result.model, 1000, seed=5) < 0.1
+
+
+@pytest.mark.parametrize("is_recorded", [True, False])
+def test_the_original_runs_one_callers_stream_once(monkeypatch, is_recorded):
+    frames = run_stream(integrator(), 200)[0]
+    if not is_recorded:
+        frames = [{"x": frame["x"], "state": np.zeros((1, 32), "f")} for frame in frames]
+    original = integrator() if is_recorded else integrator(fed="state", made="stateN")
+    run_as_stream, counts = real_feeds.run_as_stream, []
+
+    def counting(program, *rest):
+        counted = Mock(wraps=program)
+        runs = run_as_stream(counted, *rest)
+        counts.append(counted.run.call_count)
+        return runs
+
+    monkeypatch.setattr(real_feeds, "run_as_stream", counting)
+    assert_equivalent(original, original, approximate=True, inputs=iter(frames))
+    assert counts == [200]
 
 
 def test_callers_that_take_turns_after_a_warm_up_are_told_apart(tmp_path):

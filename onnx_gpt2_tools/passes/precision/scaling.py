@@ -93,7 +93,7 @@ class Scaler:
     def in_8_bits(self, block: int) -> Iterator[Rounded]:
         """The first suits rows of very different sizes, and the second a weight with rows that are all but dead."""
         yield self._scaled(self._levelled_column_sizes, block, "int8")
-        yield self._scaled(self._plain_column_sizes, block, "int8")
+        yield self._scaled(self._unlevelled_column_sizes, block, "int8")
 
     def in_16_bits(self) -> Iterator[Rounded]:
         """The first has no scales. The second is for a weight with rows or columns beyond float16's range."""
@@ -108,7 +108,7 @@ class Scaler:
         return worst_line_error(self.matrix, (piece.astype(self.matrix.dtype, copy=False) for piece in pieces))
 
     @cached_property
-    def _plain_column_sizes(self) -> np.ndarray:
+    def _unlevelled_column_sizes(self) -> np.ndarray:
         return _column_sizes(self.matrix, level_rows=False)
 
     @cached_property

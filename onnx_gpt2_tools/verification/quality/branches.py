@@ -1,4 +1,7 @@
-"""A model as it runs on one feed: each If gives way to the branch that it takes."""
+"""A model as it runs on one feed: each If gives way to the branch that it takes.
+
+The layers of that branch then lie in the main graph, where their values can be looked at one by one.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +13,7 @@ from ..program import Program
 
 
 def as_taken(program: Program, feed: Values) -> Program:
-    """Raises RunFailure."""
+    """The Ifs in a branch come to light as it is spliced in, and go in the next round. Raises RunFailure."""
     while ifs := [node for node in program.circuit.nodes if node.op == "If"]:
         conditions = program.tap(node.inputs[0] for node in ifs)(feed)
         model = program.circuit.snapshot.copy()
@@ -27,6 +30,7 @@ def as_taken(program: Program, feed: Values) -> Program:
 
 
 def _splice(node: onnx.NodeProto, condition: bool, graph: onnx.GraphProto) -> None:
+    """Append the nodes of the If's branch to the graph."""
     branch = protos.attributes(node)["then_branch" if condition else "else_branch"]
     graph.initializer.extend(branch.initializer)
     graph.node.extend(branch.node)

@@ -1,4 +1,13 @@
-"""The measure of embeddings, images, sound and other floats: their error beside their spread."""
+"""The measure of embeddings, images, sound and other floats: their error beside their spread.
+
+Noise, power and spread are sums of squares: of the errors, of the original's values, and of those values less their
+mean. An offset, or a mean that all embeddings share, carries no information and would flatter a model, so it is taken
+out. The loss is the worst of three:
+
+- half of noise over spread, in the whole output. For a small error, that equals 1 - the cosine.
+- the same in the worst channel, which is one place along an axis.
+- 1 - the least cosine of any row of a batch.
+"""
 
 from __future__ import annotations
 
@@ -8,89 +17,54 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...protos.noise import MASKING
+from ...ops.masking import ABSORBING
+from ...protos.noise import TINY
 from ...report.record import OutputQuality
+from .channels import ENOUGH_VALUES, FEW_CHANNELS, LEAST_SPREAD, NO_SPREAD, ChannelSums
 
-_ENOUGH = 8  # fewer values have neither a direction nor a spread
-_FEW_CHANNELS = 32  # so few are quantities of their own; more are features, of which one alone matters little
-_MAX_LENIENCE = 10  # the worst of many channels is so many times the usual one by chance
-_LEAST_SPREAD = 1e-6  # as a share of a value's power: a smaller variance is rounding
-_GROSS = 0.9  # a noise ratio that no rounding gives: a channel that is lost has 1, and one that is negated 4
-_LEAST_FEATURE = 1e-14  # as a share of the usual feature's variance: a smaller one has been switched off
+# A row with less than this share of the rows' mean power has no direction to keep.
+_SILENT_ROW = 1e-4
+_ROW_AT_THE_MEAN = 0.25  # where the mean has been taken out
 
 
-class _Channels:
-    """Sums over every axis but one."""
-
-    def __init__(self, width: int) -> None:
-        self.counts = np.zeros(width)
-        self.nonzeros = np.zeros(width)
-        self.totals = np.zeros(width)
-        self.powers = np.zeros(width)
-        self.noises = np.zeros(width)
-        self.is_fraction = np.ones(width, bool)  # so far, from 0 to 1
-
-    def add(self, old: np.ndarray, noise: np.ndarray, real: np.ndarray, axis: int) -> None:
-        others = tuple(other for other in range(old.ndim) if other != axis % old.ndim)
-        self.counts += real.sum(others)
-        self.nonzeros += np.count_nonzero(old, others)
-        self.totals += old.sum(others)
-        self.powers += np.square(old).sum(others)
-        self.noises += noise.sum(others)
-        self.is_fraction &= (old.min(others) >= 0) & (old.max(others) <= 1)
-
-    @property
-    def means(self) -> np.ndarray:
-        return self.totals / np.maximum(self.counts, 1)
-
-    @property
-    def spreads(self) -> np.ndarray:
-        """The sums of squares about each channel's mean, with Bessel's correction."""
-        about_mean = np.maximum(self.powers - self.totals * self.means, 0)
-        return about_mean * self.counts / np.maximum(self.counts - 1, 1)
-
-    def noise_ratios(self, holds_probabilities: bool) -> np.ndarray:
-        """Each channel's noise over its own spread."""
-        has_spread = (self.counts >= _ENOUGH) & (self.spreads > _LEAST_SPREAD**2 * self.powers)
-        scales = np.where(has_spread, np.maximum(self.spreads, _LEAST_SPREAD * self.powers), self.powers)
-        usual = float(np.median(scales[scales > 0])) if scales.any() else math.inf
-        if len(self.counts) > _ENOUGH:
-            # A unit behind a Relu that barely fires has next to no spread, and as much noise as any other.
-            is_sparse = 2 * self.nonzeros <= self.counts
-            scales = np.maximum(scales, np.where(is_sparse, usual, _LEAST_FEATURE * usual))
-        if holds_probabilities:  # a class that is never found holds only rounding: count it as found once
-            scales = np.where(self.is_fraction, np.maximum(scales, 1), scales)
-        ratios = self.noises / np.where(scales > 0, scales, usual)
-        # A few values may all be near 0 by chance, so only gross damage counts, and only where chance has few tries.
-        has_few_tries = len(self.counts) <= np.where(self.counts > 1, _FEW_CHANNELS, _ENOUGH // 2)
-        return np.where((self.counts >= _ENOUGH) | (has_few_tries & (ratios > _GROSS)), ratios, 0)
-
-
-class _Rows(NamedTuple):
-    """Of each row of a batch, all that its cosine needs once the common mean is known."""
+class _Products(NamedTuple):
+    """For each row of a batch, what its cosine needs. `old` is the original's row, and `new` the other model's."""
 
     old_old: np.ndarray
     old_new: np.ndarray
     new_new: np.ndarray
-    old_totals: np.ndarray  # [rows, last axis], as are the next two
-    new_totals: np.ndarray
-    counts: np.ndarray
+    counts: np.ndarray  # of the values that went into them
 
-    @classmethod
-    def of(cls, old: np.ndarray, new: np.ndarray, real: np.ndarray) -> _Rows:
+
+class _RowSums:
+    """What is kept of one feed's rows. The mean is known only after the last feed, and is taken out then."""
+
+    def __init__(self, old: np.ndarray, new: np.ndarray, real: np.ndarray) -> None:
         rows = len(old) if old.ndim > 1 else 1
-        a, b = old.reshape(rows, -1), new.reshape(rows, -1)
-        totals = (values.reshape(rows, -1, old.shape[-1]).sum(axis=1) for values in (old, new, real))
-        return cls(np.vecdot(a, a), np.vecdot(a, b), np.vecdot(b, b), *totals)
 
-    def about(self, mean: np.ndarray | None) -> np.ndarray:
-        """[4, rows]: the three products, and how many values went into them."""
-        products = [self.old_old, self.old_new, self.new_new]
-        if mean is not None:
-            old, new = self.old_totals @ mean, self.new_totals @ mean
-            own = self.counts @ np.square(mean)
-            products = [self.old_old - 2 * old + own, self.old_new - old - new + own, self.new_new - 2 * new + own]
-        return np.array([*products, self.counts.sum(axis=1)])
+        def by_last_axis(values: np.ndarray) -> np.ndarray:
+            return values.reshape(rows, -1, values.shape[-1]).sum(axis=1)
+
+        self._old_totals = by_last_axis(old)
+        self._new_totals = by_last_axis(new)
+        self._counts = by_last_axis(real)
+        old = old.reshape(rows, -1)
+        new = new.reshape(rows, -1)
+        counts = self._counts.sum(axis=1)
+        self.products = _Products(np.vecdot(old, old), np.vecdot(old, new), np.vecdot(new, new), counts)
+
+    def products_about(self, mean: np.ndarray | None) -> _Products:
+        """As if `mean`, which lies along the last axis, had been taken from both rows."""
+        if mean is None:
+            return self.products
+        old_mean = self._old_totals @ mean
+        new_mean = self._new_totals @ mean
+        mean_mean = self._counts @ np.square(mean)
+        return self.products._replace(
+            old_old=self.products.old_old - 2 * old_mean + mean_mean,
+            old_new=self.products.old_new - old_mean - new_mean + mean_mean,
+            new_new=self.products.new_new - 2 * new_mean + mean_mean,
+        )
 
 
 class Signal:
@@ -98,28 +72,31 @@ class Signal:
         """`axes` are those along which its channels may lie."""
         self._axes = list(axes)
         self._holds_probabilities = holds_probabilities
-        self._channels: dict[int, _Channels] = {}
-        self._rows: list[_Rows] = []
+        self._channels: dict[int, ChannelSums] = {}
+        self._rows: list[_RowSums] = []
         self._count = 0
         self._total = 0.0
         self._noise = 0.0
 
     def add(self, expected: np.ndarray, actual: np.ndarray, real: np.ndarray) -> None:
-        real = real & (np.abs(expected) < np.float32(MASKING))
-        old, new = (np.where(real, values, 0).astype(np.float64) for values in (expected, actual))
+        """`real` is False at padded tokens. Masking constants and NaNs of the original are left out too."""
+        real = real & (np.abs(expected) < np.float32(ABSORBING))
+        old = np.where(real, expected, 0).astype(np.float64)
+        new = np.where(real, actual, 0).astype(np.float64)
         noise = np.square(old - new)
         self._count += int(real.sum())
         self._total += float(old.sum())
         self._noise += float(noise.sum())
-        self._rows.append(_Rows.of(old, new, real))
+        self._rows.append(_RowSums(old, new, real))
         self._axes = [axis for axis in self._axes if self._holds_channels(axis, old.shape)]
         for axis in self._axes:
-            self._channels.setdefault(axis, _Channels(old.shape[axis])).add(old, noise, real, axis)
+            channels = self._channels.setdefault(axis, ChannelSums(old.shape[axis]))
+            channels.add(old, noise, real, axis)
 
     def _holds_channels(self, axis: int, shape: tuple[int, ...]) -> bool:
         """Not an axis whose length differs from feed to feed."""
         known = self._channels.get(axis)
-        return known is None or len(known.counts) == shape[axis]
+        return known is None or known.width == shape[axis]
 
     def result(self, name: str) -> OutputQuality:
         ratio = self._noise / self._spread()
@@ -127,41 +104,47 @@ class Signal:
         loss = max(ratio / 2, 0.0 if cosine is None else 1 - cosine)
         found = OutputQuality(name, loss, self._count, cosine=cosine, snr=_decibels(ratio))
         for axis in self._axes:
-            ratios = self._channels[axis].noise_ratios(self._holds_probabilities)
+            channels = self._channels[axis]
+            ratios = channels.noise_ratios(self._holds_probabilities)
             worst = int(ratios.argmax())
-            lenience = min(max(1, len(ratios) / _ENOUGH), _MAX_LENIENCE)
             words = f"SNR {_decibels(ratios[worst]):.1f} dB in channel {worst} of axis {axis}"
-            found = found.or_part(float(ratios[worst]) / 2 / lenience, words)
+            found = found.or_part(float(ratios[worst]) / 2 / channels.lenience, words)
         return found
 
     @property
-    def _features(self) -> _Channels | None:
-        """The last axis, if enough was seen along it to tell its mean."""
-        last = self._channels[-1] if -1 in self._axes else None
-        if last is None:
+    def _features(self) -> ChannelSums | None:
+        """The channels of the last axis, if enough was seen along it to tell its mean."""
+        if -1 not in self._axes:
             return None
-        least_rows = 2 if len(last.counts) > _FEW_CHANNELS else _ENOUGH  # over many features, chance evens out
+        last = self._channels[-1]
+        least_rows = 2 if last.width > FEW_CHANNELS else ENOUGH_VALUES  # over many features, chance evens out
         return last if last.counts.min() >= least_rows else None
 
     def _spread(self) -> float:
-        """An offset, or a mean that all embeddings share, carries no information, and would flatter the ratio."""
-        power = sum(float(rows.old_old.sum()) for rows in self._rows)
-        spread = power - self._total**2 / self._count if self._count >= _ENOUGH else power
-        about_mean = float(self._features.spreads.sum()) if self._features else 0.0
-        if about_mean > _LEAST_SPREAD**2 * power:  # or else it is the same on every feed
-            spread = min(spread, about_mean)
-        return max(spread, _LEAST_SPREAD * power, 1e-30)
+        """About the mean of all values, or about each feature's own mean if that is less."""
+        power = sum(float(rows.products.old_old.sum()) for rows in self._rows)
+        spread = power
+        if self._count >= ENOUGH_VALUES:
+            spread -= self._total**2 / self._count
+        if features := self._features:
+            about_features = float(features.spreads.sum())
+            if about_features > NO_SPREAD * power:  # or else it is the same on every feed
+                spread = min(spread, about_features)
+        return max(spread, LEAST_SPREAD * power, TINY)
 
     def _least_cosine(self) -> float | None:
+        """None if no row has a direction."""
         mean = self._features.means if self._features else None
-        old_old, old_new, new_new, counts = np.hstack([rows.about(mean) for rows in self._rows])
-        powers = old_old / np.maximum(counts, 1)
-        # A row that is silent, or lies at the mean, has no direction to keep.
-        least = 1e-4 * powers.mean() if mean is None else max(powers.mean() / 4, _LEAST_SPREAD * np.square(mean).mean())
-        has_direction = (powers > least) & (counts >= _ENOUGH)
+        rows = _Products(*np.hstack([sums.products_about(mean) for sums in self._rows]))
+        powers = rows.old_old / np.maximum(rows.counts, 1)
+        if mean is None:
+            least_power = _SILENT_ROW * powers.mean()
+        else:
+            least_power = max(_ROW_AT_THE_MEAN * powers.mean(), LEAST_SPREAD * np.square(mean).mean())
+        has_direction = (powers > least_power) & (rows.counts >= ENOUGH_VALUES)
         with np.errstate(all="ignore"):
-            cosines = np.nan_to_num(old_new / np.sqrt(old_old * new_new))[has_direction]
-        return min(1.0, float(cosines.min())) if cosines.size else None
+            cosines = np.nan_to_num(rows.old_new / np.sqrt(rows.old_old * rows.new_new))
+        return min(1.0, float(cosines[has_direction].min())) if has_direction.any() else None
 
 
 def _decibels(noise_ratio: float) -> float:

@@ -1,8 +1,14 @@
-"""A model whose outputs are fed back as its state. Its errors add up from frame to frame, so it is run as a stream."""
+"""A model whose outputs are fed back as its state. Its errors add up from feed to feed, so it is run as a stream.
+
+A frame is one of the user's feeds, in the order of their recording, and holds the state that the user's program had
+then. In a server several callers take turns, each with a stream of its own. Here their frames are put one caller after
+another, and a model is given the state that it made itself, in place of the recorded one.
+"""
 
 from __future__ import annotations
 
 import math
+from functools import cached_property
 from itertools import pairwise
 
 import numpy as np
@@ -14,12 +20,16 @@ from ...signature.states import possible_states
 from ..cases import Run
 from ..program import Program
 
-_WATCHED_FRAMES = 32
+States = dict[str, str]  # each input that is a state, with the output that it is fed from
+
+_WATCHED_FRAMES = 32  # in which each of the most callers has several turns
+_RESHAPED_SHARE = 0.25  # of the frames: a state takes another shape less often, but a decoder's cache at each step
+_ROUNDING = 0.01  # of a step's move: the user's session rounds otherwise than ours, but by far less than that
 
 
-def find_states(program: Program, frames: list[Values]) -> dict[str, str]:
-    """Each input that is a state, with the output that it is fed from. Raises RunFailure."""
-    pairs = [pair for pair in possible_states(program.source.proto) if _keeps_its_shape(pair[0], frames)]
+def find_states(program: Program, frames: list[Values]) -> States:
+    """By what the frames show, or else by the names. Raises RunFailure."""
+    pairs = [(fed, made) for fed, made in possible_states(program.source.proto) if _keeps_its_shape(fed, frames)]
     if not pairs:
         return {}
     watched = _past_the_warm_up(frames, {fed for fed, _ in pairs})[:_WATCHED_FRAMES]
@@ -36,67 +46,149 @@ def find_states(program: Program, frames: list[Values]) -> dict[str, str]:
 
 
 def _keeps_its_shape(name: str, frames: list[Values]) -> bool:
-    """Most of the time. A decoder's cache grows at each step."""
+    """Most of the time, and is never empty."""
     shapes = [np.shape(frame.get(name, ())) for frame in frames]
-    changes = sum(shape != following for shape, following in pairwise(shapes))
-    return 4 * changes < len(frames) and all(math.prod(shape) for shape in shapes)
+    changes = [shape for shape, following in pairwise(shapes) if shape != following]
+    return len(changes) < _RESHAPED_SHARE * len(frames) and all(math.prod(shape) for shape in shapes)
 
 
 def _past_the_warm_up(frames: list[Values], names: set[str]) -> list[Values]:
     """From just before the last of these inputs first changes."""
-    first_changes = (
-        next((place for place, frame in enumerate(frames) if not np.array_equal(frame[name], frames[0][name])), 0)
-        for name in names
-    )
-    return frames[max(0, max(first_changes) - MAX_CALLERS) :]
+    start = max(_first_change(frames, name) for name in names)
+    return frames[max(0, start - MAX_CALLERS) :]
+
+
+def _first_change(frames: list[Values], name: str) -> int:
+    """0 if it never changes."""
+    for place, frame in enumerate(frames):
+        if not np.array_equal(frame[name], frames[0][name]):
+            return place
+    return 0
 
 
 def _is_seen_fed_back(fed: str, made: str, frames: list[Values], answers: list[Values]) -> bool:
     for place, frame in enumerate(frames):
-        earlier = range(max(0, place - MAX_CALLERS), place)
-        if any(_follows(frame[fed], frames[other][fed], answers[other][made]) for other in earlier):
-            return True
+        for earlier in range(max(0, place - MAX_CALLERS), place):
+            if _follows(frame[fed], frames[earlier][fed], answers[earlier][made]):
+                return True
     return False
 
 
 def _follows(state: np.ndarray, earlier_state: np.ndarray, made: np.ndarray) -> bool:
-    """The user's session rounds otherwise than ours, but by far less than a step moves the state."""
+    """Whether `state` is what the model `made` when it was given `earlier_state`."""
     if not state.shape == earlier_state.shape == made.shape:
         return False
-    return bool(np.abs(state - made).max() < 0.01 * np.abs(state - earlier_state).max())
+    move = np.abs(state - earlier_state).max()
+    return bool(np.abs(state - made).max() < _ROUNDING * move)
 
 
-def stream(program: Program, frames: list[Values], states: dict[str, str]) -> list[Run]:
-    """The frames caller by caller, each with the state that the one before it left. Raises RunFailure."""
-    ordered = _caller_by_caller(program, frames, *next(iter(states.items())))
-    runs: list[Run] = []
-    for before, frame in zip([None, *ordered], ordered):
-        carried = states if before and _goes_on(before, frame, states) else {}
-        feed = frame | {fed: runs[-1].expected[made] for fed, made in carried.items()}
-        runs.append(Run(feed, program.run(feed), carried))
-    return runs
+def run_as_stream(program: Program, frames: list[Values], states: States) -> list[Run]:
+    """The frames caller by caller, each with the state that the one before it left. Raises RunFailure.
 
-
-def _caller_by_caller(program: Program, frames: list[Values], fed: str, made: str) -> list[Values]:
-    """A server's callers take turns. Each frame goes behind the one whose state it was given."""
-    callers: list[list[Values]] = []
-    waiting: list[tuple[list[Values], np.ndarray]] = []  # the callers of the last few frames, and the states they got
+    It takes a run to tell whose turn a frame is. While there is one caller at a time, the stream's own runs tell.
+    """
+    stream = _Stream(program, states)
+    callers = _Callers(program, states)
     for frame in frames:
-        found = (at for at, (so_far, state) in enumerate(waiting) if _follows(frame[fed], so_far[-1][fed], state))
-        if (place := next(found, None)) is None:
+        callers.add(frame, stream.last_answer)
+        if not callers.took_turns:
+            stream.add(frame)
+    stream.rearrange(callers.frames)
+    return stream.runs
+
+
+class _Stream:
+    """Runs frames one after another, and carries the state between them."""
+
+    def __init__(self, program: Program, states: States) -> None:
+        self.runs: list[Run] = []
+        self._frames: list[Values] = []
+        self._program = program
+        self._states = states
+
+    @property
+    def last_answer(self) -> Values:
+        return self.runs[-1].expected if self.runs else {}
+
+    def add(self, frame: Values) -> None:
+        carried = self._states if self._goes_on_with(frame) else {}
+        feed = frame | {fed: self.last_answer[made] for fed, made in carried.items()}
+        self.runs.append(Run(feed, self._program.run(feed), carried))
+        self._frames.append(frame)
+
+    def rearrange(self, frames: list[Values]) -> None:
+        """Become the stream of these frames. Those at its start that are in their place are not run again."""
+        kept = 0
+        while kept < len(self._frames) and self._frames[kept] is frames[kept]:
+            kept += 1
+        del self._frames[kept:]
+        del self.runs[kept:]
+        for frame in frames[kept:]:
+            self.add(frame)
+
+    def _goes_on_with(self, frame: Values) -> bool:
+        """A new stream begins where the user's own state goes back to zeros, or takes another shape."""
+        if not self._frames:
+            return False
+        before = self._frames[-1]
+        if any(before[fed].shape != frame[fed].shape for fed in self._states):
+            return False
+        was_zero = not any(before[fed].any() for fed in self._states)
+        is_zero = not any(frame[fed].any() for fed in self._states)
+        return was_zero or not is_zero
+
+
+class _Turn:
+    """The last frame of a caller, who may come back with the state that it left."""
+
+    def __init__(self, program: Program, caller: list[Values]) -> None:
+        self.caller = caller
+        self.frame = caller[-1]
+        self._program = program
+
+    @cached_property
+    def answer(self) -> Values:
+        """To the frame as it was recorded."""
+        return self._program.run(self.frame)
+
+
+class _Callers:
+    """Puts each frame behind the one whose state it was given. One of the states is enough to tell."""
+
+    def __init__(self, program: Program, states: States) -> None:
+        self.took_turns = False  # so the frames are no longer in their recorded order
+        self._program = program
+        self._fed, self._made = next(iter(states.items()))
+        self._callers: list[list[Values]] = []
+        self._waiting: list[_Turn] = []  # the latest first
+
+    @property
+    def frames(self) -> list[Values]:
+        return [frame for caller in self._callers for frame in caller]
+
+    def add(self, frame: Values, last_answer: Values) -> None:
+        """Until callers take turns, `last_answer` is the stream's answer to the frame before."""
+        turn = self._turn_before(frame, last_answer)
+        if turn is None:
             caller = [frame]
-            callers.append(caller)
+            self._callers.append(caller)
         else:
-            caller, _ = waiting.pop(place)
+            self._waiting.remove(turn)
+            caller = turn.caller
             caller.append(frame)
-        waiting = [(caller, program.run(frame)[made]), *waiting[: MAX_CALLERS - 1]]
-    return [frame for caller in callers for frame in caller]
+        if caller is not self._callers[-1]:
+            self.took_turns = True
+        self._waiting = [_Turn(self._program, caller), *self._waiting[: MAX_CALLERS - 1]]
 
-
-def _goes_on(before: Values, frame: Values, states: dict[str, str]) -> bool:
-    """A new stream begins where the user's own state goes back to zeros, or takes another shape."""
-    if any(before[fed].shape != frame[fed].shape for fed in states):
-        return False
-    was_zero = not any(before[fed].any() for fed in states)
-    is_zero = not any(frame[fed].any() for fed in states)
-    return was_zero or not is_zero
+    def _turn_before(self, frame: Values, last_answer: Values) -> _Turn | None:
+        state = frame[self._fed]
+        if self._waiting and not self.took_turns:
+            latest = self._waiting[0]
+            if _follows(state, latest.frame[self._fed], last_answer[self._made]):
+                return latest
+        for turn in self._waiting:
+            earlier_state = turn.frame[self._fed]
+            has_moved = not np.array_equal(state, earlier_state)  # or else it does not follow, and no run is needed
+            if has_moved and _follows(state, earlier_state, turn.answer[self._made]):
+                return turn
+        return None

@@ -1,4 +1,8 @@
-"""Compares two models' outputs, one feed at a time."""
+"""Compares two models' outputs, one feed at a time, and ends in a loss for each output.
+
+Each output gets the measure that suits it, which gathers its sums over all feeds. Some differences have no measure,
+since no budget allows them: another shape, or a new NaN or infinity. Such a problem makes the loss infinite.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +16,8 @@ from ...report.record import OutputQuality
 from ..judges.compare import arrays_in, is_float
 from ..judges.padding import at_tokens, padding_mask
 from .measures import Measure
-from .outputs import Outputs, is_silent
+from .outputs import Outputs
+from .sigmoids import is_silent
 
 NOT_FINITE = "has a new NaN or infinity"
 
@@ -42,16 +47,24 @@ class Tally:
 
     @property
     def is_sound(self) -> bool:
+        """Whether no problem has been found."""
         return not self._problems
 
     def _add(self, name: str, feed: Values, expected: np.ndarray, actual: np.ndarray) -> None:
-        inputs = self._outputs.inputs
-        mask = padding_mask(inputs, feed)
-        padded = np.array(False) if mask is None else at_tokens(mask == 0, expected, inputs, feed)
+        real = self._real_places(expected, feed)
         with np.errstate(all="ignore"):
             if name not in self._measures:
                 self._measures[name] = self._outputs.measure_for(name, expected)
-            self._measures[name].add(expected, actual, np.broadcast_to(~padded, expected.shape))
+            self._measures[name].add(expected, actual, real)
+
+    def _real_places(self, output: np.ndarray, feed: Values) -> np.ndarray:
+        """False where the output belongs to a padded token."""
+        inputs = self._outputs.inputs
+        mask = padding_mask(inputs, feed)
+        if mask is None:
+            return np.broadcast_to(True, output.shape)
+        padded = at_tokens(mask == 0, output, inputs, feed)
+        return np.broadcast_to(~padded, output.shape)
 
     def results(self) -> list[OutputQuality]:
         """The worst first."""
@@ -62,11 +75,20 @@ class Tally:
 
 def unmeasurable(expected: Any, actual: Any) -> str | None:
     """What no budget allows."""
-    olds, news = list(arrays_in(expected)), list(arrays_in(actual))
+    olds = list(arrays_in(expected))
+    news = list(arrays_in(actual))
     if [old.shape for old in olds] != [new.shape for new in news]:
         return "has another shape"
-    for old, new in zip(olds, news):
-        is_finite = not is_float(new.dtype) or np.isfinite(new).all()
-        if not is_finite and (~np.isfinite(new) & ~np.isnan(old) & (new != old)).any():
-            return NOT_FINITE
+    if any(map(_is_newly_not_finite, olds, news)):
+        return NOT_FINITE
     return None
+
+
+def _is_newly_not_finite(old: np.ndarray, new: np.ndarray) -> bool:
+    """An infinity that the original has too is nothing new, and nor is anything in the place of its NaN."""
+    if not is_float(new.dtype):
+        return False
+    is_finite = np.isfinite(new)
+    if is_finite.all():
+        return False
+    return bool((~is_finite & ~np.isnan(old) & (new != old)).any())
