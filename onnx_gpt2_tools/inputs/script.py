@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.util
 import os
 import sys
 import traceback
@@ -12,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import InputError
+from ..storage import python_files
 
 
 @contextmanager
@@ -38,11 +38,9 @@ def feeds_of(path: Path) -> Iterator[Any]:
 def _function(file: Path, stack: ExitStack) -> Callable[[], Any]:
     """The module is known by its own name meanwhile, since worker processes find its functions by that."""
     name = file.stem if file.stem not in sys.modules else f"{file.stem}_feeds"
-    spec = importlib.util.spec_from_file_location(name, file)
-    assert spec is not None and spec.loader is not None
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    module = python_files.new_module(file, name)
     stack.callback(sys.modules.pop, name, None)
-    spec.loader.exec_module(module)
+    python_files.execute(module)
     if not callable(getattr(module, "feeds", None)):
         raise InputError(f"{file.name} defines no feeds(). It should be a function that yields feeds, or returns them.")
     return module.feeds

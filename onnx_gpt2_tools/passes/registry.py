@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
-import importlib.util
+import importlib
 import inspect
 import os
 import re
-import sys
 import types
 import typing
 from collections.abc import Iterable
@@ -21,6 +20,7 @@ import onnx_ir as ir
 from ..errors import InputError
 from ..rewriting.base import Pass, options
 from ..rewriting.rules import Rule
+from ..storage import python_files
 from ..text import listing, suggestion
 from .foreign import ForeignPass, is_foreign
 from .opset import Opset
@@ -115,16 +115,13 @@ def _needs_arguments(kind: type) -> bool:
 
 
 def _passes_in_file(path: Path) -> list[Entry]:
-    spec = importlib.util.spec_from_file_location(f"onnx_gpt2_loaded.{path.stem}", path)
-    if not path.is_file() or spec is None or spec.loader is None:
-        raise InputError(f"{path} is not a Python file.")
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    module = python_files.new_module(path, f"onnx_gpt2_loaded.{path.stem}")
     try:
-        spec.loader.exec_module(module)
+        python_files.execute(module)
         own = {
             name: value
             for name, value in vars(module).items()
-            if is_foreign(value) or (isinstance(value, type | Rule) and value.__module__ == spec.name)
+            if is_foreign(value) or (isinstance(value, type | Rule) and value.__module__ == module.__name__)
         }
         found = [entry for name, value in own.items() if (entry := _as_entry(value, name)) is not None]
     except Exception as error:
