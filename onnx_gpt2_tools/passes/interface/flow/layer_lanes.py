@@ -36,7 +36,14 @@ def _matmul(traced: TracedNode) -> list[Lane]:
         if index != right:
             first_axis = traced.result_rank - traced.rank(index)
             varied_axes.update(first_axis + axis for axis, dim in enumerate(traced.dims(index)) if dim > 1)
-    return [lane for lane in _product_lanes(traced, 0, right) if lane.result_axis not in varied_axes]
+    found = [lane for lane in _product_lanes(traced, 0, right) if lane.result_axis not in varied_axes]
+    if varied_axes and traced.rank(right) == 2:  # a stack of such weights would need a stack of their scales
+        return [_without_input(lane, right) if lane.inputs.get(right, 0) < 0 else lane for lane in found]
+    return found
+
+
+def _without_input(lane: Lane, whole: int) -> Lane:
+    return replace(lane, inputs={index: axis for index, axis in lane.inputs.items() if index != whole})
 
 
 def _product_lanes(traced: TracedNode, left: int, right: int) -> Iterator[Lane]:
