@@ -14,6 +14,7 @@ from ..protos.inference import contradictions
 from ..protos.random_ops import Dropout
 from ..runtime.session import Runtime
 from ..signature.mask_dims import mended_dims
+from ..signature.names import suggests_mask
 from ..signature.roles import Role, describe_inputs, find_mask, token_input, with_role
 from ..storage.bits import same_bits
 from ..storage.snapshot import Snapshot
@@ -97,7 +98,7 @@ def _training_dropout(snapshot: Snapshot) -> Iterator[Finding]:
 
 
 def _mask(snapshot: Snapshot) -> Iterator[Finding]:
-    if not any("mask" in str(info.name).lower() for info in snapshot.proto.graph.input):
+    if not any(suggests_mask(info.name) for info in snapshot.proto.graph.input):
         return
     inputs = describe_inputs(snapshot.proto)
     mask = find_mask(inputs)

@@ -8,7 +8,7 @@ from ..errors import InputError, RefusedError
 from ..pipeline.transforming import transform
 from ..runtime.session import LoadFailure, Runtime
 from ..storage.snapshot import Snapshot
-from ..verification.cases import CaseFinder, Run
+from ..verification.cases import CaseFinder
 from ..verification.feeds.maker import CannotGenerate, FeedMaker
 from ..verification.feeds.series import Series
 from ..verification.judges.compare import is_all_nan
@@ -39,7 +39,7 @@ def obstacle_to_verifying(snapshot: Snapshot, has_custom_ops: bool) -> Obstacle 
 
 def _runs_at_once(snapshot: Snapshot, runtime: Runtime) -> bool:
     program = Program(snapshot, runtime)
-    finder = CaseFinder(lambda feed: (Run(feed, program.run(feed)),), [])
+    finder = CaseFinder.asking(program.run, [])
     try:
         case = next(finder.first_of_each(Series(FeedMaker(snapshot)).groups()), None)
     except (LoadFailure, CannotGenerate):

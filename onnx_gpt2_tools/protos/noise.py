@@ -9,7 +9,6 @@ import numpy as np
 
 from ..ops.masking import ABSORBING
 
-MASKING = ABSORBING
 TINY = 1e-30  # a smaller weight is as good as 0, and near the end of float32's range
 _MIN_WIDTH = 8  # fewer values have no spread to speak of
 _BLOCK_VALUES = 1 << 16  # at a time, so that they stay in the processor's cache

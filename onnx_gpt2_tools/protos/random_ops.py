@@ -13,9 +13,6 @@ from onnx import numpy_helper
 from .. import ops, protos
 from .functions import flattened
 
-GENERATORS = ops.RANDOM_GENERATORS
-DROPOUTS = ops.DROPOUTS
-VALUE_INPUTS = ops.VALUE_INPUTS
 _DEFAULTS = {"mean": 0.0, "scale": 1.0, "low": 0.0, "high": 1.0, "sample_size": 1}
 
 

@@ -12,8 +12,9 @@ from dataclasses import replace
 from onnx import helper
 
 from .. import protos
+from ..ops import DROPOUTS, RANDOM_GENERATORS
 from ..protos.functions import flattened
-from ..protos.random_ops import DROPOUTS, GENERATORS, Dropout, RandomOp, live_nodes, random_ops, standard_nodes
+from ..protos.random_ops import Dropout, RandomOp, live_nodes, random_ops, standard_nodes
 from ..storage.snapshot import Snapshot, once_per_snapshot
 from ..text import listing
 from .stand_ins import replace_dropouts
@@ -22,12 +23,12 @@ _SEED_SPACING = 1009.0  # keeps the chosen seeds, which count from 1, clear of t
 
 
 def has_generators(snapshot: Snapshot) -> bool:
-    return snapshot.census.has(GENERATORS)
+    return snapshot.census.has(RANDOM_GENERATORS)
 
 
 @once_per_snapshot
 def inventory(snapshot: Snapshot) -> Counter[RandomOp]:
-    return random_ops(snapshot.proto) if snapshot.census.has(GENERATORS | DROPOUTS) else Counter()
+    return random_ops(snapshot.proto) if snapshot.census.has(RANDOM_GENERATORS | DROPOUTS) else Counter()
 
 
 def inventory_difference(before: Counter[RandomOp], after: Counter[RandomOp]) -> str | None:
@@ -65,7 +66,7 @@ def choose_seeds(snapshot: Snapshot, like: dict[str, int]) -> dict[str, int]:
     if not has_generators(snapshot):
         return {}
     last_to_first = live_nodes(flattened(snapshot.proto).graph)
-    names = [node.output[0] for node in last_to_first if node.op_type in GENERATORS and node.output]
+    names = [node.output[0] for node in last_to_first if node.op_type in RANDOM_GENERATORS and node.output]
     names.reverse()
     left_over = [seed for name, seed in like.items() if name not in names]
     spare = itertools.chain(left_over, itertools.count(len(like) + 1))
@@ -74,11 +75,11 @@ def choose_seeds(snapshot: Snapshot, like: dict[str, int]) -> dict[str, int]:
 
 def repeatable(snapshot: Snapshot, seeds: dict[str, int] | None = None, dropout_off: bool = False) -> Snapshot:
     """The model as the verifier runs it."""
-    if not snapshot.census.has(GENERATORS | DROPOUTS):
+    if not snapshot.census.has(RANDOM_GENERATORS | DROPOUTS):
         return snapshot
     model = replace(snapshot, proto=flattened(snapshot.proto)).copy().proto
     if has_generators(snapshot):
-        for node in standard_nodes(model, GENERATORS):
+        for node in standard_nodes(model, RANDOM_GENERATORS):
             if "seed" not in protos.attributes(node):
                 seed = (seeds or {}).get("".join(node.output), 1)
                 node.attribute.append(helper.make_attribute("seed", _SEED_SPACING * seed))

@@ -14,7 +14,7 @@ from ..report.record import Step, TriedFeed
 from ..runtime.session import LoadFailure, Runtime
 from ..storage.snapshot import Snapshot
 from .background import Background
-from .cases import Baseline, CaseFinder, Run, check_informative
+from .cases import Baseline, CaseFinder, check_informative
 from .check import Check, Difference
 from .contracts import contract_for
 from .feeds.maker import CannotGenerate, FeedMaker
@@ -67,7 +67,7 @@ class Verifier:
 
     def _baseline(self) -> Baseline:
         program = Program(self._runnable(self._model), self._runtime)
-        finder = CaseFinder(lambda feed: (Run(feed, program.run(feed)),), self._tried, program.source)
+        finder = CaseFinder.asking(program.run, self._tried, program.source)
         maker, cases = FeedMaker(program.source), list(finder.given(self._settings.inputs))
         if not self._settings.only_inputs:
             try:

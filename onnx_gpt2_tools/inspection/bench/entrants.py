@@ -81,7 +81,7 @@ class Entrant:
 
 
 def _is_doubtful_mask(port: Input) -> bool:
-    return port.role is Role.MASK and "mask" not in port.name.lower() and port.dtype.kind == "f"
+    return port.is_guessed_mask and port.dtype.kind == "f"
 
 
 def incomparable(entrants: Sequence[Entrant]) -> InputError:

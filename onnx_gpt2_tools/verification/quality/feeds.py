@@ -172,7 +172,7 @@ class RealFeeds:
         """Loud, quiet and padded ones, as for an exact pass. They show how large values can get, and no loss."""
         if self._only_given:
             return []
-        finder = CaseFinder(lambda feed: (Run(feed, self._program.run(feed)),), [])
+        finder = CaseFinder.asking(self._program.run, [])
         return [case.feed for case in finder.generated(FeedMaker(self._program.source), required=False)]
 
     # How much some feeds hold
