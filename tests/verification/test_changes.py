@@ -108,6 +108,32 @@ def test_what_no_feed_reaches_is_unchecked_unless_the_users_feeds_are_to_decide(
     assert result.exit_code == 0 and "your feeds alone" in result.stdout
 
 
+def test_an_op_that_is_not_known_to_hide_nothing_must_be_seen_to_vary():
+    text = ROWS + " { y = HardSigmoid<alpha = 1e-30, beta = %s>(x) }"
+    with pytest.raises(RefusedError, match="'y' was constant on all the values tried"):
+        assert_equivalent(*pair(text, "-1.0", "-2.0"))
+
+
+def test_an_empty_input_beside_others_does_not_excuse_a_constant_output():
+    text = "(float[8] x, float[0] none) => (bool y) { %s t = ReduceProd<keepdims = 0>(a) y = Equal(t, k) }"
+    old = model(text % "a = Concat<axis = 0>(x, none)", k=F(0.123))
+    new = model(text % "b = Concat<axis = 0>(none, x) a = Neg(b)", k=F(0.124))
+    with pytest.raises(RefusedError, match="'y' was constant on all the values tried"):
+        assert_equivalent(old, new)
+
+
+def test_a_gate_on_nothing_is_verified():
+    text = "(float[2, 0] x, int64[1] axes) => (float[?, ?] y) { m = ReduceMax(x, axes) y = %s }"
+    old, new = (model(text % last, 18, zero=F(0)) for last in ("Relu(m)", "Max(m, zero)"))
+    assert assert_equivalent(old, new).verdict == "verified"
+
+
+def test_an_output_that_follows_only_sizes_is_held_to_its_limits_too():
+    text = "(float[T] x) => (int64 y) { n = Size(x) y = %s }"
+    with pytest.raises(RefusedError, match=r"a dim of 5,000,001 to get past the limit in Min"):
+        assert_equivalent(*(model(text % last, cap=5_000_000) for last in ("Identity(n)", "Min(n, cap)")))
+
+
 def test_coverage_counts_each_node_once():
     first, second = pair(ROWS + " { a = Relu(x) %s y = Tanh(b) }", "b = Add(a, a)", "b = Mul(a, two)")
     coverage = assert_equivalent(first, second).to_dict()["steps"][0]["coverage"]
