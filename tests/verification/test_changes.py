@@ -115,9 +115,10 @@ def test_an_op_that_is_not_known_to_hide_nothing_must_be_seen_to_vary():
 
 
 def test_an_empty_input_beside_others_does_not_excuse_a_constant_output():
-    text = "(float[8] x, float[0] none) => (bool y) { %s t = ReduceProd<keepdims = 0>(a) y = Equal(t, k) }"
-    old = model(text % "a = Concat<axis = 0>(x, none)", k=F(0.123))
-    new = model(text % "b = Concat<axis = 0>(none, x) a = Neg(b)", k=F(0.124))
+    text = """(int32[8] x, int32[0] none) => (float[8] y) {
+        a = Concat<axis = 0>(x, none)   f = Cast<to = 1>(a)   y = %s
+    }"""
+    old, new = (model(text % f"Where(no, f, {name})", no=False, fill=F(1), fills=F([1])) for name in ("fill", "fills"))
     with pytest.raises(RefusedError, match="'y' was constant on all the values tried"):
         assert_equivalent(old, new)
 
