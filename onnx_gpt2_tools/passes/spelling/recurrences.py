@@ -26,8 +26,8 @@ def forward_only(site: Site) -> Replacement:
     if direction == "forward":
         return None
     site.require(not site.attribute("layout"), "it has the batch first; opset13 would put the steps first")
-    given = site.node.attributes.get("activations")
-    activations = [] if given is None else site.attribute("activations")
+    # RNN's default names two, whatever the direction.
+    activations = site.attribute("activations") if "activations" in site.node.attributes else []
     if direction == "reverse":
         return _backwards(site, site.inputs, activations or None)
 

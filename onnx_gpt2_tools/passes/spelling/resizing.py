@@ -91,16 +91,12 @@ def _weights(site: Site, axis: _Axis, axes: list[_Axis]) -> np.ndarray:
     identity = np.broadcast_to(np.eye(length, dtype=np.float32)[:, None, None, :], dims)
 
     kept = dims[: -len(probed)] if _stretches(site) else []
-    roi = (
-        [0.0] * len(kept)
-        + [each.region[0] for each in probed]
-        + [1.0] * len(kept)
-        + [each.region[1] for each in probed]
-    )
+    starts = [0.0] * len(kept) + [each.region[0] for each in probed]
+    ends = [1.0] * len(kept) + [each.region[1] for each in probed]
     scales = None if axis.scale is None else [1.0] * len(kept) + [axis.scale]
     sizes = None if axis.size is None else [*kept, *(each.size for each in probed)]
     named_axes = None if kept else list(range(4 - len(probed), 4))
-    [probe] = site.copy([identity.copy(), roi, scales, sizes], axes=named_axes, extrapolation_value=0.0)
+    [probe] = site.copy([identity.copy(), starts + ends, scales, sizes], axes=named_axes, extrapolation_value=0.0)
     try:
         resized = evaluate([site.added[-1]], site.space)[probe]
     except RunFailure as failure:
