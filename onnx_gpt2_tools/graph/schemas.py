@@ -11,8 +11,6 @@ from onnx.defs import OpSchema
 
 from .values import attributes
 
-_ARITHMETIC = "Add BitShift BitwiseAnd BitwiseOr BitwiseXor Div Max Mean Min Mod Mul Pow Sub Sum"
-BROADCASTING = f"{_ARITHMETIC} And Equal Greater GreaterOrEqual Less LessOrEqual Or Where Xor".split()
 OLDER_IN_RUNTIME = ("LayerNormalization", "MeanVarianceNormalization", "ThresholdedRelu")  # than in ONNX
 
 

@@ -12,7 +12,6 @@ from .. import ops
 from ..storage.bits import digest
 
 DISGUISE = "onnx_gpt2_tools.disguised"  # the doc string of a sparse tensor, for which onnx-ir has no form
-RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")  # they keep the entries in their order
 _GRAPH, _GRAPHS = ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS
 _LITERAL_TYPES = {"value_float": np.float32, "value_int": np.int64}  # of a Constant, and likewise in the plural
 

@@ -56,7 +56,7 @@ from .layers import (
     WeightInputs,
     right_operand,
 )
-from .moving import CUTS, GATHERS, MOVES, MOVES_OF_FIRST_INPUT, REORDERINGS, REPEATS, RESHAPES, SCATTERS
+from .moving import CUTS, GATHERS, MOVES, MOVES_OF_FIRST_INPUT, REORDERINGS, REPEATS, RESHAPES
 from .names import ML_DOMAIN, RUNTIME_DOMAIN, bare, full_name, named
 from .precision import DEQUANTIZERS, EXACT_IN_FLOAT16, QUANTIZATION, QUANTIZERS, SAFE_IN_FLOAT16, SCALED_AS_A_WHOLE
 
@@ -112,7 +112,6 @@ __all__ = [
     "RUNTIME_DOMAIN",
     "SAFE_IN_FLOAT16",
     "SCALED_AS_A_WHOLE",
-    "SCATTERS",
     "SIZED_BY_DATA",
     "SIZE_INPUTS",
     "SOFTMAXES",

@@ -8,7 +8,7 @@ To teach every pass a new activation, add its name to ACTIVATIONS.
 
 from .names import ML_DOMAIN, RUNTIME_DOMAIN, named
 
-# Unary functions of floats that grow no faster than their operand, so that they are also safe in float16.
+# Unary functions of floats that grow no faster than their operand, and so are as a rule safe in float16.
 ACTIVATIONS = named("""
     Celu Clip Elu Erf Gelu HardSigmoid HardSwish LeakyRelu Mish Relu Selu Shrink Sigmoid Softplus Softsign Swish Tanh
     ThresholdedRelu

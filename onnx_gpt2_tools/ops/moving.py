@@ -11,5 +11,3 @@ CUTS = named("Slice Split")
 # The result holds entries of the first input only. The other inputs say which, and where they go.
 MOVES_OF_FIRST_INPUT = RESHAPES | REORDERINGS | REPEATS | GATHERS | CUTS | named("Identity")
 MOVES = MOVES_OF_FIRST_INPUT | named("Concat Pad")
-
-SCATTERS = named("Scatter ScatterElements ScatterND")  # not among MOVES: with a `reduction` they compute

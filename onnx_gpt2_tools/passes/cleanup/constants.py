@@ -35,14 +35,14 @@ class FoldConstants(Rewrite):
     """
 
     def rewrite(self, space: Workspace) -> None:
-        folder = _Folder(space)
+        folder = _ConstantFolder(space)
         for node in space.settled_nodes():
             folder.consider(node)
         folder.flush()
         make_range_bounds_scalar.rewrite(space)
 
 
-class _Folder:
+class _ConstantFolder:
     """Gathers nodes into batches, since each run in ONNX Runtime costs far more than a small node does."""
 
     def __init__(self, space: Workspace) -> None:

@@ -22,7 +22,7 @@ from .layer import LINEAR_LAYERS, MATRIX_LAYERS, Layer
 _MAX_INPUT_SHIFT = 16  # a larger one cancels against the input, which loses digits once both are summed apart
 
 
-class _Run(NamedTuple):
+class _AffineRun(NamedTuple):
     steps: list[ir.Node]  # nearest first
     total: Affine  # what they do together
 
@@ -110,13 +110,13 @@ def _ends_a_formula(site: Site) -> bool:
     return not is_gate
 
 
-def _runs_after(layer: Layer) -> list[_Run]:
+def _runs_after(layer: Layer) -> list[_AffineRun]:
     """The run of one step, that of two, and so on."""
     site = layer.site
     channels = layer.channels()
     value = site.node.outputs[0]
     require(_next_step(site, value), f"the {layer.op_type}'s result is needed elsewhere too")
-    run = _Run([], Affine.identity(channels.count))
+    run = _AffineRun([], Affine.identity(channels.count))
     runs = []
     while step := _next_step(site, value):
         try:
@@ -124,19 +124,19 @@ def _runs_after(layer: Layer) -> list[_Run]:
         except Declined as reason:
             site.space.log.declined(step, str(reason))
             break
-        run = _Run([*run.steps, step], run.total.then(affine))
+        run = _AffineRun([*run.steps, step], run.total.then(affine))
         runs.append(run)
         value = step.outputs[0]
     return runs
 
 
-def _runs_before(layer: Layer) -> list[_Run]:
+def _runs_before(layer: Layer) -> list[_AffineRun]:
     """The run of one step, that of two, and so on."""
     site = layer.site
     channels = layer.channels(of_input=True)
     value = site.x
     require(only_reader(value) and use_count(value) == 1, f"its result is needed elsewhere than in the {layer.op_type}")
-    run = _Run([], Affine.identity(channels.count))
+    run = _AffineRun([], Affine.identity(channels.count))
     runs = []
     while step := value.producer():
         source = affine_input(site, step)
@@ -148,7 +148,7 @@ def _runs_before(layer: Layer) -> list[_Run]:
         except Declined as reason:
             site.space.log.declined(step, str(reason))
             break
-        run = _Run([*run.steps, step], affine.then(run.total))
+        run = _AffineRun([*run.steps, step], affine.then(run.total))
         runs.append(run)
         value = source
     return runs
@@ -166,7 +166,9 @@ def _check_new_input(layer: Layer, step: ir.Node, source: ir.Value) -> None:
     require(not is_dequantised(source), "its input is quantised, and a runtime might then make an integer layer")
 
 
-def _fold_longest(layer: Layer, runs: list[_Run], fold: Callable[[Layer, _Run], ir.Value | None]) -> Replacement:
+def _fold_longest(
+    layer: Layer, runs: list[_AffineRun], fold: Callable[[Layer, _AffineRun], ir.Value | None]
+) -> Replacement:
     """Fold as many of the steps as can be."""
     for run in reversed(runs):
         with _declining_at(layer.site, run.steps[-1]):
@@ -177,13 +179,13 @@ def _fold_longest(layer: Layer, runs: list[_Run], fold: Callable[[Layer, _Run], 
     return None
 
 
-def _gains_nothing(layer: Layer, run: _Run) -> bool:
+def _gains_nothing(layer: Layer, run: _AffineRun) -> bool:
     """MatMul has no bias, so an Add would take the place of a single step that shifts."""
     is_one_arithmetic_step = len(run.steps) == 1 and not is_op(run.steps[0], "BatchNormalization")
     return layer.op_type == "MatMul" and run.total.shifts and is_one_arithmetic_step
 
 
-def _fold_after(layer: Layer, run: _Run) -> ir.Value | None:
+def _fold_after(layer: Layer, run: _AffineRun) -> ir.Value | None:
     if _gains_nothing(layer, run):
         return None
     result = _rebuilt(layer, layer.site.x, run.total.scale, _bias_after(layer, run), of_input=False)
@@ -191,11 +193,11 @@ def _fold_after(layer: Layer, run: _Run) -> ir.Value | None:
     return result
 
 
-def _bias_after(layer: Layer, run: _Run) -> np.ndarray:
+def _bias_after(layer: Layer, run: _AffineRun) -> np.ndarray:
     return layer.bias() * run.total.scale + run.total.shift
 
 
-def _fold_before(layer: Layer, run: _Run) -> ir.Value | None:
+def _fold_before(layer: Layer, run: _AffineRun) -> ir.Value | None:
     bias = layer.bias()
     if run.total.shifts:
         _check_input_shift(layer, run.total.shift)

@@ -18,7 +18,7 @@ from ....graph.values import is_op, only_reader, producer, upstream
 from ....rewriting.site import Site, decline
 from ..layouts import HEADS_FIRST, PACKED, TOKENS_FIRST, Layout
 from .channels import FOLLOWED, REARRANGING, ChannelFormulas
-from .turns import Turn, find_turn
+from .turns import PairTurn, find_turn
 
 _MAX_VALUES = 64  # ends the search, which would otherwise go back through the layers before
 
@@ -49,7 +49,7 @@ class Rotation:
     data: Reading
     result: Reading
     layout: Layout  # of both
-    turn: Turn
+    turn: PairTurn
     cos: AngleTable
     sin: AngleTable
 
@@ -113,7 +113,7 @@ def _channel_axes(reading: Reading) -> int:
     return len(reading.shape)
 
 
-def _with_tables(data: Reading, result: Reading, turn: Turn, candidates: list[Reading]) -> Rotation | None:
+def _with_tables(data: Reading, result: Reading, turn: PairTurn, candidates: list[Reading]) -> Rotation | None:
     cos = _table(candidates, turn.cosines)
     sin = _table(candidates, turn.sines)
     if cos is None or sin is None or cos.source.rows != sin.source.rows:

@@ -15,7 +15,7 @@ from ....graph.polynomial import Polynomial, terms
 
 
 @dataclass(frozen=True)
-class Turn:
+class PairTurn:
     start: int  # of the head, among the channels of a tensor that may be wider
     interleaved: bool
     cosines: list[Any]  # a formula for each pair
@@ -28,7 +28,7 @@ class _Angle(NamedTuple):
     sin: Polynomial
 
 
-def find_turn(data: np.ndarray, result: np.ndarray) -> Turn | None:
+def find_turn(data: np.ndarray, result: np.ndarray) -> PairTurn | None:
     """How the first channels of a head in `data` are turned, if `result` is that and keeps the rest."""
     start = _first_read(data, by=result[0])
     head = data[start : start + len(result)]
@@ -47,7 +47,7 @@ def find_turn(data: np.ndarray, result: np.ndarray) -> Turn | None:
             continue
         cosines = [angle.cos for angle in of_firsts]
         sines = [angle.sin for angle in of_firsts]
-        return Turn(start, interleaved, cosines, sines, is_one_angle=of_firsts == of_seconds)
+        return PairTurn(start, interleaved, cosines, sines, is_one_angle=of_firsts == of_seconds)
     return None
 
 
