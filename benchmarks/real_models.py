@@ -1,10 +1,12 @@
 """Puts published models for text, vision and speech into a folder, as their users export or download them.
 
-python benchmarks/real_models.py FOLDER [NAME]...      (needs .ci/interop-setup, and timm for DETR)
+python benchmarks/real_models.py FOLDER [NAME]...      (needs .ci/interop-setup, timm for DETR, and the
+wheels of magika and basic-pitch for those two)
 """
 
 import shutil
 import sys
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -71,12 +73,37 @@ UNTUNED = {
     "bert-tiny": lambda path: text_encoder(pretrained("google/bert_uncased_L-2_H-128_A-2"), path, dynamo=False),
     "roberta": lambda path: text_encoder(pretrained("FacebookAI/roberta-base"), path, dynamo=False),
 }
+TINY_SIZES = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
+
+
+def tiny_llama(path, dynamo):
+    config = transformers.LlamaConfig(vocab_size=100, num_key_value_heads=2, **TINY_SIZES)
+    export_decoder(transformers.LlamaForCausalLM(config), path, dynamo)
+
+
+def tiny_gpt2(path, dynamo):
+    config = transformers.GPT2Config(vocab_size=100, n_embd=32, n_layer=2, n_head=4, use_cache=False)
+    text_encoder(transformers.GPT2LMHeadModel(config), path, dynamo)
+
+
+def tiny_vit(path, dynamo):
+    config = transformers.ViTConfig(image_size=32, patch_size=8, num_labels=10, **TINY_SIZES)
+    dense(transformers.ViTForImageClassification(config), "pixel_values", (2, 3, 32, 32), path, dynamo)
+
+
+# For targets_models.py, with random weights.
+TINY = {
+    f"{make.__name__.replace('_', '-')}-{exporter}": partial(make, dynamo=exporter == "dynamo")
+    for make in (tiny_llama, tiny_gpt2, tiny_vit)
+    for exporter in ("script", "dynamo")
+}
 
 if __name__ == "__main__":
+    torch.manual_seed(0)
     folder, *names = sys.argv[1:]
     for name in names or [*EXPORTED, *DOWNLOADED]:
         target = Path(folder, f"{name}.onnx")
-        if make := (EXPORTED | UNTUNED).get(name):
+        if make := (EXPORTED | UNTUNED | TINY).get(name):
             make(target)
         else:
             shutil.copyfile(published(name), target)

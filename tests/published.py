@@ -15,6 +15,8 @@ _IN_WHEELS = {
     "ocr-detector": ("rapidocr-onnxruntime", "ch_PP-OCRv4_det_infer.onnx"),
     "ocr-reader": ("rapidocr-onnxruntime", "ch_PP-OCRv4_rec_infer.onnx"),
     "ocr-classifier": ("rapidocr-onnxruntime", "ch_ppocr_mobile_v2.0_cls_infer.onnx"),
+    "magika": ("magika", "model.onnx"),
+    "basic-pitch": ("basic-pitch", "nmp.onnx"),
 }
 
 

@@ -36,6 +36,7 @@ def inputs_option(purpose: str) -> Callable[..., Any]:
 _OPTIONS = [
     inputs_option("Your own data, tried besides generated feeds"),
     TOKENIZER_OPTION,
+    targets_option("It must be right in this runtime too"),
     click.option("--only-inputs", is_flag=True, help="Try only the --inputs feeds."),
     click.option("--report", "report_path", type=FILE, metavar="FILE", help="Save the findings as .json or .html."),
     click.option("--rtol", type=float, help="Relative tolerance."),
@@ -128,6 +129,13 @@ def show_quality(report: Report) -> None:
     terminal.result(f"{quality.method}\n")
     if quality.layers:
         terminal.table(*layer_table(quality.layers[:_LAYERS_SHOWN]), right=["error"])
+
+
+def show_targets(report: Report) -> None:
+    for run in report.targets:
+        terminal.result(str(run))
+        for note in run.notes:
+            terminal.result(f"  Note: {note}.")
 
 
 def feeds_used(report: Report) -> str:

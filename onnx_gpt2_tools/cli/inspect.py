@@ -9,16 +9,18 @@ import click
 
 from ..text import byte_size, listing
 from . import completion, terminal
+from .findings import targets_option
 
 
 @click.command("inspect")
 @click.argument("model", shell_complete=completion.files)
+@targets_option("Say whether it is right in this runtime")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-def inspect_command(model: str, as_json: bool) -> None:
+def inspect_command(model: str, targets: tuple[str, ...], as_json: bool) -> None:
     """Describe MODEL, say what is wrong with it, and give the command that mends it."""
     from ..inspection import inspect_model
 
-    found = inspect_model(model)
+    found = inspect_model(model, targets)
     if as_json:
         return click.echo(json.dumps(found, indent=2))
     for heading, lines in _sections(found).items():
@@ -46,5 +48,6 @@ def _sections(found: dict[str, Any]) -> dict[str, list[str]]:
             f"{weight['name']}: {weight['dtype']}{weight['shape']}, {byte_size(weight['bytes'])}"
             for weight in found["largest_weights"]
         ],
+        "targets": [tried["text"] for tried in found["targets"] if tried["is_right"] is not False],
         "diagnosis": [finding["text"] for finding in found["findings"]] or ["Nothing to mend."],
     }

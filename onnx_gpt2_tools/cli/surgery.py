@@ -13,7 +13,16 @@ from ..closeness import DEFAULT_BUDGET
 from ..runtime import process
 from ..text import byte_size
 from . import completion, terminal
-from .findings import FILE, error_text, feeds_used, reporting_failure, show_quality, show_steps, verification_options
+from .findings import (
+    FILE,
+    error_text,
+    feeds_used,
+    reporting_failure,
+    show_quality,
+    show_steps,
+    show_targets,
+    verification_options,
+)
 from .inspect import inspect_command
 
 if TYPE_CHECKING:
@@ -79,6 +88,7 @@ def transform_command(
     if report_path:
         result.report.save(report_path)
     show_steps(result.report)
+    show_targets(result.report)
     terminal.result(f"Wrote {output}, {_verdict(result.report)}.")
 
 
@@ -125,9 +135,11 @@ def verify(a: str, b: str, strict: bool, report_path: Path | None, **options: An
         terminal.result(note)
     if step.quality:
         show_quality(report)
-        return terminal.result(f"The models are close: {step.quality}.")
-    terminal.result(f"The models agree on {feeds_used(report)}. Largest error: {error_text(step.largest_error)}.")
-    terminal.result(f"Nodes: {step.coverage}.")
+        terminal.result(f"The models are close: {step.quality}.")
+    else:
+        terminal.result(f"The models agree on {feeds_used(report)}. Largest error: {error_text(step.largest_error)}.")
+        terminal.result(f"Nodes: {step.coverage}.")
+    show_targets(report)
 
 
 @click.command()

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from .. import protos
 from ..adapters.sources import ModelSource, label, open_model
 from ..report.summary import summarise
+from ..runtime.target import Target, parse_targets
 from ..storage.reading import load_damaged
 from ..storage.snapshot import Snapshot
 from .advice import advise, remedy
@@ -19,20 +20,24 @@ from .architecture import recognise
 from .diagnosis import Finding, diagnose
 
 if TYPE_CHECKING:
+    from .in_targets import InTarget
     from .readiness import Obstacle
 
 FORMAT_VERSION = 1
 _LARGEST = 5
 
 
-def inspect_model(source: ModelSource) -> dict[str, Any]:
+def inspect_model(source: ModelSource, targets: str | Sequence[str] = ()) -> dict[str, Any]:
     """What `onnx-gpt2 inspect --json` prints."""
+    named_targets = parse_targets(targets)
     is_file = isinstance(source, str | os.PathLike)
     snapshot, damage = load_damaged(source) if is_file else (open_model(source), [])
     model = snapshot.proto
     summary = summarise(snapshot)
     in_order, findings = diagnose(snapshot, damage)
     findings, offered = advise(in_order, findings)
+    in_targets = _in_targets(in_order, named_targets, findings)
+    findings += [Finding("target", tried.text, ("optimize",)) for tried in in_targets if tried.is_right is False]
     passes = remedy(findings)
     options: tuple[str, ...] | None = ()
     if (passes or offered) and (obstacle := _obstacle(in_order, findings)):
@@ -44,7 +49,8 @@ def inspect_model(source: ModelSource) -> dict[str, Any]:
 
     def command(names: Sequence[str]) -> str:
         path = str(source) if is_file else "MODEL"
-        return shlex.join(["onnx-gpt2", "transform", path, "--passes", ",".join(names), *(options or ())])
+        for_targets = [word for target in named_targets for word in ("--for", str(target))]
+        return shlex.join(["onnx-gpt2", "transform", path, "--passes", ",".join(names), *for_targets, *(options or ())])
 
     weights = protos.constants(model)
     largest = sorted(weights.items(), key=lambda item: -protos.byte_count(item[1]))[:_LARGEST]
@@ -72,9 +78,18 @@ def inspect_model(source: ModelSource) -> dict[str, Any]:
         ],
         "architecture": recognise(model),
         "findings": [asdict(finding) for finding in findings],
+        "targets": [asdict(tried) for tried in in_targets],
         "offers": [asdict(offer) | {"command": command(offer.passes)} for offer in offered],
         "command": command(passes) if passes else None,
     }
+
+
+def _in_targets(snapshot: Snapshot, targets: Sequence[Target], findings: list[Finding]) -> list[InTarget]:
+    if not targets:
+        return []
+    from .in_targets import try_in_targets  # slow to import
+
+    return try_in_targets(snapshot, targets, any(finding.kind == "damaged" for finding in findings))
 
 
 def _obstacle(snapshot: Snapshot, findings: list[Finding]) -> Obstacle | None:

@@ -13,12 +13,13 @@ from ..errors import RefusedError
 from ..graph.values import all_nodes, is_op, opset, walk
 from ..promise import Promise
 from ..rewriting.base import Log, Pass, Preset, Wanted
+from ..rewriting.targets import targets_of
 from ..text import listing
 from .dropout import Dropout
 from .fuse import Fuse
 from .inline_functions import InlineFunctions
 from .interface.repair_shapes import RepairShapes
-from .opset import Opset, first_gap, settle_ir_version
+from .opset import Opset, first_gap, newest_opset, settle_ir_version
 
 Taken = tuple[Pass, Promise | None]  # a member that has been applied, and its promise
 _LAYER_NORM_OPSET = 17
@@ -31,8 +32,8 @@ class Optimize(Preset):
     """The best exact result: repair the model, clean it and fuse it, in the lowest opset that has those fusions.
 
     The interface and training-mode dropout stay as they are. `opset` is the newest that the result may have: by
-    default 17, or the model's own if that is newer. optimize:opset=23 fuses attention too, and optimize:opset=13 lowers
-    the opset and the IR version for an older runtime. `skip` is that of `fuse`.
+    default 17, or the model's own if that is newer; with --for, what the target has. optimize:opset=23 fuses attention
+    too, and optimize:opset=13 lowers the opset and the IR version for an older runtime. `skip` is that of `fuse`.
     """
 
     opset: int | None = None
@@ -44,7 +45,9 @@ class Optimize(Preset):
         Fuse(self.skip)
 
     def steps(self, model: ir.Model, log: Log) -> Iterator[Taken]:
-        ceiling = self.opset or max(opset(model), _WIDELY_LOADED)
+        # With targets, a fusion asks only for an opset in which they have run it.
+        usual_ceiling = newest_opset() if targets_of(model) else _WIDELY_LOADED
+        ceiling = self.opset or max(opset(model), usual_ceiling)
         for repair in self._repairs(model):
             yield repair, repair.apply(model, log)
         yield from Fuse(self.skip).steps(model, log)

@@ -39,7 +39,7 @@ class Edit(NamedTuple):
 class Applied:
     """A pass's work, which has yet to be checked."""
 
-    pass_: Pass
+    pass_: Pass | None  # None for the mending that `--for` adds
     step: Step  # its `after` is set if the pass changed the model
     edits: list[Edit] = field(default_factory=list)  # one for each promise
     error: ToolError | None = None  # not raised at once, since a fault in an earlier pass outranks it
@@ -84,26 +84,26 @@ class Draft:
                 self._model = self._to_editable(self.latest)
             with named_in_refusals(pass_):
                 if with_snapshot:
-                    self._edit_and_snapshot(self._model, applied)
+                    self._edit_and_snapshot(pass_, self._model, applied)
                 else:
-                    self._edit(self._model, applied)
+                    self._edit(pass_, self._model, applied.step)
         except ToolError as error:
             applied.error = error
         applied.step.seconds = time.perf_counter() - start
         return applied
 
-    def _edit(self, model: ir.Model, applied: Applied) -> None:
+    def _edit(self, pass_: Pass, model: ir.Model, step: Step) -> None:
         """With no snapshot to compare, the log tells whether anything changed."""
-        with logged(applied.step) as log:
-            applied.pass_.apply(model, log)
-        if applied.step.changes:
+        with logged(step) as log:
+            pass_.apply(model, log)
+        if step.changes:
             self._is_ahead = True
-            applied.step.after = _recounted(summarise(self.latest), model)
+            step.after = _recounted(summarise(self.latest), model)
 
-    def _edit_and_snapshot(self, model: ir.Model, applied: Applied) -> None:
+    def _edit_and_snapshot(self, pass_: Pass, model: ir.Model, applied: Applied) -> None:
         step = applied.step
         with logged(step) as log:
-            made = [(bridge.from_ir(model), promise) for promise in _promises(applied.pass_, model, log)]
+            made = [(bridge.from_ir(model), promise) for promise in _promises(pass_, model, log)]
         previous = self.latest
         for edited, promise in made:
             if not _is_unchanged(previous, edited):

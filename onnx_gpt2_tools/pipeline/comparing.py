@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import time
 from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Unpack
 
 from ..adapters.sources import ModelSource, label, open_model
 from ..closeness import WAY_TO_MEASURE, CloseOutputs
-from ..errors import InputError, RefusedError
+from ..errors import InputError, MismatchError, RefusedError
 from ..promise import Promise, SameOutputs
 from ..report import Report
-from ..report.record import Step
+from ..report.record import Step, TargetRun
 from ..report.summary import summarise
+from ..runtime.deployment import Deployment
 from ..runtime.session import Runtime
 from ..storage.reading import PathLike
 from ..storage.snapshot import Snapshot
@@ -24,8 +26,11 @@ from ..verification.judges.compare import Tolerance
 from ..verification.quality.gauge import Gauge
 from ..verification.settings import Options, Settings
 from ..verification.stages.runs import compare_optimised
+from ..verification.targets.standards import Exact, Standard, WithinBudget
+from ..verification.targets.trial import try_as_it_is
 from ..verification.verifier import Verifier
 from .failures import WAY_ON, fail, reported
+from .targeting import start_targets
 
 
 def assert_equivalent(
@@ -52,7 +57,9 @@ def assert_equivalent(
     settings = Settings.read(first, **options)
     if not is_exact and settings.tolerance != Tolerance():
         raise InputError("--atol and --rtol are for exact checks. An approximate one takes a --budget.")
-    with Runtime(settings.custom_ops, settings.timeout) as runtime:
+    with ExitStack() as stack:
+        runtime = stack.enter_context(Runtime(settings.custom_ops, settings.timeout))
+        deployments = start_targets(settings, stack)
         step = Step(label(b), notes=list(settings.data.notes), after=summarise(second))
         report = Report(label(a), summarise(first), steps=[step])
         if not strict:
@@ -64,7 +71,7 @@ def assert_equivalent(
                 raise RefusedError(f"How close two models are can only be measured on real data. {WAY_TO_MEASURE}")
             check = verifier.prepare(verifier.original, second, promise, step, strict)
             try:
-                verifier.run(check)
+                accepted = verifier.run(check)
                 if is_exact:
                     compare_optimised(check, verifier.original)
             except Difference as difference:
@@ -77,8 +84,22 @@ def assert_equivalent(
                 raise RefusedError(f"The models cannot be verified: {unchecked}\n{WAY_ON}{hint}") from None
             finally:
                 step.seconds = time.perf_counter() - start
+            if deployments and is_exact:
+                _require_right_in(deployments, second, Exact(accepted, settings), report)
+            elif deployments:
+                standard = WithinBudget(verifier.restarted(second).original, settings, gauge, promise.allowed_loss)
+                _require_right_in(deployments, second, standard, report)
     report.verdict = step.verdict = "verified"
     return report
+
+
+def _require_right_in(deployments: Sequence[Deployment], model: Snapshot, standard: Standard, report: Report) -> None:
+    for deployment in deployments:
+        outcome = try_as_it_is(model, standard, deployment)
+        if not isinstance(outcome, TargetRun):
+            report.verdict = report.steps[-1].verdict = "different"
+            raise MismatchError(f"The models agree in ONNX Runtime, but not in {deployment.title}. {outcome}")
+        report.targets.append(outcome)
 
 
 def _promise(approximate: bool, budget: float | None) -> Promise:

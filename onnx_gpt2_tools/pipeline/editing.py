@@ -11,13 +11,15 @@ import onnx_ir as ir
 from ..adapters import bridge
 from ..errors import RefusedError, ToolError
 from ..rewriting.base import TIME_LIMIT
+from ..rewriting.targets import TARGETS, Targets
 from ..storage.snapshot import Snapshot
 
 
-def editable(snapshot: Snapshot, timeout: float | None) -> ir.Model:
+def editable(snapshot: Snapshot, timeout: float | None, targets: Targets | None = None) -> ir.Model:
     """`timeout` is for each run that a pass makes of a part of the model."""
     model = bridge.to_ir(snapshot)
     model.meta[TIME_LIMIT] = timeout
+    model.meta[TARGETS] = targets
     return model
 
 

@@ -51,13 +51,13 @@ class Manager:
             # All the waiting so far counts towards the first step.
             first.step.seconds = time.perf_counter() - start - sum(other.step.seconds for other in others)
             with suppress(OverBudget):
-                self._check(first, may_retry=retries > 0)
+                self.check(first, may_retry=retries > 0)
                 break
             self.report.steps.pop()
             retries -= 1
-        for applied in others:
-            self.announce(applied.pass_)
-            self._check(applied)
+        for pass_, applied in zip(chain[1:], others):
+            self.announce(pass_)
+            self.check(applied)
 
     def _apply(self, chain: list[Pass], file: writing.Output | None) -> list[Applied]:
         draft = Draft(self.current, partial(self._editable_for, chain[0]))
@@ -72,7 +72,7 @@ class Manager:
         model.meta[GAUGE] = self.gauge if pass_.measures else None
         return model
 
-    def _check(self, applied: Applied, may_retry: bool = False) -> None:
+    def check(self, applied: Applied, may_retry: bool = False) -> None:
         step = applied.step
         has_changed = step.after is not None
         self.report.steps.append(step)

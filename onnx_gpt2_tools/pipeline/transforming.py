@@ -13,6 +13,7 @@ import onnx
 
 from ..adapters import bridge
 from ..adapters.sources import ModelSource, label, open_model
+from ..errors import InputError
 from ..passes.registry import Pipeline, parse
 from ..report import Report
 from ..report.summary import summarise
@@ -29,6 +30,7 @@ from .editing import editable
 from .failures import reported
 from .manager import Manager
 from .needs import further_needs
+from .targeting import fit_to_targets, sampler, start_targets
 
 
 class Result:
@@ -71,16 +73,20 @@ def transform(
         writing.check_target(Path(output), original.origin)
     settings = Settings.read(original, **options)
     report = Report(label(original.origin.path or model), summarise(original))
-    to_editable = partial(editable, timeout=settings.timeout)
+    if settings.targets and not verify:
+        raise InputError("--for verifies the result in its target, so it cannot go with --no-verify.")
     numbers = itertools.count(1)
 
     def announce(pass_: Pass) -> None:
         progress(f"[{next(numbers)}/{len(pipeline)}] {pass_}")
 
     with ExitStack() as stack:
+        runs_models = verify or any(pass_.measures for pass_ in pipeline)
+        runtime = stack.enter_context(Runtime(settings.custom_ops, settings.timeout)) if runs_models else None
+        deployments = start_targets(settings, stack, external_data)
+        to_editable = partial(editable, timeout=settings.timeout, targets=sampler(settings, stack, deployments))
         manager = Manager(original, report, to_editable, announce)
-        if verify or any(pass_.measures for pass_ in pipeline):
-            runtime = stack.enter_context(Runtime(settings.custom_ops, settings.timeout))
+        if runtime:
             manager.gauge = Gauge(original, runtime, settings, progress)
             if verify:
                 pinned = partial(_pinned, original, pipeline)
@@ -89,6 +95,8 @@ def transform(
         file = stack.enter_context(writing.Output(Path(output), external_data)) if output is not None else None
         with reported(report):
             manager.run(pipeline, file)
+            if deployments:
+                fit_to_targets(manager, deployments, settings, progress)
             if manager.checks:
                 manager.checks.finish()
         result = manager.current

@@ -68,6 +68,7 @@ def render(report: Record) -> str:
     sections = {
         "Failure": _failure(report.failure) if report.failure else "",
         "Verdicts": _verdicts(report),
+        "Targets": _targets(report),
         "Size and quality": _quality(report),
         "Nodes": _node_chart(report),
         "Interface": _interface(report.before, report.after),
@@ -100,6 +101,14 @@ def _verdicts(report: Record) -> str:
             ]
         )
     return _table(["pass", "verdict", "changed", "nodes checked", "largest error", "time"], rows)
+
+
+def _targets(report: Record) -> str:
+    rows = [
+        [run.runtime, run.feeds, _number(run.largest_error), _number(run.loss), "\n".join(run.notes)]
+        for run in report.targets
+    ]
+    return _table(["runtime", "feeds", "largest error", "loss", "notes"], rows) if rows else ""
 
 
 def _quality(report: Record) -> str:

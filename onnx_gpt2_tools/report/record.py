@@ -174,6 +174,24 @@ class Failure:
 
 
 @dataclass
+class TargetRun:
+    """The result was right in a runtime that `--for` named."""
+
+    target: str
+    runtime: str  # with its version
+    feeds: int
+    largest_error: float | None  # of an exact result
+    notes: list[str]
+    loss: float | None = None  # of one that need only be close
+
+    def __str__(self) -> str:
+        feeds = f"{self.feeds} feed{'s' * (self.feeds != 1)}"
+        if self.loss is not None:
+            return f"In {self.runtime}, the loss is {self.loss:.2g} on {feeds}."
+        return f"In {self.runtime}, it agrees on {feeds}. Largest error: {self.largest_error:.2g}."
+
+
+@dataclass
 class Record:
     model: str
     before: Summary
@@ -181,6 +199,7 @@ class Record:
     steps: list[Step] = field(default_factory=list)
     feeds: list[TriedFeed] = field(default_factory=list)
     failure: Failure | None = None
+    targets: list[TargetRun] = field(default_factory=list)
 
     @property
     def after(self) -> Summary:

@@ -12,7 +12,7 @@ from ..storage import reading, writing
 from ..storage.snapshot import Snapshot
 from .memory import memory_cap
 from .process import Aborted, RunFailure, Worker
-from .session import BASE_TIMEOUT, Libraries, Runtime, packed
+from .session import BASE_TIMEOUT, Libraries, Runtime, Session, packed
 from .target import Target
 
 _WEIGHT_COPIES = 3  # as read, as optimised and as prepacked
@@ -72,6 +72,9 @@ class Deployment(Runtime):
     def __enter__(self) -> Self:
         self.title = str(describe(self._worker))
         return self
+
+    def session(self, model: Snapshot, afresh: bool = False, optimise: bool = False) -> Session:
+        return super().session(model, afresh, optimise=True)
 
     def remarks(self) -> list[str]:
         """What the user should know about the last model that ran."""

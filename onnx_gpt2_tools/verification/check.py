@@ -23,6 +23,7 @@ from .cases import Case, Run
 from .changes.conditions import Conditions
 from .changes.matching import Matcher, Sides
 from .changes.slots import input_slots
+from .circuit import Circuit
 from .contracts.base import Contract
 from .feeds.maker import describe_feed
 from .judges import Judge, Observation, judge, within_rounding
@@ -122,7 +123,7 @@ class Check:
                 found[name] = judge(view(seen) if view else seen, judges())
                 if not found[name].passes:
                     self._record(case, found)
-                    raise Difference(_describe(name, found[name], case), case, name)
+                    raise Difference(describe_deviation(name, found[name], case), case, name)
             if not (view or optimise):
                 self._record(case, found)
             runs.append(
@@ -153,7 +154,7 @@ class Check:
         except LoadFailure as failure:
             raise Difference(f"{self.contract.candidate.runtime.title} does not load it: {failure}", case) from None
         except RunFailure as failure:
-            raise Difference(f"it fails on {_where(case)}, where the original ran: {failure}", case) from None
+            raise Difference(f"it fails on {where(case)}, where the original ran: {failure}", case) from None
 
     def _yardstick(self, output: str) -> Yardstick:
         # A renamed output could be any of them.
@@ -162,12 +163,7 @@ class Check:
 
     @cached_property
     def _precisions(self) -> dict[str, str]:
-        circuit = self.contract.old.circuit
-        return (
-            {name: precision(circuit, circuit.cone([name])) for name in circuit.outputs}
-            if circuit.has_other_floats
-            else dict.fromkeys(circuit.outputs, "float32")
-        )
+        return output_precisions(self.contract.old.circuit)
 
     @cached_property
     def _nudged(self) -> Nudged:
@@ -183,6 +179,13 @@ class Check:
             exact = ask(self.contract.old.run)
             for other in self._nudged.answers(ask):
                 yield {name: _moved(value, exact.get(name), other.get(name)) for name, value in case.expected.items()}
+
+
+def output_precisions(circuit: Circuit) -> dict[str, str]:
+    """The coarsest float type that goes into each output."""
+    if not circuit.has_other_floats:
+        return dict.fromkeys(circuit.outputs, "float32")
+    return {name: precision(circuit, circuit.cone([name])) for name in circuit.outputs}
 
 
 def _same(expected: object, actual: object) -> bool:
@@ -203,10 +206,10 @@ def _moved(expected: Any, exact: Any, nudged: Any) -> Any:
         return np.where(np.isfinite(exact), expected + (nudged - exact), nudged).astype(expected.dtype)
 
 
-def _where(case: Case) -> str:
+def where(case: Case) -> str:
     return f"{case.name} ({listing((f'{name}: {kind}' for name, kind in describe_feed(case.feed).items()), 4)})"
 
 
-def _describe(output: str, found: Deviation, case: Case) -> str:
+def describe_deviation(output: str, found: Deviation, case: Case) -> str:
     size = f" by {found.error:.3g} (tolerance {found.tolerance:.3g})" if np.isfinite(found.error) else ""
-    return f"output {output!r} differs{size} on {_where(case)}: {found.detail}"
+    return f"output {output!r} differs{size} on {where(case)}: {found.detail}"

@@ -10,6 +10,7 @@ from typing import Any, TypedDict
 
 from ..errors import InputError
 from ..inputs.sources import GivenFeed, Inputs, UserData, read_inputs
+from ..runtime.target import Target, parse_targets
 from ..storage.snapshot import Snapshot
 from .judges.compare import Tolerance
 
@@ -23,6 +24,7 @@ class Options(TypedDict, total=False):
     custom_ops: Sequence[str | os.PathLike[str]]  # shared libraries for ONNX Runtime
     timeout: float | None  # seconds for one run
     ignore_padding: bool  # do not compare outputs at left-padded tokens
+    targets: str | Sequence[str]  # other runtimes in which the result must be right, as `--for` names them
 
 
 @dataclass(frozen=True)
@@ -34,11 +36,15 @@ class Settings:
     custom_ops: Sequence[str | os.PathLike[str]] = ()
     timeout: float | None = None
     ignore_padding: bool = False
+    targets: tuple[Target, ...] = ()
 
     @classmethod
-    def read(cls, model: Snapshot, inputs: Inputs = (), tokenizer: object = None, **options: Any) -> Settings:
+    def read(
+        cls, model: Snapshot, inputs: Inputs = (), tokenizer: object = None, targets: Any = (), **options: Any
+    ) -> Settings:
         """From `Options`. The data is read last, since that may take a while."""
-        settings = replace(cls(**options), data=read_inputs(inputs, model, tokenizer))
+        settings = cls(targets=parse_targets(targets or ()), **options)
+        settings = replace(settings, data=read_inputs(inputs, model, tokenizer))
         if settings.only_inputs and not settings.inputs:
             raise InputError("--only-inputs needs at least one --inputs feed.")
         return settings

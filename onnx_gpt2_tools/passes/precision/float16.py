@@ -17,8 +17,10 @@ import onnx_ir as ir
 from ... import ops
 from ...adapters import bridge
 from ...adapters.tensors import on_disk
+from ...graph.values import opset
 from ...protos.noise import relative_error
 from ...rewriting.base import Log
+from ...rewriting.targets import targets_of
 from ...rewriting.workspace import Workspace
 from .arrays import FLOAT, fits_float16, thinned
 from .base import Lowering
@@ -26,6 +28,7 @@ from .casting import convert_to_float16
 from .eligible import lowerable
 from .gauge import Gauge
 from .halving import COMPUTED, KEPT, STORED, Halving
+from .samples import Samples
 from .scheme import Rung, Scheme
 from .search import Plan
 from .taps import Tap, observe
@@ -73,6 +76,7 @@ class _Float16Scheme(Scheme):
         parts = on_disk({"half": ir.Tensor(weight.tensor.numpy().astype(np.float16))} for weight in self.weights)
         self._half_tensors = [part["half"] for part in parts]
         self._errors = [_rounding_error(weight) for weight in self.weights]
+        self._lowest_rungs = _lowest_rungs(model, self.weights, log)
 
     def rungs(self, index: int) -> list[Rung]:
         return _RUNGS
@@ -82,7 +86,7 @@ class _Float16Scheme(Scheme):
 
     def starts(self) -> list[Plan]:
         """It is mostly the arithmetic that breaks a budget, so the weights alone get a try of their own."""
-        return [[COMPUTED] * len(self.weights), [STORED] * len(self.weights)]
+        return [self._lowest_rungs, [STORED] * len(self.weights)]
 
     def build(self, plan: Plan, log: Log | None = None) -> ir.Model:
         model = bridge.to_ir(self._source)
@@ -124,6 +128,16 @@ class _Float16Scheme(Scheme):
             if weight.number in numbers:
                 taps += [Tap((weight.number, index), use.node) for index, use in enumerate(weight.uses)]
         return taps
+
+
+def _lowest_rungs(model: ir.Model, weights: list[Weight], log: Log) -> Plan:
+    """A runtime that `--for` names may compute wrongly or slowly in float16. Its weights are then only stored so."""
+    targets = targets_of(model)
+    if targets is None:
+        return [COMPUTED] * len(weights)
+    samples = Samples(targets, opset(model), log)
+    is_convolutional = any(weight.kinds == {"convolution"} for weight in weights)
+    return [COMPUTED if samples.suit_float16(is_convolutional) else STORED] * len(weights)
 
 
 def _weights_in_range(model: ir.Model, log: Log) -> list[Weight]:

@@ -20,6 +20,7 @@ from ...adapters.tensors import on_disk
 from ...closeness import DEFAULT_BUDGET
 from ...graph.values import opset
 from ...rewriting.base import Log
+from ...rewriting.targets import targets_of
 from ...rewriting.workspace import Workspace
 from ...signature.roles import Role, describe_inputs, with_role
 from ...storage.snapshot import parked
@@ -30,6 +31,7 @@ from .eligible import worth_shrinking
 from .forms import Form, Nibbles
 from .gauge import Gauge
 from .ladders import Ladder, Menu, Mode
+from .samples import Samples
 from .scheme import Rung, Scheme
 from .search import Plan
 from .storing import Parts
@@ -60,7 +62,7 @@ class Int8(Lowering):
 
     def scheme(self, model: ir.Model, gauge: Gauge, log: Log) -> Scheme:
         _require_opset(model, _OLDEST_OPSET, log)
-        menu = Menu(self.mode, self.portable, _has_cache(model), opset(model))
+        menu = _menu(model, self.mode, self.portable, opset(model), log)
         ladders = [menu.int8_ladder(weight) for weight in worth_shrinking(model, log)]
         return _IntegerScheme(model, ladders, gauge)
 
@@ -82,12 +84,12 @@ class Int4(Lowering):
 
     def scheme(self, model: ir.Model, gauge: Gauge, log: Log) -> Scheme:
         _require_opset(model, self._opset_needed(model), log)
-        menu = Menu("auto", self.portable, _has_cache(model), opset(model))
+        menu = _menu(model, "auto", self.portable, opset(model), log)
         ladders = [menu.int4_ladder(weight) for weight in worth_shrinking(model, log)]
         return _IntegerScheme(model, ladders, gauge)
 
     def _opset_needed(self, model: ir.Model) -> int:
-        menu = Menu("auto", self.portable, has_cache=False, opset=Nibbles.OPSET)  # a cache matters only in 8 bits
+        menu = _menu(model, "auto", self.portable, max(opset(model), Nibbles.OPSET), Log())
         weights = worth_shrinking(model, Log())
         in_nibbles = [weight for weight in weights if menu.wants_nibbles(weight)]
         return Nibbles.OPSET if _are_many(in_nibbles, weights) else _OLDEST_OPSET
@@ -98,9 +100,12 @@ def _require_opset(model: ir.Model, version: int, log: Log) -> None:
         convert(model, version, log)
 
 
-def _has_cache(model: ir.Model) -> bool:
+def _menu(model: ir.Model, mode: Mode, portable: bool, in_opset: int, log: Log) -> Menu:
     inputs = describe_inputs(bridge.from_ir(model).proto)
-    return bool(with_role(inputs, Role.CACHE))
+    has_cache = bool(with_role(inputs, Role.CACHE))
+    targets = targets_of(model)
+    samples = targets and Samples(targets, in_opset, log, has_cache)
+    return Menu(mode, portable, has_cache, in_opset, samples)
 
 
 def _are_many(some: list[Weight], weights: list[Weight]) -> bool:

@@ -14,10 +14,11 @@ removes most of its error for few bytes.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from .forms import Blocks, Dynamic, Form, Nibbles, PerColumn, Restored
+from .samples import Samples
 from .weights import Weight
 
 Ladder = list[Form]
@@ -34,47 +35,46 @@ class Menu:
     portable: bool  # standard ops only
     has_cache: bool  # the model is a decoder that runs a token at a time
     opset: int
+    samples: Samples | None = None  # by which the runtimes that `--for` names are asked
 
     def int8_ladder(self, weight: Weight) -> Ladder:
         """Empty if no form would make it smaller."""
-        forms = [*self._in_8_bits(weight), *Restored.in_16_bits(weight)]
-        return _rising([form for form in forms if self._allows(form)])
+        return _rising([*self._in_8_bits(weight), *Restored.in_16_bits(weight)])
 
     def int4_ladder(self, weight: Weight) -> Ladder:
         """Its steps up are `int8`'s forms."""
         wider = self.int8_ladder(weight)
         if not wider:
             return []
-        allowed = [form for form in self._in_4_bits(weight) if self._allows(form)]
-        smaller = [form for form in allowed if form.size < wider[0].size]  # padding can make a narrow weight larger
+        smaller = [
+            form for form in self._in_4_bits(weight) if form.size < wider[0].size
+        ]  # padding can make a narrow weight larger
         return [*smaller, *wider]
 
     def wants_nibbles(self, weight: Weight) -> bool:
-        """Whether it would get that form, if only the opset were new enough."""
         return any(isinstance(form, Nibbles) for form in self._in_4_bits(weight))
 
-    def _allows(self, form: Form) -> bool:
-        """Whether the model can hold this form. Every rung of every ladder has passed here."""
-        return self.opset >= Nibbles.OPSET or not isinstance(form, Nibbles)
+    def _runs_well(self, form: Form) -> bool:
+        """To be asked of each form that needs a kernel of its own."""
+        return self.samples is None or self.samples.suit(form)
 
     def _in_8_bits(self, weight: Weight) -> list[Form]:
         if weight.is_table:
             return [Blocks(weight, 8)]
         if weight.is_product:
             return self._product_in_8_bits(weight)
-        if weight.kinds == {"convolution"} and self.mode == "dynamic":
+        if weight.kinds == {"convolution"} and self.mode == "dynamic" and self._runs_well(Dynamic(weight, 8)):
             return [Dynamic(weight, 8), *Restored.in_8_bits(weight)]
         return Restored.in_8_bits(weight)
 
     def _product_in_8_bits(self, weight: Weight) -> list[Form]:
-        if self._packs_products:
+        if self._packs_products and self._runs_well(Blocks(weight, 8)):
             return [Blocks(weight, 8), Blocks(weight, 8, careful=True)]
         if self._rounds_the_input_of(weight):
-            return [
-                Dynamic(weight, 7, portable=self.portable),
-                Dynamic(weight, 7, careful=True, portable=self.portable),
-                PerColumn(weight, 8, careful=True),
-            ]
+            for portable in (self.portable, True):
+                dynamic = Dynamic(weight, 7, portable=portable)
+                if self._runs_well(dynamic):
+                    return [dynamic, replace(dynamic, careful=True), PerColumn(weight, 8, careful=True)]
         return [PerColumn(weight, 8), PerColumn(weight, 8, careful=True)]
 
     @property
@@ -91,10 +91,11 @@ class Menu:
     def _in_4_bits(self, weight: Weight) -> list[Form]:
         if weight.is_table:
             return [Blocks(weight, 4)]
-        if weight.is_product and not self.portable:
+        if weight.is_product and not self.portable and self._runs_well(Blocks(weight, 4)):
             return [Blocks(weight, 4), Blocks(weight, 4, careful=True)]
         nibbles = Nibbles(weight, 4)
-        if nibbles.height >= Nibbles.SHORTEST_AXIS and "lookup" not in weight.kinds:
+        is_long = nibbles.height >= Nibbles.SHORTEST_AXIS
+        if self.opset >= Nibbles.OPSET and is_long and "lookup" not in weight.kinds and self._runs_well(nibbles):
             return [nibbles]
         return []
 

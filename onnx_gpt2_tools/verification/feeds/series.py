@@ -22,6 +22,7 @@ _LONG_TEXT = 300  # past what a byte counts, and past windows of 128 or 256 toke
 _LONG_DIM = 37  # outside text, where several dims may take it
 _LONG_IF_HEAVY = 33
 
+PAST_EVERY_KERNEL = "sizes that reach every kernel"  # what such a feed is said to be about
 _TAMED_SHAPES = 2  # how many of a group's shapes are tried again with tame values
 
 
@@ -93,7 +94,7 @@ class Series:
         has_free_lengths = self._shapes(Plan(1, (2,))) != self._maker.smallest_shapes
         if has_free_lengths:
             for turn, plans in enumerate(sizes.past_every_kernel(self._maker.circuit)):
-                yield self._alternatives(plans, turn, "sizes that reach every kernel")
+                yield self._alternatives(plans, turn, PAST_EVERY_KERNEL)
 
     def _alternatives(self, plans: Iterable[Plan], turn: int, about: str = "") -> Group:
         tried: list[FeedShapes] = []

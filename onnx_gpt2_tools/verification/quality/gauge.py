@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from functools import cached_property
 from typing import TypeVar, cast
 
-from ...closeness import WAY_TO_MEASURE, CloseOutputs
+from ...closeness import WAY_TO_MEASURE
 from ...errors import RefusedError
 from ...inputs.sampling import MAX_FEEDS, spread
 from ...inputs.sources import GivenFeed
@@ -28,7 +28,7 @@ from ..program import Program
 from ..settings import Settings
 from .feeds import Order, Purpose, RealFeeds
 from .given import for_interface
-from .parts import run_optimised
+from .parts import run_optimised, run_whole
 from .sigmoids import with_scores
 from .tally import Tally
 
@@ -88,8 +88,8 @@ class Gauge:
     def follow(self, promise: Promise, model: Snapshot) -> None:
         """Take note of a pass that is done, and of its result."""
         self._search = None
-        if isinstance(promise, CloseOutputs):
-            self.budget = max(self.budget, promise.budget)
+        if promise.allowed_loss:
+            self.budget = max(self.budget, promise.allowed_loss)
             return
         if self.budget and isinstance(promise, SameOutputs):  # the last exact model lies before the lossy passes
             return
@@ -239,14 +239,18 @@ class Gauge:
         return Program(with_scores(model), self._runtime, self.reference, dropout_off=True)
 
     def measure(
-        self, model: Snapshot, runs: list[Run], budget: float, hard: Sequence[Run] = ()
+        self, model: Snapshot, runs: list[Run], budget: float, hard: Sequence[Run] = (), target: Runtime | None = None
     ) -> tuple[Quality, Values]:
         """With the feed to blame. On `hard` feeds there must only be no new NaN or infinity. Raises RunFailure."""
         feeds = self._anchor.feeds
         tally = Tally(feeds.outputs)
         blamed = next(run.feed for run in runs if run.expected)
         all_runs = [*runs, *hard]
-        for number, outputs in enumerate(run_optimised(self.program(model), all_runs)):
+        if target is None:
+            results = run_optimised(self.program(model), all_runs)
+        else:
+            results = run_whole(Program(with_scores(model), target, dropout_off=True), all_runs)
+        for number, outputs in enumerate(results):
             run = all_runs[number]
             was_sound = tally.is_sound
             if number < len(runs):

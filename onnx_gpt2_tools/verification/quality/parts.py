@@ -47,7 +47,7 @@ def run_optimised(program: Program, runs: Sequence[Run]) -> Iterator[Values]:
             yield from _run_in_parts(program, parts, feeds)
             _make_room(program)
         else:
-            yield from _run_whole(program, runs)
+            yield from run_whole(program, runs)
     finally:
         runtime.release()
 
@@ -58,7 +58,7 @@ def in_types_of(model: Snapshot, feed: Values) -> Values:
         return fit_feed(feed, model.proto, "a feed")
 
 
-def _run_whole(program: Program, runs: Sequence[Run]) -> Iterator[Values]:
+def run_whole(program: Program, runs: Sequence[Run]) -> Iterator[Values]:
     outputs: Values = {}
     for run in runs:
         state = {name: outputs[source] for name, source in run.carried.items()}

@@ -17,7 +17,7 @@ from ....graph.values import constant_tensor, producer
 from ....rewriting.formulas import FORMULA_OPS, Formulas
 from ....rewriting.rules import rule
 from ....rewriting.site import Replacement, Site, require
-from ..target import FIRST_OPSET, FUSED_TYPES
+from ..target import FIRST_OPSET, FUSED_TYPES, objection_to
 
 _BOUNDING = ("Clip", "Min", "Max", "Relu")
 _SWISH_ALPHA = 1 / 6
@@ -117,7 +117,7 @@ def _fused(site: Site, data: ir.Value, line: _Clipped, times_x: bool) -> ir.Valu
     if is_swish_gate:  # without the exporter's rounding
         alpha = _SWISH_ALPHA
         beta = _SWISH_BETA
-    is_hard_swish = times_x and is_swish_gate
+    is_hard_swish = times_x and is_swish_gate and not objection_to(site, "HardSwish")
     since = FIRST_OPSET["HardSwish"]
     needs_mul = times_x and not (is_hard_swish and site.opset >= since)
     new_nodes = 2 if needs_mul else 1

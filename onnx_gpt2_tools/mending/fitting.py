@@ -1,0 +1,91 @@
+"""Makes one model right in all its targets, or refuses it and says what would help."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+import onnx_ir as ir
+
+from .. import protos
+from ..adapters import bridge
+from ..errors import RefusedError, ToolError
+from ..passes.interface.static_shapes import StaticShapes
+from ..passes.optimize import Optimize
+from ..promise import Values
+from ..report.record import TargetRun
+from ..rewriting.base import Log
+from ..runtime.deployment import Deployment
+from ..storage.snapshot import Snapshot
+from ..verification.targets.standards import Exact, Standard
+from .search import Candidate, Mender, Unmendable
+
+_MAX_ROUNDS = 4  # over all targets: what mends a model for one may need mending for another
+
+
+@dataclass
+class Fitting:
+    standard: Standard
+    deployments: Sequence[Deployment]
+    to_editable: Callable[[Snapshot], ir.Model]
+    tell: Callable[[str], None]
+    path: str  # of the user's model, for a command that a refusal offers
+
+    def fit(self, model: Snapshot) -> tuple[Candidate, list[TargetRun]]:
+        candidate = Candidate(model)
+        runs: dict[Deployment, TargetRun] = {}  # of this very candidate
+        for _ in range(_MAX_ROUNDS * len(self.deployments)):
+            pending = [deployment for deployment in self.deployments if deployment not in runs]
+            if not pending:
+                break
+            mended, run = self._mend(candidate, pending[0])
+            if mended is not candidate:
+                runs.clear()
+            candidate = mended
+            runs[pending[0]] = run
+        if len(runs) < len(self.deployments):
+            raise RefusedError("No one model was found that suits all these targets. Make one for each.")
+        return candidate, [runs[deployment] for deployment in self.deployments]
+
+    def _mend(self, candidate: Candidate, deployment: Deployment) -> tuple[Candidate, TargetRun]:
+        self.tell(f"Running it in {deployment.title}")
+        try:
+            return Mender(self.standard, deployment, self.to_editable, self.tell).mend(candidate)
+        except Unmendable as stuck:
+            problem = f"It cannot be made right in {deployment.title}. {stuck.culprit}"
+            raise RefusedError(problem + self._way_on(candidate.model, deployment)) from None
+
+    def _way_on(self, model: Snapshot, deployment: Deployment) -> str:
+        """The command that pins its dims, if it can be mended once they are."""
+        case = self.standard.cases[0]
+        sizes = _free_sizes(model, case.feed)
+        if not sizes:
+            return ""
+        self.tell(f"{deployment.title}: trying it with pinned dims")
+        baseline = replace(self.standard.baseline, cases=(replace(case, runs=case.runs[:1]),))
+        mender = Mender(Exact(baseline, self.standard.settings), deployment, self.to_editable, lambda message: None)
+        with suppress(ToolError, Unmendable):
+            passes = [StaticShapes(sizes), Optimize()]
+            pinned = self.to_editable(model)
+            for pass_ in passes:
+                pass_.apply(pinned, Log())
+            mender.mend(Candidate(bridge.from_ir(pinned)))
+            words = ["--passes", ",".join(map(str, passes)), "--for", str(deployment.target)]
+            command = shlex.join(["onnx-gpt2", "transform", self.path, *words])
+            return f"\nIt does run there with its dims pinned. Put your own sizes in:\n  {command}"
+        return ""
+
+
+def _free_sizes(model: Snapshot, feed: Values) -> dict[str, int]:
+    """The feed's size for each free dim, as `static-shapes` takes them: by its name if that is one word."""
+    sizes: dict[str, int] = {}
+    for info in protos.required_inputs(model.proto):
+        shape = getattr(feed.get(info.name), "shape", ())
+        for axis, (dim, size) in enumerate(zip(protos.dims(info.type) or (), shape)):
+            if isinstance(dim, int):
+                continue
+            is_named = dim is not None and dim.isidentifier() and sizes.get(dim, size) == size
+            sizes[str(dim) if is_named else f"{info.name}.{axis}"] = size
+    return sizes

@@ -1,0 +1,124 @@
+"""Finds the first node that a target refuses or gets wrong, by running parts of the model there.
+
+A part is all that some values are computed from. The search keeps a part that is wrong, and the nodes in it that are
+not yet known to be right. It tries the part that holds about half of those, until one node is left.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import onnx
+
+from ...runtime.deployment import Deployment
+from ...runtime.process import RunFailure
+from ...storage.snapshot import Snapshot
+from ..cases import Case
+from ..circuit import Circuit, Node
+from .crosscheck import Crosscheck, Fault
+from .standards import Standard
+
+_AS_FLOAT = "onnx_gpt2_tools.as_float."  # how the names of a part's outputs begin
+_PIVOTS = 9  # the nodes whose parts are sized up at each step; sizing up all would take the square of their number
+
+
+class Untestable(Exception):
+    """ONNX Runtime does not run this part, as when it ends in a sequence or in strings."""
+
+
+@dataclass(frozen=True)
+class Culprit:
+    fault: Fault
+    node: Node | None  # None if every part is right, and only the whole is not
+    values: tuple[str, ...]  # that it gives
+    suspects: tuple[Node, ...]  # the node; those that could not be tried alone; those that a runtime may fuse with it
+
+    def __str__(self) -> str:
+        place = f"At {self.node}" if self.node else "Each part is right by itself, but as a whole"
+        return f"{place}, {self.fault}"
+
+
+@dataclass
+class Bisection:
+    standard: Standard
+    deployment: Deployment
+    right: set[str] = field(default_factory=set)  # values that were found right, which later searches pass over
+
+    def require_right(self, circuit: Circuit, values: Sequence[str], cases: Sequence[Case]) -> None:
+        """Raises Fault, or Untestable."""
+        standard = self.standard
+        part = _part(circuit, values)
+        crosscheck = Crosscheck(part, standard.home, standard.settings.tolerance, standard.part_precision)
+        try:
+            answered = [crosscheck.answered(case) for case in cases]
+        except RunFailure:
+            raise Untestable from None
+        try:
+            crosscheck.require_agreement(answered, self.deployment)
+        except Fault as fault:
+            # The part's feeds lack the inputs that it does not read.
+            raise Fault(str(fault).replace(_AS_FLOAT, ""), cases) from None
+
+    def culprit(self, circuit: Circuit, values: Sequence[str], fault: Fault) -> Culprit:
+        """`fault` is that of the part that gives `values`."""
+        wanted = {name for node in circuit.nodes for name in node.reads}.union(circuit.outputs)
+        found = Culprit(fault, None, tuple(values), ())
+        doubtful = [node for node in circuit.cone(values) if self.right.isdisjoint(node.outputs)]
+        untestable = {node for node in doubtful if circuit.dependent.isdisjoint(node.outputs)}
+        while choices := [node for node in doubtful if node not in untestable and node is not found.node]:
+            node = _pivot(circuit, choices)
+            outputs = tuple(name for name in node.outputs if name in wanted)
+            inside = set(circuit.cone(outputs))
+            try:
+                self.require_right(circuit, outputs, fault.cases)
+            except Untestable:
+                untestable.add(node)
+            except Fault as narrower:
+                found = Culprit(narrower, node, outputs, ())
+                doubtful = [node for node in doubtful if node in inside]
+            else:
+                self.right.update(name for node in inside for name in node.outputs if name)
+                doubtful = [node for node in doubtful if node not in inside]
+        last = [circuit.maker[name] for name in found.values if name in circuit.maker]
+        parents = [circuit.maker[name] for node in last for name in node.reads if name in circuit.maker]
+        suspects = tuple(dict.fromkeys([*last, *reversed(doubtful), *parents]))
+        return Culprit(found.fault, found.node, found.values, suspects)
+
+
+def _pivot(circuit: Circuit, choices: list[Node]) -> Node:
+    """The node whose part holds the nearest to half of the choices."""
+    among = set(choices)
+    stride = max(1, len(choices) // _PIVOTS)
+
+    def imbalance(node: Node) -> float:
+        held = among.intersection(circuit.cone(node.outputs))
+        return abs(len(held) - len(choices) / 2)
+
+    return min(choices[::stride], key=imbalance)
+
+
+def _part(circuit: Circuit, values: Sequence[str]) -> Snapshot:
+    """It declares what the model does, since that may be what a target trips on.
+
+    Its outputs are cast to float32, the one type that every runtime can hand back.
+    """
+    nodes = circuit.cone(values)
+    made = {name for node in nodes for name in node.outputs if name}
+    needed = made.union(values, (name for node in nodes for name in node.reads))
+    part = circuit.snapshot.copy()
+    graph = part.proto.graph
+    _keep(graph.node, [node for node in graph.node if not needed.isdisjoint(node.output)])
+    for entries in (graph.input, graph.initializer, graph.value_info):
+        _keep(entries, [entry for entry in entries if entry.name in needed])
+    graph.ClearField("output")
+    for name in values:
+        graph.node.append(onnx.helper.make_node("Cast", [name], [_AS_FLOAT + name], to=onnx.TensorProto.FLOAT))
+        graph.output.append(onnx.helper.make_tensor_value_info(_AS_FLOAT + name, onnx.TensorProto.FLOAT, None))
+    return part
+
+
+def _keep(entries: Any, kept: list[Any]) -> None:
+    del entries[:]
+    entries.extend(kept)

@@ -1,0 +1,135 @@
+"""Runs one model in a target, and compares its outputs with those of ONNX Runtime, by the usual tolerances."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cache, cached_property, partial
+from typing import Any
+
+from ...promise import Values
+from ...runtime.deployment import Deployment
+from ...runtime.process import RunFailure
+from ...runtime.session import LoadFailure, Runtime
+from ...signature.roles import describe_inputs
+from ...storage.snapshot import Snapshot
+from ..cases import Case, Run
+from ..check import describe_deviation, output_precisions, where
+from ..judges import Observation, judge, within_rounding
+from ..judges.compare import Deviation, Tolerance, Yardstick, coarsest
+from ..judges.padding import AtRealTokens
+from ..judges.rounding import Nudged
+from ..program import Program
+from ..randomness import has_generators, repeatable
+from .draws import without_spread
+
+
+class Fault(Exception):
+    """A target refuses a model, crashes on it or gets it wrong. Run in this order, `cases` show it."""
+
+    def __init__(self, problem: str, cases: Sequence[Case]) -> None:
+        super().__init__(problem)
+        self.cases = tuple(cases)
+
+
+@contextmanager
+def failures_as_faults(cases: Sequence[Case]) -> Iterator[None]:
+    """For a run of the last of these cases."""
+    try:
+        yield
+    except LoadFailure as failure:
+        raise Fault(f"it does not load: {failure}", cases) from None
+    except RunFailure as failure:
+        raise Fault(f"it fails on {where(cases[-1])}: {failure}", cases) from None
+
+
+def showing(cases: Sequence[Case], failed: Case) -> list[Case]:
+    """The first run may leave a runtime set up for its own sizes, so it is needed to show a later failure."""
+    return [failed] if failed is cases[0] else [cases[0], failed]
+
+
+def run_case(model: Snapshot, case: Case, deployment: Deployment) -> Iterator[tuple[Values, Values]]:
+    """The feed and the outputs of each of its runs. Raises RunFailure."""
+    outputs: Values = {}
+    for run in case.runs:
+        feed = run.feed | {name: outputs[source] for name, source in run.carried.items()}
+        outputs = deployment.run(model, feed)
+        yield feed, outputs
+
+
+def require_runs(model: Snapshot, cases: Sequence[Case], deployment: Deployment) -> None:
+    """Raises Fault."""
+    for case in cases:
+        with failures_as_faults(showing(cases, case)):
+            list(run_case(model, case, deployment))
+
+
+@dataclass
+class Crosscheck:
+    model: Snapshot
+    home: Runtime
+    tolerance: Tolerance = Tolerance()  # noqa: RUF009 (it is frozen)
+    precision: str = ""  # if given, errors are allowed as if the model computed in no finer a type
+
+    def __post_init__(self) -> None:
+        self.notes: dict[str, None] = {}
+        self.largest_error = 0.0
+        # No two runtimes draw alike, so what is compared is the model with its randomness taken out.
+        self._steady = repeatable(without_spread(self.model))
+        self._at_home = Program(self._steady, self.home, made_repeatable=True)
+
+    def answered(self, case: Case) -> Case:
+        """The case with ONNX Runtime's answers for this very model. Raises RunFailure."""
+        inputs = {info.name for info in self.model.proto.graph.input}
+        feed = {name: value for name, value in case.feed.items() if name in inputs}
+        return replace(case, runs=(Run(feed, self._at_home.run(feed)),))
+
+    def require_agreement(self, cases: Sequence[Case], deployment: Deployment) -> None:
+        """Raises Fault."""
+        if self._steady is not self.model:
+            require_runs(self.model, cases, deployment)
+        if has_generators(self.model):
+            self.notes["its random ops ran, but outputs were compared with each draw fixed near its mean"] = None
+            cases = [self.answered(case) for case in cases]
+        for case in cases:
+            with failures_as_faults(showing(cases, case)):
+                results = list(run_case(self._steady, case, deployment))
+            for run, (feed, outputs) in zip(case.runs, results):
+                for name, found in self._deviations(feed, run.expected, outputs, cases):
+                    if not found.passes:
+                        raise Fault(describe_deviation(name, found, case), showing(cases, case))
+                    self._record(found)
+
+    def _record(self, found: Deviation) -> None:
+        self.largest_error = max(self.largest_error, found.largest)
+        if found.note:
+            self.notes[found.note] = None
+
+    def _deviations(
+        self, feed: Values, expected: Values, outputs: Values, cases: Sequence[Case]
+    ) -> Iterator[tuple[str, Deviation]]:
+        # What a model gives at a left-padded token has no meaning, and fused attention gives something else.
+        judges = [within_rounding, AtRealTokens(self._inputs, allowed=True)]
+        nudged = cache(lambda: list(self._nudged.answers(lambda run: run(feed))))
+        for name, value in expected.items():
+            precision = coarsest(self._precisions.get(name, ""), self.precision)
+            yardstick = Yardstick(self.tolerance, precision, [case.expected.get(name) for case in cases])
+            seen = Observation(feed, name, value, outputs.get(name), yardstick, partial(_column, nudged, name))
+            yield name, judge(seen, judges)
+
+    @cached_property
+    def _inputs(self) -> Any:
+        return describe_inputs(self.model.proto)
+
+    @cached_property
+    def _precisions(self) -> dict[str, str]:
+        return output_precisions(self._at_home.circuit)
+
+    @cached_property
+    def _nudged(self) -> Nudged:
+        return Nudged(self._at_home)
+
+
+def _column(answers: Any, name: str) -> list[Any]:
+    return [answer[name] for answer in answers()]
