@@ -215,6 +215,7 @@ def test_a_pass_chooses_again_if_its_feeds_were_kinder_than_the_judges():
     messages, first = [], lowered(mlp(), "int4:budget=1", inputs=[quiet, loud]).report.quality.loss
     result = lowered(mlp(), f"int4:budget={first * 0.95}", inputs=[quiet, loud], progress=messages.append)
     assert any("chosen again" in message for message in messages)
+    assert messages.count("int4: measuring the model") == 1  # it goes on with its search
     assert len(result.report.steps) == 1 and noise(mlp(), result.model, loud) < first * 0.95
 
 

@@ -39,7 +39,7 @@ from .taps import Tap, observe
 from .weights import Weight, find_weights
 
 _OLDEST_OPSET = 11  # the first that has every op that the forms use, such as Round
-_ROWS_PER_FEED = 1024  # that are kept of each product's input
+_ROWS_PER_FEED = 1024  # that are kept of each product's input, so that a long feed's samples stay small
 _LARGE_SHARE = 0.25  # of the weights: fewer are worth neither a newer opset nor feeds set aside to fit them
 _SECONDS_BETWEEN_LINES = 5  # of progress
 

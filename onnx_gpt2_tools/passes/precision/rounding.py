@@ -20,7 +20,7 @@ from ...protos.noise import TINY
 # A matrix is read a few columns at a time, which hold about so many values.
 _PART_VALUES = 1 << 18  # they fit the processor's cache
 _FITTED_PART_VALUES = 1 << 22  # fitting loops over the rows of each part, so fewer parts are quicker
-_MIN_PART_COLUMNS = 16
+_MIN_PART_COLUMNS = 16  # however tall the matrix
 
 _MAX_COUPLED = 2048  # inputs whose errors make up for each other; the work grows with the cube
 _ROWS_AT_ONCE = 32  # they take over the errors of all earlier rows in one product

@@ -33,7 +33,7 @@ class Weight:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.tensor.shape.numpy()
+        return tuple(self.tensor.shape.numpy())
 
     @cached_property
     def peak(self) -> float:

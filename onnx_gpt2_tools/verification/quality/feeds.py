@@ -43,7 +43,7 @@ _MAX_TRIAL_TOKENS = 4096
 _MIN_FEEDS = 2  # however large they are
 
 _JUDGE_WORK = 2  # times a trial's, since the judge runs only once
-_STREAM_STRETCHES = 16
+_STREAM_STRETCHES = 16  # they choose and judge in turn, so that each purpose sees early frames and late ones
 
 
 class Purpose(Enum):
