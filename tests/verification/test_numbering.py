@@ -95,6 +95,9 @@ LOOP = """y = Loop(turns, "", x) <body = b(int64 i, bool go, float[2, 3, 4] s) =
     on = Identity(go)
     t = Loop(turns, "", x) <body = c(int64 j, bool go2, float[2, 3, 4] u) => (bool on2, float[2, 3, 4] v) { on2 = Identity(go2) v = Add(u, %s) }>
 }>"""
+STATES = """y, z = Loop(turns, "", x, zero) <body = b(int64 i, bool go, s, r) => (bool on, t, q) {
+    on = Identity(go)   t = Neg(%s)   q = Abs(x)
+}>"""
 # Two bodies, each with its opset, and whether they are identical.
 PAIRS = {
     "axes that became an input": (("y = Unsqueeze<axes = [1]>(x)", 11), ("y = Unsqueeze(x, one)", 13), True),
@@ -104,6 +107,7 @@ PAIRS = {
     "two outputs of a node": (("y, r = Split(x)", 17), ("r, y = Split(x)", 17), False),
     "two numbers of outputs": (("y, r = Split<axis = 2>(x)", 17), ("y, r, s, t = Split<axis = 2>(x)", 17), False),
     "the arguments of two loops": ((LOOP % "s", 17), (LOOP % "u", 17), False),
+    "two states of one loop": ((STATES % "s", 17), (STATES % "r", 17), False),
     "a standard sum": (("y = Add(x, zero)", 17), ("y = Add(zero, x)", 17), True),
     "a sum of another domain": (("y = mine.Add(x, zero)", 17), ("y = mine.Add(zero, x)", 17), False),
     "a copy of another domain": (("y = mine.Identity(x)", 17), ("y = Identity(x)", 17), False),

@@ -306,9 +306,9 @@ def _layer(bounds: Bounds, node: Node) -> Interval:
     if rows is None:
         has_no_negatives = node.op == "MatMul" and data[0] >= 0 and bounds.of_operand(node, 1)[0] >= 0
         return _NOT_NEGATIVE if has_no_negatives else ANY
-    data = _hull([data, _ZERO])  # a Conv pads with zeros
     most_positive = float(rows.clip(0, None).sum(-1, np.float64).max())
     most_negative = float(rows.clip(None, 0).sum(-1, np.float64).min())
+    # These sums start at zero, which also allows for the weights that lie on a Conv's padding.
     product = _plus(_times(data, (0.0, most_positive)), _times(data, (most_negative, 0.0)))
     return _plus(product, bounds.of_operand(node, 2, default=_ZERO))
 
