@@ -19,6 +19,8 @@ from ..report.record import TargetRun
 from ..rewriting.base import Log
 from ..runtime.deployment import Deployment
 from ..storage.snapshot import Snapshot
+from ..verification.cases import Case
+from ..verification.judges.compare import arrays_in
 from ..verification.targets.standards import Exact, Standard
 from .search import Candidate, Mender, Unmendable
 
@@ -59,7 +61,7 @@ class Fitting:
 
     def _way_on(self, model: Snapshot, deployment: Deployment) -> str:
         """The command that pins its dims, if it can be mended once they are."""
-        case = self.standard.cases[0]
+        case = max(self.standard.cases, key=_shortest_dim)  # a dim of 1 would hide much
         sizes = _free_sizes(model, case.feed)
         if not sizes:
             return ""
@@ -76,6 +78,10 @@ class Fitting:
             command = shlex.join(["onnx-gpt2", "transform", self.path, *words])
             return f"\nIt does run there with its dims pinned. Put your own sizes in:\n  {command}"
         return ""
+
+
+def _shortest_dim(case: Case) -> int:
+    return min((size for array in arrays_in(list(case.feed.values())) for size in array.shape[1:]), default=0)
 
 
 def _free_sizes(model: Snapshot, feed: Values) -> dict[str, int]:

@@ -14,7 +14,6 @@ from ..passes.cleanup import Cleanup
 from ..passes.inline_functions import InlineFunctions
 from ..passes.opset import Opset
 from ..passes.spelling import DECLARATIONS, Spelling, respell, spellings_of
-from ..passes.spelling.widening import in_float32
 from ..rewriting.base import Log
 from ..storage.snapshot import Snapshot
 from ..verification.targets.bisection import Culprit
@@ -46,7 +45,7 @@ def _respellings(culprit: Culprit) -> Iterator[Remedy]:
     nodes = [node for suspect in culprit.suspects for node in _with_inner_nodes(suspect.proto)]
     standard = [node for node in nodes if node.domain in protos.DEFAULT_DOMAINS]
     for op_type, settings in dict.fromkeys((node.op_type, _settings(_as_ir(node))) for node in standard):
-        for spelling in (in_float32(op_type), *spellings_of(op_type)):
+        for spelling in spellings_of(op_type):
             yield Remedy(partial(_respell_alike, spelling, settings))
 
 

@@ -91,7 +91,8 @@ def _retyped(old: onnx.TypeProto, new: onnx.TypeProto, with_dims: bool) -> bool:
         return False
     if new_dims is None or len(old_dims) != len(new_dims):
         return True
-    return any(old_dim not in (None, new_dim) for old_dim, new_dim in zip(old_dims, new_dims))
+    # Some exporters write a question mark for a dim without a name.
+    return any(old_dim not in (None, "?", new_dim) for old_dim, new_dim in zip(old_dims, new_dims))
 
 
 def apply_mapping(mapping: Callable[[Values], Values], values: Values) -> Values:

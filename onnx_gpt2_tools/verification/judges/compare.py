@@ -37,6 +37,7 @@ class Yardstick:
     peers: Sequence[Any] = ()  # the same output on other feeds
     nudged: Sequence[Any] = ()  # the same output on this feed, with other rounding
     floor: float = 0.0  # an error that is always allowed
+    least_share: float = 0.0  # of the output's scale, however fine the precision
 
 
 @dataclass(frozen=True)
@@ -170,7 +171,7 @@ def _allowed_errors(expected: np.ndarray, by: Yardstick, dtype: np.dtype) -> Any
     floor = by.floor
     if share:  # below the smallest normal number, steps no longer shrink
         floor = max(floor, share * float(ml_dtypes.finfo(precision).smallest_normal))
-    allowances = Allowances(expected, share, floor, by.peers, by.nudged)
+    allowances = Allowances(expected, max(share, by.least_share), floor, by.peers, by.nudged)
     absolute = allowances.by_scale(dtype) if by.tolerance.atol is None else by.tolerance.atol
     if by.tolerance.rtol is None:
         return absolute + allowances.for_masking_constants()

@@ -50,7 +50,7 @@ class Bisection:
         """Raises Fault, or Untestable."""
         standard = self.standard
         part = _part(circuit, values)
-        crosscheck = Crosscheck(part, standard.home, standard.settings.tolerance, standard.part_precision)
+        crosscheck = Crosscheck(part, standard.home, standard.settings.tolerance, standard.part_share)
         try:
             answered = [crosscheck.answered(case) for case in cases]
         except RunFailure:

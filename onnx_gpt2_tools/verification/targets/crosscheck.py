@@ -1,8 +1,8 @@
-"""Runs one model in a target, and compares its outputs with those of ONNX Runtime, by the usual tolerances."""
+"""Runs one model in a target, and compares its outputs with those of ONNX Runtime."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
@@ -12,17 +12,23 @@ from ...promise import Values
 from ...runtime.deployment import Deployment
 from ...runtime.process import RunFailure
 from ...runtime.session import LoadFailure, Runtime
-from ...signature.roles import describe_inputs
+from ...signature.roles import Input, describe_inputs
 from ...storage.snapshot import Snapshot
 from ..cases import Case, Run
 from ..check import describe_deviation, output_precisions, where
 from ..judges import Observation, judge, within_rounding
-from ..judges.compare import Deviation, Tolerance, Yardstick, coarsest
+from ..judges.compare import Deviation, Tolerance, Yardstick
 from ..judges.padding import AtRealTokens
 from ..judges.rounding import Nudged
 from ..program import Program
 from ..randomness import has_generators, repeatable
 from .draws import without_spread
+
+# The error that is allowed, as a share of an output's scale. Each runtime approximates Exp, Tanh and Erf in its own
+# way, which moves the outputs of real models by up to twice what two exact forms may differ by in one runtime.
+EXACT = 5e-5
+# Runtimes also differ in how they round lowered tensors, by a few steps of 8 bits. A fault is much larger.
+LOWERED = 3e-2
 
 
 class Fault(Exception):
@@ -70,7 +76,7 @@ class Crosscheck:
     model: Snapshot
     home: Runtime
     tolerance: Tolerance = Tolerance()  # noqa: RUF009 (it is frozen)
-    precision: str = ""  # if given, errors are allowed as if the model computed in no finer a type
+    share: float = EXACT
 
     def __post_init__(self) -> None:
         self.notes: dict[str, None] = {}
@@ -113,13 +119,13 @@ class Crosscheck:
         judges = [within_rounding, AtRealTokens(self._inputs, allowed=True)]
         nudged = cache(lambda: list(self._nudged.answers(lambda run: run(feed))))
         for name, value in expected.items():
-            precision = coarsest(self._precisions.get(name, ""), self.precision)
-            yardstick = Yardstick(self.tolerance, precision, [case.expected.get(name) for case in cases])
+            peers = [case.expected.get(name) for case in cases]
+            yardstick = Yardstick(self.tolerance, self._precisions.get(name, ""), peers, least_share=self.share)
             seen = Observation(feed, name, value, outputs.get(name), yardstick, partial(_column, nudged, name))
             yield name, judge(seen, judges)
 
     @cached_property
-    def _inputs(self) -> Any:
+    def _inputs(self) -> list[Input]:
         return describe_inputs(self.model.proto)
 
     @cached_property
@@ -131,5 +137,5 @@ class Crosscheck:
         return Nudged(self._at_home)
 
 
-def _column(answers: Any, name: str) -> list[Any]:
+def _column(answers: Callable[[], list[Values]], name: str) -> list[Any]:
     return [answer[name] for answer in answers()]

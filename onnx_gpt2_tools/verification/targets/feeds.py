@@ -6,6 +6,7 @@ The verifier also tries feeds that ONNX Runtime merely tolerates. Other runtimes
 from __future__ import annotations
 
 from dataclasses import replace
+from itertools import islice
 
 from ... import protos
 from ...promise import Values
@@ -13,25 +14,39 @@ from ...runtime.process import RunFailure
 from ...signature.roles import Role, with_role
 from ...signature.sizes import planned_shapes
 from ..cases import Baseline, Case, CaseFinder, Run
-from ..feeds.series import PAST_EVERY_KERNEL
+from ..feeds.maker import Group, describe_feed
+from ..feeds.series import PAST_EVERY_KERNEL, Series
 from ..feeds.sizes import past_every_kernel
 from ..interface import honours_dim_names
 from ..judges.compare import arrays_in
 from ..settings import Settings
+from .windows import Windows
+
+_SIZES = 2  # that are wanted at the least
 
 
 def cases_for_targets(baseline: Baseline, settings: Settings) -> list[Case]:
     given = {name for name, _ in settings.inputs}
     own = [case for case in baseline.cases if case.name in given]
     generated = [case for case in baseline.cases if case.name not in given]
-    # A picture or a sound that is smaller than a kernel has no defined result.
+    if generated:
+        on_defaults = (_on_defaults(case, baseline) for case in _expectable(generated, baseline))
+        generated = [case for case in on_defaults if case]
+    return own + generated or list(baseline.cases)
+
+
+def _expectable(generated: list[Case], baseline: Baseline) -> list[Case]:
+    windows = Windows(baseline.program)
     roomy = [case for case in generated if case.about == PAST_EVERY_KERNEL]
-    if roomy:
-        generated = roomy + _roomy_batch(baseline)
-    else:
-        generated = [case for case in generated if _is_ordinary(case.feed, baseline)]
-    on_defaults = (_on_defaults(case, baseline) for case in generated)
-    return [*own, *filter(None, on_defaults)] or list(baseline.cases)
+    if not roomy:
+        return [case for case in generated if _is_ordinary(case.feed, baseline) and windows.fit(case.feed)]
+    # It takes pictures or sounds of any size, and the other feeds are far smaller than real ones.
+    found = [case for case in roomy if windows.fit(case.feed)]
+    finder = CaseFinder.asking(windows.answer, [])
+    found += [replace(case, name="a batch") for case in finder.first_of_each([_roomy_batches(baseline)], "batch")]
+    if len({str(describe_feed(case.feed)) for case in found}) < _SIZES:
+        found += islice(finder.first_of_each(Series(baseline.maker).rescue_groups(), "further feed"), _SIZES)
+    return found
 
 
 def _is_ordinary(feed: Values, baseline: Baseline) -> bool:
@@ -41,13 +56,11 @@ def _is_ordinary(feed: Values, baseline: Baseline) -> bool:
     return all(array.size for array in arrays) and honours_dim_names(baseline.model.proto, feed)
 
 
-def _roomy_batch(baseline: Baseline) -> list[Case]:
-    """The verifier's roomy feeds have one row. This one has two, if the model takes them."""
+def _roomy_batches(baseline: Baseline) -> Group:
+    """The verifier's roomy feeds have one row, and these have two."""
     maker = baseline.maker
-    plans = [replace(plan, batch=2) for plan in next(past_every_kernel(maker.circuit), [])]
-    feeds = (feed for plan in plans for feed in maker.at(planned_shapes(maker.inputs, plan), ""))
-    finder = CaseFinder.asking(baseline.program.run, [])
-    return [replace(case, name="a batch") for case in finder.first_of_each([feeds], "batch")]
+    for plan in next(past_every_kernel(maker.circuit), []):
+        yield from maker.at(planned_shapes(maker.inputs, replace(plan, batch=2)), "")
 
 
 def _on_defaults(case: Case, baseline: Baseline) -> Case | None:

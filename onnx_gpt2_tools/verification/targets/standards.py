@@ -14,13 +14,13 @@ from ..program import Program
 from ..quality.gauge import Gauge
 from ..randomness import has_generators
 from ..settings import Settings
-from .crosscheck import Crosscheck, Fault, failures_as_faults, require_runs, showing
+from .crosscheck import EXACT, LOWERED, Crosscheck, Fault, failures_as_faults, require_runs, showing
 from .draws import without_spread
 from .feeds import cases_for_targets
 
 
 class Standard(ABC):
-    part_precision = ""  # for the Crosscheck of a part, when a fault is looked for
+    part_share = EXACT  # the error that a part may have, when a fault is looked for
 
     def __init__(self, baseline: Baseline, settings: Settings) -> None:
         self.home = baseline.program.runtime
@@ -47,8 +47,7 @@ class Exact(Standard):
 class WithinBudget(Standard):
     """The loss is measured on real feeds. On the generated ones, which are of other sizes, the model need only run."""
 
-    # Runtimes may differ in how they round lowered tensors. A fault is larger than that of the coarsest float.
-    part_precision = "bfloat16"
+    part_share = LOWERED
 
     def __init__(self, baseline: Baseline, settings: Settings, gauge: Gauge, budget: float) -> None:
         super().__init__(baseline, settings)
