@@ -15,7 +15,7 @@ from ..storage.snapshot import Snapshot
 from ..verification.cases import Case, CaseFinder
 from ..verification.feeds.maker import FeedMaker
 from ..verification.feeds.series import Series
-from ..verification.targets.crosscheck import EXACT, LOWERED, Crosscheck, Fault
+from ..verification.targets.crosscheck import GROSS, Crosscheck, Fault, exact_share
 
 _FEEDS = 2  # of unlike sizes, since some runtimes fail only at the second
 _ROUNDS = 3
@@ -44,7 +44,7 @@ class Samples:
         except RunFailure:
             return "the installed ONNX Runtime does not run it"
         # A sample with a rival is a lossy form, whose kernels may round otherwise in each runtime.
-        crosscheck = Crosscheck(sample, self.home, share=LOWERED if rival else EXACT)
+        crosscheck = Crosscheck(sample, self.home, GROSS if rival else exact_share(sample))
         for deployment in self.deployments:
             try:
                 crosscheck.require_agreement(cases, deployment)

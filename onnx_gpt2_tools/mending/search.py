@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -24,7 +24,6 @@ from ..verification.targets.standards import Standard
 from ..verification.validity import without_stale_shapes
 from .remedies import Remedy, remedies
 
-_MAX_CULPRITS = 40  # kinds of node, since a remedy goes to all nodes of a kind
 _MAX_DEPTH = 3  # of remedies on top of each other for one node, as when its definition holds an op that is lacking too
 _MAX_TRIES = 300  # of remedies in all, so that a hopeless search ends
 
@@ -64,42 +63,43 @@ class Mender:
 
     def mend(self, candidate: Candidate) -> tuple[Candidate, TargetRun]:
         """The same candidate, if it is right as it is. Raises Unmendable."""
-        whole = Culprit(Fault("", ()), None, (), ())
-        mended = self._until_right(candidate, whole, self._fault(candidate, whole), _MAX_DEPTH)
+        mended = self._until_right(candidate, None, self._fault(candidate, None), _MAX_DEPTH)
         assert self._run is not None
         return mended, self._run
 
-    def _fault(self, candidate: Candidate, goal: Culprit) -> Fault | None:
-        """That of the part that ends in the goal's node, or of the whole model if it has none."""
+    def _fault(self, candidate: Candidate, goal: Culprit | None) -> Fault | None:
+        """That of the goal's part, or else of the whole model."""
         try:
-            if goal.node is not None and set(goal.values) <= candidate.circuit.maker.keys():
+            if goal and _has_part(candidate, goal):
                 with suppress(Untestable):
-                    return self._bisection.require_right(candidate.circuit, goal.values, goal.fault.cases)
+                    self._bisection.require_right(candidate.circuit, goal.values, goal.fault.cases, goal.share)
+                    return None
             self._run = self._standard.judge(candidate.model, self._deployment)
         except Fault as fault:
             return fault
         return None
 
-    def _until_right(self, candidate: Candidate, goal: Culprit, fault: Fault | None, depth: int) -> Candidate:
-        for _ in range(_MAX_CULPRITS):
-            if fault is None:
-                return candidate
-            culprit = self._culprit(candidate, goal, fault)
+    def _until_right(self, candidate: Candidate, goal: Culprit | None, fault: Fault | None, depth: int) -> Candidate:
+        """Mend one node after another, in the goal's part or else in the whole model. Raises Unmendable."""
+        while fault is not None:
+            values = goal.values if goal and _has_part(candidate, goal) else candidate.circuit.outputs
+            culprits = self._bisection.culprits(candidate.circuit, values, fault)
+            candidate = self._past_any(candidate, culprits, depth)
+            fault = self._fault(candidate, goal)
+        return candidate
+
+    def _past_any(self, candidate: Candidate, culprits: Iterator[Culprit], depth: int) -> Candidate:
+        unmended = []
+        for culprit in culprits:
             if depth == _MAX_DEPTH:
                 self._tell(f"{self._deployment.title}: mending {culprit.node or 'the model'}")
-            candidate = self._past(candidate, culprit, depth)
-            is_goal = culprit.values == goal.values or culprit.node is None
-            fault = None if is_goal else self._fault(candidate, goal)
-        raise Unmendable(culprit)
+            if mended := self._past(candidate, culprit, depth):
+                return mended
+            unmended.append(culprit)
+        raise Unmendable(unmended[0])
 
-    def _culprit(self, candidate: Candidate, goal: Culprit, fault: Fault) -> Culprit:
-        circuit = candidate.circuit
-        if goal.node is None or not set(goal.values) <= circuit.maker.keys():
-            return self._bisection.culprit(circuit, circuit.outputs, fault)
-        return self._bisection.culprit(circuit, goal.values, fault)
-
-    def _past(self, candidate: Candidate, culprit: Culprit, depth: int) -> Candidate:
-        """The candidate with the culprit's part made right. Raises Unmendable."""
+    def _past(self, candidate: Candidate, culprit: Culprit, depth: int) -> Candidate | None:
+        """The candidate with the culprit's part made right."""
         promising = []
         for remedy in remedies(candidate.model, culprit):
             remedied = self._remedied(candidate, remedy)
@@ -113,12 +113,12 @@ class Mender:
             if _gist(fault) != _gist(culprit.fault):  # it got further
                 promising.append((remedied, fault))
         for remedied, fault in promising if depth else ():
-            known = set(self._bisection.right)
             self._bisection.right.clear()
             with suppress(Unmendable):
                 return self._until_right(remedied, culprit, fault, depth - 1)
-            self._bisection.right = known
-        raise Unmendable(culprit)
+        if promising:
+            self._bisection.right.clear()
+        return None
 
     def _remedied(self, candidate: Candidate, remedy: Remedy) -> Candidate | None:
         """None if the remedy does not apply."""
@@ -135,6 +135,11 @@ class Mender:
         self._tries += 1
         remedied, _ = without_stale_shapes(candidate.model, bridge.from_ir(model))
         return Candidate(remedied, candidate.changes + log.changes)
+
+
+def _has_part(candidate: Candidate, culprit: Culprit) -> bool:
+    """A remedy for the whole model may have renamed the culprit's values."""
+    return culprit.node is not None and all(name in candidate.circuit.maker for name in culprit.values)
 
 
 def _gist(fault: Fault) -> str:

@@ -6,8 +6,9 @@ not yet known to be right. It tries the part that holds about half of those, unt
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import onnx
@@ -17,7 +18,7 @@ from ...runtime.process import RunFailure
 from ...storage.snapshot import Snapshot
 from ..cases import Case
 from ..circuit import Circuit, Node
-from .crosscheck import Crosscheck, Fault
+from .crosscheck import GROSS, Crosscheck, Fault, exact_share
 from .standards import Standard
 
 _AS_FLOAT = "onnx_gpt2_tools.as_float."  # how the names of a part's outputs begin
@@ -33,7 +34,8 @@ class Culprit:
     fault: Fault
     node: Node | None  # None if every part is right, and only the whole is not
     values: tuple[str, ...]  # that it gives
-    suspects: tuple[Node, ...]  # the node; those that could not be tried alone; those that a runtime may fuse with it
+    share: float  # the error that they were allowed
+    suspects: tuple[Node, ...] = ()  # the node, those that could not be tried alone, and those it may be fused with
 
     def __str__(self) -> str:
         place = f"At {self.node}" if self.node else "Each part is right by itself, but as a whole"
@@ -44,13 +46,25 @@ class Culprit:
 class Bisection:
     standard: Standard
     deployment: Deployment
-    right: set[str] = field(default_factory=set)  # values that were found right, which later searches pass over
+    # By the error that was allowed, the values that were found right. Later searches pass over them.
+    right: defaultdict[float, set[str]] = field(default_factory=lambda: defaultdict(set))
 
-    def require_right(self, circuit: Circuit, values: Sequence[str], cases: Sequence[Case]) -> None:
+    def culprits(self, circuit: Circuit, values: Sequence[str], fault: Fault) -> Iterator[Culprit]:
+        """The likeliest first. `fault` is that of the part that gives `values`.
+
+        A gross error is looked for before a fine one, since an inner value may round far worse than any output.
+        """
+        gross = self._culprit(circuit, values, fault, GROSS)
+        if gross.node or not fault.has_run:
+            yield gross
+        if fault.has_run:
+            fine = self._culprit(circuit, values, fault, exact_share(circuit.snapshot))
+            if gross.node is None or fine.node is not gross.node:
+                yield fine
+
+    def require_right(self, circuit: Circuit, values: Sequence[str], cases: Sequence[Case], share: float) -> None:
         """Raises Fault, or Untestable."""
-        standard = self.standard
-        part = _part(circuit, values)
-        crosscheck = Crosscheck(part, standard.home, standard.settings.tolerance, standard.part_share)
+        crosscheck = Crosscheck(_part(circuit, values), self.standard.home, share)
         try:
             answered = [crosscheck.answered(case) for case in cases]
         except RunFailure:
@@ -58,33 +72,32 @@ class Bisection:
         try:
             crosscheck.require_agreement(answered, self.deployment)
         except Fault as fault:
-            # The part's feeds lack the inputs that it does not read.
-            raise Fault(str(fault).replace(_AS_FLOAT, ""), cases) from None
+            # With the whole model's cases: the part's lack the inputs that it does not read.
+            raise Fault(str(fault).replace(_AS_FLOAT, ""), cases, fault.has_run) from None
 
-    def culprit(self, circuit: Circuit, values: Sequence[str], fault: Fault) -> Culprit:
-        """`fault` is that of the part that gives `values`."""
+    def _culprit(self, circuit: Circuit, values: Sequence[str], fault: Fault, share: float) -> Culprit:
+        right = self.right[share]
         wanted = {name for node in circuit.nodes for name in node.reads}.union(circuit.outputs)
-        found = Culprit(fault, None, tuple(values), ())
-        doubtful = [node for node in circuit.cone(values) if self.right.isdisjoint(node.outputs)]
+        found = Culprit(fault, None, tuple(values), share)
+        doubtful = [node for node in circuit.cone(values) if right.isdisjoint(node.outputs)]
         untestable = {node for node in doubtful if circuit.dependent.isdisjoint(node.outputs)}
         while choices := [node for node in doubtful if node not in untestable and node is not found.node]:
-            node = _pivot(circuit, choices)
-            outputs = tuple(name for name in node.outputs if name in wanted)
+            pivot = _pivot(circuit, choices)
+            outputs = tuple(name for name in pivot.outputs if name in wanted)
             inside = set(circuit.cone(outputs))
             try:
-                self.require_right(circuit, outputs, fault.cases)
+                self.require_right(circuit, outputs, fault.cases, share)
             except Untestable:
-                untestable.add(node)
+                untestable.add(pivot)
             except Fault as narrower:
-                found = Culprit(narrower, node, outputs, ())
+                found = Culprit(narrower, pivot, outputs, share)
                 doubtful = [node for node in doubtful if node in inside]
             else:
-                self.right.update(name for node in inside for name in node.outputs if name)
+                right.update(name for node in inside for name in node.outputs if name)
                 doubtful = [node for node in doubtful if node not in inside]
         last = [circuit.maker[name] for name in found.values if name in circuit.maker]
         parents = [circuit.maker[name] for node in last for name in node.reads if name in circuit.maker]
-        suspects = tuple(dict.fromkeys([*last, *reversed(doubtful), *parents]))
-        return Culprit(found.fault, found.node, found.values, suspects)
+        return replace(found, suspects=tuple(dict.fromkeys([*last, *reversed(doubtful), *parents])))
 
 
 def _pivot(circuit: Circuit, choices: list[Node]) -> Node:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
 from typing import Any
 
@@ -24,18 +25,26 @@ from ..program import Program
 from ..randomness import has_generators, repeatable
 from .draws import without_spread
 
-# The error that is allowed, as a share of an output's scale. Each runtime approximates Exp, Tanh and Erf in its own
-# way, which moves the outputs of real models by up to twice what two exact forms may differ by in one runtime.
-EXACT = 5e-5
-# Runtimes also differ in how they round lowered tensors, by a few steps of 8 bits. A fault is much larger.
-LOWERED = 3e-2
+# Errors are given as a share of an output's scale. Each runtime approximates Exp and Erf, and orders sums, in its own
+# way. That is worth less for one op than the 1.5e-4 between Gelu's two forms, which must be told apart.
+_FOR_ONE_NODE = 3e-5
+_FOR_ANY_MODEL = 5e-4
+# Lowered tensors may differ by a few steps of 8 bits. No rounding, and nearly every fault, is larger.
+GROSS = 3e-2
+
+
+def exact_share(model: Snapshot) -> float:
+    """The error that an exact model may have in a target. Independent errors add up as the root of their number."""
+    nodes = sum(model.census.ops.values())
+    return min(_FOR_ONE_NODE * math.sqrt(nodes), _FOR_ANY_MODEL)
 
 
 class Fault(Exception):
     """A target refuses a model, crashes on it or gets it wrong. Run in this order, `cases` show it."""
 
-    def __init__(self, problem: str, cases: Sequence[Case]) -> None:
+    def __init__(self, problem: str, cases: Sequence[Case], has_run: bool = True) -> None:
         super().__init__(problem)
+        self.has_run = has_run
         self.cases = tuple(cases)
 
 
@@ -45,9 +54,9 @@ def failures_as_faults(cases: Sequence[Case]) -> Iterator[None]:
     try:
         yield
     except LoadFailure as failure:
-        raise Fault(f"it does not load: {failure}", cases) from None
+        raise Fault(f"it does not load: {failure}", cases, has_run=False) from None
     except RunFailure as failure:
-        raise Fault(f"it fails on {where(cases[-1])}: {failure}", cases) from None
+        raise Fault(f"it fails on {where(cases[-1])}: {failure}", cases, has_run=False) from None
 
 
 def showing(cases: Sequence[Case], failed: Case) -> list[Case]:
@@ -75,8 +84,8 @@ def require_runs(model: Snapshot, cases: Sequence[Case], deployment: Deployment)
 class Crosscheck:
     model: Snapshot
     home: Runtime
-    tolerance: Tolerance = Tolerance()  # noqa: RUF009 (it is frozen)
-    share: float = EXACT
+    share: float  # the error that is allowed, if the model's own precision allows no more
+    tolerance: Tolerance = field(default_factory=Tolerance)  # the user's, which replaces it
 
     def __post_init__(self) -> None:
         self.notes: dict[str, None] = {}

@@ -14,14 +14,12 @@ from ..program import Program
 from ..quality.gauge import Gauge
 from ..randomness import has_generators
 from ..settings import Settings
-from .crosscheck import EXACT, LOWERED, Crosscheck, Fault, failures_as_faults, require_runs, showing
+from .crosscheck import Crosscheck, Fault, exact_share, failures_as_faults, require_runs, showing
 from .draws import without_spread
 from .feeds import cases_for_targets
 
 
 class Standard(ABC):
-    part_share = EXACT  # the error that a part may have, when a fault is looked for
-
     def __init__(self, baseline: Baseline, settings: Settings) -> None:
         self.home = baseline.program.runtime
         self.settings = settings
@@ -38,7 +36,7 @@ class Standard(ABC):
 
 class Exact(Standard):
     def judge(self, model: Snapshot, deployment: Deployment) -> TargetRun:
-        crosscheck = Crosscheck(model, self.home, self.settings.tolerance)
+        crosscheck = Crosscheck(model, self.home, exact_share(model), self.settings.tolerance)
         crosscheck.require_agreement(self.cases, deployment)
         notes = [*crosscheck.notes, *deployment.remarks()]
         return TargetRun(str(deployment.target), deployment.title, len(self.cases), crosscheck.largest_error, notes)
@@ -46,8 +44,6 @@ class Exact(Standard):
 
 class WithinBudget(Standard):
     """The loss is measured on real feeds. On the generated ones, which are of other sizes, the model need only run."""
-
-    part_share = LOWERED
 
     def __init__(self, baseline: Baseline, settings: Settings, gauge: Gauge, budget: float) -> None:
         super().__init__(baseline, settings)

@@ -16,4 +16,4 @@ def try_as_it_is(model: Snapshot, standard: Standard, deployment: Deployment) ->
         return standard.judge(model, deployment)
     except Fault as fault:
         circuit = Circuit(model.sorted())
-        return Bisection(standard, deployment).culprit(circuit, circuit.outputs, fault)
+        return next(Bisection(standard, deployment).culprits(circuit, circuit.outputs, fault))

@@ -43,7 +43,7 @@ def _shape_name(pool: Node) -> str:
 
 
 def _fits(pool: Node, sizes: list[int]) -> bool:
-    if pool.attributes.get("auto_pad") in (b"SAME_UPPER", b"SAME_LOWER", "SAME_UPPER", "SAME_LOWER"):
+    if pool.attributes.get("auto_pad") in (b"SAME_UPPER", b"SAME_LOWER"):
         return True
     rank = len(sizes)
     pads = pool.attributes.get("pads") or [0] * 2 * rank
