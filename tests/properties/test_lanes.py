@@ -89,7 +89,8 @@ def check_extra_axis(op, call, run, lane):
     others = list(call.inputs)
     stacked = list(call.inputs)
     for index, axis in lane.inputs.items():
-        if traced.has_input(index) and (traced.rank(index) or not lane.broadcasts or index == 0):
+        is_scale_of_norm = op in ops.LAYER_NORMS and index > 0  # which older runtimes do not broadcast
+        if traced.has_input(index) and not is_scale_of_norm:
             given = np.asarray(call.inputs[index])
             others[index] = np.flip(given)
             stacked[index] = np.stack([given, others[index]]).reshape(2, *[1] * (-axis - 1), *given.shape)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from ...errors import InputError, RefusedError
+from ...graph.dims import Dim
 from ...graph.editor import require_ir_version
 from ...graph.shapes import Shapes
 from ...graph.values import is_used
@@ -36,10 +37,12 @@ class Cut(Pass):
 
     def apply(self, model: ir.Model, log: Log) -> SameTensors:
         graph = model.graph
-        require_ir_version(model, 4)
-        starts, ends = _look_up(self.inputs, graph), _look_up(self.outputs, graph)
+        require_ir_version(model, 4)  # before it, every weight is listed as an input
+        starts = _look_up(self.inputs, graph)
+        ends = _look_up(self.outputs, graph)
         inner = [value for value in (*starts, *ends) if not (value.is_graph_input() or value.is_graph_output())]
         _declare(inner, model)
+
         outputs = ends or [value for value in graph.outputs if value not in starts]
         if not outputs:
             raise InputError("cut: no output would be left.")
@@ -47,6 +50,7 @@ class Cut(Pass):
         graph.outputs.extend(outputs)
         starts = [value if value.is_graph_input() else _as_input(value, graph) for value in starts]
         RemoveDeadCode().apply(model, log)
+
         if idle := [value.name for value in starts if not is_used(value)]:
             raise InputError(f"cut: none of the outputs depends on {idle[0]!r}.")
         for value in [value for value in graph.inputs if not is_used(value)]:
@@ -68,6 +72,7 @@ def _look_up(names: tuple[str, ...], graph: ir.Graph) -> list[ir.Value]:
 
 
 def _as_input(old: ir.Value, graph: ir.Graph) -> ir.Value:
+    """A new input takes over the tensor's name and its readers."""
     new = ir.Value(name=old.name, type=old.type, shape=old.shape, doc_string=old.doc_string)
     new.metadata_props.update(old.metadata_props)
     old.replace_all_uses_with(new)
@@ -79,14 +84,15 @@ def _as_input(old: ir.Value, graph: ir.Graph) -> ir.Value:
 def _declare(values: list[ir.Value], model: ir.Model) -> None:
     """An input or an output needs a type and a rank. A dim that is one of the old inputs' keeps its name."""
     shapes = Shapes(model)
-    names = {
-        dim: name for value in model.graph.inputs for dim, name in zip(shapes.dims(value) or (), value.shape or ())
-    }
+    names: dict[Dim, int | ir.SymbolicDim] = {}  # by a dim of the analysis, what an input declares for it
+    for value in model.graph.inputs:
+        names.update(zip(shapes.dims(value) or (), value.shape or ()))
     for value in values:
         value.type = shapes.type(value)
         if (dims := shapes.dims(value)) is not None:
             value.shape = ir.Shape([dim if isinstance(dim, int) else names.get(dim) for dim in dims])
         elif value.shape is not None:
             value.shape = ir.Shape([None] * len(value.shape))
-        if value.type is None or (isinstance(value.type, ir.TensorType) and value.shape is None):
+        lacks_rank = isinstance(value.type, ir.TensorType) and value.shape is None
+        if value.type is None or lacks_rank:
             raise RefusedError(f"the type or rank of {value.name!r} cannot be inferred, and ONNX needs both at a cut.")

@@ -26,19 +26,19 @@ class Rename(Pass):
             raise InputError("rename needs a new name for something, as in rename:OLD=NEW.")
 
     def apply(self, model: ir.Model, log: Log) -> NewInterface:
-        ends = {value.name or "": value for value in (*model.graph.inputs, *model.graph.outputs)}
+        interface = {value.name or "": value for value in (*model.graph.inputs, *model.graph.outputs)}
         taken = {value.name for graph in all_graphs(model) for value in defined_values(graph)} - self.names.keys()
         for old, new in self.names.items():
-            if old not in ends:
-                raise InputError(f"rename: the model has no input or output {old!r}.{suggestion(old, ends)}")
+            if old not in interface:
+                raise InputError(f"rename: the model has no input or output {old!r}.{suggestion(old, interface)}")
             if new in taken:
                 raise InputError(f"rename: the name {new!r} is taken.")
             taken.add(new)
         editor = Editor(model)
         for old in self.names:  # first out of each other's way, so that two can swap
-            ends[old].name = editor.fresh_name(f"{old}_renamed")
+            interface[old].name = editor.fresh_name(f"{old}_renamed")
         for old, new in self.names.items():
-            ends[old].name = new
+            interface[old].name = new
             log.changed(f"{old} to {new}")
         return NewInterface(feed=self._renamed, outputs=self._renamed)
 
@@ -56,9 +56,11 @@ class Int32Inputs(Pass):
     name = "int32-inputs"
 
     def apply(self, model: ir.Model, log: Log) -> NewInterface | None:
-        graph, editor = model.graph, Editor(model)
-        wide = [value for value in graph.inputs if value.type == ir.TensorType(ir.DataType.INT64)]
-        wide = [value for value in wide if not value.is_initializer() and not value.is_graph_output()]
+        graph = model.graph
+        editor = Editor(model)
+        wide = [value for value in graph.inputs if _can_be_narrowed(value)]
+        if not wide:
+            return None
         for value in wide:
             if uses := value.uses():
                 widened = editor.before(graph[0]).Cast(value, to=int(ir.DataType.INT64))
@@ -67,4 +69,10 @@ class Int32Inputs(Pass):
             value.type = ir.TensorType(ir.DataType.INT32)
             log.changed("input narrowed to int32")
         names = [value.name or "" for value in wide]
-        return NewInterface(lambda old: old | {name: old[name].astype(np.int32) for name in names}) if wide else None
+        return NewInterface(feed=lambda old: old | {name: old[name].astype(np.int32) for name in names})
+
+
+def _can_be_narrowed(value: ir.Value) -> bool:
+    """An input that has a default, or is an output too, must keep the type of that."""
+    is_int64 = value.type == ir.TensorType(ir.DataType.INT64)
+    return is_int64 and not value.is_initializer() and not value.is_graph_output()

@@ -26,8 +26,9 @@ class FreezeWeights(Pass):
 
     def apply(self, model: ir.Model, log: Log) -> FrozenWeights:
         listed = {str(value.name): value for value in model.graph.inputs if value.is_initializer()}
-        if unknown := next((name for name in self.keep if name not in listed), None):
-            raise InputError(f"freeze-weights: no input {unknown!r} has a default.{suggestion(unknown, listed)}")
+        for name in self.keep:
+            if name not in listed:
+                raise InputError(f"freeze-weights: no input {name!r} has a default.{suggestion(name, listed)}")
         if self.keep and model.ir_version < 4:
             raise InputError("freeze-weights: below IR version 4 no weight can be fed, so there is none to keep.")
         frozen = frozenset(listed).difference(self.keep)
@@ -44,12 +45,12 @@ def count_listed_weights(model: ir.Model) -> int:
     """0 unless they are most of the model. A few inputs with defaults are options, and are meant to be fed."""
     if model.ir_version < 4:  # it lists every weight, and none can be fed
         return 0
-    weights = model.graph.initializers.values()
-    listed = [value for value in weights if value.is_graph_input()]
-    sizes = {value: value.const_value.size for value in weights if value.const_value is not None}
-    has_layer = any(len(value.const_value.shape) >= 2 for value in listed if value.const_value is not None)
-    is_most = 2 * sum(sizes.get(value, 0) for value in listed) > sum(sizes.values())
-    return len(listed) if has_layer and is_most else 0
+    weights = {value: value.const_value for value in model.graph.initializers.values() if value.const_value is not None}
+    listed = [tensor for value, tensor in weights.items() if value.is_graph_input()]
+    has_matrix = any(len(tensor.shape) >= 2 for tensor in listed)
+    listed_entries = sum(tensor.size for tensor in listed)
+    all_entries = sum(tensor.size for tensor in weights.values())
+    return len(listed) if has_matrix and listed_entries > all_entries / 2 else 0
 
 
 def note_listed_weights(model: ir.Model, log: Log) -> None:

@@ -23,9 +23,10 @@ class RepairShapes(Pass):
 
     def apply(self, model: ir.Model, log: Log) -> NewInterface | None:
         wrong = {info.name: corrected for info, corrected in contradictions(bridge.from_ir(model).proto)}
-        values = [value for node in walk(model.graph) for value in node.outputs] + [*model.graph.initializers.values()]
-        for value in values:
+        computed = [value for node in walk(model.graph) for value in node.outputs]
+        for value in (*computed, *model.graph.initializers.values()):
             if value.name in wrong:
                 value.shape = ir.Shape(protos.dims(wrong[value.name]) or [])
                 log.changed("declared shape corrected")
-        return NewInterface() if any(value.name in wrong for value in model.graph.outputs) else None
+        changes_an_output = any(value.name in wrong for value in model.graph.outputs)
+        return NewInterface() if changes_an_output else None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import onnx_ir as ir
 
@@ -33,35 +34,49 @@ class StaticShapes(Pass):
 
     def apply(self, model: ir.Model, log: Log) -> NewInputDims:
         dynamic = list(_dynamic_dims(model.graph))
-        names = list(dict.fromkeys(term for _, _, terms in dynamic for term in terms if not term.isdecimal()))
-        places = [f"{value.name}.{axis}" for value, axis, _ in dynamic]
-        if unknown := next((name for name in self.sizes if name not in names + places), None):
-            offered = f"The dynamic dims are {listing(names, 12)}; by place, {listing(places, 12)}."
-            raise InputError(
-                f"static-shapes: no input has a dim {unknown!r}.{suggestion(unknown, names + places)} "
-                f"{offered if names else 'No dim is dynamic.'}"
-            )
-        left: dict[str, None] = {}
-        for place, (value, axis, named) in zip(places, dynamic):
-            terms = [place] if place in self.sizes else named
-            if free := [term for term in terms if term not in self.sizes and not term.isdecimal()]:
-                left |= dict.fromkeys(free)
-            else:
-                _pin(value, axis, sum(self.sizes[term] if term in self.sizes else int(term) for term in terms))
-                log.changed("input dim pinned")
-        if left:
-            log.note(f"still dynamic: {listing(left)}")
+        self._check_all_are_known(dynamic)
+        still_dynamic = []
+        for dim in dynamic:
+            terms = [dim.by_axis] if dim.by_axis in self.sizes else dim.terms
+            unpinned = [term for term in terms if term not in self.sizes and not term.isdecimal()]
+            if unpinned:
+                still_dynamic += unpinned
+                continue
+            size = sum(self.sizes[term] if term in self.sizes else int(term) for term in terms)
+            _pin(dim.input, dim.axis, size)
+            log.changed("input dim pinned")
+        if still_dynamic:
+            log.note(f"still dynamic: {listing(dict.fromkeys(still_dynamic))}")
         _pin_derived_dims(model)
         return NewInputDims()
 
+    def _check_all_are_known(self, dynamic: list[_DynamicDim]) -> None:
+        names = list(dict.fromkeys(term for dim in dynamic for term in dim.terms if not term.isdecimal()))
+        by_axis = [dim.by_axis for dim in dynamic]
+        known = names + by_axis
+        for name in self.sizes:
+            if name not in known:
+                offered = f"The dynamic dims are {listing(names, 12)}; by place, {listing(by_axis, 12)}."
+                raise InputError(
+                    f"static-shapes: no input has a dim {name!r}.{suggestion(name, known)} "
+                    f"{offered if names else 'No dim is dynamic.'}"
+                )
 
-def _dynamic_dims(graph: ir.Graph) -> Iterator[tuple[ir.Value, int, list[str]]]:
-    """The input, the axis, and the terms of the sum that names it."""
+
+class _DynamicDim(NamedTuple):
+    input: ir.Value
+    axis: int
+    by_axis: str  # as in input_ids.0
+    terms: list[str]  # of the sum that is its name, such as "past + 1"; most names are a single term
+
+
+def _dynamic_dims(graph: ir.Graph) -> Iterator[_DynamicDim]:
     for value in graph.inputs:
         for axis, dim in enumerate(value.shape or ()):
             if not isinstance(dim, int):
-                name = getattr(dim, "value", None) or f"{value.name}.{axis}"
-                yield value, axis, [term.strip() for term in name.split("+")]
+                by_axis = f"{value.name}.{axis}"
+                name = getattr(dim, "value", None) or by_axis
+                yield _DynamicDim(value, axis, by_axis, [term.strip() for term in name.split("+")])
 
 
 def _pin_derived_dims(model: ir.Model) -> None:

@@ -14,7 +14,7 @@ from ....graph.values import all_graphs, defined_values
 from ....signature.names import cache_names, is_standard_cache_name
 from ..flow.building import declare_dim
 from .marks import UNMARKED
-from .slots import Slot
+from .slots import CacheSlot
 from .tokens import Tokens
 
 _KINDS = ("key", "value")
@@ -55,7 +55,7 @@ class CacheInterface:
             value.name = f"{value.name}_new"
         return clashing
 
-    def add_pasts(self, layer: int, slots: tuple[Slot, Slot]) -> list[ir.Value]:
+    def add_pasts(self, layer: int, slots: tuple[CacheSlot, CacheSlot]) -> list[ir.Value]:
         """The inputs for a layer's keys and values."""
         pasts = []
         for kind, slot in zip(_KINDS, slots):
@@ -70,7 +70,7 @@ class CacheInterface:
         inferred = self._shapes.type(value)
         return inferred or ir.TensorType(ir.DataType.from_numpy(self._tokens.trace.content(value).dtype))
 
-    def name_present(self, present: ir.Value, past: ir.Value, slot: Slot) -> None:
+    def name_present(self, present: ir.Value, past: ir.Value, slot: CacheSlot) -> None:
         """It becomes an output in `declare`."""
         present.name = self.caches[str(past.name)]
         present.type = past.type

@@ -19,14 +19,14 @@ from ..flow.traced_node import TracedNode
 from .fused import FUSED_OPS, KEYS, VALUES
 from .marks import FoundAttention, Marks, SpeltAttention
 from .pieces import TOKEN_AXIS_OF_CACHE, Pieces
-from .slots import Slot, best_slot, fused_slots, source_of
+from .slots import CacheSlot, best_slot, fused_slots, source_of
 from .text import BATCH
 from .tokens import Tokens
 
 
 @dataclass
 class CacheLayer:
-    slots: tuple[Slot, Slot]  # for the keys, and for the values
+    slots: tuple[CacheSlot, CacheSlot]  # for the keys, and for the values
     readers: list[FoundAttention]
 
 
@@ -47,7 +47,7 @@ def find_layers(tokens: Tokens) -> list[CacheLayer]:
 
 class _Rewiring(NamedTuple):
     node: ir.Node
-    index: int
+    input_index: int
     value: ir.Value
 
 
@@ -89,7 +89,7 @@ class Joiner:
             presents.append(present)
         return presents
 
-    def _append(self, slot: Slot, past: ir.Value) -> tuple[ir.Value, ir.Value]:
+    def _append(self, slot: CacheSlot, past: ir.Value) -> tuple[ir.Value, ir.Value]:
         """The present, as the cache lays it out and as the slot's tensor does."""
         build = self._build
         pieces = self._pieces
@@ -144,7 +144,7 @@ class Joiner:
         node.resize_outputs(max(3, len(node.outputs)))
         return list(node.outputs[1:3])
 
-    def _as_fused_operand(self, slot: Slot, rank: int) -> ir.Value:
+    def _as_fused_operand(self, slot: CacheSlot, rank: int) -> ir.Value:
         """The slot's tensor as [batch, heads, tokens, features], or for rank 3 as [batch, tokens, heads * features]."""
         if not slot.perm:
             return slot.value

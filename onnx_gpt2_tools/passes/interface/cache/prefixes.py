@@ -24,14 +24,14 @@ from .tokens import Tokens
 _ROUNDING_STEPS = 4  # by which two biases may differ, in steps of their type at their largest entry
 
 
-class Meeting(NamedTuple):
+class Application(NamedTuple):
     """Where a tensor that holds no tokens is applied to them."""
 
     node: ir.Node
     marks: Marks  # its axes that have an entry for each token
 
 
-def met_by_tokens(tokens: Tokens) -> dict[ir.Value, Meeting]:
+def met_by_tokens(tokens: Tokens) -> dict[ir.Value, Application]:
     """The tensors that are made from sizes, positions or the mask, and then applied to the tokens."""
     met = {}
     for node, plan in tokens.plans.items():
@@ -42,7 +42,7 @@ def met_by_tokens(tokens: Tokens) -> dict[ir.Value, Meeting]:
             is_rewritten_for_a_piece = value is stated_sizes(node) or is_bound_or_diagonal or plan.is_indexed
             if not is_rewritten_for_a_piece:
                 marks = plan.inputs.get(index, UNMARKED).unless_broadcast(tokens.trace.dims(value))
-                met[value] = Meeting(node, marks)
+                met[value] = Application(node, marks)
     return met
 
 

@@ -29,7 +29,7 @@ _REARRANGING = ("Transpose", "Identity", "Cast", *ops.REPEATS, *ops.RESHAPES)  #
 
 
 @dataclass(frozen=True)
-class Slot:
+class CacheSlot:
     value: ir.Value  # the tensor to keep
     perm: tuple[int, ...]  # transposes it to [batch, any axes of heads, tokens, features]; empty to leave it as it is
     heads: int
@@ -37,10 +37,10 @@ class Slot:
     chain: tuple[ir.Node, ...]  # the nodes that lead from it to where attention reads it
 
 
-def best_slot(value: ir.Value, features: int, tokens: Tokens) -> Slot:
+def best_slot(value: ir.Value, features: int, tokens: Tokens) -> CacheSlot:
     """For keys or values that attention reads as `value`, with a head's entries on the axis `features`."""
 
-    def cost(slot: Slot) -> tuple[int, bool, bool]:
+    def cost(slot: CacheSlot) -> tuple[int, bool, bool]:
         needs_reshape = len(slot.perm) != len(_CACHE_LAYOUT)
         needs_transpose = slot.perm != _CACHE_LAYOUT
         return slot.heads, needs_reshape, needs_transpose
@@ -49,7 +49,7 @@ def best_slot(value: ir.Value, features: int, tokens: Tokens) -> Slot:
     return min(earliest_first, key=cost)
 
 
-def _possible_slots(value: ir.Value, features: int, tokens: Tokens) -> Iterator[Slot]:
+def _possible_slots(value: ir.Value, features: int, tokens: Tokens) -> Iterator[CacheSlot]:
     """Back from `value`, for as long as the tokens and the features each have an axis of their own."""
     chain: tuple[ir.Node, ...] = ()
     while True:
@@ -70,7 +70,7 @@ def _possible_slots(value: ir.Value, features: int, tokens: Tokens) -> Iterator[
         features = features_before
 
 
-def _slot(value: ir.Value, token_axis: int, features: int, chain: tuple[ir.Node, ...], tokens: Tokens) -> Slot:
+def _slot(value: ir.Value, token_axis: int, features: int, chain: tuple[ir.Node, ...], tokens: Tokens) -> CacheSlot:
     measures = tokens.measures
     dims = tokens.trace.dims(value)
 
@@ -81,7 +81,7 @@ def _slot(value: ir.Value, token_axis: int, features: int, chain: tuple[ir.Node,
     batch_axis = others[:1]  # a model of one row may have none
     head_axes = sorted(others[1:])
     heads = math.prod(dims[axis] for axis in others) // measures.batch
-    return Slot(value, (*batch_axis, *head_axes, token_axis, features), heads, dims[features], chain)
+    return CacheSlot(value, (*batch_axis, *head_axes, token_axis, features), heads, dims[features], chain)
 
 
 def source_of(node: ir.Node, tokens: Tokens) -> ir.Value:
@@ -125,7 +125,7 @@ def _axis_before(traced: TracedNode, source: ir.Value, result_axis: int) -> int 
 # Fused attention ops, which read [batch, heads, tokens, features] or [batch, tokens, heads * features]
 
 
-def fused_slots(node: ir.Node, tokens: Tokens) -> tuple[Slot, Slot]:
+def fused_slots(node: ir.Node, tokens: Tokens) -> tuple[CacheSlot, CacheSlot]:
     """For the keys and the values. If their heads are merely repeated, a standard Attention can do that by itself."""
     keys = _slot_as_given(node, KEYS, tokens)
     values = _slot_as_given(node, VALUES, tokens)
@@ -142,16 +142,16 @@ def fused_slots(node: ir.Node, tokens: Tokens) -> tuple[Slot, Slot]:
     return keys, values
 
 
-def _slot_as_given(node: ir.Node, index: int, tokens: Tokens) -> Slot:
+def _slot_as_given(node: ir.Node, index: int, tokens: Tokens) -> CacheSlot:
     value = operands(node)[index]
     dims = tokens.trace.dims(value)
     if len(dims) == 4:
-        return Slot(value, perm=(), heads=dims[1], head_size=dims[-1], chain=())
+        return CacheSlot(value, perm=(), heads=dims[1], head_size=dims[-1], chain=())
     heads = attribute(node, FUSED_OPS[full_op_type(node)].heads_attribute)
-    return Slot(value, perm=(), heads=heads, head_size=dims[-1] // heads, chain=())
+    return CacheSlot(value, perm=(), heads=heads, head_size=dims[-1] // heads, chain=())
 
 
-def _before_repeating(given: Slot, tokens: Tokens) -> Slot | None:
+def _before_repeating(given: CacheSlot, tokens: Tokens) -> CacheSlot | None:
     """The slot of fewer heads that `given` repeats, each several times in a row, as the traced contents show."""
     trace = tokens.trace
     in_heads = given.value

@@ -37,7 +37,7 @@ class Lane:
         return self.outputs[0]
 
 
-LaneRule = Callable[[TracedNode], Iterable[Lane]]
+LaneRule = Callable[[TracedNode], list[Lane]]
 LANE_RULES: dict[str, LaneRule] = {}  # by an op's full name
 
 

@@ -31,7 +31,7 @@ def _matmul(traced: TracedNode) -> list[Lane]:
     if traced.attribute("transBatchA") or traced.attribute("transBatchB"):
         return []
     right = ops.right_operand(full_op_type(traced.node))
-    varied_axes = set()
+    varied_axes: set[int] = set()
     for index in range(1, len(traced.node.inputs)):
         if index != right:
             first_axis = traced.result_rank - traced.rank(index)
