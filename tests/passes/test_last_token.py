@@ -4,6 +4,7 @@ import numpy as np
 import onnx
 import pytest
 from builders import copy, floats, model, nodes, run
+from precision.lowering import decoder, text_feed
 
 from onnx_gpt2_tools import InputError, RefusedError, ops, transform
 
@@ -100,6 +101,32 @@ def test_the_cut_passes_only_what_keeps_the_tokens_apart(body, length):
     old = model(text, first=floats(4, 4), start=[0], end=[4], tokens=[1], zero=0)
     feed = {"x": floats(2, 5, 4)}
     assert dims_read_by(cut_to_last(old, feed).model, {"MatMul"}, feed)[0] == [2, length, 4]
+
+
+@pytest.mark.parametrize(
+    ("body", "rows"),
+    [
+        ("f = Flatten<axis=2>(x) z = Gemm(f, head) logits = Reshape(z, target)", 2),
+        ("f = Reshape(x, in_rows) z = Gemm(f, head) logits = Reshape(z, target)", 2),
+        ("f = Reshape(x, in_rows) z = Gemm(f, head) logits = Reshape(z, open_target)", 2),
+        ("f = Flatten<axis=2>(x) m = Softmax<axis=0>(f) z = Gemm(m, head) logits = Reshape(z, target)", 10),
+        # The first axis of x is as long as the tokens in the trace, and on no other feed.
+        ("t = Transpose<perm=[1, 0, 2]>(x) f = Flatten<axis=2>(t) z = Gemm(f, head) logits = Reshape(z, target)", 10),
+    ],
+)
+def test_a_head_that_works_on_flattened_rows_gets_one_for_each_text(body, rows):
+    targets = """both = Shape<end=2>(x) target = Concat<axis=0>(both, width)
+        length = Shape<start=1, end=2>(x) open_target = Concat<axis=0>(rest, length, width)"""
+    text = f"(float[B, S, 4] x) => (float[B, S, 6] logits) {{ {targets} {body} }}"
+    old = model(text, head=floats(4, 6), width=[6], rest=[-1], in_rows=[-1, 4])
+    feed = {"x": floats(2, 5, 4)}
+    assert dims_read_by(cut_to_last(old, feed).model, {"Gemm"}, feed) == [[rows, 4]]
+
+
+def test_the_head_of_our_own_gpt2_gets_only_the_last_token(tmp_path):
+    feed = text_feed(length=5, rows=2)
+    new = cut_to_last(onnx.load(decoder(tmp_path)), feed, options="").model
+    assert dims_read_by(new, {"Gemm", "MatMul"}, feed)[-1] in ([2, 64], [2, 1, 64])
 
 
 def test_local_functions_and_inputs_of_no_declared_rank_are_taken():

@@ -13,8 +13,8 @@ from ...graph.values import opset
 from ...promise import NewInterface, Values
 from ...rewriting.base import Log, Pass
 from ...runtime.process import RunFailure
-from .flow.building import declare_dim
-from .flow.hoisting import hoist
+from .flow.building import Building, declare_dim
+from .flow.hoisting import Selection, hoist
 from .flow.resizing import LAST_ENTRY, SLICE_INPUTS_OPSET
 from .flow.trace import Trace
 from .flow.tracer import Tracer, open_tracer
@@ -53,11 +53,12 @@ class LastToken(Pass):
                     raise self._no_such_output()
                 log.note("its dims cannot be traced, so every token is still computed, and only the output is cut")
             axis = self._token_axis(tracer, feed, logits, log)
-            editor = Editor(model)
-            end = _end_in_identity(logits, editor)
+            build = Building(model)
+            end = _end_in_identity(logits, build.editor)
             declare_dim(end.outputs[0], axis, 1)
-            passed = hoist(end, axis, _last_entry, trace, editor)
-        editor.replace(end, end.inputs[0])
+            passed = hoist(end, axis, Selection(_last_entry, count=1), trace, build)
+        build.editor.replace(end, end.inputs[0])
+        build.finish()
         log.changed("node applied to the last token only", max(1, len(passed)))
         return NewInterface(outputs=lambda old: old | {self.output: old[self.output][_index_of_last(axis)]})
 

@@ -2,134 +2,108 @@
 
     Slice(Add(MatMul(x, w), bias), tokens)  ->  Add(MatMul(Slice(x, tokens), w), bias)
 
-A selection can pass a node along one of its lanes: an axis along which the node works slice by slice. It stops below
-a node that mixes the axis, or whose result something else reads whole. Lanes are read off a trace, which has the dims
-on one feed, so a selection also stops wherever another feed could have other lanes.
+It stops below a node that mixes the axis, or whose result something else reads whole. It passes reshapes that merge
+the axis with another, as around a Gemm on [batch * tokens, width], but can be made only where the axis stands alone
+again. `passages.py` says which nodes it can pass, and what it then needs of their inputs.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from .... import ops
-from ....graph.editor import Builder, Editor
+from ....graph.editor import Builder
 from ....graph.shapes import Shapes
-from ....graph.values import constant_tensor, full_op_type, is_op, is_random, is_used
-from .lanes import Lane, lanes
-from .operands import operands, stated_sizes
+from ....graph.values import is_op, is_used
+from .building import Building
+from .operands import operands
+from .passages import Passage, SelectedAxis, passage
+from .places import Place
 from .trace import Trace
 from .traced_node import TracedNode
 
-Select = Callable[[Builder, ir.Value, int], ir.Value]  # builds the selection from a value, along an axis that stays
-InputAxes = dict[int, int]  # by the index of a node's input, the axis along which it is selected from
+Passages = dict[ir.Node, Passage]  # from the last node to the first
 
 
-def hoist(reader: ir.Node, axis: int, select: Select, trace: Trace | None, editor: Editor) -> list[ir.Node]:
+@dataclass(frozen=True)
+class Selection:
+    build: Callable[[Builder, ir.Value, int], ir.Value]  # makes it from a value, along an axis, which stays
+    count: int  # how many entries it leaves there
+
+
+def hoist(reader: ir.Node, axis: int, selection: Selection, trace: Trace | None, build: Building) -> list[ir.Node]:
     """Make `reader` get only a selection along this axis of its first input, and make that as early as can be.
 
     Returns the nodes that now work on the selection alone. There are none without a trace. A free axis must be
     longer than 1 in the trace, or an input that is broadcast along it could not be told from the others.
     """
-    selecting = {reader: {0: axis}}
+    passages = {reader: Passage({0: SelectedAxis(Place(axis))})}
     if trace is not None:
-        _add_passable_nodes(selecting, trace)
-    selections: dict[tuple[ir.Value, int], ir.Value] = {}
-    for node in reversed(selecting):  # first to last, so that a selection comes before all that share it
-        for index, input_axis in selecting[node].items():
+        passages = _furthest_passages(passages, trace)
+    for node, through in reversed(
+        passages.items()
+    ):  # first to last, so that a selection comes before all that share it
+        build.node = node
+        for index, selected in through.inputs.items():
             value = operands(node)[index]
-            if value.producer() in selecting:
-                continue
-            if (value, input_axis) not in selections:
-                selections[value, input_axis] = select(editor.before(node), value, input_axis)
-            node.replace_input_with(index, selections[value, input_axis])
-    passed = [node for node in selecting if node is not reader]
+            if value.producer() not in passages:
+                node.replace_input_with(index, selection.build(build.op, value, selected.place.axis))
+        if is_op(node, "Reshape") and through.result is not None and trace is not None:
+            _restate_target(TracedNode(node, trace), through.result, selection.count, build)
+    passed = [node for node in passages if node is not reader]
     for node in passed:
         for value in node.outputs:
             value.shape = None
     return passed
 
 
-def _add_passable_nodes(selecting: dict[ir.Node, InputAxes], trace: Trace) -> None:
-    """Last to first, so that all the readers of a node have been decided before it."""
+def _furthest_passages(start: Passages, trace: Trace) -> Passages:
+    """Goes as far up as it can, and again without the nodes that this left stranded."""
     shapes = Shapes(trace.tracer.model)
-    for node in reversed(trace.tracer.model.graph):
-        if node in selecting or not (wanted := _wanted_axes(node, selecting)):
-            continue
-        traced = TracedNode(node, trace)
-        lane = _lane_to(traced, wanted)
-        if lane is not None and (input_axes := _input_axes(traced, lane, shapes)):
-            selecting[node] = input_axes
+    barred: set[ir.Node] = set()
+    while True:
+        passages = dict(start)
+        for node in reversed(trace.tracer.model.graph):  # so that all the readers of a node are decided before it
+            wanted = None if node in barred else _wanted_of(node, passages)
+            if wanted and (through := passage(TracedNode(node, trace), wanted, shapes)):
+                passages[node] = through
+        stranded = _stranded(passages)
+        if not stranded:
+            return passages
+        barred |= stranded
 
 
-def _wanted_axes(node: ir.Node, selecting: dict[ir.Node, InputAxes]) -> dict[int, int] | None:
-    """By the index of each used output, the axis along which all its readers select. None if they do not all do so."""
+def _wanted_of(node: ir.Node, passages: Passages) -> dict[int, SelectedAxis] | None:
+    """By the index of each used output, the axis that all its readers select along. None if they do not all do so."""
     wanted = {}
     for index, value in enumerate(node.outputs):
         if not is_used(value):
             continue
-        if value.is_graph_output():
+        if value.is_graph_output() or not all(reader in passages for reader in value.consumers()):
             return None
-        axes = {selecting.get(reader, {}).get(position) for reader, position in value.uses()}
-        axis = axes.pop()
-        if axis is None or axes:
+        axes = {passages[reader].inputs.get(position) for reader, position in value.uses()}
+        selected = axes.pop()
+        if selected is None or axes:
             return None
-        wanted[index] = axis
+        wanted[index] = selected
     return wanted
 
 
-def _lane_to(traced: TracedNode, wanted: dict[int, int]) -> Lane | None:
-    """The lane that leads to these axes of the outputs, if the node can use it as it stands, on any feed."""
-    if is_random(traced.node) or not _has_fixed_settings(traced):
-        return None
-    if not all(traced.trace.has_dims(value) for value in operands(traced.node).values()):
-        return None
-    for lane in lanes(traced) or ():
-        if wanted.items() <= dict(enumerate(lane.outputs)).items():
-            has_bounds_there = is_op(traced.node, "Slice") and lane.result_axis in traced.sliced_axes()
-            return None if has_bounds_there else lane
-    return None
+def _stranded(passages: Passages) -> set[ir.Node]:
+    """The nodes that would need a selection from a merged axis, because the node above them cannot be passed."""
+    stranded = set()
+    for node, through in reversed(passages.items()):
+        for index, selected in through.inputs.items():
+            above = operands(node)[index].producer()
+            if not selected.place.is_alone and (above not in passages or above in stranded):
+                stranded.add(node)
+    return stranded
 
 
-def _has_fixed_settings(traced: TracedNode) -> bool:
-    """False if the node states its result's dims, or if the inputs that say where it works are computed."""
-    node = traced.node
-    if stated_sizes(node) is not None:
-        return False
-    if is_op(node, "Slice"):
-        settings = node.inputs[3:]  # its axes; bounds may vary, as only other axes are passed
-    elif is_op(node, "Squeeze", "Unsqueeze", "Pad", "DFT", *ops.REDUCTIONS, *ops.CUMULATIVE):
-        settings = node.inputs[1:]
-    else:
-        settings = node.inputs[ops.SIZE_INPUTS.get(full_op_type(node), slice(0))]
-    return all(value is None or constant_tensor(value) is not None for value in settings)
-
-
-def _input_axes(traced: TracedNode, lane: Lane, shapes: Shapes) -> InputAxes | None:
-    """The inputs on the lane that must be selected from. None if that cannot be done to one of them."""
-    lane_axes = {index: axis for index, axis in lane.inputs.items() if index in operands(traced.node) and axis >= 0}
-    length = max((traced.dims(index)[axis] for index, axis in lane_axes.items()), default=0)
-    input_axes = {}
-    for index, axis in lane_axes.items():
-        value = traced.input(index)
-        if traced.dims(index)[axis] == length:
-            if not _can_be_selected_from(traced.trace.dtype(value)):
-                return None
-            input_axes[index] = axis
-        elif not _is_always_broadcast(value, axis, shapes):
-            return None
-    return input_axes
-
-
-def _is_always_broadcast(value: ir.Value, axis: int, shapes: Shapes) -> bool:
-    dims = shapes.dims(value)
-    return dims is not None and dims[axis] == 1
-
-
-def _can_be_selected_from(dtype: ir.DataType | None) -> bool:
-    """Slice and Gather take no floats of 8 bits, and nothing narrower."""
-    if dtype is None or dtype.is_string():
-        return True
-    least_bits = 16 if dtype.is_floating_point() else 8
-    return dtype.bitwidth >= least_bits
+def _restate_target(reshape: TracedNode, place: Place, count: int, build: Building) -> None:
+    """The other entries stay. If they are computed, it is from tensors that are still whole, as a Shape reads them."""
+    sizes = [build.entry(reshape.input(1), axis) for axis in range(reshape.result_rank)]
+    sizes[place.axis] = count if place.is_alone else -1
+    build.set_input(reshape.node, 1, build.vector(sizes))
