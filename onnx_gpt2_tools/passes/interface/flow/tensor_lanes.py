@@ -17,6 +17,7 @@ from .places import EXTRA_AXIS
 from .traced_node import TracedNode
 
 _GELUS_WITH_BIAS = ops.named("BiasGelu FastGelu", ops.RUNTIME_DOMAIN)
+_QUANTIZED_ARITHMETIC = ops.named("QLinearAdd QLinearMul", ops.RUNTIME_DOMAIN)
 _ONE_AXIS_SOFTMAX_OPSET = 13
 
 # Entry by entry
@@ -33,9 +34,15 @@ def _gelu_with_bias(traced: TracedNode) -> list[Lane]:
     return _unary(traced)[:-1] if traced.has_input(1) else _unary(traced)
 
 
-@lanes_of(*ops.BROADCASTING)
+@lanes_of(*(ops.BROADCASTING - _QUANTIZED_ARITHMETIC))
 def _broadcasting(traced: TracedNode) -> list[Lane]:
     return broadcast(traced, range(EXTRA_AXIS, traced.result_rank), _all_inputs(traced))
+
+
+@lanes_of(*_QUANTIZED_ARITHMETIC)
+def _quantized_arithmetic(traced: TracedNode) -> list[Lane]:
+    """Its other inputs are scales and zero points, which must stay single numbers."""
+    return broadcast(traced, range(EXTRA_AXIS, traced.result_rank), inputs=(0, 3))
 
 
 @lanes_of(*(ops.QUANTIZATION - ops.SCALED_AS_A_WHOLE))
