@@ -8,6 +8,7 @@ import pytest
 from builders import floats, inference_gpt2, legacy_gpt2, model, saved, swap_op
 
 from onnx_gpt2_tools import MismatchError, RefusedError, assert_equivalent, transform
+from onnx_gpt2_tools.runtime.process import RunFailure
 from onnx_gpt2_tools.verification.program import Program
 
 F = np.float32
@@ -202,6 +203,21 @@ def test_a_feed_on_which_the_original_fails_under_the_optimiser_hides_no_other(m
     old, new = (model(f"(float[N, 4] x) => (float[N, 4] y) {{ y = {op}(x, k) }}", k=F(0)) for op in ("Add", "Sub"))
     with pytest.raises(MismatchError, match="default optimiser"):
         assert_equivalent(old, new, inputs=[{"x": floats(2, 4)}, {"x": floats(3, 4)}], only_inputs=True)
+
+
+def test_an_original_that_only_differs_under_the_optimiser_excuses_no_failure(monkeypatch):
+    usual = Program.run
+
+    def run(program, feed, optimise=False, **options):
+        outputs = usual(program, feed, optimise, **options)
+        if optimise and "Sub" in program.source.census.ops:
+            raise RunFailure("no such kernel")
+        return {"y": -outputs["y"]} if optimise else outputs
+
+    monkeypatch.setattr(Program, "run", run)
+    old, new = (model(f"(float[N, 4] x) => (float[N, 4] y) {{ y = {op}(x, k) }}", k=F(0)) for op in ("Add", "Sub"))
+    with pytest.raises(MismatchError, match=r"default optimiser.*no such kernel"):
+        assert_equivalent(old, new, inputs=[{"x": floats(2, 4)}], only_inputs=True)
 
 
 def test_a_table_too_long_to_reach_the_end_of_is_not_verified():

@@ -1,8 +1,13 @@
 """What the verifier tells from two graphs without comparing their outputs."""
 
+import numpy as np
+import onnx_ir as ir
 import pytest
-from builders import floats, model
+from builders import Edit, floats, model
 
+from onnx_gpt2_tools import MismatchError, transform
+from onnx_gpt2_tools.closeness import RoundedWeights
+from onnx_gpt2_tools.promise import WithoutDropout
 from onnx_gpt2_tools.runtime.session import Runtime
 from onnx_gpt2_tools.storage.snapshot import Snapshot
 from onnx_gpt2_tools.verification import interface
@@ -38,3 +43,24 @@ def test_a_changed_attribute_is_no_changed_weight():
     old, new = (Snapshot(model(text % alpha, w=floats(2, 2))) for alpha in ("1.0", "2.0"))
     with Runtime() as runtime, pytest.raises(OtherGraph, match="the alpha of Gemm"):
         list(changed_weights(old, new, runtime))
+
+
+@pytest.mark.parametrize(("name", "values"), [("rows", np.array([[1, 0]])), ("bias", np.float32([1, 2.001]))])
+def test_only_matrices_of_floats_may_be_rounded(name, values):
+    def edit(editable):
+        editable.graph.initializers[name].const_value = ir.tensor(values)
+        return RoundedWeights(0.02)
+
+    text = "(float[2] x) => (float[1, 2] y) { a = Gather(x, rows) y = Add(a, bias) }"
+    with pytest.raises(MismatchError, match=f"'{name}' is off"):
+        transform(model(text, rows=[[0, 1]], bias=np.float32([1, 2])), Edit(edit))
+
+
+def test_a_pass_that_promises_no_dropout_must_leave_none():
+    def edit(editable):
+        editable.graph[0].name = "kept"
+        return WithoutDropout()
+
+    text = "(float[N, 8] x) => (float[N, 8] y) { y = Dropout(x, ratio, training) }"
+    with pytest.raises(MismatchError, match="the random ops changed: gained"):
+        transform(model(text, ratio=np.float32(0.1), training=True), Edit(edit))
