@@ -19,7 +19,7 @@ from ..storage.snapshot import Snapshot, once_per_snapshot
 from ..text import listing
 from .stand_ins import replace_dropouts
 
-_SEED_SPACING = 1009.0  # keeps the chosen seeds, which count from 1, clear of the small ones that models set themselves
+_SEED_SPACING = 1009.0  # any step would do; with a large one, a model's own seed is unlikely to be met
 
 
 def has_generators(snapshot: Snapshot) -> bool:

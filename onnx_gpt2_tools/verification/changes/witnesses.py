@@ -31,7 +31,7 @@ _MAX_THRESHOLDS = 12  # the last ones in the graph, which decide what it returns
 _MAX_CATEGORIES = 4096  # their one-hot rows then take 64 MiB
 _MAX_BASES = 4  # feeds whose dims are filled with hard values; they share what is left of the budget
 _GAINS = (1, 4, 32, 1 / 32)  # working back through a layer keeps the direction, more or less, but not the size
-_GENTLE = 10.0  # a scale of values at which no right model overflows
+_GENTLE = 10.0  # the largest scale where nothing is in doubt; louder values would mostly test overflow
 _OVERSHOOT = 0.8  # of a threshold's magnitude: well past it, yet short of zero
 _ROOMY_PLANS = (Plan(16, (24, 16, 8, 4)), Plan(1, (128, 32, 8, 4)))  # many rows, and one long one
 

@@ -13,7 +13,7 @@ from ..check import Check, Difference
 from .divergence import first_divergence
 from .traits import traits
 
-_NARROWED_SHARE = 0.02  # of a model's bytes: more than an exact rewrite's few masks and indices come to
+_NARROWED_SHARE = 0.02  # of a model's bytes, so that a few new masks or indices bring no hint
 
 
 def explain(headline: str, difference: Difference, check: Check) -> Failure:

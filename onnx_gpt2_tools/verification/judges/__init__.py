@@ -15,7 +15,7 @@ import numpy as np
 from ...promise import Values
 from .compare import Deviation, Tolerance, Yardstick, arrays_in, compare, is_float
 
-_LARGE_INPUT = 20  # ordinary feeds stay below it, and nothing excuses a difference on those
+_LARGE_INPUT = 20  # five deviations of the largest ordinary floats, on which a NaN or an infinity counts
 
 
 @dataclass(frozen=True)
