@@ -16,11 +16,11 @@ class Backend:
     install = "Run: pip install quirky"
     version = "1.0"
 
-    def __init__(self, lacks="", crashes="", negates="", opset="99", needs="", missing=""):
+    def __init__(self, lacks="", crashes="", negates="", opset="99", needs="", missing="", shortest="0"):
         if missing:
             raise ImportError("No module named 'quirky'")
         self.lacks, self.crashes, self.negates = (set(ops.split("+")) for ops in (lacks, crashes, negates))
-        self.opset, self.needs = int(opset), needs
+        self.opset, self.needs, self.shortest = int(opset), needs, int(shortest)
 
     def load(self, model):
         proto = onnx.load(model.path)
@@ -43,4 +43,10 @@ class Backend:
                 )
                 node.output[0] += "'"
         session = onnxruntime.InferenceSession(proto.SerializeToString())
-        return lambda feed: dict(zip(model.outputs, session.run(None, feed)))
+
+        def run(feed):
+            if any(array.shape[-1] < self.shortest for array in feed.values() if array.ndim):
+                raise ValueError("it is too short")
+            return dict(zip(model.outputs, session.run(None, feed)))
+
+        return run

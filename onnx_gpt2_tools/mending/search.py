@@ -84,7 +84,11 @@ class Mender:
         while fault is not None:
             values = goal.values if goal and _has_part(candidate, goal) else candidate.circuit.outputs
             culprits = self._bisection.culprits(candidate.circuit, values, fault)
-            candidate = self._past_any(candidate, culprits, depth)
+            try:
+                candidate = self._past_any(candidate, culprits, depth)
+            except Unmendable:
+                if goal or fault.has_run or not self._standard.excuse_short_feeds(candidate.model, self._deployment):
+                    raise
             fault = self._fault(candidate, goal)
         return candidate
 

@@ -178,7 +178,7 @@ class Check:
         with suppress(RunFailure):
             exact = ask(self.contract.old.run)
             for other in self._nudged.answers(ask):
-                yield {name: _moved(value, exact.get(name), other.get(name)) for name, value in case.expected.items()}
+                yield {name: moved(value, exact.get(name), other.get(name)) for name, value in case.expected.items()}
 
 
 def output_precisions(circuit: Circuit) -> dict[str, str]:
@@ -198,12 +198,13 @@ def _column(answers: Iterator[Values], name: str) -> Iterator[Any]:
     return (answer[name] for answer in copy(answers))
 
 
-def _moved(expected: Any, exact: Any, nudged: Any) -> Any:
+def moved(expected: Any, exact: Any, nudged: Any, factor: float = 1) -> Any:
+    """`expected`, moved `factor` times as far as the nudge moved `exact`."""
     arrays = [value for value in (expected, exact, nudged) if isinstance(value, np.ndarray) and is_float(value.dtype)]
     if len(arrays) < 3 or len({array.shape for array in arrays}) > 1:
         return expected if nudged is None else nudged
     with np.errstate(all="ignore"):
-        return np.where(np.isfinite(exact), expected + (nudged - exact), nudged).astype(expected.dtype)
+        return np.where(np.isfinite(exact), expected + factor * (nudged - exact), nudged).astype(expected.dtype)
 
 
 def where(case: Case) -> str:

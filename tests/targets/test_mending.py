@@ -145,6 +145,18 @@ def test_a_picture_smaller_than_a_pool_is_not_held_against_a_target(monkeypatch)
     assert len(set(sizes)) > 2 and {shape[0] for shape in sizes} == {1, 2}
 
 
+def test_an_error_is_excused_only_on_very_short_generated_feeds():
+    proto = model("(float[N, T] x) => (float[N, T] y) { y = Sin(x) }")
+    [run] = transform(proto, "cleanup", targets="quirky:shortest=2").report.targets
+    assert "ends in an error there on inputs as short as" in run.notes[0]
+    for options in (
+        {"targets": "quirky:shortest=6"},
+        {"targets": "quirky:shortest=2", "inputs": [{"x": floats(2, 1)}]},
+    ):
+        with pytest.raises(RefusedError, match="it is too short"):
+            transform(proto, "cleanup", **options)
+
+
 ATTENTION = """(float[B, 2, T, 4] x) => (float[B, 2, T, 4] y) {
     kt = Transpose<perm=[0, 1, 3, 2]>(x) s = MatMul(x, kt) p = Softmax<axis=3>(s) y = MatMul(p, x)
 }"""

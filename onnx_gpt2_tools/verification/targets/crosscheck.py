@@ -16,7 +16,7 @@ from ...runtime.session import LoadFailure, Runtime
 from ...signature.roles import Input, describe_inputs
 from ...storage.snapshot import Snapshot
 from ..cases import Case, Run
-from ..check import describe_deviation, output_precisions, where
+from ..check import describe_deviation, moved, output_precisions, where
 from ..judges import Observation, judge, within_rounding
 from ..judges.compare import Deviation, Tolerance, Yardstick
 from ..judges.padding import AtRealTokens
@@ -29,6 +29,8 @@ from .draws import without_spread
 # way. That is worth less for one op than the 1.5e-4 between Gelu's two forms, which must be told apart.
 _FOR_ONE_NODE = 3e-5
 _FOR_ANY_MODEL = 5e-4
+# Nudges move each result by its last bits. A sum of thousands of terms, taken in another order, moves by more.
+_REORDERED_SUMS = 8
 # Lowered tensors may differ by a few steps of 8 bits. No rounding, and nearly every fault, is larger.
 GROSS = 3e-2
 
@@ -88,8 +90,8 @@ class Crosscheck:
     tolerance: Tolerance = field(default_factory=Tolerance)  # the user's, which replaces it
 
     def __post_init__(self) -> None:
-        self.notes: dict[str, None] = {}
-        self.largest_error = 0.0
+        self.largest_error = 0.0  # of those that needed no excuse
+        self._excused: dict[str, float] = {}  # the largest error for each excuse
         # No two runtimes draw alike, so what is compared is the model with its randomness taken out.
         self._steady = repeatable(without_spread(self.model))
         self._at_home = Program(self._steady, self.home, made_repeatable=True)
@@ -105,7 +107,6 @@ class Crosscheck:
         if self._steady is not self.model:
             require_runs(self.model, cases, deployment)
         if has_generators(self.model):
-            self.notes["its random ops ran, but outputs were compared with each draw fixed near its mean"] = None
             cases = [self.answered(case) for case in cases]
         for case in cases:
             with failures_as_faults(showing(cases, case)):
@@ -117,21 +118,42 @@ class Crosscheck:
                     self._record(found)
 
     def _record(self, found: Deviation) -> None:
-        self.largest_error = max(self.largest_error, found.largest)
         if found.note:
-            self.notes[found.note] = None
+            self._excused[found.note] = max(self._excused.get(found.note, 0.0), found.largest)
+        else:
+            self.largest_error = max(self.largest_error, found.largest)
+
+    @property
+    def notes(self) -> list[str]:
+        notes = [f"on some feeds, {note} (errors of up to {error:.2g})" for note, error in self._excused.items()]
+        if has_generators(self.model):
+            notes.append("its random ops ran, but outputs were compared with each draw fixed near its mean")
+        return notes
 
     def _deviations(
         self, feed: Values, expected: Values, outputs: Values, cases: Sequence[Case]
     ) -> Iterator[tuple[str, Deviation]]:
         # What a model gives at a left-padded token has no meaning, and fused attention gives something else.
         judges = [within_rounding, AtRealTokens(self._inputs, allowed=True)]
-        nudged = cache(lambda: list(self._nudged.answers(lambda run: run(feed))))
+        nudged = cache(partial(self._nudged_answers, feed, expected))
         for name, value in expected.items():
             peers = [case.expected.get(name) for case in cases]
             yardstick = Yardstick(self.tolerance, self._precisions.get(name, ""), peers, least_share=self.share)
             seen = Observation(feed, name, value, outputs.get(name), yardstick, partial(_column, nudged, name))
             yield name, judge(seen, judges)
+
+    def _nudged_answers(self, feed: Values, expected: Values) -> list[Values]:
+        """The expected outputs, moved as far as a target's rounding may move them. Some feeds amplify it greatly."""
+        try:
+            exact = self._at_home.run(feed)
+        except RunFailure:
+            return []
+        # Narrower floats are summed in float32, so their last bits are the larger error already.
+        factors = {name: _REORDERED_SUMS if self._precisions.get(name) == "float32" else 1 for name in expected}
+        return [
+            {name: moved(value, exact.get(name), answer.get(name), factors[name]) for name, value in expected.items()}
+            for answer in self._nudged.answers(lambda run: run(feed))
+        ]
 
     @cached_property
     def _inputs(self) -> list[Input]:

@@ -23,6 +23,7 @@ from ..settings import Settings
 from .windows import Windows
 
 _SIZES = 2  # that are wanted at the least
+_VERY_SHORT = 4  # tokens or frames; a tokenizer's own marks and one word are nearly as many
 
 
 def cases_for_targets(baseline: Baseline, settings: Settings) -> list[Case]:
@@ -33,6 +34,19 @@ def cases_for_targets(baseline: Baseline, settings: Settings) -> list[Case]:
         on_defaults = (_on_defaults(case, baseline) for case in _expectable(generated, baseline))
         generated = [case for case in on_defaults if case]
     return own + generated or list(baseline.cases)
+
+
+def is_very_short(case: Case, baseline: Baseline, settings: Settings) -> bool:
+    """Never a feed of the user's, nor one of a decoder with a cache, which is given one token at a time."""
+    inputs = baseline.maker.inputs
+    if case.name in dict(settings.inputs) or with_role(inputs, Role.CACHE):
+        return False
+    for port in inputs:
+        shape = getattr(case.feed.get(port.name), "shape", ())
+        lengths = [size for fixed, size in zip(port.sizes[1:], shape[1:]) if fixed is None]
+        if any(length <= _VERY_SHORT for length in lengths):
+            return True
+    return False
 
 
 def _expectable(generated: list[Case], baseline: Baseline) -> list[Case]:
