@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 
-from ..errors import ToolError
+from ..errors import MismatchError, RefusedError, ToolError
 from ..mending.samples import Samples
 from ..promise import SameOutputs
 from ..report.record import Step
@@ -44,7 +44,7 @@ def fit_to_targets(
     applied = Applied(None, step)
     fitting = Fitting(checks.standard(settings), deployments, manager.to_editable, tell, manager.report.model)
     try:
-        mended, manager.report.targets = fitting.fit(manager.current)
+        mended, runs = fitting.fit(manager.current)
     except ToolError as error:
         applied.error = error
     else:
@@ -53,4 +53,9 @@ def fit_to_targets(
             step.changes = dict(mended.changes)
             step.after = summarise(mended.model)
     step.seconds = time.perf_counter() - start
-    manager.check(applied)
+    try:
+        manager.check(applied)
+    except MismatchError as mismatch:  # no pass of the user's is at fault
+        manager.report.verdict = step.verdict = "refused"
+        raise RefusedError(f"The only way that was found to mend it is not exact. {mismatch}") from None
+    manager.report.targets = runs

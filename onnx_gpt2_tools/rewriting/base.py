@@ -95,11 +95,8 @@ class Preset(Pass):
         """Apply the members, yielding after each, with its promise."""
 
     def apply(self, model: ir.Model, log: Log) -> Promise | None:
-        steps = self.steps(model, log)
-        promise = joint_promise(steps)
-        for _ in steps:
-            pass
-        return promise
+        every_step = list(self.steps(model, log))
+        return joint_promise(every_step)
 
     def check_skipped(self, skipped: Iterable[str], members: Iterable[Pass]) -> None:
         names = [member.name for member in members]

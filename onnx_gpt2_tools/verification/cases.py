@@ -43,6 +43,10 @@ class Run:
     expected: Values
     carried: Mapping[str, str] = field(default_factory=dict)  # input -> the output of the run before that it is fed
 
+    def feed_after(self, outputs: Values) -> Values:
+        """The whole feed, given the outputs of the run before."""
+        return self.feed | {name: outputs[source] for name, source in self.carried.items()}
+
 
 @dataclass(frozen=True, eq=False)
 class Case:

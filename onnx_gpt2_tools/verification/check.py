@@ -1,4 +1,8 @@
-"""One candidate on its way through the stages, and what they find."""
+"""One candidate on its way through the stages, and what they find.
+
+The candidate is the model that a pass has made. Its contract says what the pass's promise obliges it to, as cases:
+feeds with the answers that are expected. A Check holds what the stages share, and compares the outputs on a case.
+"""
 
 from __future__ import annotations
 
@@ -39,7 +43,8 @@ class Difference(Exception):
 
     def __init__(self, problem: str, case: Case, output: str | None = None) -> None:
         super().__init__(problem)
-        self.case, self.output = case, output
+        self.case = case
+        self.output = output
         self.nodes: list[str] = []  # those that differ, if a region led to it
         self.check: Check | None = None  # the one that found it, if that compared with an earlier model
 
@@ -109,35 +114,36 @@ class Check:
         In the case that is returned, what was allowed to differ is what is expected from now on, which spares
         the next pass the same excuse. `stages/drift.py` keeps such differences from adding up.
         """
-        judges, nudged = cache(lambda: self.judges(case)), tee(self._nudged_answers(case), 1)[0]
+        judges = cache(partial(self.judges, case))
+        nudged = tee(self._nudged_answers(case), 1)[0]
         runs: list[Run] = []
         outputs: Values = {}
+        is_excused = False
         for run in case.runs:
-            feed = run.feed | {name: outputs[source] for name, source in run.carried.items()}
-            outputs, found = self._run(case, feed, optimise), dict.fromkeys(run.expected, Deviation())
+            feed = run.feed_after(outputs)
+            outputs = self._run(case, feed, optimise)
             if lost := run.expected.keys() - outputs.keys():
                 raise Difference(f"the outputs changed: lost {listing(sorted(map(repr, lost)))}", case)
-            for name in (name for name, expected in run.expected.items() if not _same(expected, outputs[name])):
-                others = list if runs else partial(_column, nudged, name)
-                seen = Observation(feed, name, run.expected[name], outputs[name], self._yardstick(name), others)
+            found = dict.fromkeys(run.expected, Deviation())
+            for name, expected in run.expected.items():
+                if _same(expected, outputs[name]):
+                    continue
+                seen = Observation(feed, name, expected, outputs[name], self._yardstick(name))
+                if not runs:  # the nudged answers are those of the first run
+                    seen = replace(seen, nudged=partial(_column, nudged, name))
                 found[name] = judge(view(seen) if view else seen, judges())
                 if not found[name].passes:
                     self._record(case, found)
                     raise Difference(describe_deviation(name, found[name], case), case, name)
             if not (view or optimise):
                 self._record(case, found)
-            runs.append(
-                replace(
-                    run,
-                    expected={
-                        name: outputs[name] if found[name].note else value for name, value in run.expected.items()
-                    },
-                )
-            )
-        is_excused = any(deviation.note for deviation in found.values())
-        if is_excused:
-            self.drift = 1.0
-        return replace(case, runs=tuple(runs), source=self.contract.candidate.source if is_excused else case.source)
+            excused = {name: outputs[name] for name, deviation in found.items() if deviation.note}
+            runs.append(replace(run, expected=run.expected | excused))
+            is_excused |= bool(excused)
+        if not is_excused:
+            return replace(case, runs=tuple(runs))
+        self.drift = 1.0
+        return replace(case, runs=tuple(runs), source=self.contract.candidate.source)
 
     def _record(self, case: Case, found: dict[str, Deviation]) -> None:
         for name, deviation in found.items():
@@ -189,8 +195,9 @@ def output_precisions(circuit: Circuit) -> dict[str, str]:
 
 
 def _same(expected: object, actual: object) -> bool:
-    are_arrays = isinstance(expected, np.ndarray) and isinstance(actual, np.ndarray)
-    return are_arrays and expected.dtype == actual.dtype and np.array_equal(expected, actual)  # type: ignore[attr-defined, arg-type]
+    if not (isinstance(expected, np.ndarray) and isinstance(actual, np.ndarray)):
+        return False
+    return expected.dtype == actual.dtype and np.array_equal(expected, actual)
 
 
 def _column(answers: Iterator[Values], name: str) -> Iterator[Any]:

@@ -38,8 +38,12 @@ class Verifier:
         pinned: Callable[[], Snapshot | None] = lambda: None,
     ) -> None:
         """`pinned` gives the original with the input sizes that the user asks for, in case it runs at no others."""
-        self._model, self._runtime, self._settings, self._tried = original, runtime, settings, tried
-        self._pinned, self._gauge = pinned, gauge
+        self._model = original
+        self._runtime = runtime
+        self._settings = settings
+        self._tried = tried
+        self._gauge = gauge
+        self._pinned = pinned
         self._unknown: UnknownOps | None = None
 
     def restarted(self, model: Snapshot) -> Verifier:
@@ -68,12 +72,14 @@ class Verifier:
     def _baseline(self) -> Baseline:
         program = Program(self._runnable(self._model), self._runtime)
         finder = CaseFinder.asking(program.run, self._tried, program.source)
-        maker, cases = FeedMaker(program.source), list(finder.given(self._settings.inputs))
+        maker = FeedMaker(program.source)
+        cases = list(finder.given(self._settings.inputs))
         if not self._settings.only_inputs:
             try:
                 cases += finder.generated(maker, required=not cases)
             except CannotGenerate:
-                if (pinned := self._pinned()) is None:
+                pinned = self._pinned()
+                if pinned is None:
                     raise
                 maker = FeedMaker(self._runnable(pinned))
                 cases += finder.generated(maker, required=True, where=" at the sizes given")

@@ -191,6 +191,19 @@ def test_the_result_must_load_under_the_default_optimiser_if_the_original_does()
         assert_equivalent(old, new)
 
 
+def test_transform_ends_with_a_check_under_the_default_optimiser(monkeypatch):
+    usual = Program.run
+
+    def run(program, feed, optimise=False, **options):
+        outputs = usual(program, feed, optimise, **options)
+        return {"y": -outputs["y"]} if optimise and "Sub" in program.source.census.ops else outputs
+
+    monkeypatch.setattr(Program, "run", run)
+    proto = model("(float[N, 4] x) => (float[N, 4] y) { y = Add(x, k) }", k=F(0))
+    with pytest.raises(MismatchError, match="The passes broke the model: under ONNX Runtime's default optimiser"):
+        transform(proto, swap_op("Add", "Sub"))
+
+
 def test_a_feed_on_which_the_original_fails_under_the_optimiser_hides_no_other(monkeypatch):
     usual = Program.run
 

@@ -104,7 +104,7 @@ def _menu(model: ir.Model, mode: Mode, portable: bool, in_opset: int, log: Log) 
     inputs = describe_inputs(bridge.from_ir(model).proto)
     has_cache = bool(with_role(inputs, Role.CACHE))
     targets = targets_of(model)
-    samples = targets and Samples(targets, in_opset, log, has_cache)
+    samples = Samples(targets, in_opset, log, has_cache) if targets else None
     return Menu(mode, portable, has_cache, in_opset, samples)
 
 

@@ -189,7 +189,7 @@ class WithCacheContract(OtherSizesContract, promise=WithCache):
             return
         present: Values = {}
         for number, run in enumerate(runs):
-            feed = run.feed | {name: present[source] for name, source in run.carried.items()}
+            feed = run.feed_after(present)
             try:
                 outputs = self.candidate.run(feed)
             except RunFailure:  # the case then fails in its turn, and says why

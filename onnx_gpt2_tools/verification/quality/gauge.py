@@ -247,10 +247,10 @@ class Gauge:
         blamed = next(run.feed for run in runs if run.expected)
         all_runs = [*runs, *hard]
         if target is None:
-            results = run_optimised(self.program(model), all_runs)
+            answers = run_optimised(self.program(model), all_runs)
         else:
-            results = run_whole(Program(with_scores(model), target, dropout_off=True), all_runs)
-        for number, outputs in enumerate(results):
+            answers = run_whole(Program(with_scores(model), target, dropout_off=True), all_runs)
+        for number, outputs in enumerate(answers):
             run = all_runs[number]
             was_sound = tally.is_sound
             if number < len(runs):

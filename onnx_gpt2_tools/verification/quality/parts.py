@@ -61,8 +61,7 @@ def in_types_of(model: Snapshot, feed: Values) -> Values:
 def run_whole(program: Program, runs: Sequence[Run]) -> Iterator[Values]:
     outputs: Values = {}
     for run in runs:
-        state = {name: outputs[source] for name, source in run.carried.items()}
-        outputs = program.run(in_types_of(program.source, run.feed | state), optimise=True)
+        outputs = program.run(in_types_of(program.source, run.feed_after(outputs)), optimise=True)
         yield outputs
 
 

@@ -1,12 +1,17 @@
-"""Every change is shown to be harmless, or shown to matter, or named as unchecked."""
+"""Every change is shown to be harmless, or shown to matter, or named as unchecked.
+
+The examination tries each changed region of the graph by itself. A *lead* is a region whose two sides parted on some
+values; a *doubt* is one that could not be cleared. A lead counts as a difference only once a feed of the whole model
+shows it, so such feeds are searched for. A doubt that no feed confirms leaves the change unchecked.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import islice
+from typing import NoReturn
 
 from ...inputs.sampling import spread
 from ...runtime.process import RunFailure
@@ -19,11 +24,15 @@ from ..changes.witnesses import candidate_feeds
 from ..check import Check, Difference, Unchecked
 from ..judges import Observation, without_overflow
 from ..judges.compare import Tolerance
+from ..judges.rounding import LAST_BITS_OF_ONE
 from .sizes import AimedSizes
 
-_HEAVY_SAMPLES = 2
+_HEAVY_SAMPLES = 2  # of unlike sizes
 _GIVEN_SAMPLES = 4  # every region is run on each, and the whole model has been run on all
-_SEARCH_RUNS, _HEAVY_SEARCH_RUNS = 600, 32
+# Whole-model runs for one search: some seconds' worth, of a light model and of a heavy one.
+_SEARCH_RUNS = 600
+_HEAVY_SEARCH_RUNS = 32
+_CONFIRMING_SHARE = 0.25  # of those, where nothing is in doubt
 
 
 def examine_changes(check: Check) -> None:
@@ -32,7 +41,8 @@ def examine_changes(check: Check) -> None:
         return
     for samples in _sample_sets(check):
         examination = Examination(check.matcher(), samples, check.conditions, partial(AimedSizes, check))
-        if not (doubts := examination.doubts()):
+        doubts = examination.doubts()
+        if not doubts:
             break
     if check.contract.settings.tolerance != Tolerance():  # what differs on real values has been judged at the outputs
         doubts = [doubt for doubt in doubts if not doubt.is_real]
@@ -41,12 +51,17 @@ def examine_changes(check: Check) -> None:
     if examination.leads:
         _search(check, examination.leads, doubts, samples)
     if doubts:
-        first = [lead for lead in examination.leads if any(lead.lies_in(doubt) for doubt in doubts)] or doubts
-        check.coverage.unchecked = list(
-            dict.fromkeys(name for doubt in first[:1] + doubts for name in doubt.region.names())
-        )
-        check.coverage.exercised = max(0, check.coverage.exercised - len(check.coverage.unchecked))
-        raise Unchecked(_describe(first[0]))
+        _leave_unchecked(check, examination.leads, doubts)
+
+
+def _leave_unchecked(check: Check, leads: list[Doubt], doubts: list[Doubt]) -> NoReturn:
+    """A lead inside a doubt says more than the doubt does, so it is the one to name."""
+    inside = (lead for lead in leads if any(lead.lies_in(doubt) for doubt in doubts))
+    named = next(inside, doubts[0])
+    nodes = dict.fromkeys(name for doubt in (named, *doubts) for name in doubt.region.names())
+    check.coverage.unchecked = list(nodes)
+    check.coverage.exercised = max(0, check.coverage.exercised - len(nodes))
+    raise Unchecked(_describe(named))
 
 
 def _sample_sets(check: Check) -> Iterator[list[Sample]]:
@@ -69,22 +84,24 @@ def _samples(check: Check, cases: list[Case]) -> list[Sample]:
 def _search(check: Check, leads: list[Doubt], doubts: list[Doubt], samples: list[Sample]) -> None:
     """Look for a whole-model feed that shows what a region showed. Raises Difference."""
     contract = check.contract
-    floor = 0.0 if doubts else 2.0**-22  # with nothing in doubt, these feeds only confirm that a difference is undone
+    budget = _SEARCH_RUNS if contract.maker.is_light else _HEAVY_SEARCH_RUNS
+    floor = 0.0
+    if not doubts:  # then these feeds only confirm that a difference is undone
+        budget = int(budget * _CONFIRMING_SHARE)
+        floor = LAST_BITS_OF_ONE
 
     def view(seen: Observation) -> Observation:
         return without_overflow(replace(seen, yardstick=replace(seen.yardstick, floor=floor)))
 
-    budget = (_SEARCH_RUNS if contract.maker.is_light else _HEAVY_SEARCH_RUNS) // (1 if doubts else 4)
-    feeds = candidate_feeds(
-        leads, check.sides.old, contract.maker, [sample.old for sample in samples], budget, gently=not doubts
-    )
+    old_feeds = [sample.old for sample in samples]
+    feeds = candidate_feeds(leads, check.sides.old, contract.maker, old_feeds, budget, gently=not doubts)
     for feed in islice(feeds, budget):
-        case: Case | None = None
-        with suppress(RunFailure):
-            case = contract.finder.case(contract.finder.next_name("aimed feed"), feed)
         try:
-            if case:
-                check.compare(case, view=view)
+            case = contract.finder.case(contract.finder.next_name("aimed feed"), feed)
+        except RunFailure:
+            continue
+        try:
+            check.compare(case, view=view)
         except Difference as difference:
             contract.finder.record(difference.case)
             difference.nodes = leads[0].region.names()
@@ -95,7 +112,8 @@ def _describe(doubt: Doubt) -> str:
     nodes = listing(doubt.region.names(), 4)
     if not doubt.partings:
         return f"the change at {nodes} is unchecked, because {doubt.reason}."
-    parting, side = doubt.partings[0], doubt.region.old
+    parting = doubt.partings[0]
+    side = doubt.region.old
     inputs = [name for name, number in side.inputs.items() if number in side.read]
     return (
         f"the change at {nodes} alters {doubt.region.new.output!r}, given {parting.about} in "

@@ -17,7 +17,7 @@ from ...signature.roles import Input, describe_inputs
 from ...storage.snapshot import Snapshot
 from ..cases import Case, Run
 from ..check import describe_deviation, moved, output_precisions, where
-from ..judges import Observation, judge, within_rounding
+from ..judges import Judge, Observation, judge, within_rounding
 from ..judges.compare import Deviation, Tolerance, Yardstick
 from ..judges.padding import AtRealTokens
 from ..judges.rounding import Nudged
@@ -70,7 +70,7 @@ def run_case(model: Snapshot, case: Case, deployment: Deployment) -> Iterator[tu
     """The feed and the outputs of each of its runs. Raises RunFailure."""
     outputs: Values = {}
     for run in case.runs:
-        feed = run.feed | {name: outputs[source] for name, source in run.carried.items()}
+        feed = run.feed_after(outputs)
         outputs = deployment.run(model, feed)
         yield feed, outputs
 
@@ -134,7 +134,7 @@ class Crosscheck:
         self, feed: Values, expected: Values, outputs: Values, cases: Sequence[Case]
     ) -> Iterator[tuple[str, Deviation]]:
         # What a model gives at a left-padded token has no meaning, and fused attention gives something else.
-        judges = [within_rounding, AtRealTokens(self._inputs, allowed=True)]
+        judges: list[Judge] = [within_rounding, AtRealTokens(self._inputs, allowed=True)]
         nudged = cache(partial(self._nudged_answers, feed, expected))
         for name, value in expected.items():
             peers = [case.expected.get(name) for case in cases]
