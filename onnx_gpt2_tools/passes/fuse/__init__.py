@@ -14,10 +14,22 @@ from .. import cleanup
 from . import layers
 from .attention import FuseAttention
 from .gelu import fuse_gelu
+from .groups import FuseGroupedHeads
 from .norms import fuse_layer_norm, fuse_rms_norm
 from .rotary import FuseRotary
+from .transposes import FuseTransposes
 
-MEMBERS: list[Rewrite] = [fuse_layer_norm, fuse_rms_norm, fuse_gelu, FuseRotary(), FuseAttention(), *layers.MEMBERS]
+# Norms, rotations and attention are matched before Transposes move, which then brings scales up to their layers.
+MEMBERS: list[Rewrite] = [
+    fuse_layer_norm,
+    fuse_rms_norm,
+    fuse_gelu,
+    FuseRotary(),
+    FuseAttention(),
+    FuseTransposes(),
+    *layers.MEMBERS,
+    FuseGroupedHeads(),
+]
 
 
 @dataclass(frozen=True)
@@ -35,9 +47,24 @@ class Fuse(Preset):
         self.check_skipped(self.skip, (*MEMBERS, *cleanup.MEMBERS))
 
     def steps(self, model: ir.Model, log: Log) -> Iterator[tuple[Pass, Promise | None]]:
-        tidy = cleanup.Cleanup(tuple(member.name for member in cleanup.MEMBERS if member.name in self.skip))
-        yield from tidy.steps(model, log)
-        fusions = [member for member in MEMBERS if member.name not in self.skip]
+        yield from self._cleanup.steps(model, log)
+        yield from self._fuse_and_clean(MEMBERS, model, log)
+
+    def without_grouping(self) -> Fuse:
+        """For a caller that goes on to rewrite attention, and then takes the `grouping_steps`."""
+        return Fuse((*self.skip, FuseGroupedHeads.name))
+
+    def grouping_steps(self, model: ir.Model, log: Log) -> Iterator[tuple[Pass, Promise | None]]:
+        return self._fuse_and_clean([FuseGroupedHeads()], model, log)
+
+    @property
+    def _cleanup(self) -> cleanup.Cleanup:
+        return cleanup.Cleanup(tuple(member.name for member in cleanup.MEMBERS if member.name in self.skip))
+
+    def _fuse_and_clean(
+        self, members: list[Rewrite], model: ir.Model, log: Log
+    ) -> Iterator[tuple[Pass, Promise | None]]:
+        fusions = [member for member in members if member.name not in self.skip]
         is_unchanged = yield from rounds(fusions, model, log, limit=1)
         if not is_unchanged:
-            yield from tidy.steps(model, log)
+            yield from self._cleanup.steps(model, log)

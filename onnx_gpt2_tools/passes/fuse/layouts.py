@@ -19,6 +19,7 @@ Move = Callable[[Builder, ir.Value], ir.Value]  # builds one Transpose or Reshap
 
 HEADS_FIRST = ("b", "h", "t", "d")
 TOKENS_FIRST = ("b", "t", "h", "d")
+TOKENS_LAST = ("b", "h", "d", "t")
 JOINED = ("b", "t", "hd")
 PACKED = ("bh", "t", "d")
 

@@ -2,7 +2,8 @@
 
 `matching` decides whether a block is what the op computes. For that, `products` finds the axes of its two MatMuls,
 `scores` reads the steps between the first and the Softmax, and `operands` chooses the tensors that the op is given.
-`building` then writes the node, with a mask from `masks`.
+`repeats` and `folded` know the two spellings of grouped heads. `building` then writes the node, with a mask
+from `masks`.
 
 The result may meet another ONNX Runtime than the one that verified it, so only forms are written that every release
 from 1.23.1 gets right. docs/installing.md lists the others.

@@ -7,9 +7,11 @@ import math
 import onnx_ir as ir
 
 from ....rewriting.site import Replacement, Site
+from ..heads import Heads
 from ..layouts import HEADS_FIRST, JOINED
 from .masks import shared_mask, token_count
 from .matching import Block
+from .repeats import repeat_heads
 
 _SCALE_ROUNDING = 2e-7  # a scale is the product of a few numbers that were each rounded to float32
 
@@ -24,6 +26,9 @@ def build(block: Block, site: Site) -> Replacement:
     query = site.cast(operands.query.build(op, operands.layout), block.dtype)
     key = site.cast(operands.key.build(op, operands.layout), block.dtype)
     value = site.cast(operands.value.build(op, operands.layout), block.dtype)
+    if block.repeats_heads:
+        key = _with_every_head(site, key, operands.key, operands.query)
+        value = _with_every_head(site, value, operands.value, operands.query)
     pasts = [past.build(op, HEADS_FIRST) for past in operands.pasts]
     if _mask_may_broadcast_a_key(site, block):
         key = _with_tokens_of(site, value, key)
@@ -59,6 +64,13 @@ def build(block: Block, site: Site) -> Replacement:
         site.space.editor.remove_if_unused(cache.value)
     fused = site.cast(fused, site.dtype(operands.result.value))
     return operands.result.restore(op, fused, operands.layout)
+
+
+def _with_every_head(site: Site, tensor: ir.Value, view: Heads, query: Heads) -> ir.Value:
+    few_heads = view.sizes["h"]
+    heads = query.sizes["h"]
+    assert isinstance(few_heads, int) and isinstance(heads, int)
+    return tensor if few_heads == heads else repeat_heads(site.op, tensor, few_heads, heads)
 
 
 def _is_only_causal(block: Block) -> bool:

@@ -14,6 +14,7 @@ from itertools import dropwhile, pairwise
 import onnx_ir as ir
 
 from .... import ops
+from ....graph.dims import all_fixed
 from ....graph.shapes import Shapes
 from ....graph.values import is_op, producer, scalar, walk
 from ....rewriting.attention import AttentionNodes
@@ -21,7 +22,7 @@ from ....rewriting.site import Site
 from ..target import require_float, require_op
 from .masks import needs_twins
 from .operands import Operands, Restrictions, choose
-from .products import ProductViews, count_packed_heads, views_at_products
+from .products import ProductViews, count_packed_heads, views_at_products, without_folds
 from .scores import ScoreStep, check_only_moves, near_miss, read_steps
 
 
@@ -34,6 +35,7 @@ class Block:
     dtype: ir.DataType  # in which the op runs
     softmax_dtype: ir.DataType | None
     guarded: bool  # NaN probabilities become zeros
+    repeats_heads: bool  # the keys and values come with fewer heads than the op can take here
 
 
 def match(found: AttentionNodes[ir.Node], softmax: Site, order: dict[ir.Node, int]) -> Block:
@@ -41,23 +43,27 @@ def match(found: AttentionNodes[ir.Node], softmax: Site, order: dict[ir.Node, in
     shapes = softmax.shapes
     packed_heads = count_packed_heads(found, shapes)
     views = views_at_products(found, shapes, packed_heads)
+    unfolded, views = without_folds(found, views)
+    is_folded = unfolded != found
     if softmax.attribute("axis") % softmax.rank() != softmax.rank() - 1:
         near_miss("its Softmax is not over the keys")
-    guarded = _check_probabilities(found, shapes, packed_heads)
+    guarded = _check_probabilities(unfolded, shapes, packed_heads)
     _check_unshared(found)
-    steps = read_steps([found.product, *found.before], shapes, packed_heads)
+    steps = read_steps([unfolded.product, *unfolded.before], shapes, packed_heads)
     masks, softcap = _split_off_cap(steps)
-    _check_heads(views, shapes)
+    _check_heads(views, shapes, is_folded)
     dtype = _dtype_of_the_op(views, masks, shapes)
 
     masks_by_head = any(_differs_by_head(step, shapes) for step in masks)
+    repeats_heads = is_folded and (masks_by_head or views.key.sizes["h"] != views.value.sizes["h"])
     restrictions = Restrictions(
-        keeps_repeats=masks_by_head,
-        keeps_heads_apart=masks_by_head and guarded,
+        keeps_repeats=masks_by_head or repeats_heads,
+        keeps_heads_apart=repeats_heads or (masks_by_head and guarded),
         keeps_groups_apart=dtype == ir.DataType.FLOAT16,
     )
     is_uncast = shapes[views.query.value].dtype == shapes[views.value.value].dtype == dtype
-    operands = choose(views, restrictions, partial(_may_append, is_uncast, masks, order))
+    is_read_as_cached = is_uncast and not repeats_heads
+    operands = choose(views, restrictions, partial(_may_append, is_read_as_cached, masks, order))
     scale = operands.query.scale * operands.key.scale * math.prod(step.factor for step in steps)
     if not 0 < scale < math.inf:
         near_miss(f"its scale is {scale:g}")
@@ -69,15 +75,17 @@ def match(found: AttentionNodes[ir.Node], softmax: Site, order: dict[ir.Node, in
             near_miss("its batch or tokens may be empty when no input is, and ONNX Runtime's kernel would then fail")
     if masks and softcap:
         near_miss("it has both a cap and a mask, which ONNX Runtime before 1.27 applies in the wrong order")
-    if masks_by_head and operands.is_grouped:
+    if masks_by_head and operands.is_grouped and not repeats_heads:
         near_miss("it has a mask for each head beside grouped heads, on which ONNX Runtime before 1.25 fails")
     require_op(softmax, "Attention", dtype)
-    return Block(operands, masks, scale, softcap, dtype, shapes[softmax.x].dtype, guarded)
+    return Block(operands, masks, scale, softcap, dtype, shapes[softmax.x].dtype, guarded, repeats_heads)
 
 
-def _check_heads(views: ProductViews, shapes: Shapes) -> None:
+def _check_heads(views: ProductViews, shapes: Shapes, is_folded: bool) -> None:
     has_every_head = shapes.symbols.covers([views.query.sizes["h"]], [views.result.sizes["h"]])
-    if views.key.sizes["h"] != views.value.sizes["h"] or not has_every_head:
+    are_alike = views.key.sizes["h"] == views.value.sizes["h"]
+    can_be_made_alike = is_folded and all_fixed([view.sizes["h"] for view in views])
+    if not (has_every_head and (are_alike or can_be_made_alike)):
         near_miss("its queries, keys, values and mask are not known to have the same heads")
 
 
@@ -146,14 +154,14 @@ def _after_scales(steps: list[ScoreStep]) -> list[ScoreStep]:
     return list(dropwhile(lambda step: step.kind == "scale", steps))
 
 
-def _may_append(is_uncast: bool, masks: list[ScoreStep], order: dict[ir.Node, int], operands: Operands) -> bool:
+def _may_append(is_read_as_cached: bool, masks: list[ScoreStep], order: dict[ir.Node, int], operands: Operands) -> bool:
     """Whether the op can take over the two Concats that append the new keys and values."""
     makers = (cache.value.producer() for cache in operands.caches)
     concats = {node for node in makers if node and node.graph is operands.result.value.graph}
     # A cache cannot be extended by more rows than it has. That of the keys has as many as that of the values.
     covers = operands.query.shapes.symbols.covers
     has_every_row = any(covers([cache.sizes["b"]], [operands.query.sizes["b"]]) for cache in operands.caches)
-    if not (is_uncast and len(concats) == 2 and has_every_row):
+    if not (is_read_as_cached and len(concats) == 2 and has_every_row):
         return False
     # The op cannot wait for a cache that it gives itself.
     needed = [*operands.reads, *(step.value for step in masks)]

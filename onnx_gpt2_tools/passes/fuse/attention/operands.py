@@ -15,7 +15,7 @@ from ....graph.dims import Dim, all_fixed
 from ..heads import Heads, cheapest
 from ..layouts import HEADS_FIRST, JOINED, Layout
 from .products import ProductViews
-from .repeats import unrepeated
+from .repeats import first_unrepeated
 
 
 @dataclass(frozen=True)
@@ -95,8 +95,8 @@ def _appended(view: Heads) -> list[Heads]:
 
 def _without_repeats(keys: list[Heads], values: list[Heads], batch: Dim) -> tuple[list[Heads], list[Heads]]:
     """The views of the keys and of the values, from before their heads were repeated if both were alike."""
-    few_keys = _first_unrepeated(keys, batch)
-    few_values = _first_unrepeated(values, batch)
+    few_keys = first_unrepeated(keys, batch)
+    few_values = first_unrepeated(values, batch)
     if few_keys is None or few_values is None or few_keys.sizes["h"] != few_values.sizes["h"]:
         return keys, values
     earlier_keys = list(few_keys.behind(through_scales=True))
@@ -104,13 +104,6 @@ def _without_repeats(keys: list[Heads], values: list[Heads], batch: Dim) -> tupl
     if _saves_nodes(earlier_keys) and _saves_nodes(earlier_values):
         return earlier_keys, earlier_values
     return keys, values
-
-
-def _first_unrepeated(views: list[Heads], batch: Dim) -> Heads | None:
-    for view in views:
-        if source := unrepeated(view, batch):
-            return source
-    return None
 
 
 def _saves_nodes(views: list[Heads]) -> bool:

@@ -7,6 +7,7 @@ probabilities are [batch, heads, queries, keys], or have three axes with the hea
 from __future__ import annotations
 
 import re
+from dataclasses import replace
 from typing import NamedTuple
 
 import onnx_ir as ir
@@ -16,7 +17,8 @@ from ....graph.shapes import Shapes
 from ....graph.values import attribute, is_op, producer
 from ....rewriting.attention import AttentionNodes
 from ..heads import Heads
-from ..layouts import Layout
+from ..layouts import HEADS_FIRST, Layout
+from .folded import folded_product
 from .scores import near_miss
 
 _MATMUL_EQUATIONS = {3: "bij,bjk->bik", 4: "bhij,bhjk->bhik"}  # by rank
@@ -52,20 +54,34 @@ def count_packed_heads(found: AttentionNodes[ir.Node], shapes: Shapes) -> int:
     return 1
 
 
+def without_folds(found: AttentionNodes[ir.Node], views: ProductViews) -> tuple[AttentionNodes[ir.Node], ProductViews]:
+    """The block without the Reshapes that fold groups of heads into rows. Its keys or values then have fewer heads."""
+    shapes = views.query.shapes
+    scoring = folded_product(found.product, shapes)
+    if scoring and scoring.result.is_laid_out(HEADS_FIRST):
+        found = replace(found, product=found.before[0], before=found.before[1:])
+        views = views._replace(query=scoring.rows)
+    mixing = folded_product(found.mix, shapes)
+    if mixing and mixing.rows.is_laid_out(HEADS_FIRST):
+        found = replace(found, after=found.after[:-1])
+        views = views._replace(result=mixing.result)
+    return found, views
+
+
 def views_at_products(found: AttentionNodes[ir.Node], shapes: Shapes, packed_heads: int) -> ProductViews:
     tensors = [*found.product.inputs, found.mix.outputs[0], found.mix.inputs[1]]
     layouts = []
     rank = shapes.rank(found.product.outputs[0])
     if rank in _MATMUL_EQUATIONS and shapes.rank(found.mix.inputs[0]) == rank:
-        query, key, scores = _axis_labels(found.product, rank)
-        probabilities, value, result = _axis_labels(found.mix, rank)
+        query, key, scores = axis_labels(found.product, rank)
+        probabilities, value, result = axis_labels(found.mix, rank)
         layouts = [*_layouts(scores, query, key), *_layouts(probabilities, result, value)]
     if [len(layout) for layout in layouts] != [shapes.rank(tensor) for tensor in tensors]:
         near_miss("its tensors are not known to be [batch, heads, tokens, size], or to have three such dims")
     return ProductViews(*(Heads.of(shapes, tensor, layout, packed_heads) for tensor, layout in zip(tensors, layouts)))
 
 
-def _axis_labels(product: ir.Node, rank: int) -> list[str]:
+def axis_labels(product: ir.Node, rank: int) -> list[str]:
     """Those of its two inputs and of its output, as in an Einsum's equation."""
     equation = attribute(product, "equation", _MATMUL_EQUATIONS[rank])
     equation = equation.replace(" ", "").replace("...", _FOR_ELLIPSIS[rank])

@@ -6,6 +6,7 @@ expanding a new axis beside the heads and merging it into them. That axis gets t
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
@@ -13,12 +14,25 @@ import onnx_ir as ir
 
 from .... import ops
 from ....graph.dims import Dim
+from ....graph.editor import Builder
 from ....graph.values import attribute, constant, is_op, producer
 from ..heads import Heads
 
 
-def unrepeated(view: Heads, batch: Dim) -> Heads | None:
-    """The view before each head was repeated for a group of queries, whose rows are `batch`."""
+def first_unrepeated(views: Iterable[Heads], batch: Dim) -> Heads | None:
+    """The view before each head was repeated for a group of queries, whose rows are `batch`, if one of these was."""
+    for view in views:
+        if source := _unrepeated(view, batch):
+            return source
+    return None
+
+
+def repeat_heads(op: Builder, value: ir.Value, few_heads: int, heads: int) -> ir.Value:
+    """`value` has its heads on axis 1."""
+    return op.Gather(value, np.arange(few_heads, dtype=np.int64).repeat(heads // few_heads), axis=1)
+
+
+def _unrepeated(view: Heads, batch: Dim) -> Heads | None:
     heads = view.sizes["h"]
     node = view.value.producer()
     if node is None or not isinstance(heads, int):
