@@ -17,6 +17,7 @@ from ....errors import RefusedError
 from ....promise import WithCache
 from ....rewriting.base import Log, Pass
 from ....runtime.process import RunFailure
+from ...fuse.groups import groups_unfolded
 from ..flow.preparing import prepare
 from ..flow.tracer import Tracer, require_tracer
 from .causality import NotCausal, check_masks
@@ -40,7 +41,7 @@ class AddCache(Pass):
 
     def apply(self, model: ir.Model, log: Log) -> WithCache:
         prepare(model, log, _LEAST_OPSET)
-        with require_tracer(model) as tracer:
+        with groups_unfolded(model), require_tracer(model) as tracer:
             try:
                 tokens = _follow_tokens(tracer, tries_sizes=False)
             except NotCausal:
