@@ -50,9 +50,11 @@ class Optimize(Preset):
         ceiling = self.opset or max(opset(model), usual_ceiling)
         for repair in self._repairs(model):
             yield repair, repair.apply(model, log)
-        yield from Fuse(self.skip).steps(model, log)
+        fuse = Fuse(self.skip)
+        yield from fuse.without_grouping().steps(model, log)
         if (yield from _change_opset(model, ceiling, log)):
-            yield from Fuse(self.skip).steps(model, log)
+            yield from fuse.without_grouping().steps(model, log)
+        yield from fuse.grouping_steps(model, log)  # last, since it takes the tokens off an axis of their own
         if self.opset:
             settle_ir_version(model, self.opset, log)
             yield Opset(self.opset), None
