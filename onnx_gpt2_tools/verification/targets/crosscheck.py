@@ -17,7 +17,7 @@ from ...signature.roles import Input, describe_inputs
 from ...storage.snapshot import Snapshot
 from ..cases import Case, Run
 from ..check import describe_deviation, moved, output_precisions, where
-from ..judges import Judge, Observation, judge, within_rounding
+from ..judges import Judge, Observation, judge, within_rounding, without_overflow
 from ..judges.compare import Deviation, Tolerance, Yardstick
 from ..judges.padding import AtRealTokens
 from ..judges.rounding import Nudged
@@ -140,7 +140,7 @@ class Crosscheck:
             peers = [case.expected.get(name) for case in cases]
             yardstick = Yardstick(self.tolerance, self._precisions.get(name, ""), peers, least_share=self.share)
             seen = Observation(feed, name, value, outputs.get(name), yardstick, partial(_column, nudged, name))
-            yield name, judge(seen, judges)
+            yield name, judge(without_overflow(seen), judges)
 
     def _nudged_answers(self, feed: Values, expected: Values) -> list[Values]:
         """The expected outputs, moved as far as a target's rounding may move them. Some feeds amplify it greatly."""

@@ -5,8 +5,12 @@ The verifier also tries feeds that ONNX Runtime merely tolerates. Other runtimes
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
+
+import numpy as np
 
 from ... import protos
 from ...promise import Values
@@ -18,11 +22,13 @@ from ..feeds.maker import Group, describe_feed
 from ..feeds.series import PAST_EVERY_KERNEL, Series
 from ..feeds.sizes import past_every_kernel
 from ..interface import honours_dim_names
-from ..judges.compare import arrays_in
+from ..judges.compare import arrays_in, is_float
 from ..settings import Settings
 from .windows import Windows
 
 _SIZES = 2  # that are wanted at the least
+_LEARNT_BYTES = 1024  # a graph with fewer holds only settings, as one that prepares or decodes data does
+_LOUD = 300  # a plain Exp of it overflows float32, and its square float16
 _VERY_SHORT = 4  # tokens or frames; a tokenizer's own marks and one word are nearly as many
 
 
@@ -33,6 +39,8 @@ def cases_for_targets(baseline: Baseline, settings: Settings) -> list[Case]:
     if generated:
         on_defaults = (_on_defaults(case, baseline) for case in _expectable(generated, baseline))
         generated = [case for case in on_defaults if case]
+    if generated and baseline.maker.is_light:
+        generated += _at_the_edges(generated[0], baseline)
     return own + generated or list(baseline.cases)
 
 
@@ -75,6 +83,23 @@ def _roomy_batches(baseline: Baseline) -> Group:
     maker = baseline.maker
     for plan in next(past_every_kernel(maker.circuit), []):
         yield from maker.at(planned_shapes(maker.inputs, replace(plan, batch=2)), "")
+
+
+def _at_the_edges(like: Case, baseline: Baseline) -> Iterator[Case]:
+    """Values at which kernels take short cuts. A model with learnt weights never sees loud ones."""
+    masks = {port.name for port in with_role(baseline.maker.inputs, Role.MASK)}
+    arrays = {name: value for name, value in like.feed.items() if isinstance(value, np.ndarray)}
+    floats = {name: array for name, array in arrays.items() if is_float(array.dtype) and name not in masks}
+    if not floats:
+        return
+    edges: dict[str, Callable[[np.ndarray], np.ndarray]] = {"a feed of zeros": np.zeros_like}
+    if baseline.model.weight_bytes() < _LEARNT_BYTES:
+        edges["a feed of ties"] = lambda values: np.round(2 * values) / 2
+        edges["a loud feed"] = lambda values: _LOUD * values
+    for name, change in edges.items():
+        feed = like.feed | {key: np.asarray(change(value), value.dtype) for key, value in floats.items()}
+        with suppress(RunFailure):
+            yield Case(name, (Run(feed, baseline.program.run(feed)),), feed)
 
 
 def _on_defaults(case: Case, baseline: Baseline) -> Case | None:
