@@ -149,6 +149,6 @@ def _stop_idle_workers() -> None:
 def _without_source_lines(message: str) -> str:
     message = re.sub(r"\[ONNXRuntimeError\] : \d+ : \w+ : ", "", message)
     message = re.sub(r"Exception from \S+:\d+:|OpenCV\(\S+\) \S+:\d+: error:|(failed )?at \S+\.[ch]pp:\d+", "", message)
-    message = re.sub(r"\S*onnx-gpt2-\w+.model\.onnx", "model.onnx", message)  # a scratch copy, which is gone
+    message = re.sub(r"[^\s']*onnx-gpt2-\w+.model\.onnx", "model.onnx", message)  # a scratch copy, which is gone
     message = re.sub(r"\S+\.(cc|cpp|h):\d+ .*?\)( const)?( \[with .*?\])? (?=[^:)])", "", message)
     return " ".join(message.split())[:_MAX_MESSAGE]
