@@ -12,7 +12,7 @@ import pytest
 from builders import Edit, copy, floats, inference_gpt2, legacy_gpt2, model, swap_op
 
 from onnx_gpt2_tools import InputError, MismatchError, NewInterface, Pass, RefusedError, transform
-from onnx_gpt2_tools.passes.cleanup.chains import merge_transposes
+from onnx_gpt2_tools.passes.cleanup.transposes import merge_transposes
 from onnx_gpt2_tools.passes.dropout import Dropout
 
 

@@ -14,7 +14,7 @@ from ...rewriting.driver import Rewrite, rounds
 from ..interface.listed_weights import note_listed_weights
 from .broadcasts import remove_broadcasts, remove_zero_states
 from .casts import merge_casts
-from .chains import merge_concats, merge_reductions, merge_reshapes, merge_transposes
+from .chains import merge_concats, merge_reductions, merge_reshapes
 from .constants import FoldConstants
 from .dead_code import RemoveDeadCode
 from .duplicates import MergeInitializers, MergeNodes
@@ -27,6 +27,7 @@ from .pads import merge_pads
 from .sequences import sequences_to_split
 from .shape_arithmetic import FoldShapes
 from .slices import merge_slices
+from .transposes import merge_transposes
 
 # Each member clears the way for those after it, so that most graphs settle in two rounds.
 MEMBERS: list[Rewrite] = [

@@ -13,6 +13,10 @@ from ...rewriting.site import Site
 def declare_attention_widths(site: Site) -> None:
     values = site.input(2)
     known = site.shapes[values]
-    if known.dims and len(known.dims) == 3 and isinstance(width := known.dims[2], int) and values.producer():
+    if known.dims is None or len(known.dims) != 3 or values.producer() is None:
+        return
+    width = known.dims[2]
+    if isinstance(width, int):
         declared = list(values.shape or [None] * 3)
-        values.type, values.shape = known.type, ir.Shape([*declared[:2], width])
+        values.type = known.type
+        values.shape = ir.Shape([*declared[:2], width])

@@ -23,7 +23,8 @@ def remove_broadcasts(site: Site) -> None:
         maker = settled_producer(operand, "Expand", "ConstantOfShape")
         if maker is None or (maker.op_type == "Expand" and site.shapes.tensor(maker.inputs[0]) is None):
             continue
-        full, other = site.dims(operand), site.dims(site.input(1 - position))
+        full = site.dims(operand)
+        other = site.dims(site.input(1 - position))
         if full is not None and other is not None and site.shapes.symbols.covers(other, full):
             site.change = "needless broadcast removed"
             small = maker.inputs[0] if maker.op_type == "Expand" else site.const(_fill(maker))

@@ -22,7 +22,9 @@ def merge_casts(site: Site) -> Replacement:
     if (first := settled_producer(site.x, "Cast")) is None:
         return None
     data = first.inputs[0]
-    source, middle, target = (site.shapes[value].dtype for value in (data, site.x, site.node.outputs[0]))
+    source = site.shapes[data].dtype
+    middle = site.shapes[site.x].dtype
+    target = site.shapes[site.node.outputs[0]].dtype
     if source not in _PLAIN or middle not in _PLAIN or target not in _PLAIN or not _holds(middle, source):
         return None
     if source in _INTEGERS and middle in _FLOATS and target in _INTEGERS and not _holds(target, source):
@@ -32,12 +34,14 @@ def merge_casts(site: Site) -> Replacement:
 
 
 def _holds(wide: ir.DataType, narrow: ir.DataType) -> bool:
+    """Whether every value of `narrow` is one of `wide`."""
     if narrow == ir.DataType.BOOL or wide == ir.DataType.BOOL:
         return narrow == ir.DataType.BOOL
     if narrow in _FLOATS:
         return wide in _FLOATS and wide.bitwidth > narrow.bitwidth
     limits = ml_dtypes.iinfo(narrow.numpy())
     if wide in _FLOATS:
-        return max(-limits.min, limits.max) <= 2 ** (ml_dtypes.finfo(wide.numpy()).nmant + 1)
+        exact_up_to = 2 ** (ml_dtypes.finfo(wide.numpy()).nmant + 1)
+        return max(-limits.min, limits.max) <= exact_up_to
     room = ml_dtypes.iinfo(wide.numpy())
     return room.min <= limits.min and limits.max <= room.max

@@ -1,4 +1,8 @@
-"""Nodes whose inputs never change."""
+"""Nodes whose inputs never change.
+
+A fold may take as many bytes as it frees, and an allowance more. To untie a weight is to store a second form of one
+that must stay for its other readers, such as the transposed copy of an embedding table. That gets no allowance.
+"""
 
 from __future__ import annotations
 
@@ -19,8 +23,14 @@ from .ranges import make_range_bounds_scalar
 _MIN_GROWTH_BYTES = 8192  # a fold may add this much to the file, or a thousandth of the weights if that is more
 # Masks, grids and zeros are few, so each may add more: a hundredth of the weights, within these bounds.
 _GENERATORS = ("ConstantOfShape", "Expand", "EyeLike", "OneHot", "Range", "Tile")
-_MIN_GENERATED_BYTES, _MAX_GENERATED_BYTES = 32 << 10, 1 << 20
-_BATCH_NODES, _BATCH_BYTES = 500, 32 << 20
+_MIN_GENERATED_BYTES = 32 << 10
+_MAX_GENERATED_BYTES = 1 << 20
+_MIN_WEIGHT_BYTES = 256  # a smaller matrix is not taken for a weight
+_BATCH_NODES = 500
+_BATCH_BYTES = 32 << 20
+_SIZED_BY_RUNNING = ("NonZero", "Unique", "Compress", "Slice")  # they cannot outgrow their input by much
+_ASSUMED_GROWTH = 8  # of their results, in times their inputs' bytes
+_ANY_CONSTANT_OPSET = 9  # before it, a Constant holds only floats
 _UNFOLDABLE = "onnx_gpt2_tools.unfoldable"  # in a node's `meta`: the log of the pass that found it so
 _HALF = ir.DataType.FLOAT16
 _ROUNDING_NOTHING = ops.MOVES | {"ConstantOfShape"}
@@ -60,12 +70,16 @@ class _ConstantFolder:
             return
         if not is_foldable(node) or is_op(node, "Dropout", *ops.QUANTIZATION):
             return
-        if node.meta.get(_UNFOLDABLE) is self._space.log or (size := self._affordable_bytes(node, inputs)) is None:
+        if node.meta.get(_UNFOLDABLE) is self._space.log:
+            return
+        size = self._affordable_bytes(node, inputs)
+        if size is None:
             return
         tensor = constant_tensor(inputs[0]) if is_op(node, "Transpose") else None
         if tensor is not None and tensor.dtype.bitwidth >= 8:
             view = tensor.numpy().transpose(self._space.shapes.permutation(node))  # copied only when it is written
-            return self._install(node, {node.outputs[0]: view})
+            self._install(node, {node.outputs[0]: view})
+            return
         gives_float16 = any(self._space.shapes[output].dtype == _HALF for output in node.outputs)
         if gives_float16 and node.op_type not in _ROUNDING_NOTHING:
             self.flush()
@@ -79,7 +93,7 @@ class _ConstantFolder:
 
     def _fits_float16(self, node: ir.Node) -> bool:
         """ONNX Runtime hands float32 from one float16 op to the next, so a stored result could round or overflow."""
-        if any(value is not None and constant_tensor(value) is None for value in node.inputs):
+        if not _has_constant_inputs(node):
             return False
         try:
             results = evaluate([node], self._space, widened=True)
@@ -92,41 +106,53 @@ class _ConstantFolder:
                 if self._space.shapes[value].dtype == _HALF
             )
         if not fits:
-            node.meta[_UNFOLDABLE] = self._space.log
-            self._space.log.declined(node, "float16 is not known to hold its result exactly")
+            self._give_up(node, "float16 is not known to hold its result exactly")
         return fits
 
+    def _give_up(self, node: ir.Node, reason: str) -> None:
+        """Later rounds do not run the node again."""
+        node.meta[_UNFOLDABLE] = self._space.log
+        self._space.log.declined(node, reason)
+
     def _affordable_bytes(self, node: ir.Node, inputs: list[ir.Value]) -> int | None:
+        """The size of the node's results, if they may be stored."""
         space = self._space
         dtypes = [space.shapes[value].dtype for value in node.outputs if value.name]
         if any(dtype is None or dtype == ir.DataType.STRING for dtype in dtypes):
             return None
         is_output = any(value.is_graph_output() for value in node.outputs)
-        if space.opset < 9 and is_output and not all(dtype and dtype.is_floating_point() for dtype in dtypes):
-            return None  # a Constant of that opset holds only floats
+        gives_floats = all(dtype and dtype.is_floating_point() for dtype in dtypes)
+        if space.opset < _ANY_CONSTANT_OPSET and is_output and not gives_floats:
+            return None
         held = {value: _bytes(space, value) or 0 for value in inputs}
         sizes = [_bytes(space, value) for value in node.outputs if value.name]
-        if None in sizes:  # known only by running it, which is safe for ops that cannot outgrow their input by much
-            small = sum(held.values()) * 8 <= self._allowance and is_op(node, "NonZero", "Unique", "Compress", "Slice")
-            return self._allowance if small else None
+        if None in sizes:
+            is_small = sum(held.values()) * _ASSUMED_GROWTH <= self._allowance
+            return self._allowance if is_small and is_op(node, *_SIZED_BY_RUNNING) else None
         size = sum(filter(None, sizes))
         return size if size <= self._size_limit(node, held, size) else None
 
     def _size_limit(self, node: ir.Node, held: dict[ir.Value, int], size: int) -> int:
         """The bytes that a result may take: what its inputs free, and the allowance unless it unties a weight."""
         shared = [value for value in held if only_reader(value) is not node]
-        unties = any(size >= held[value] >= 256 and (self._space.shapes.rank(value) or 0) >= 2 for value in shared)
-        allowance = 0 if unties else self._generated if is_op(node, *_GENERATORS) else self._allowance
-        return sum(count for value, count in held.items() if value not in shared) + allowance
+        freed = sum(count for value, count in held.items() if value not in shared)
+        for value in shared:
+            is_weight = held[value] >= _MIN_WEIGHT_BYTES and (self._space.shapes.rank(value) or 0) >= 2
+            if is_weight and size >= held[value]:
+                return freed
+        return freed + (self._generated if is_op(node, *_GENERATORS) else self._allowance)
 
     def flush(self) -> None:
-        batch, self._batch, self._batch_outputs, self._batch_bytes = self._batch, [], set(), 0
-        if batch and self._fold(batch) is not None:  # one node at a time, to leave only the one at fault
-            for node in batch:
-                ready = all(value is None or constant_tensor(value) is not None for value in node.inputs)
-                if ready and (reason := self._fold([node])):
-                    node.meta[_UNFOLDABLE] = self._space.log
-                    self._space.log.declined(node, f"ONNX Runtime cannot fold it: {reason}")
+        batch = self._batch
+        self._batch = []
+        self._batch_outputs = set()
+        self._batch_bytes = 0
+        if not batch or self._fold(batch) is None:
+            return
+        for node in batch:  # one at a time, to leave only the one at fault
+            failure = self._fold([node]) if _has_constant_inputs(node) else None
+            if failure:
+                self._give_up(node, f"ONNX Runtime cannot fold it: {failure}")
 
     def _fold(self, nodes: list[ir.Node]) -> str | None:
         """Why the nodes could not be run, if they could not."""
@@ -151,6 +177,10 @@ class _ConstantFolder:
             return [stored(site, old) if is_used(old) else None for old in node.outputs]
 
         apply_and_log(by_constants, self._space, node)
+
+
+def _has_constant_inputs(node: ir.Node) -> bool:
+    return all(value is None or constant_tensor(value) is not None for value in node.inputs)
 
 
 def _bytes(space: Workspace, value: ir.Value) -> int | None:

@@ -16,7 +16,9 @@ def spell_out_copied_dims(site: Site) -> None:
     computed = [part for part, array in zip(concat.inputs, arrays) if array is None]
     if len(computed) != 1 or site.dims(computed[0]) != (1,):
         return
-    entries = [entry for array in arrays for entry in ([None] if array is None else array.ravel().tolist())]
+    entries: list[int | None] = []  # None for the computed one
+    for array in arrays:
+        entries += [None] if array is None else array.ravel().tolist()
     copied = [axis for axis, entry in enumerate(entries) if entry == 0 and not isinstance(site.dim(site.x, axis), int)]
     if copied and -1 not in entries:
         parts = [computed[0] if entry is None else site.const([entry]) for entry in entries]

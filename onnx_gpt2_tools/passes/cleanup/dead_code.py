@@ -23,13 +23,7 @@ class RemoveDeadCode(Rewrite):
         annotated = cache(lambda: _quantisation_parameters(model.graph))
         for root in roots(model):
             self._sweep(root, space, annotated)
-        called: set[ir.OperatorIdentifier] = set()
-        pending = [model.graph] if model.functions else []
-        while pending:
-            for key in {node.op_identifier() for node in walk(pending.pop())} & (model.functions.keys() - called):
-                called.add(key)
-                pending.append(model.functions[key].graph)
-        for key in model.functions.keys() - called:
+        for key in model.functions.keys() - _called_functions(model):
             del model.functions[key]
             space.log.changed("dead function removed")
 
@@ -45,6 +39,19 @@ class RemoveDeadCode(Rewrite):
             if not (is_used(value) or value.is_graph_input() or name in annotated()):
                 del graph.initializers[name]
                 space.log.changed("dead initializer removed")
+
+
+def _called_functions(model: ir.Model) -> set[ir.OperatorIdentifier]:
+    """Those that the main graph calls, itself or through others."""
+    called: set[ir.OperatorIdentifier] = set()
+    pending = [model.graph] if model.functions else []
+    while pending:
+        for node in walk(pending.pop()):
+            key = node.op_identifier()
+            if key in model.functions and key not in called:
+                called.add(key)
+                pending.append(model.functions[key].graph)
+    return called
 
 
 def _quantisation_parameters(graph: ir.Graph) -> set[str]:

@@ -36,14 +36,18 @@ class MergeNodes(Rewrite):
                 for body in bodies:
                     self._visit(body, ChainMap({}, seen), space)
             elif node.domain == "" and not is_random(node) and node.op_type not in _NEVER_MERGED:
-                inputs = frozenset(node.inputs) if node.op_type in ops.COMMUTATIVE else node.inputs
-                twin = seen.setdefault(
-                    (node.op_type, inputs, attribute_key(node), *(not value.name for value in node.outputs)), node
-                )
+                twin = seen.setdefault(_computation(node), node)
                 # Replacing an output's Constant would only bring an Identity to fold again.
                 if twin is not node and not (is_op(node, "Constant") and node.outputs[0].is_graph_output()):
                     space.editor.replace(node, *twin.outputs)
                     space.log.changed("duplicate node merged")
+
+
+def _computation(node: ir.Node) -> Hashable:
+    """Equal for nodes that give the same results."""
+    inputs = frozenset(node.inputs) if node.op_type in ops.COMMUTATIVE else node.inputs
+    omitted_outputs = tuple(not value.name for value in node.outputs)
+    return node.op_type, inputs, attribute_key(node), omitted_outputs
 
 
 class MergeInitializers(Rewrite):
@@ -77,7 +81,8 @@ def _merge_equal(space: Workspace) -> dict[Hashable, list[ir.Value]]:
             tensor = constant_tensor(value)
             if tensor is None or value.is_graph_output() or not is_used(value) or value in running:
                 continue
-            alike = kept[_sample_key(tensor.dtype, array := tensor.numpy())]
+            array = tensor.numpy()
+            alike = kept[_sample_key(tensor.dtype, array)]
             twin = next((other for other in alike if other.graph in (main, graph) and _holds(other, array)), None)
             if twin is None:
                 alike.append(value)
@@ -97,6 +102,7 @@ def _sample_key(dtype: ir.DataType, array: np.ndarray) -> Hashable:
 
 
 def _holds(value: ir.Value, array: np.ndarray) -> bool:
+    """Whether an initializer is `array` bit for bit, given that the two have one sample key."""
     assert value.const_value is not None
     if array.size < 2 * _SAMPLED_VALUES or array.dtype.kind in "OSU":
         return True  # the key holds it all

@@ -16,11 +16,12 @@ class ExtractInitializers(Rewrite):
     """
 
     def rewrite(self, space: Workspace) -> None:
-        editor, log = space.editor, space.log
         for node in space.nodes("Constant"):
-            [old], graph, tensor = node.outputs, node.graph, constant_tensor(node.outputs[0])
+            [old] = node.outputs
+            graph = node.graph
+            tensor = constant_tensor(old)
             if tensor is None:
-                log.declined(node, "a sparse Constant gives a dense tensor, which a sparse initializer does not")
+                space.log.declined(node, "a sparse Constant gives a dense tensor, which a sparse initializer does not")
             elif graph is not None and not old.is_graph_output():  # runtimes want a node behind each output
                 new = ir.Value(name=old.name, const_value=tensor, type=old.type, shape=old.shape)
                 new.doc_string = old.doc_string or node.doc_string
@@ -28,5 +29,5 @@ class ExtractInitializers(Rewrite):
                 new.meta.update(old.meta)
                 graph.register_initializer(new)
                 old.replace_all_uses_with(new)
-                editor.remove(node)
-                log.changed("Constant to initializer")
+                space.editor.remove(node)
+                space.log.changed("Constant to initializer")

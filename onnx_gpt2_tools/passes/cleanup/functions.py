@@ -33,14 +33,17 @@ def settled_producer(value: ir.Value | None, *op_types: str) -> ir.Node | None:
 
 def learn_function_inputs(space: Workspace) -> None:
     """Tell the analysis what holds of each function's inputs at all of its calls."""
-    functions, shapes = space.model.functions, space.shapes
+    functions = space.model.functions
+    shapes = space.shapes
     calls = defaultdict(list)
     for node in all_nodes(space.model) if functions else ():
         calls[node.op_identifier()].append(node)
     called = {key: {node.op_identifier() for node in walk(function.graph)} for key, function in functions.items()}
     callers_first = list(TopologicalSorter(called).static_order())[::-1]
     for key in callers_first:
-        for index, formal in enumerate(functions[key].inputs if key in functions and calls[key] else ()):
+        if key not in functions or not calls[key]:
+            continue
+        for index, formal in enumerate(functions[key].inputs):
             given = [shapes[input_at(call, index)] for call in calls[key]]
             shapes.assume(formal, _common(given, shapes.symbols))
 

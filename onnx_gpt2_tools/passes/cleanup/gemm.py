@@ -19,23 +19,27 @@ def gemm_to_matmul(site: Site) -> Replacement:
     Reshape(Gemm(Reshape(x, [-1, C]), w, b), [B, S, N])  ->  Add(MatMul(x, w), b)
     """
     linear = settled_producer(site.x, "Gemm", "MatMul")
-    flatten = settled_producer(linear.inputs[0], "Reshape", "Flatten") if linear else None
-    if (
-        linear is None
-        or flatten is None
-        or only_reader(site.x) is None
-        or not _is_product_and_bias(linear, site.shapes)
-    ):
+    if linear is None or only_reader(site.x) is None:
         return None
-    source, flat, product, wanted = map(site.dims, (flatten.inputs[0], *flatten.outputs, site.x, *site.node.outputs))
+    flatten = settled_producer(linear.inputs[0], "Reshape", "Flatten")
+    if flatten is None or not _is_product_and_bias(linear, site.shapes):
+        return None
+    data = flatten.inputs[0]
+    source = site.dims(data)
+    flat = site.dims(flatten.outputs[0])
+    product = site.dims(site.x)
+    wanted = site.dims(site.node.outputs[0])
     if not (source and flat and product and wanted) or len(flat) != 2 or len(source) < 2:
         return None
+
     site.change = f"Reshape-{linear.op_type}-Reshape to MatMul"
-    if source[-1] != flat[-1]:  # the flattening also joins axes, as it does heads
-        target = reshape_target(source, (*wanted[:-1], flat[-1]))
-        fits = target is not None and wanted[-1] == product[-1] and len(wanted) >= 2
-        return _layer(site, linear, site.op.Reshape(flatten.inputs[0], target)) if fits else None
-    return _restored(site, _layer(site, linear, flatten.inputs[0]), (*source[:-1], product[-1]), wanted)
+    if source[-1] == flat[-1]:
+        return _restored(site, _layer(site, linear, data), (*source[:-1], product[-1]), wanted)
+    # The flattening also joins axes, as it does heads.
+    target = reshape_target(source, (*wanted[:-1], flat[-1]))
+    if target is None or wanted[-1] != product[-1] or len(wanted) < 2:
+        return None
+    return _layer(site, linear, site.op.Reshape(data, target))
 
 
 def _is_product_and_bias(linear: ir.Node, shapes: Shapes) -> bool:
@@ -47,10 +51,13 @@ def _is_product_and_bias(linear: ir.Node, shapes: Shapes) -> bool:
 
 
 def _layer(site: Site, linear: ir.Node, data: ir.Value | None) -> ir.Value:
-    op, weight, bias = site.op, linear.inputs[1], input_at(linear, 2)
-    result = op.MatMul(data, op.Transpose(weight, perm=[1, 0]) if attribute(linear, "transB") else weight)
+    weight = linear.inputs[1]
+    bias = input_at(linear, 2)
+    if attribute(linear, "transB"):
+        weight = site.op.Transpose(weight, perm=[1, 0])
+    result = site.op.MatMul(data, weight)
     site.space.editor.inherit(result, linear)
-    return result if bias is None else op.Add(result, bias)
+    return result if bias is None else site.op.Add(result, bias)
 
 
 def _restored(site: Site, result: ir.Value, natural: Dims, wanted: Dims) -> Replacement:

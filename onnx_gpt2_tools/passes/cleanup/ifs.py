@@ -16,7 +16,8 @@ def inline_ifs(site: Site) -> Replacement:
     condition = site.constant(site.x)
     if condition is None or condition.size != 1:
         return None
-    taken, other = map(site.attribute, ("then_branch", "else_branch")[:: 1 if condition.item() else -1])
+    taken = site.attribute("then_branch" if condition.item() else "else_branch")
+    other = site.attribute("else_branch" if condition.item() else "then_branch")
     if any(is_random(node) or node.op_identifier() in site.space.model.functions for node in walk(other)):
         decline("its other branch may hold a random op, and those are never removed")
     if taken.initializers and site.space.is_in_function(site.node):

@@ -28,7 +28,8 @@ def remove_no_ops(site: Site) -> Replacement:
     if not node.inputs or not node.outputs or any(map(is_used, node.outputs[1:])):
         return None
     if (same := _unchanged_input(node, site.shapes)) is not None:
-        site.change, output = "no-op removed", node.outputs[0]
+        site.change = "no-op removed"
+        output = node.outputs[0]
         names_an_output = is_op(node, "Identity") and output.is_graph_output() and not can_become_output(same, output)
         return None if names_an_output else same
     if is_op(node, "CastLike") and (dtype := site.shapes[node.inputs[1]].dtype):
@@ -72,7 +73,8 @@ def _returns_first_input(node: ir.Node, shapes: Shapes) -> bool:
 def _keeps_every_pixel(resize: ir.Node, shapes: Shapes) -> bool:
     if str(attribute(resize, "coordinate_transformation_mode")).startswith("tf_"):
         return False  # these crop or shift
-    if (sizes := shapes[input_at(resize, 3)].content) is not None and sizes.size:
+    sizes = shapes[input_at(resize, 3)].content
+    if sizes is not None and sizes.size:
         return attribute(resize, "axes") is None and tuple(sizes.flat) == shapes.dims(resize.inputs[0])
     scales = constant(input_at(resize, 1 if shapes.opset < 11 else 2))
     return scales is not None and scales.size > 0 and bool((scales == 1).all())
@@ -80,7 +82,8 @@ def _keeps_every_pixel(resize: ir.Node, shapes: Shapes) -> bool:
 
 def _keeps_layout(node: ir.Node, shapes: Shapes) -> bool:
     """Of Reshape, Flatten, Expand, Tile and Slice."""
-    before, after = shapes.dims(node.inputs[0]), shapes.dims(node.outputs[0])
+    before = shapes.dims(node.inputs[0])
+    after = shapes.dims(node.outputs[0])
     if before is None or after is None or len(before) != len(after):
         return False
     if node.op_type == "Slice":
@@ -91,14 +94,16 @@ def _keeps_layout(node: ir.Node, shapes: Shapes) -> bool:
 
 def _is_neutral(node: ir.Node, position: int, shapes: Shapes) -> bool:
     operand = input_at(node, position)
-    if (tensor := constant_tensor(operand)) is None or (shapes[operand].size or 0) > _MAX_NEUTRAL_SIZE:
+    tensor = constant_tensor(operand)
+    if tensor is None or (shapes[operand].size or 0) > _MAX_NEUTRAL_SIZE:
         return False
     values = tensor.numpy()
     if not (values == ops.NEUTRAL_OPERAND[node.op_type]).all():
         return False
     if tensor.dtype.is_floating_point() and node.op_type in ("Add", "Sub"):
-        negative = np.signbit(values.astype(np.float32))
-        if not (negative.all() if node.op_type == "Add" else not negative.any()):
+        # Only x + -0.0 and x - 0.0 keep the sign of an x that is -0.0.
+        needs_negative_zero = node.op_type == "Add"
+        if (np.signbit(values.astype(np.float32)) != needs_negative_zero).any():
             return False
     if node.op_type == "Pow" and shapes[node.inputs[0]].dtype not in (ir.DataType.FLOAT, ir.DataType.DOUBLE):
         return False  # integers go through floating point

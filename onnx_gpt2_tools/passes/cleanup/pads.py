@@ -31,7 +31,8 @@ def merge_pads(site: Site) -> Replacement:
     is_only_data = sum(layer.input(0) is padded for layer in layers) == len(padded.uses())
     require(is_only_data and not padded.is_graph_output(), "the padded tensor is needed elsewhere too")
     require(not is_dequantised(site.x), "its input is quantised, and a runtime might then make an integer layer")
-    pads, fill = _spatial_pads(site), _fill(site)
+    pads = _spatial_pads(site)
+    fill = _fill(site)
     changes = [_attributes(layer, site.x, pads, fill) for layer in layers]
     for layer, change in zip(layers, changes):
         layer.set(**change)
@@ -40,13 +41,19 @@ def merge_pads(site: Site) -> Replacement:
 
 
 def _spatial_pads(pad: Site) -> list[int]:
+    """As a layer's `pads` lists them: without the batch and the channels."""
     view = pad.shapes.view(pad.node)
-    pads, axes = view.integers("pads", 1), view.integers("axes", 3)
+    pads = view.integers("pads", 1)
+    axes = view.integers("axes", 3)
     if not pads or axes is None:
         decline("its amounts are not constant")
-    rank = pad.rank() if axes else len(pads) // 2
-    amounts = dict(zip([axis % rank for axis in axes] or range(rank), zip(pads, pads[len(pads) // 2 :])))
-    begins, ends = zip(*(amounts.get(axis, (0, 0)) for axis in range(rank)))
+    count = len(pads) // 2
+    rank = pad.rank() if axes else count
+    begins = [0] * rank
+    ends = [0] * rank
+    for axis, begin, end in zip(axes or range(rank), pads[:count], pads[count:]):
+        begins[axis % rank] = begin
+        ends[axis % rank] = end
     require(min(pads) >= 0, "it crops")
     require(not any(begins[:2] + ends[:2]), "it pads the batch or the channels")
     return [*begins[2:], *ends[2:]]
@@ -59,7 +66,8 @@ def _fill(pad: Site) -> float:
 
 def _attributes(layer: Site, data: ir.Value, pads: list[int], fill: float) -> dict[str, object]:
     """What changes in a layer that takes over the padding."""
-    op_type, own = layer.node.op_type, layer.attribute("pads") or [0] * len(pads)
+    op_type = layer.node.op_type
+    own = layer.attribute("pads") or [0] * len(pads)
     require(layer.attribute("auto_pad") in ("NOTSET", "VALID"), f"the {op_type} works out its own padding")
     require(len(own) == len(pads), f"its rank is not the {op_type}'s")
     total = [ours + theirs for ours, theirs in zip(pads, own)]
@@ -93,9 +101,7 @@ def _check_pool(pool: Site, data: ir.Value, pads: list[int]) -> None:
 
 def _is_never_negative(site: Site, value: ir.Value) -> bool:
     if clip := site.producer(value, "Clip"):
-        low, high = (
-            clip.scalar(clip.input(at)) if clip.input(at) else clip.attribute(name, default)
-            for at, name, default in ((1, "min", -math.inf), (2, "max", math.inf))
-        )
+        low = clip.scalar(clip.input(1)) if clip.input(1) else clip.attribute("min", -math.inf)
+        high = clip.scalar(clip.input(2)) if clip.input(2) else clip.attribute("max", math.inf)
         return low is not None and high is not None and 0 <= low <= high
     return site.producer(value, "Relu", "Sigmoid", "Abs") is not None

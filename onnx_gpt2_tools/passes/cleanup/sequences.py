@@ -19,12 +19,14 @@ def sequences_to_split(site: Site) -> Replacement:
     s = SplitToSequence(x, 768); q = SequenceAt(s, 0); k = SequenceAt(s, 1)  ->  q, k = Split(x, [768, 768])
     """
     maker = settled_producer(site.x, "SplitToSequence", "SequenceConstruct")
-    if maker is None or (positions := _positions_read(site.x)) is None:
+    positions = _positions_read(site.x) if maker else None
+    if maker is None or positions is None:
         return None
     sizes = _sizes(maker, site.shapes) if maker.op_type == "SplitToSequence" else [1] * len(maker.inputs)
     if not sizes or not all(-len(sizes) <= position < len(sizes) for position in positions.values()):
         return None
-    site.change, position = f"{maker.op_type} replaced by its tensors", positions[site.node]
+    site.change = f"{maker.op_type} replaced by its tensors"
+    position = positions[site.node]
     if maker.op_type == "SplitToSequence":
         return _part(site, maker, sizes, position)
     unread = len({position % len(sizes) for position in positions.values()}) < len(sizes)
@@ -42,20 +44,25 @@ def _positions_read(sequence: ir.Value) -> dict[ir.Node, int] | None:
 
 
 def _sizes(node: ir.Node, shapes: Shapes) -> list[int] | None:
-    split, dims = input_at(node, 1), shapes.dims(node.inputs[0])
+    """Those of a SplitToSequence's parts, if they are fixed."""
+    split = input_at(node, 1)
+    dims = shapes.dims(node.inputs[0])
     if split is not None and not attribute(node, "keepdims", 1):
         return None  # the standard ignores keepdims here, and ONNX Runtime does not
     given = constant(split)
     if given is not None and given.ndim == 1:
         return given.tolist()
     total = dims[attribute(node, "axis", 0)] if dims else None
-    step = 1 if split is None else 0 if given is None else int(given)
+    if split is not None and given is None:
+        return None
+    step = 1 if given is None else int(given)
     if not isinstance(total, int) or step <= 0 or total > step * _MAX_PARTS:
         return None
     return [min(step, total - start) for start in range(0, total, step)]
 
 
 def _part(site: Site, maker: ir.Node, sizes: list[int], position: int) -> ir.Value:
-    op, axis = site.op, attribute(maker, "axis", 0)
+    op = site.op
+    axis = attribute(maker, "axis", 0)
     parts = site.once(maker, lambda: op.Split(maker.inputs[0], split=sizes, axis=axis, outputs=len(sizes)))
     return parts[position] if attribute(maker, "keepdims", 1) else op.Squeeze(parts[position], axes=[axis])

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from ...graph.dims import reshape_target
+from ...graph.dims import Dim, Dims, reshape_target
 from ...graph.values import constant_tensor, is_op, is_used, producer, subgraphs
 from ...rewriting.driver import Rewrite
 from ...rewriting.workspace import Workspace
@@ -42,7 +42,8 @@ class _ShapeFolder:
     """`seen` holds what is in scope: the first value with each content, and the first tensor and axis with each dim."""
 
     def __init__(self, space: Workspace) -> None:
-        self._space, self._shapes = space, space.shapes
+        self._space = space
+        self._shapes = space.shapes
         self._orphans: list[ir.Value | None] = []
 
     def fold(self, root: ir.Graph) -> None:
@@ -70,7 +71,8 @@ class _ShapeFolder:
 
     def _simplify(self, node: ir.Node, seen: Seen) -> None:
         [value] = node.outputs
-        known, editor = self._shapes[value], self._space.editor
+        known = self._shapes[value]
+        editor = self._space.editor
         assert known.content is not None and known.dtype is not None
         if is_op(node, "Constant") or not is_used(value) or (is_op(node, "Identity") and value.is_graph_output()):
             return
@@ -94,21 +96,25 @@ class _ShapeFolder:
         if self._shapes[node.outputs[0]].dtype != ir.DataType.INT64:
             return None
         origin, axis = seen[entries[0]]
-        shape, steps = node, 0
-        while is_op(shape, *_PICKERS) and (source := producer(shape.inputs[0], "Shape", *_PICKERS)):
-            shape, steps = source, steps + 1
-        if not is_op(shape, "Shape") or (shape.inputs[0] is origin and steps == 1):
+        shape = _shape_behind(node)
+        if shape is None:
             return None
-        op, whole = self._space.editor.before(node), (ir.DataType.INT64, 1, self._shapes.dims(origin))
+        reads_shape_directly = node.inputs[0] is shape.outputs[0]
+        if reads_shape_directly and shape.inputs[0] is origin:
+            return None
+        op = self._space.editor.before(node)
+        whole = (ir.DataType.INT64, 1, self._shapes.dims(origin))  # the key of a vector of all its dims
         if whole not in seen:
             seen[whole] = op.Shape(origin)
-        elif shape.outputs[0] is seen[whole] and steps == 1:
+        elif reads_shape_directly and shape.outputs[0] is seen[whole]:
             return None
-        return op.Gather(seen[whole], np.full([1] * (self._shapes.rank(node.outputs[0]) or 0), axis, np.int64))
+        rank = self._shapes.rank(node.outputs[0]) or 0
+        return op.Gather(seen[whole], np.full([1] * rank, axis, np.int64))
 
     def _fix_target(self, node: ir.Node) -> None:
         data, shape = node.inputs
-        source, wanted = self._shapes.dims(data), self._shapes.dims(node.outputs[0])
+        source = self._shapes.dims(data)
+        wanted = self._shapes.dims(node.outputs[0])
         entries = self._shapes[shape].content
         if wanted is None or entries is None or constant_tensor(shape) is not None:
             return
@@ -116,12 +122,24 @@ class _ShapeFolder:
         target = reshape_target(source, wanted)
         if target is None and source is not None and 0 not in wanted and -1 in entries:
             # The model's own -1 may stay, as it fails on an empty tensor already.
-            target = [
-                entry if isinstance(entry, int) else 0 if entry in source[axis : axis + 1] else -1
-                for axis, entry in enumerate(entries.flat)
-            ]
+            target = [_constant_entry(entry, axis, source) for axis, entry in enumerate(entries.flat)]
         if target is not None and target.count(-1) <= 1:
             self._orphans.append(shape)
             node.replace_input_with(1, self._space.editor.constant(target, node))
             node.attributes.pop("allowzero", None)
             self._space.log.changed("Reshape target made constant")
+
+
+def _shape_behind(picker: ir.Node) -> ir.Node | None:
+    """The Shape from which a run of ops that only pick entries starts."""
+    node: ir.Node | None = picker
+    while node is not None and not is_op(node, "Shape"):
+        node = producer(node.inputs[0], "Shape", *_PICKERS)
+    return node
+
+
+def _constant_entry(entry: Dim, axis: int, source: Dims) -> int:
+    """For a Reshape's target: the number itself, a 0 that copies the source's dim, or else -1."""
+    if isinstance(entry, int):
+        return entry
+    return 0 if entry in source[axis : axis + 1] else -1

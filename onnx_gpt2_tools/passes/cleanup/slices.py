@@ -11,6 +11,7 @@ from ...rewriting.workspace import is_settled
 from .functions import cleanup_rule, settled_producer
 
 Cut = tuple[int, int, int]  # start, end and step
+_BOUNDS_AS_INPUTS_OPSET = 10
 _END = 2**63 - 1
 _FAR = 2**31 - 1  # exporters write "to the end" as the largest int32 or int64
 
@@ -22,14 +23,17 @@ def merge_slices(site: Site) -> Replacement:
     Slice(Slice(x, [0], [3], [1]), [1], [9], [2])  ->  Slice(x, [0, 1], [3, 9], [1, 2])
     """
     first = settled_producer(site.x, "Slice")
-    if first is None or site.x.is_graph_output() or (cuts := _merged(first, site.node, site.shapes)) is None:
+    if first is None or site.x.is_graph_output():
+        return None
+    cuts = _merged(first, site.node, site.shapes)
+    if cuts is None:
         return None
     if any(_merged(first, reader, site.shapes) is None for reader in site.x.consumers()):
         return None  # the first would stay
     site.change = "Slices merged"
     axes = sorted(cuts)
     starts, ends, steps = (list(column) for column in zip(*(cuts[axis] for axis in axes)))
-    if site.opset < 10:
+    if site.opset < _BOUNDS_AS_INPUTS_OPSET:
         return site.op.Slice(first.inputs[0], starts=starts, ends=ends, axes=axes)
     return site.op.Slice(first.inputs[0], starts, ends, axes, steps if set(steps) != {1} else None)
 
@@ -37,23 +41,29 @@ def merge_slices(site: Site) -> Replacement:
 def _merged(first: ir.Node, second: ir.Node, shapes: Shapes) -> dict[int, Cut] | None:
     if not (is_op(second, "Slice") and is_settled(second) and second.inputs[0] is first.outputs[0]):
         return None
-    inner, outer = _cuts(first, shapes), _cuts(second, shapes)
+    inner = _cuts(first, shapes)
+    outer = _cuts(second, shapes)
     if not inner or not outer or len({axis < 0 for axis in (*inner, *outer)}) > 1:
         return None  # without the rank, axes that count from either end may be the same
-    dims, cuts = shapes.dims(first.inputs[0]), inner | outer
+    dims = shapes.dims(first.inputs[0])
+    cuts = inner | outer
     for axis in inner.keys() & outer.keys():
         size = dims[axis] if dims else None
-        if (cut := _composed(inner[axis], outer[axis], size if isinstance(size, int) else None)) is None:
+        cut = _composed(inner[axis], outer[axis], size if isinstance(size, int) else None)
+        if cut is None:
             return None
         cuts[axis] = cut
     return cuts
 
 
 def _cuts(node: ir.Node, shapes: Shapes) -> dict[int, Cut] | None:
-    view, rank = shapes.view(node), shapes.rank(node.inputs[0])
-    starts, ends, axes, steps = (
-        view.integers(name, at) for at, name in enumerate(("starts", "ends", "axes", "steps"), 1)
-    )
+    """By axis, if all are constant."""
+    view = shapes.view(node)
+    rank = shapes.rank(node.inputs[0])
+    starts = view.integers("starts", 1)
+    ends = view.integers("ends", 2)
+    axes = view.integers("axes", 3)
+    steps = view.integers("steps", 4)
     if starts is None or ends is None or axes is None or steps is None:
         return None
     cuts = zip(axes or range(len(starts)), zip(starts, ends, steps or [1] * len(starts)))
@@ -62,7 +72,8 @@ def _cuts(node: ir.Node, shapes: Shapes) -> dict[int, Cut] | None:
 
 def _composed(inner: Cut, outer: Cut, size: int | None) -> Cut | None:
     """Two forward cuts of one axis as one, if that holds at every size that the axis may have."""
-    (start, end, step), (second_start, second_end, second_step) = inner, outer
+    start, end, step = inner
+    second_start, second_end, second_step = outer
     if not (0 < step < _FAR and 0 < second_step < _FAR):
         return None
     if size is not None:
