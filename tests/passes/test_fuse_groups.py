@@ -68,6 +68,16 @@ def test_a_single_head_that_is_tiled():
     assert_same_outputs(original, folded, feed(few=1))
 
 
+def test_an_expand_that_may_also_stretch_the_tokens_stays():
+    body = f"""size = Shape(like) wanted = Concat<axis=0>(heads, size, width) kr = Expand(k, wanted)
+        vr = Expand(v, wanted) {SCALED}"""
+    inputs = "float[B, 4, T, 3] q, float[B, 1, S, 3] k, float[B, 1, S, 3] v, float[S] like"
+    original = model(f"({inputs}) => (float[B, 4, T, 3] y) {{ {body} }}", heads=[4], width=[3], c=np.float32(0.6))
+    result = transform(original, "optimize").model
+    assert len(repeats(result)) == 2
+    assert_same_outputs(original, result, feed(few=1, keys=1) | {"like": floats(5)})
+
+
 def test_einsums_in_any_order_of_axes():
     products = (
         's = Einsum<equation="bhkd,bhqd->bhqk">(kr, q) p = Softmax(s) y = Einsum<equation="bhqk,bhkd->bqhd">(p, vr)'
