@@ -7,9 +7,8 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 
 from ..errors import RefusedError
-from ..pipeline.targeting import start_targets
 from ..report.record import TargetRun
-from ..runtime.deployment import Deployment
+from ..runtime.deployment import Deployment, start_targets
 from ..runtime.session import Runtime
 from ..runtime.target import Target
 from ..storage.snapshot import Snapshot
@@ -30,9 +29,9 @@ class InTarget:
 
 
 def try_in_targets(model: Snapshot, targets: Sequence[Target], is_damaged: bool) -> list[InTarget]:
-    settings = Settings(targets=tuple(targets))
+    settings = Settings()
     with ExitStack() as stack:
-        deployments = start_targets(settings, stack)
+        deployments = start_targets(targets, stack)
         if is_damaged:
             return [_untried(deployment, "the file is damaged.") for deployment in deployments]
         runtime = stack.enter_context(Runtime())

@@ -26,7 +26,7 @@ _SLOWER = 1.5
 
 
 @dataclass
-class Samples:
+class SampleRunner:
     home: Runtime
     deployments: Sequence[Deployment]
     _answers: dict[bytes, str | None] = field(default_factory=dict)

@@ -17,9 +17,7 @@ from ..storage.snapshot import Snapshot
 from ..verification.cases import Baseline
 from ..verification.check import Check, Difference, Unchecked
 from ..verification.quality.gauge import Gauge
-from ..verification.settings import Settings
 from ..verification.stages.runs import compare_optimised
-from ..verification.targets.standards import Exact, Standard, WithinBudget
 from ..verification.validity import without_stale_shapes
 from ..verification.verifier import Verifier
 from .applying import Edit
@@ -54,12 +52,6 @@ class Checks:
         if self._lossy and self._lossy.allowed_loss and self._gauge.can_measure:
             return self._lossy
         return None
-
-    def standard(self, settings: Settings) -> Standard:
-        """What the last accepted model is held to in a target."""
-        if self.closeness:
-            return WithinBudget(self.baseline, settings, self._gauge, self.closeness.allowed_loss)
-        return Exact(self.baseline, settings)
 
     def while_the_original_runs(self, first: Pass) -> AbstractContextManager[None]:
         if first.measures and self._gauge.can_measure:

@@ -14,7 +14,7 @@ from ..promise import Promise, SameOutputs
 from ..report import Report
 from ..report.record import Step, TargetRun
 from ..report.summary import summarise
-from ..runtime.deployment import Deployment
+from ..runtime.deployment import Deployment, start_targets
 from ..runtime.session import Runtime
 from ..storage.reading import PathLike
 from ..storage.snapshot import Snapshot
@@ -30,7 +30,6 @@ from ..verification.targets.standards import Exact, Standard, WithinBudget
 from ..verification.targets.trial import try_as_it_is
 from ..verification.verifier import Verifier
 from .failures import WAY_ON, fail, reported
-from .targeting import start_targets
 
 
 def assert_equivalent(
@@ -59,7 +58,7 @@ def assert_equivalent(
         raise InputError("--atol and --rtol are for exact checks. An approximate one takes a --budget.")
     with ExitStack() as stack:
         runtime = stack.enter_context(Runtime(settings.custom_ops, settings.timeout))
-        deployments = start_targets(settings, stack)
+        deployments = start_targets(settings.targets, stack, settings.custom_ops, settings.timeout)
         step = Step(label(b), notes=list(settings.data.notes), after=summarise(second))
         report = Report(label(a), summarise(first), steps=[step])
         if not strict:

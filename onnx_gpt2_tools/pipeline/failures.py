@@ -10,8 +10,6 @@ from ..errors import MismatchError, ToolError
 from ..report import Report
 from ..report.record import Failure
 from ..verification.check import Check, Difference
-from ..verification.explain import explain
-from ..verification.explain.reproducer import save_reproducer
 
 WAY_ON = (
     "Give feeds that reach it with --inputs FEED.npz. If your own feeds stand for all real use, add --only-inputs to "
@@ -32,6 +30,9 @@ def reported(report: Report) -> Iterator[None]:
 def fail(
     report: Report, headline: str, difference: Difference, check: Check, with_replay: bool = True, hint: str = ""
 ) -> NoReturn:
+    from ..verification.explain import explain  # here, since most runs never need it
+    from ..verification.explain.reproducer import save_reproducer
+
     report.verdict = report.steps[-1].verdict = "different"
     failure = report.failure = explain(headline, difference, check)
     try:

@@ -14,10 +14,9 @@ from functools import partial
 
 import onnx_ir as ir
 
-from ..passes.precision.base import GAUGE
 from ..report import Report
 from ..report.summary import summarise
-from ..rewriting.base import Pass, Preset
+from ..rewriting.base import GAUGE, Pass, Preset
 from ..storage import writing
 from ..storage.snapshot import Snapshot
 from ..verification.quality.gauge import Gauge

@@ -3,59 +3,59 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack
 
 from ..errors import MismatchError, RefusedError, ToolError
-from ..mending.samples import Samples
+from ..mending.fitting import Fitting
+from ..mending.samples import SampleRunner
 from ..promise import SameOutputs
 from ..report.record import Step
 from ..report.summary import summarise
-from ..runtime.deployment import Deployment
+from ..runtime.deployment import start_targets
 from ..runtime.session import Runtime
 from ..verification.settings import Settings
+from ..verification.targets.standards import Exact, Standard, WithinBudget
 from .applying import Applied, Edit
 from .manager import Manager
 
 
-def start_targets(settings: Settings, stack: ExitStack, external_data: bool | None = None) -> list[Deployment]:
-    """Raises InputError for one that is missing."""
-    starting = [Deployment(target, settings.custom_ops, settings.timeout, external_data) for target in settings.targets]
-    return [stack.enter_context(deployment) for deployment in starting]
+class Targeting:
+    def __init__(self, settings: Settings, external_data: bool | None, stack: ExitStack) -> None:
+        """The runtimes last as long as `stack`. Raises InputError for one that is missing."""
+        self._settings = settings
+        self._deployments = start_targets(settings.targets, stack, settings.custom_ops, settings.timeout, external_data)
+        # An ONNX Runtime of its own, since passes ask about samples while the verifier's is running the original.
+        home = stack.enter_context(Runtime(timeout=settings.timeout))
+        self.sample_runner = SampleRunner(home, self._deployments)
 
+    def fit(self, manager: Manager, tell: Callable[[str], None]) -> None:
+        """Mend the manager's model for the targets. That is verified in ONNX Runtime, like the work of any pass."""
+        assert manager.checks is not None
+        start = time.perf_counter()
+        step = Step(f"for {', '.join(target.name for target in self._settings.targets)}")
+        applied = Applied(None, step)
+        fitting = Fitting(self._standard(manager), self._deployments, manager.to_editable, tell, manager.report.model)
+        try:
+            mended, runs = fitting.fit(manager.current)
+        except ToolError as error:
+            applied.error = error
+        else:
+            if mended.model is not manager.current:
+                applied.edits.append(Edit(mended.model, mended.model, manager.checks.closeness or SameOutputs()))
+                step.changes = dict(mended.changes)
+                step.after = summarise(mended.model)
+        step.seconds = time.perf_counter() - start
+        try:
+            manager.check(applied)
+        except MismatchError as mismatch:  # no pass of the user's is at fault
+            manager.report.verdict = step.verdict = "refused"
+            raise RefusedError(f"The only way that was found to mend it is not exact. {mismatch}") from None
+        manager.report.targets = runs
 
-def sampler(settings: Settings, stack: ExitStack, deployments: Sequence[Deployment]) -> Samples | None:
-    """It has an ONNX Runtime of its own, since passes ask it while the verifier's is running the original."""
-    if not deployments:
-        return None
-    return Samples(stack.enter_context(Runtime(timeout=settings.timeout)), deployments)
-
-
-def fit_to_targets(
-    manager: Manager, deployments: Sequence[Deployment], settings: Settings, tell: Callable[[str], None]
-) -> None:
-    """What is mended for them is verified in ONNX Runtime like any pass."""
-    from ..mending.fitting import Fitting  # with all the passes that it tries, which few other runs need
-
-    checks = manager.checks
-    assert checks is not None
-    start = time.perf_counter()
-    step = Step(f"for {', '.join(deployment.target.name for deployment in deployments)}")
-    applied = Applied(None, step)
-    fitting = Fitting(checks.standard(settings), deployments, manager.to_editable, tell, manager.report.model)
-    try:
-        mended, runs = fitting.fit(manager.current)
-    except ToolError as error:
-        applied.error = error
-    else:
-        if mended.model is not manager.current:
-            applied.edits.append(Edit(mended.model, mended.model, checks.closeness or SameOutputs()))
-            step.changes = dict(mended.changes)
-            step.after = summarise(mended.model)
-    step.seconds = time.perf_counter() - start
-    try:
-        manager.check(applied)
-    except MismatchError as mismatch:  # no pass of the user's is at fault
-        manager.report.verdict = step.verdict = "refused"
-        raise RefusedError(f"The only way that was found to mend it is not exact. {mismatch}") from None
-    manager.report.targets = runs
+    def _standard(self, manager: Manager) -> Standard:
+        checks = manager.checks
+        assert checks is not None and manager.gauge is not None
+        if checks.closeness:
+            return WithinBudget(checks.baseline, self._settings, manager.gauge, checks.closeness.allowed_loss)
+        return Exact(checks.baseline, self._settings)

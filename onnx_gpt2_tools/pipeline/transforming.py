@@ -30,7 +30,6 @@ from .editing import editable
 from .failures import reported
 from .manager import Manager
 from .needs import further_needs
-from .targeting import fit_to_targets, sampler, start_targets
 
 
 class Result:
@@ -83,8 +82,13 @@ def transform(
     with ExitStack() as stack:
         runs_models = verify or any(pass_.measures for pass_ in pipeline)
         runtime = stack.enter_context(Runtime(settings.custom_ops, settings.timeout)) if runs_models else None
-        deployments = start_targets(settings, stack, external_data)
-        to_editable = partial(editable, timeout=settings.timeout, targets=sampler(settings, stack, deployments))
+        targeting = None
+        to_editable = partial(editable, timeout=settings.timeout)
+        if settings.targets:
+            from .targeting import Targeting  # slow to import, with all the passes that it may try
+
+            targeting = Targeting(settings, external_data, stack)
+            to_editable = partial(to_editable, targets=targeting.sample_runner)
         manager = Manager(original, report, to_editable, announce)
         if runtime:
             manager.gauge = Gauge(original, runtime, settings, progress)
@@ -95,8 +99,8 @@ def transform(
         file = stack.enter_context(writing.Output(Path(output), external_data)) if output is not None else None
         with reported(report):
             manager.run(pipeline, file)
-            if deployments:
-                fit_to_targets(manager, deployments, settings, progress)
+            if targeting:
+                targeting.fit(manager, progress)
             if manager.checks:
                 manager.checks.finish()
         result = manager.current

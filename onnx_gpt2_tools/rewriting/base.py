@@ -18,6 +18,7 @@ from ..promise import Promise, SameOutputs
 from ..text import listing, suggestion
 
 TIME_LIMIT = "onnx_gpt2_tools.timeout"  # in a model's `meta`: the user's limit for one run, in seconds
+GAUGE = "onnx_gpt2_tools.gauge"  # likewise, for a pass that `measures`: what it measures with
 
 
 def kebab_case(name: str) -> str:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import tempfile
+from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -90,3 +92,15 @@ class Deployment(Runtime):
             path = Path(folder, "model.onnx")
             writing.save(model, path, self._external_data)
             load_file(self._worker, key, model, path, self._libraries, limit)
+
+
+def start_targets(
+    targets: Sequence[Target],
+    stack: ExitStack,
+    libraries: Libraries = (),
+    timeout: float | None = None,
+    external_data: bool | None = None,
+) -> list[Deployment]:
+    """They start side by side, and last as long as `stack`. Raises InputError for one that is missing."""
+    starting = [Deployment(target, libraries, timeout, external_data) for target in targets]
+    return [stack.enter_context(deployment) for deployment in starting]

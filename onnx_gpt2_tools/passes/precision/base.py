@@ -18,15 +18,13 @@ from ...adapters import bridge
 from ...closeness import WAY_TO_MEASURE, CloseOutputs, Lossy, check_budget
 from ...errors import RefusedError
 from ...graph.editor import require_ir_version
-from ...rewriting.base import Log, Pass
+from ...rewriting.base import GAUGE, Log, Pass
 from ...rewriting.inlining import inline_functions
 from .eligible import no_weights
 from .gauge import Gauge
 from .scheme import Scheme
 from .trials import Trials
 from .unmeasured import round_weights
-
-GAUGE = "onnx_gpt2_tools.gauge"  # the gauge's key in a model's `meta`
 
 
 @dataclass(frozen=True)
