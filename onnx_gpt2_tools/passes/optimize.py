@@ -16,13 +16,14 @@ from ..rewriting.base import Log, Pass, Preset, Wanted
 from ..rewriting.targets import targets_of
 from ..text import listing
 from .dropout import Dropout
-from .fuse import Fuse
+from .fuse import Fuse, FuseGroupedHeads
 from .inline_functions import InlineFunctions
 from .interface.repair_shapes import RepairShapes
 from .opset import Opset, first_gap, newest_opset, settle_ir_version
 
 Taken = tuple[Pass, Promise | None]  # a member that has been applied, and its promise
 _LAYER_NORM_OPSET = 17
+_ALLOWZERO_OPSET = 14  # below it, a Reshape is spelt in a way that hides how heads are repeated
 _WIDELY_LOADED = 17  # the opset that brought LayerNormalization; many runtimes lack the fused ops of later ones
 _SIGNS_OF_A_FUSION = ("Softmax", "ReduceMean", "Erf", "Tanh", "BatchNormalization")
 
@@ -70,6 +71,8 @@ class Optimize(Preset):
         if opset(model) < _LAYER_NORM_OPSET and any(is_op(node, "LayerNormalization") for node in all_nodes(model)):
             yield Opset(_LAYER_NORM_OPSET)
         if self.opset and opset(model) > self.opset:
+            if self.opset < _ALLOWZERO_OPSET and FuseGroupedHeads.name not in self.skip:
+                yield FuseGroupedHeads()
             yield Opset(self.opset)
 
 

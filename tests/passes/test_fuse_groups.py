@@ -78,6 +78,17 @@ def test_an_expand_that_may_also_stretch_the_tokens_stays():
     assert_same_outputs(original, result, feed(few=1, keys=1) | {"like": floats(5)})
 
 
+def test_heads_are_folded_before_a_lower_opset_hides_their_reshape():
+    body = "n = Shape<end=1>(q) m = Shape<start=2>(k) wanted = Concat<axis=0>(n, heads, m)"
+    for x in "kv":
+        body += f" {x}u = Unsqueeze({x}, two) {x}e = Expand({x}u, twice) {x}r = Reshape<allowzero=1>({x}e, wanted)"
+    text = f"(float[2, 4, T, 3] q, float[2, 2, S, 3] k, float[2, 2, S, 3] v) => (float[2, 4, T, 3] y) {{ {body} {SCALED} }}"
+    original = model(text, heads=[4], two=[2], twice=[1, 1, 2, 1, 1], c=np.float32(0.6))
+    result = unverified(original, "optimize:opset=13")
+    assert not repeats(result)
+    assert_same_outputs(original, result, feed())
+
+
 def test_einsums_in_any_order_of_axes():
     products = (
         's = Einsum<equation="bhkd,bhqd->bhqk">(kr, q) p = Softmax(s) y = Einsum<equation="bhqk,bhkd->bqhd">(p, vr)'
