@@ -88,6 +88,30 @@ class WithCache(Promise):
 
 
 @dataclass(frozen=True)
+class TokenAxes:
+    """Where an output has the rows and their tokens."""
+
+    batch: int
+    tokens: int
+
+    def lay_out(self, mask: Any, dims: tuple[int, ...]) -> Any:
+        """A mask of [batch, tokens], so that it broadcasts against such an output, which is about its last tokens."""
+        covered = mask[:, mask.shape[1] - dims[self.tokens] :]
+        shape = [1] * len(dims)
+        shape[self.batch], shape[self.tokens] = covered.shape
+        ordered = covered if self.batch < self.tokens else covered.T
+        return ordered.reshape(shape)
+
+
+@dataclass(frozen=True)
+class ZeroAtPadding(Promise):
+    """These outputs are 0 wherever the mask is. All their other entries, and all other outputs, are as they were."""
+
+    mask: str
+    outputs: Mapping[str, TokenAxes]
+
+
+@dataclass(frozen=True)
 class WithoutDropout(Promise):
     """The outputs of the model with its dropout switched off."""
 

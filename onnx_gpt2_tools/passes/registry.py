@@ -46,6 +46,7 @@ _BUILT_IN = {
     "attention-mask": "interface.attention_mask",
     "dynamic-batch": "interface.batch",
     "add-cache": "interface.cache",
+    "skip-padding": "interface.padding",
     "static-shapes": "interface.static_shapes",
     "cut": "interface.cut",
     "last-token": "interface.last_token",

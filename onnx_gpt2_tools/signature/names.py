@@ -86,6 +86,11 @@ def suggests_encoder(name: object) -> bool:
     return _has("encoder", name)
 
 
+def suggests_decoder(name: object) -> bool:
+    """An input of a whole encoder and decoder that is about the decoder's text."""
+    return _has("decoder", name)
+
+
 def suggests_length(name: object) -> bool:
     return _has("len", name)
 
