@@ -187,7 +187,7 @@ def test_inspect_describes_the_model_and_its_command_mends_every_finding(tmp_pat
     kinds = "unsorted legacy-op pinned-mask dead-weight wrong-shapes training-dropout duplicated-head"
     kinds += " fusable-formula extra-nodes"
     assert [finding["kind"] for finding in found["findings"]] == kinds.split()
-    [_, offer], printed = found["offers"], command("inspect", path).stdout
+    [_, offer, _], printed = found["offers"], command("inspect", path).stdout
     assert offer["command"].endswith(",add-cache") and offer["command"] in printed
     assert printed.rstrip().endswith(found["command"])
 

@@ -61,6 +61,8 @@ def limitations(model: onnx.ModelProto) -> Iterator[Finding]:
         yield Finding("fixed-batch", f"It takes only a batch of {size:,}, and could take any.", ("dynamic-batch",))
     if has_attention(model) and not with_role(inputs, Role.CACHE):
         yield Finding("no-cache", "It reads the whole text for each new token, and could keep a cache.", ("add-cache",))
+    if has_attention(model) and find_mask(inputs) and not with_role(inputs, Role.CACHE):
+        yield Finding("padded-work", "Its layers work on padded tokens too, and could skip them.", ("skip-padding",))
 
 
 def _operators(snapshot: Snapshot) -> Iterator[Finding]:

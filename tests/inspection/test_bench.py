@@ -7,8 +7,11 @@ import pytest
 from builders import floats, model, saved
 
 from onnx_gpt2_tools import InputError, RefusedError
+from onnx_gpt2_tools.adapters.sources import open_model
 from onnx_gpt2_tools.inspection.bench import bench
+from onnx_gpt2_tools.inspection.bench.entrants import Entrant
 from onnx_gpt2_tools.inspection.bench.figures import median_interval, summary
+from onnx_gpt2_tools.inspection.bench.workloads import usual_workloads
 
 
 def quick(*models, **options):
@@ -118,3 +121,17 @@ def test_the_verdict_sees_through_a_load_that_both_models_meet(factor, verdict):
 def test_the_interval_is_the_sign_tests():
     assert median_interval(range(1, 9)) == (1, 8)
     assert median_interval(range(1, 21)) == (4, 17)
+
+
+def test_a_model_with_a_mask_is_timed_on_a_padded_batch_too():
+    text = """(int64[B, S] input_ids, int64[B, S] attention_mask) => (float[B, S, 4] h, int64[B, S] m)
+        { h = Gather(wte, input_ids) m = Identity(attention_mask) }"""
+    entrant = Entrant("a", open_model(model(text, wte=floats(50, 4))))
+    workloads = [next(alternatives) for alternatives in usual_workloads([entrant])]
+    assert [workload.name for workload in workloads] == [
+        "16 tokens",
+        "128 tokens",
+        "128 tokens, batch of 4, half padding",
+    ]
+    [feed] = workloads[-1].feeds
+    assert feed["attention_mask"].sum(axis=1).tolist() == [16, 48, 80, 112]

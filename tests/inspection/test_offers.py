@@ -17,13 +17,14 @@ def offered(proto):
 
 
 def test_an_offer_comes_after_the_repairs_that_it_needs():
-    assert offered(legacy_gpt2()) == ["dropout,strip-dropout,attention-mask,add-cache"]
+    repairs = "dropout,strip-dropout,attention-mask"
+    assert offered(legacy_gpt2()) == [f"{repairs},add-cache", f"{repairs},skip-padding"]
 
 
 def test_each_offer_works_and_is_then_not_made_again():
     static = transform(inference_gpt2(), "static-shapes:batch=1:sequence=6,optimize", verify=False).model
-    assert offered(static) == ["dynamic-batch", "add-cache"]
-    assert offered(transform(static, "dynamic-batch", verify=False).model) == ["add-cache"]
+    assert offered(static) == ["dynamic-batch", "add-cache", "skip-padding"]
+    assert offered(transform(static, "dynamic-batch", verify=False).model) == ["add-cache", "skip-padding"]
     assert offered(transform(static, "add-cache", verify=False).model) == ["dynamic-batch"]
     assert offered(transform(static, "add-cache,dynamic-batch", verify=False).model) == []
 
@@ -35,3 +36,9 @@ def test_each_offer_works_and_is_then_not_made_again():
 )
 def test_what_would_be_refused_is_not_offered(proto):
     assert offered(proto) == []
+
+
+def test_skipping_padding_is_offered_if_the_mask_keeps_it_from_the_outputs():
+    assert "skip-padding" in offered(decoder(mask="padded"))
+    assert "skip-padding" not in offered(transform(decoder(mask="padded"), "skip-padding", verify=False).model)
+    assert "skip-padding" not in offered(decoder(mask="padded", after="out = ReduceMean(h, one)"))

@@ -23,7 +23,7 @@ from ...promise import Values
 from ...protos.functions import flattened
 from ...signature import names
 from ...signature.lookups import lookups
-from ...signature.roles import Input, Role, with_role
+from ...signature.roles import Input, Role, find_mask, with_role
 from ...signature.sizes import FeedShapes, Plan, past_length, planned_shapes
 from ...verification.feeds import sizes
 from ...verification.feeds.ordinary import TAME_STYLES, UNPADDED_STYLE, Style
@@ -36,6 +36,8 @@ _SHORT_CACHE = 64
 _LONG_CACHE = 1024
 _POWERS_OF_TWO = [2**power for power in range(11)]  # up to the long cache: what to fall back on
 _CONTEXT = (128,) * 8  # for the other dims of a text model, such as an encoder's length
+
+_PADDED_ROWS = 4  # of the batch that is timed with padding
 
 # Common sizes, in the order in which they are tried.
 _IMAGES = [(224, 224), (256, 256), (512, 512), (640, 640), (48, 320), (32, 320), (64, 64), (32, 32), (28, 28)]
@@ -97,7 +99,31 @@ def usual_workloads(entrants: Sequence[Entrant]) -> list[Alternatives]:
     fixed_batch = main.sizes[0] if main and main.sizes else None
     batch = fixed_batch or 1
     groups = _text_plans(entrants) if first.tokens else [_other_plans(first, main)]
-    return [_alternatives(entrants, ports, (replace(plan, batch=batch) for plan in plans)) for plans in groups]
+    workloads = [_alternatives(entrants, ports, (replace(plan, batch=batch) for plan in plans)) for plans in groups]
+    if all(entrant.tokens and _padding_mask(entrant) for entrant in entrants):
+        texts = groups[0] if any(entrant.has_cache for entrant in entrants) else groups[-1]
+        plans = [replace(plan, batch=rows) for plan in texts for rows in (fixed_batch or _PADDED_ROWS, batch)]
+        workloads.append(_padded(entrants, _alternatives(entrants, ports, (plan for plan in plans if not plan.past))))
+    return workloads
+
+
+def _padding_mask(entrant: Entrant) -> Input | None:
+    mask = find_mask(entrant.inputs)
+    return mask if mask and len(mask.sizes) == 2 else None
+
+
+def _padded(entrants: Sequence[Entrant], unpadded: Alternatives) -> Alternatives:
+    """The same texts, padded on the right. Their lengths are spread evenly, so half of the tokens are real."""
+    for workload in unpadded:
+        feeds = []
+        for entrant, feed in zip(entrants, workload.feeds):
+            mask = _padding_mask(entrant)
+            assert mask is not None
+            rows, length = feed[mask.name].shape
+            real_counts = np.ceil(length * (np.arange(rows) + 0.5) / rows)
+            is_real = np.arange(length) < real_counts[:, None]
+            feeds.append(feed | {mask.name: is_real.astype(mask.dtype)})
+        yield Workload(f"{workload.name}, half padding", feeds)
 
 
 def _text_plans(entrants: Sequence[Entrant]) -> list[list[Plan]]:
