@@ -30,7 +30,9 @@ def spelled_out(before, name, *feeds):
 
 def respelt(before, words, *feeds, log=None):
     """The model after the spelling of its last op that has these words in its name. None if that changed nothing."""
-    [spelling] = [found for found in spellings_of(before.graph.node[-1].op_type) if words in found.name]
+    last = before.graph.node[-1]
+    op_type = f"{last.domain}.{last.op_type}" if last.domain else last.op_type
+    [spelling] = [found for found in spellings_of(op_type) if words in found.name]
     edited = ir.from_proto(copy(before))
     if respell(edited, spelling, log or Log()):
         return _judged(before, edited, feeds)

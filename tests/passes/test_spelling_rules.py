@@ -57,13 +57,12 @@ def test_a_fence_stands_only_between_two_nodes_and_only_once():
     assert respelt(after, "fused") is None
 
 
-def test_dropout_goes_only_if_it_drops_nothing():
+def test_dropout_goes_only_if_it_is_not_training():
     def dropout(ratio, training):
         weights = {"r": np.float32(ratio), "t": training}
         return single("y, mask = Dropout(x, r, t)", weights=weights, x="float[N]")
 
     spelled_out(dropout(0.5, False), "Dropout", {"x": floats(5)})
-    spelled_out(dropout(0, True), "Dropout", {"x": floats(5)})
     assert "training" in reason_against(dropout(0.5, True), "drops nothing")
 
 
@@ -306,3 +305,100 @@ def test_a_recurrence_that_gives_only_its_last_state():
     text = """(float[T, 2, 4] x) => (float[2, 2, 3] h) {
         "", h = RNN <hidden_size = 3, direction = "bidirectional"> (x, w, r) }"""
     assert ops(transform(model(text, **weights), "spell-out:ops=reverse-recurrences").model)["RNN"] == 2
+
+
+@pytest.mark.parametrize(("p", "axis"), [(1, 0), (2, -1)])
+def test_lp_normalization(p, axis):
+    before = single(f"y = LpNormalization <p = {p}, axis = {axis}> (x)", x="float[N, 3]")
+    spelled_out(before, "LpNormalization", {"x": 1e-6 * floats(4, 3)}, {"x": np.zeros((2, 3), np.float32)})
+
+
+@pytest.mark.parametrize("dims", [(1, 1), (2, 2), (4, 3, 3)])
+def test_det(dims):
+    spelled_out(single("y = Det(x)", x=f"float{list(dims)}"), "Det", {"x": floats(*dims)})
+    assert "rows" in reason_against(single("y = Det(x)", x="float[4, 4]"), "Det")
+
+
+@pytest.mark.parametrize("axis", ["", "<axis = 0>", "<axis = -1>"])
+def test_compress(axis):
+    before = single(f"y = Compress {axis} (x, keep)", weights={"keep": [True, False, True]}, x="float[N, 4]")
+    spelled_out(before, "Compress", {"x": floats(3, 4)})
+
+
+@pytest.mark.parametrize("axis", [0, 1, -1])
+def test_one_hot(axis):
+    weights = {"depth": 4, "values": np.float32([-1, 3])}
+    before = single(f"y = OneHot <axis = {axis}> (x, depth, values)", weights=weights, x="int64[N, 3]")
+    spelled_out(before, "OneHot", {"x": np.array([[0, 3, 4], [-1, -4, -5]])})
+
+
+@pytest.mark.parametrize(("window", "shape"), [("", ""), (", pads = [1, 0, 1, 0]", ""), ("", ", shape")])
+def test_max_unpool(window, shape):
+    text = f"y = MaxUnpool <kernel_shape = [2, 2], strides = [2, 2] {window}> (x, at {shape})"
+    before = single(text, weights={"shape": [1, 2, 5, 5]}, x="float[N, 2, 2, 2]", at="int64[N, 2, 2, 2]")
+    before.graph.output[0].CopyFrom(helper.make_tensor_value_info("y", onnx.TensorProto.FLOAT, [None] * 4))
+    spelled_out(before, "MaxUnpool", {"x": floats(1, 2, 2, 2), "at": 2 * np.arange(8).reshape(1, 2, 2, 2)})
+
+
+def test_bit_cast():
+    before = single("y = BitCast <to = 2> (x)", 26, x="int8[N]")
+    spelled_out(before, "BitCast", {"x": np.int8([-128, -1, 0, 127])})
+    assert "integer" in reason_against(single("y = BitCast <to = 1> (x)", 26, x="int32[N]"), "between integers")
+
+
+@pytest.mark.parametrize("dims", [(4, 5), (3, 4, 2)])
+@pytest.mark.parametrize("mode", ["linear", "nearest"])
+@pytest.mark.parametrize(("padding", "corners"), [("zeros", 0), ("zeros", 1), ("border", 0)])
+def test_grid_sample(dims, mode, padding, corners):
+    rank = len(dims)
+    text = f'y = GridSample <mode = "{mode}", padding_mode = "{padding}", align_corners = {corners}> (x, grid)'
+    before = single(text, 20, x=f"float[N, 3, {str(dims)[1:-1]}]", grid=f"float[N, M, {'2, ' * (rank - 1)} {rank}]")
+    spelled_out(before, "GridSample", {"x": floats(2, 3, *dims), "grid": floats(2, 5, *[2] * (rank - 1), rank)})
+
+
+@pytest.mark.parametrize(("op", "gates"), [("RNN", 1), ("GRU", 3), ("LSTM", 4)])
+def test_implied_states(op, gates):
+    weights = {"w": floats(2, 3 * gates, 2), "r": floats(2, 3 * gates, 3)}
+    text = f'y = {op} <hidden_size = 3, direction = "bidirectional"> (x, w, r)'
+    after = spelled_out(single(text, weights=weights, x="float[T, N, 2]"), "implied-states", {"x": floats(4, 5, 2)})
+    assert all(nodes(after, op)[0].input[5:]) and len(nodes(after, op)[0].input) > 5
+
+
+@pytest.mark.parametrize(("mode", "shortest"), [("TF", 1), ("TF", 2), ("IDF", 1), ("TFIDF", 1)])
+@pytest.mark.parametrize("dims", [(1,), (30,), (3, 20)])
+def test_tf_idf(mode, shortest, dims):
+    columns = [3, 0, 4, 1, 2] if mode == "TF" else [0, 1, 2, 3, 4]
+    text = f"""y = TfIdfVectorizer <mode = "{mode}", min_gram_length = {shortest}, max_gram_length = 3,
+        max_skip_count = 2, ngram_counts = [0, 2, 6], pool_int64s = [0, 2, 0, 1, 2, 2, 1, 0, 2],
+        ngram_indexes = {columns}, weights = [0.5, 2.0, 3.0, 5.0, 7.0]> (x)"""
+    before = single(text, x="int32[T]" if len(dims) == 1 else "int32[N, T]")
+    spelled_out(before, "TfIdfVectorizer", {"x": np.random.default_rng(0).integers(0, 3, dims, np.int32)})
+
+
+@pytest.mark.parametrize(
+    ("op", "rest", "dims", "result"),
+    [
+        ("Binarizer", "<threshold = 0.5> (x)", [2, 3], [2, 3]),
+        ("Scaler", "<offset = [1.0, 2.0, 3.0], scale = [0.5, 2.0, -1.0]> (x)", [2, 3], [2, 3]),
+        ("ArrayFeatureExtractor", "(x, at)", [4, 3], [4, 2]),
+        ("ArrayFeatureExtractor", "(x, at)", [3], [1, 2]),
+    ],
+)
+def test_classical_ops(op, rest, dims, result):
+    text = f"(float{dims} x) => (float{result} y) {{ y = ai.onnx.ml.{op} {rest} }}"
+    after = respelt(model(text, domains=', "ai.onnx.ml" : 1', at=[2, 0]), op, {"x": floats(*dims)})
+    assert op not in ops(after)
+
+
+def test_the_scale_of_zeros():
+    before = single("y, scale, zero = DynamicQuantizeLinear(x)", x="float[N]")
+    after = respelt(before, "scale of 1", {"x": floats(6)}, {"x": np.zeros(3, np.float32)})
+    assert ops(after)["Where"] == 1
+
+
+def test_a_raised_threshold_keeps_the_same_boxes():
+    weights = {"most": [5], "iou": np.float32([0.5])}
+    before = single("y = NonMaxSuppression(b, s, most, iou)", weights=weights, b="float[1, 3, 4]", s="float[1, 1, 3]")
+    feed = {"b": np.float32([[[0, 0, 1, 4], [0, 0, 1, 2], [0, 0, 1, 3]]]), "s": np.float32([[[3, 2, 1]]])}
+    after = respelt(before, "last bit", feed)
+    assert value(after, after.graph.node[-1].input[3]) > 0.5 and run(after, feed)[0][:, 2].tolist() == [0, 1]

@@ -6,7 +6,19 @@ its target runs the model rightly, and `spell-out` applies spellings by name.
 
 from .catalogue import spellings_of
 from .declarations import DECLARATIONS, Declaration
+from .number_types import without_float16
+from .picking import crop_by_slice
 from .spell_out import SpellOut
 from .spelling import Spelling, everywhere, respell
 
-__all__ = ["DECLARATIONS", "Declaration", "SpellOut", "Spelling", "everywhere", "respell", "spellings_of"]
+__all__ = [
+    "DECLARATIONS",
+    "Declaration",
+    "SpellOut",
+    "Spelling",
+    "crop_by_slice",
+    "everywhere",
+    "respell",
+    "spellings_of",
+    "without_float16",
+]

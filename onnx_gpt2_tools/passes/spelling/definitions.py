@@ -33,7 +33,7 @@ def older_forms(op_type: str) -> list[Spelling]:
     changes = table.history(op_type)
     versions = sorted((version for version, change in changes.items() if change.down), reverse=True)
     return [
-        Spelling(f"{op_type} as before opset {version}", (op_type,), partial(_as_before, version))
+        Spelling(f"{op_type} as before opset {version}", (op_type,), partial(_as_before, version), writes_out=True)
         for version in versions
     ]
 
@@ -43,7 +43,7 @@ def definition(op_type: str) -> list[Spelling]:
     """One, or none if ONNX does not define the op by others."""
     if op_type in _NOT_BY_DEFINITION or not onnx.defs.has(op_type) or not has_definition(onnx.defs.get_schema(op_type)):
         return []
-    return [Spelling(f"{op_type} by its definition", (op_type,), _by_definition)]
+    return [Spelling(f"{op_type} by its definition", (op_type,), _by_definition, writes_out=True)]
 
 
 def _by_definition(site: Site) -> Replacement:

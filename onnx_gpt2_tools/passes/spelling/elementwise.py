@@ -64,7 +64,7 @@ def bit_shift(site: Site) -> Replacement:
 @spelling("a Dropout that drops nothing as Identity", "Dropout")
 def idle_dropout(site: Site) -> Replacement:
     is_training = any(site.fixed(2, "training_mode") or [])
-    site.require(not is_training or site.fixed(1, "ratio") == [0], "it is in training mode; see strip-dropout")
+    site.require(not is_training, "it is in training mode; see strip-dropout")
     site.require(not site.uses(1) or site.source >= 12, "before opset 12 its mask is undefined")
     return [site.x, site.op.Expand(True, site.op.Shape(site.x))]
 

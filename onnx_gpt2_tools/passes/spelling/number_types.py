@@ -18,7 +18,8 @@ from .spelling import spelling
 
 _COMPUTING = ELEMENTWISE - CASTS - DROPOUTS - {"Identity"}
 _COMBINING = ARG_REDUCTIONS | CUMULATIVE | LAYERS | NORMS | POOLS | REDUCTIONS | SOFTMAXES
-_FLOAT_OPS = {*_COMPUTING, *_COMBINING, "GridSample", "Range", "Resize", "SoftmaxCrossEntropyLoss", "TopK"}
+_LOSSES = {"NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss"}
+_FLOAT_OPS = {*_COMPUTING, *_COMBINING, *_LOSSES, "CausalConvWithState", "GridSample", "Range", "Resize", "TopK"}
 _INTEGER_OPS = {*ARITHMETIC, *COMPARISONS, "Abs", "Clip", "Max", "Min", "Mod", "Neg", "Where"}
 
 
@@ -51,3 +52,11 @@ def _computed_in(site: Site, dtype: T, instead_of: Collection[T]) -> Replacement
         if value in site.inputs and name in allowed and site.has_type(value, *instead_of)
     }
     return compute_in(site, variables) if variables else None
+
+
+@spelling("BitCast between integers as Cast", "BitCast")
+def bit_cast(site: Site) -> Replacement:
+    """Both types have one width, and a Cast between such integers keeps every bit."""
+    dtype = T(site.attribute("to"))
+    site.require(site.is_integer(site.x) and dtype.is_integer(), "it reads or makes another type than an integer")
+    return site.cast(site.x, dtype)

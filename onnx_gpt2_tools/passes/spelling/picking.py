@@ -91,3 +91,26 @@ def reverse_sequence(site: Site) -> Replacement:
 
 def _on_axis(site: Site, vector: ir.Value, axis: int) -> ir.Value:
     return site.op.Unsqueeze(vector, axes=[other for other in range(site.rank()) if other != axis])
+
+
+@spelling("Compress as Gather", "Compress")
+def compress(site: Site) -> Replacement:
+    kept = np.flatnonzero(site.fixed(1, "condition"))
+    axis = site.attribute("axis")
+    if axis is None:
+        return site.op.Gather(site.op.Reshape(site.x, [-1]), kept, axis=0)
+    return site.op.Gather(site.x, kept, axis=axis)
+
+
+@spelling("OneHot as Equal and Where", "OneHot")
+def one_hot(site: Site) -> Replacement:
+    """A negative index counts from the end, and one that is out of range matches no class."""
+    site.require(site.source >= 11, "it needs opset 11")
+    depth = int(site.fixed(1, "depth")[0])
+    rank = site.rank() + 1
+    axis = site.attribute("axis") % rank
+    indices = site.op.Unsqueeze(site.cast(site.x, T.INT64), axes=[axis])
+    indices = site.op.Where(site.op.Less(indices, 0), site.op.Add(indices, depth), indices)
+    classes = np.arange(depth).reshape([depth] + [1] * (rank - 1 - axis))
+    off, on = (site.op.Gather(site.input(2), place) for place in (0, 1))
+    return site.op.Where(site.op.Equal(indices, classes), on, off)

@@ -1,4 +1,4 @@
-"""RNN, GRU and LSTM that run backwards, or both ways, as ones that run forwards.
+"""RNN, GRU and LSTM in their plainest form: running forwards, from a state that is given.
 
 Their inputs are X, W, R, B, sequence_lens, initial_h, and for LSTM also initial_c and P. Their outputs are Y, with the
 state at each step, and the last states. All but X and sequence_lens have an axis with an entry for each direction.
@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
+from ...ops.layers import INITIAL_STATE_INPUTS
 from ...rewriting.site import Replacement, Site
 from .axes import flipped
 from .spelling import spelling
@@ -39,6 +40,23 @@ def forward_only(site: Site) -> Replacement:
     y = site.op.Concat(ahead[0], back[0], axis=_Y_DIRECTION_AXIS)
     states = [site.op.Concat(*pair, axis=0) for pair in zip(ahead[1:], back[1:])]
     return [y, *states]
+
+
+@spelling("a recurrence with its first state given", "RNN", "GRU", "LSTM", form="implied-states")
+def with_initial_states(site: Site) -> Replacement:
+    """GRU(x, w, r)  ->  GRU(x, w, r, initial_h=zeros)"""
+    states = INITIAL_STATE_INPUTS[site.node.op_type]
+    missing = [index for index in states if site.input(index) is None]
+    if not missing:
+        return None
+    site.require(not site.attribute("layout"), "it has the batch first; opset13 would put the steps first")
+    x, _, r = site.first_inputs(3)
+    shape = site.op.Concat(site.size(r, 0), site.size(x, 1), site.size(r, 2), axis=0)  # directions, batch, width
+    zeros = site.op.Expand(site.like(0), shape)
+    inputs = site.first_inputs(max(len(site.inputs), states[-1] + 1))
+    for index in missing:
+        inputs[index] = zeros
+    return site.copy(inputs)
 
 
 def _inputs_of(site: Site, direction: int) -> list[ir.Value | None]:

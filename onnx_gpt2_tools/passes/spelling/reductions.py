@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+from functools import reduce
+
 import numpy as np
+import onnx_ir as ir
 
 from ...graph.dims import all_fixed
 from ...ops.axes import REDUCTIONS
 from ...rewriting.site import Replacement, Site
+from .axes import fixed_length
 from .spelling import spelling
+
+_MAX_DET = 3  # rows. The terms grow as their factorial, and cancel ever more.
 
 
 @spelling("a reduction of nothing as a constant", *sorted(REDUCTIONS), form="empty-reductions")
@@ -34,3 +40,35 @@ def matrices_only(site: Site) -> Replacement:
         return None
     product = site.op.MatMul(a, b)
     return site.op.Squeeze(product, axes=[axis + site.rank(product) for axis in added])
+
+
+@spelling("LpNormalization as a division by the norm", "LpNormalization")
+def lp_normalization(site: Site) -> Replacement:
+    """A vector whose norm is 0 becomes zeros."""
+    axes = [site.attribute("axis")]
+    if site.attribute("p") == 1:
+        norm = site.op.ReduceSum(site.op.Abs(site.x), axes=axes)
+    else:
+        norm = site.op.Sqrt(site.op.ReduceSum(site.op.Mul(site.x, site.x), axes=axes))
+    return site.op.Where(site.op.Equal(norm, site.like(0)), site.like(0), site.op.Div(site.x, norm))
+
+
+@spelling("a small Det as a sum of products", "Det")
+def determinant(site: Site) -> Replacement:
+    """It is expanded along the first row, and so is each minor."""
+    row_axis = site.rank() - 2
+    size = fixed_length(site, site.x, row_axis)
+    site.require(0 < size <= _MAX_DET, f"only matrices of 1 to {_MAX_DET} rows are written out")
+    rows = [site.op.Gather(site.x, row, axis=row_axis) for row in range(size)]
+    entries = [[site.op.Gather(row, column, axis=row_axis) for column in range(size)] for row in rows]
+
+    def minor(row: int, columns: list[int]) -> ir.Value:
+        if len(columns) == 1:
+            return entries[row][columns[0]]
+        terms = []
+        for place, column in enumerate(columns):
+            term = site.op.Mul(entries[row][column], minor(row + 1, columns[:place] + columns[place + 1 :]))
+            terms.append(site.op.Neg(term) if place % 2 else term)
+        return reduce(site.op.Add, terms)
+
+    return minor(0, list(range(size)))

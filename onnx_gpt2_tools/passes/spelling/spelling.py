@@ -28,6 +28,7 @@ class Spelling:
     op_types: tuple[str, ...]
     rule: RuleFunction
     form: str = ""  # if it keeps the op and takes one form of it away: the word for that form in `spell-out:ops=`
+    writes_out: bool = False  # it is ONNX's own account of the op, in steps that each round
 
 
 def spelling(name: str, *op_types: str, form: str = "") -> Callable[[RuleFunction], Spelling]:

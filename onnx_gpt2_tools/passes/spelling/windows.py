@@ -54,3 +54,19 @@ def _sources(site: Site, image: list[int], block: list[int]) -> tuple[np.ndarray
         sources[index][tuple(map(slice, starts, starts + windows * strides, strides))] = positions[index]
     inside = map(slice, pads[:rank], pads[:rank] + image)
     return sources[(slice(None), *inside)], positions.size
+
+
+@spelling("MaxUnpool as ScatterElements", "MaxUnpool")
+def max_unpool(site: Site) -> Replacement:
+    """Its indices are positions in the whole result, flattened."""
+    x, indices, shape = site.first_inputs(3)
+    if shape is None:
+        kernel = np.array([1, 1, *site.attribute("kernel_shape")])
+        rank = len(kernel) - 2
+        strides = np.array([1, 1, *site.attribute("strides", [1] * rank)])
+        pads = np.array(site.attribute("pads", [0] * 2 * rank))
+        padding = np.array([0, 0, *(pads[:rank] + pads[rank:])])
+        shape = site.op.Add(site.op.Mul(site.op.Shape(x), strides), kernel - strides - padding)
+    zeros = site.op.Reshape(site.op.Expand(site.like(0), shape), [-1])
+    filled = site.op.ScatterElements(zeros, site.op.Reshape(indices, [-1]), site.op.Reshape(x, [-1]))
+    return site.op.Reshape(filled, shape)
