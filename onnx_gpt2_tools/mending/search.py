@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import product
+from typing import NamedTuple
 
 import onnx_ir as ir
 
@@ -22,7 +24,7 @@ from ..verification.targets.bisection import Bisection, Culprit, Untestable
 from ..verification.targets.crosscheck import Fault
 from ..verification.targets.standards import Standard
 from ..verification.validity import without_stale_shapes
-from .remedies import Remedy, remedies
+from .remedies import Remedy, precautions, remedies
 
 _MAX_DEPTH = 3  # of remedies on top of each other for one node, as when its definition holds an op that is lacking too
 _MAX_TRIES = 300  # of remedies in all, so that a hopeless search ends
@@ -31,6 +33,10 @@ _MAX_TRIES = 300  # of remedies in all, so that a hopeless search ends
 class Unmendable(Exception):
     def __init__(self, culprit: Culprit) -> None:
         self.culprit = culprit
+
+
+class _Declined(Exception):
+    """A remedy is meant for this model, but would not be exact for it as it stands."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +49,19 @@ class Candidate:
     @cached_property
     def circuit(self) -> Circuit:
         return Circuit(self.model)
+
+
+class _Attempt(NamedTuple):
+    candidate: Candidate
+    changes_every_node: bool = False  # so that no value is known to be right in it
+
+
+@dataclass
+class _Setbacks:
+    """Of the remedies that were tried for one culprit."""
+
+    declined: list[Remedy] = field(default_factory=list)
+    no_better: list[_Attempt] = field(default_factory=list)  # they left its fault as it was
 
 
 class Mender:
@@ -63,6 +82,9 @@ class Mender:
 
     def mend(self, candidate: Candidate) -> tuple[Candidate, TargetRun]:
         """The same candidate, if it is right as it is. Raises Unmendable."""
+        for precaution in precautions(candidate.model):
+            with suppress(_Declined):
+                candidate = self._remedied(candidate, precaution) or candidate
         mended = self._until_right(candidate, None, self._fault(candidate, None), _MAX_DEPTH)
         assert self._run is not None
         return mended, self._run
@@ -103,18 +125,40 @@ class Mender:
         raise Unmendable(unmended[0])
 
     def _past(self, candidate: Candidate, culprit: Culprit, depth: int) -> Candidate | None:
-        """The candidate with the culprit's part made right."""
+        """The candidate with the culprit's part made right.
+
+        A remedy that does not help may still clear the way for one that declined, as when a node must be respelt
+        before the opset can be lowered. Such pairs are tried last.
+        """
+        setbacks = _Setbacks()
+        singles = ((_Attempt(candidate), remedy) for remedy in remedies(candidate.model, culprit))
+        if mended := self._first_to_help(singles, culprit, depth, setbacks):
+            return mended
+        pairs = product(setbacks.no_better, setbacks.declined)
+        return self._first_to_help(pairs, culprit, depth, _Setbacks())
+
+    def _first_to_help(
+        self, choices: Iterable[tuple[_Attempt, Remedy]], culprit: Culprit, depth: int, setbacks: _Setbacks
+    ) -> Candidate | None:
+        """One that makes the part right at once, or else one from which further remedies do."""
         promising = []
-        for remedy in remedies(candidate.model, culprit):
-            remedied = self._remedied(candidate, remedy)
+        for start, remedy in choices:
+            try:
+                remedied = self._remedied(start.candidate, remedy)
+            except _Declined:
+                setbacks.declined.append(remedy)
+                continue
             if remedied is None:
                 continue
+            attempt = _Attempt(remedied, start.changes_every_node or remedy.changes_every_node)
             fault = self._fault(remedied, culprit)
             if fault is None:
-                if remedy.changes_every_node:
+                if attempt.changes_every_node:
                     self._bisection.right.clear()
                 return remedied
-            if _gist(fault) != _gist(culprit.fault):  # it got further
+            if _gist(fault) == _gist(culprit.fault):
+                setbacks.no_better.append(attempt)
+            else:  # it got further
                 promising.append((remedied, fault))
         for remedied, fault in promising if depth else ():
             self._bisection.right.clear()
@@ -125,7 +169,7 @@ class Mender:
         return None
 
     def _remedied(self, candidate: Candidate, remedy: Remedy) -> Candidate | None:
-        """None if the remedy does not apply."""
+        """None if the remedy finds nothing to change. Raises _Declined."""
         if self._tries >= _MAX_TRIES:
             return None
         model = self._to_editable(candidate.model)
@@ -133,8 +177,10 @@ class Mender:
         try:
             remedy.apply(model, log)
         except RefusedError:
-            return None
+            raise _Declined from None
         if not log.changes:
+            if log.refusals:
+                raise _Declined
             return None
         self._tries += 1
         remedied, _ = without_stale_shapes(candidate.model, bridge.from_ir(model))
