@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
 from typing import Any
 
+from ... import ops
 from ...promise import Values
 from ...runtime.deployment import Deployment
 from ...runtime.process import RunFailure
@@ -17,13 +18,15 @@ from ...signature.roles import Input, describe_inputs
 from ...storage.snapshot import Snapshot
 from ..cases import Case, Run
 from ..check import describe_deviation, moved, output_precisions, where
+from ..circuit import Circuit
 from ..judges import Judge, Observation, judge, within_rounding, without_overflow
 from ..judges.compare import Deviation, Tolerance, Yardstick
 from ..judges.padding import AtRealTokens
-from ..judges.rounding import Nudged
+from ..judges.rounding import LAST_BITS_OF_ONE, Nudged
 from ..program import Program
 from ..randomness import has_generators, repeatable
 from .draws import without_spread
+from .overlaps import ON_A_THRESHOLD
 
 # Errors are given as a share of an output's scale. Each runtime approximates Exp and Erf, and orders sums, in its own
 # way. That is worth less for one op than the 1.5e-4 between Gelu's two forms, which must be told apart.
@@ -33,6 +36,7 @@ _FOR_ANY_MODEL = 5e-4
 _REORDERED_SUMS = 8
 # Lowered tensors may differ by a few steps of 8 bits. No rounding, and nearly every fault, is larger.
 GROSS = 3e-2
+_PASSING_ON = ops.MOVES | ops.CASTS
 
 
 def exact_share(model: Snapshot) -> float:
@@ -112,7 +116,7 @@ class Crosscheck:
             with failures_as_faults(showing(cases, case)):
                 results = list(run_case(self._steady, case, deployment))
             for run, (feed, outputs) in zip(case.runs, results):
-                for name, found in self._deviations(feed, run.expected, outputs, cases):
+                for name, found in self._deviations(feed, run.expected, outputs, cases, self._judges(case)):
                     if not found.passes:
                         raise Fault(describe_deviation(name, found, case), showing(cases, case))
                     self._record(found)
@@ -130,15 +134,21 @@ class Crosscheck:
             notes.append("its random ops ran, but outputs were compared with each draw fixed near its mean")
         return notes
 
-    def _deviations(
-        self, feed: Values, expected: Values, outputs: Values, cases: Sequence[Case]
-    ) -> Iterator[tuple[str, Deviation]]:
+    def _judges(self, case: Case) -> list[Judge]:
+        if case.name == ON_A_THRESHOLD:  # any nudge would move it off, and so excuse what it is there to show
+            return []
         # What a model gives at a left-padded token has no meaning, and fused attention gives something else.
-        judges: list[Judge] = [within_rounding, AtRealTokens(self._inputs, allowed=True)]
+        return [within_rounding, AtRealTokens(self._inputs, allowed=True)]
+
+    def _deviations(
+        self, feed: Values, expected: Values, outputs: Values, cases: Sequence[Case], judges: list[Judge]
+    ) -> Iterator[tuple[str, Deviation]]:
         nudged = cache(partial(self._nudged_answers, feed, expected))
         for name, value in expected.items():
             peers = [case.expected.get(name) for case in cases]
-            yardstick = Yardstick(self.tolerance, self._precisions.get(name, ""), peers, least_share=self.share)
+            floor = LAST_BITS_OF_ONE if name in self._recurrent_states else 0.0
+            precision = self._precisions.get(name, "")
+            yardstick = Yardstick(self.tolerance, precision, peers, floor=floor, least_share=self.share)
             seen = Observation(feed, name, value, outputs.get(name), yardstick, partial(_column, nudged, name))
             yield name, judge(without_overflow(seen), judges)
 
@@ -164,8 +174,25 @@ class Crosscheck:
         return output_precisions(self._at_home.circuit)
 
     @cached_property
+    def _recurrent_states(self) -> set[str]:
+        return _recurrent_states(self._at_home.circuit)
+
+    @cached_property
     def _nudged(self) -> Nudged:
         return Nudged(self._at_home)
+
+
+def _recurrent_states(circuit: Circuit) -> set[str]:
+    """The results of RNN, GRU and LSTM, also once they are moved or cast.
+
+    They come out of a Tanh, whose kernels err by a fixed amount however small the result. No nudge reaches that one.
+    """
+    states: set[str] = set()
+    for node in circuit.nodes:
+        passes_one_on = node.op in _PASSING_ON and not states.isdisjoint(node.inputs)
+        if node.op in ops.RECURRENT or passes_one_on:
+            states.update(filter(None, node.outputs))
+    return states
 
 
 def _column(answers: Callable[[], list[Values]], name: str) -> list[Any]:

@@ -12,23 +12,26 @@ from itertools import islice
 
 import numpy as np
 
-from ... import protos
+from ... import ops, protos
 from ...promise import Values
 from ...runtime.process import RunFailure
 from ...signature.roles import Role, with_role
 from ...signature.sizes import planned_shapes
 from ..cases import Baseline, Case, CaseFinder, Run
+from ..circuit import Circuit
 from ..feeds.maker import Group, describe_feed
 from ..feeds.series import PAST_EVERY_KERNEL, Series
 from ..feeds.sizes import past_every_kernel
 from ..interface import honours_dim_names
 from ..judges.compare import arrays_in, is_float
 from ..settings import Settings
+from .overlaps import ON_A_THRESHOLD, feeds_on_thresholds
 from .windows import Windows
 
 _SIZES = 2  # that are wanted at the least
 _LEARNT_BYTES = 1024  # a graph with fewer holds only settings, as one that prepares or decodes data does
 _LOUD = 300  # a plain Exp of it overflows float32, and its square float16
+_AT_EASE_WITH_INFINITY = ops.MOVES | ops.CASTS | ops.SOFTMAXES | {"Constant", "IsInf", "IsNaN"}
 _VERY_SHORT = 4  # tokens or frames; a tokenizer's own marks and one word are nearly as many
 
 
@@ -96,10 +99,31 @@ def _at_the_edges(like: Case, baseline: Baseline) -> Iterator[Case]:
     if baseline.model.weight_bytes() < _LEARNT_BYTES:
         edges["a feed of ties"] = lambda values: np.round(2 * values) / 2
         edges["a loud feed"] = lambda values: _LOUD * values
+        if _takes_infinities(baseline.program.circuit):
+            edges["a feed with an infinity"] = _with_an_infinity
     for name, change in edges.items():
         feed = like.feed | {key: np.asarray(change(value), value.dtype) for key, value in floats.items()}
         with suppress(RunFailure):
             yield Case(name, (Run(feed, baseline.program.run(feed)),), feed)
+    for feed in feeds_on_thresholds(baseline.program.circuit, like.feed):
+        with suppress(RunFailure):
+            yield Case(ON_A_THRESHOLD, (Run(feed, baseline.program.run(feed)),), feed)
+
+
+def _takes_infinities(circuit: Circuit) -> bool:
+    """Whether an infinity is an ordinary value to each node. In arithmetic each kernel makes NaN of it otherwise."""
+    for node in circuit.nodes:
+        makes_integers = node.op in ops.CASTS and "int" in circuit.dtype_name(node.outputs[0])  # which is undefined
+        if node.op not in _AT_EASE_WITH_INFINITY or makes_integers:
+            return False
+    return True
+
+
+def _with_an_infinity(values: np.ndarray) -> np.ndarray:
+    """One, and negative, as a mask is. A softmax has no result for a positive one, or for a row of them."""
+    changed = values.copy()
+    changed.flat[:1] = -np.inf
+    return changed
 
 
 def _on_defaults(case: Case, baseline: Baseline) -> Case | None:
