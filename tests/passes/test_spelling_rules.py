@@ -402,3 +402,13 @@ def test_a_raised_threshold_keeps_the_same_boxes():
     feed = {"b": np.float32([[[0, 0, 1, 4], [0, 0, 1, 2], [0, 0, 1, 3]]]), "s": np.float32([[[3, 2, 1]]])}
     after = respelt(before, "last bit", feed)
     assert value(after, after.graph.node[-1].input[3]) > 0.5 and run(after, feed)[0][:, 2].tolist() == [0, 1]
+
+
+@pytest.mark.parametrize(("opset", "axis"), [(11, -1), (13, 0), (18, 1)])
+def test_log_softmax(opset, axis):
+    before = single(f"y = LogSoftmax <axis = {axis}> (x)", opset, x="float[N, 3, 2]")
+    assert respelt(before, "ReduceLogSumExp", {"x": floats(2, 3, 2)}, {"x": 300 * floats(2, 3, 2)})
+
+
+def test_softplus():
+    spelled_out(single("y = Softplus(x)", x="float[N]"), "Softplus", {"x": EDGES}, {"x": 20 * floats(9)})

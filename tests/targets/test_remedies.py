@@ -44,7 +44,7 @@ def test_a_float16_op_is_written_out_in_float32():
     original = model("(float16[N, 3] x) => (float16[N, 3] y) { y = LogSoftmax(x) }")
     result = onnx.shape_inference.infer_shapes(fitted(original, "quirky:lacks=LogSoftmax"))
     types = {info.name: info.type.tensor_type.elem_type for info in result.graph.value_info}
-    assert types[nodes(result, "Exp")[0].output[0]] == onnx.TensorProto.FLOAT
+    assert types[nodes(result, "Sub")[0].output[0]] == onnx.TensorProto.FLOAT
 
 
 def test_negative_pads_go_although_no_run_shows_a_fault():

@@ -72,3 +72,10 @@ def idle_dropout(site: Site) -> Replacement:
 @spelling("And as Not(Or(Not(a), Not(b)))", "And")
 def de_morgan(site: Site) -> Replacement:
     return site.op.Not(site.op.Or(*map(site.op.Not, site.inputs)))
+
+
+@spelling("Softplus as Relu(x) + Log(1 + Exp(-|x|))", "Softplus", writes_out=True)
+def softplus(site: Site) -> Replacement:
+    """ONNX's definition, Log(1 + Exp(x)), overflows for a large x."""
+    small = site.op.Exp(site.op.Neg(site.op.Abs(site.x)))
+    return site.op.Add(site.op.Relu(site.x), site.op.Log(site.op.Add(small, site.like(1))))

@@ -42,7 +42,7 @@ def matrices_only(site: Site) -> Replacement:
     return site.op.Squeeze(product, axes=[axis + site.rank(product) for axis in added])
 
 
-@spelling("LpNormalization as a division by the norm", "LpNormalization")
+@spelling("LpNormalization as a division by the norm", "LpNormalization", writes_out=True)
 def lp_normalization(site: Site) -> Replacement:
     """A vector whose norm is 0 becomes zeros."""
     axes = [site.attribute("axis")]
@@ -72,3 +72,15 @@ def determinant(site: Site) -> Replacement:
         return reduce(site.op.Add, terms)
 
     return minor(0, list(range(size)))
+
+
+@spelling("LogSoftmax as Sub and ReduceLogSumExp", "LogSoftmax", writes_out=True)
+def log_softmax(site: Site) -> Replacement:
+    """A kernel that takes the logarithm of a Softmax gives -inf far below the maximum.
+
+    ONNX's definition does not, but a runtime may know it and fuse it back into that kernel.
+    """
+    axis = site.attribute("axis")
+    site.require(site.source >= 13 or axis in (-1, site.rank() - 1), "before opset 13 it works on several axes at once")
+    shifted = site.op.Sub(site.x, site.op.ReduceMax(site.x, axes=[axis]))
+    return site.op.Sub(shifted, site.op.ReduceLogSumExp(shifted, axes=[axis]))

@@ -28,12 +28,12 @@ class Spelling:
     op_types: tuple[str, ...]
     rule: RuleFunction
     form: str = ""  # if it keeps the op and takes one form of it away: the word for that form in `spell-out:ops=`
-    writes_out: bool = False  # it is ONNX's own account of the op, in steps that each round
+    writes_out: bool = False  # it computes the op in several steps, each of which rounds
 
 
-def spelling(name: str, *op_types: str, form: str = "") -> Callable[[RuleFunction], Spelling]:
+def spelling(name: str, *op_types: str, form: str = "", writes_out: bool = False) -> Callable[[RuleFunction], Spelling]:
     """A decorator that makes a Spelling of a rule."""
-    return lambda rule: Spelling(name, op_types, rule, form)
+    return lambda rule: Spelling(name, op_types, rule, form, writes_out)
 
 
 def everywhere(node: ir.Node) -> bool:
