@@ -131,7 +131,7 @@ def test_a_model_with_a_mask_is_timed_on_a_padded_batch_too():
     assert [workload.name for workload in workloads] == [
         "16 tokens",
         "128 tokens",
-        "128 tokens, batch of 4, half padding",
+        "64 tokens, batch of 4, half padding",
     ]
     [feed] = workloads[-1].feeds
-    assert feed["attention_mask"].sum(axis=1).tolist() == [16, 48, 80, 112]
+    assert feed["attention_mask"].sum(axis=1).tolist() == [8, 24, 40, 56]

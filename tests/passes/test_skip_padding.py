@@ -85,7 +85,7 @@ def skipped(proto, passes="skip-padding"):
 def computed_tokens(proto, given):
     """How many tokens each product with a weight works on."""
     exposed = copy(proto)
-    weights = {tensor.name for tensor in proto.graph.initializer}
+    weights = {tensor.name for tensor in proto.graph.initializer if len(tensor.dims) == 2}
     products = [node for node in nodes(proto, "MatMul") + nodes(proto, "Gemm") if node.input[1] in weights]
     del exposed.graph.output[:]
     exposed.graph.output.extend(onnx.ValueInfoProto(name=node.output[0]) for node in products)
@@ -122,6 +122,7 @@ def test_states_are_exact_at_real_tokens_and_zero_at_the_others(options):
     ("end", "whole_rows"),
     [
         (MEAN, []),
+        ("s = MatMul(h, gain) t = Unsqueeze(s, one) m = Add(t, bias) p = Softmax(m) y = MatMul(p, h)", [7]),
         ("row = Unsqueeze(ones, one) y = MatMul(row, h)", []),
         ("seen = Unsqueeze(real, two) tops = Where(seen, h, endless) y = ReduceMax<axes=[1]>(tops)", []),
         (MAXIMUM, [7]),
@@ -129,7 +130,16 @@ def test_states_are_exact_at_real_tokens_and_zero_at_the_others(options):
         ("y = Gather<axis=1>(h, back)", [1, 2, 6, 7]),
         ("n = ReduceSum(attention_mask, one) at = Sub(n, unit) y = GatherND<batch_dims=1>(h, at)", [3, 4, 5, 6, 7]),
     ],
-    ids=["mean", "mean by a product", "maximum", "maximum by a bias", "first", "last", "last by the mask's sum"],
+    ids=[
+        "mean",
+        "by attention",
+        "mean by a product",
+        "maximum",
+        "maximum by a bias",
+        "first",
+        "last",
+        "last by the mask's sum",
+    ],
 )
 def test_pooled_outputs_are_exact_on_any_mask_and_only_rows_whose_padding_is_read_are_whole(end, whole_rows):
     before = encoder(end)
@@ -147,6 +157,24 @@ def test_a_decoder_with_rotated_and_grouped_heads(attention):
     after = skipped(before)
     assert_zero_at_padding(before, after, feed())
     assert computed_tokens(after, feed()) == {REAL_COUNT + 1}
+
+
+def test_the_runtimes_own_attention_with_a_mask_of_keys():
+    text = """(int64[batch, sequence] input_ids, int64[batch, sequence] attention_mask) => (float[batch, sequence, 8] y)
+        { e = Gather(words, input_ids) q = MatMul(e, w) keys = Cast<to=6>(attention_mask)
+        mixed = com.microsoft.MultiHeadAttention<num_heads=2>(q, q, q, , keys) y = MatMul(mixed, w) }"""
+    before = model(text, domains=', "com.microsoft" : 1', words=floats(20, 8), w=floats(8, 8) / 2)
+    after = skipped(before)
+    assert_zero_at_padding(before, after, feed())
+    assert computed_tokens(after, feed()) == {REAL_COUNT + 1}
+
+
+def test_tokens_that_are_cut_to_the_longest_row_are_not_taken_for_all():
+    end = f"""n = ReduceSum(attention_mask, one) longest = ReduceMax(n) end = Reshape(longest, one) start = Sub(one, one)
+        cut = Slice(e, start, end, one) z = MatMul(cut, wo) rest = ReduceSum<keepdims=0>(z, one)
+        {MEAN.replace("y =", "mean =")} y = Add(mean, rest)"""
+    before = encoder(end)
+    assert_exact(before, skipped(before), feed(MASK[1:3]))
 
 
 def test_the_first_token_of_a_causal_model_sees_all_tokens_if_it_is_padding_and_stays_exact():

@@ -32,6 +32,7 @@ from .entrants import Entrant, incomparable
 # In tokens.
 _SHORT_TEXT = 16
 _TEXT = 128
+_PADDED_TEXT = 64
 _SHORT_CACHE = 64
 _LONG_CACHE = 1024
 _POWERS_OF_TWO = [2**power for power in range(11)]  # up to the long cache: what to fall back on
@@ -101,9 +102,10 @@ def usual_workloads(entrants: Sequence[Entrant]) -> list[Alternatives]:
     groups = _text_plans(entrants) if first.tokens else [_other_plans(first, main)]
     workloads = [_alternatives(entrants, ports, (replace(plan, batch=batch) for plan in plans)) for plans in groups]
     if all(entrant.tokens and _padding_mask(entrant) for entrant in entrants):
-        texts = groups[0] if any(entrant.has_cache for entrant in entrants) else groups[-1]
-        plans = [replace(plan, batch=rows) for plan in texts for rows in (fixed_batch or _PADDED_ROWS, batch)]
-        workloads.append(_padded(entrants, _alternatives(entrants, ports, (plan for plan in plans if not plan.past))))
+        texts = [plan for plans in groups for plan in plans if 1 < plan.lengths[0] <= _PADDED_TEXT]
+        texts.sort(key=lambda plan: plan.lengths[0], reverse=True)
+        batches = (replace(plan, batch=rows) for plan in texts for rows in (fixed_batch or _PADDED_ROWS, batch))
+        workloads.append(_padded(entrants, _alternatives(entrants, ports, batches)))
     return workloads
 
 

@@ -50,7 +50,7 @@ def _is_irregular(op: Builder, real: ir.Value) -> ir.Value:
 
 
 def _empty_rows(real: np.ndarray) -> np.ndarray:
-    return ~real.any(axis=1, keepdims=True)
+    return real.sum(axis=1, keepdims=True) == 0
 
 
 def _irregular_rows(real: np.ndarray) -> np.ndarray:

@@ -34,7 +34,9 @@ class Probes:
             return [tracer.values[port.name] for port in ports]
 
         self.trace = Trace(tracer, text.feed(_SIZES))
-        self.other_trace = Trace(tracer, text.feed(_OTHER_SIZES))
+        padded_feed = text.feed(_OTHER_SIZES)
+        padded_feed[text.mask.name][:, -1] = 0  # so that a dim which counts real tokens is not taken for the length
+        self.other_trace = Trace(tracer, padded_feed)
         self.has_cache = text.has_cache
         self.mask = tracer.values[text.mask.name]
         self.tokens = tracer.values[(text.ids or text.mask).name]  # its first two dims are the batch and the length

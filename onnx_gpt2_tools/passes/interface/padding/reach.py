@@ -1,23 +1,20 @@
 """Follows what is wrong at skipped tokens through the graph, on one probe: a mask with rows of many kinds.
 
 Wrong entries arise at the packed nodes, which no longer compute skipped tokens. Every other node hands them on by its
-rule in `entries.py` or `mixing.py`. No layer is run for this, so the answer holds for any tokens and any weights.
+rule (`outcomes.py`). No layer is run for this, so the answer holds for any tokens and any weights.
 """
 
 from __future__ import annotations
-
-from collections.abc import Iterator
 
 import numpy as np
 import onnx_ir as ir
 
 from .... import ops
-from ....graph.values import constant_tensor, full_op_type, is_op
+from ....graph.values import is_op
 from ..flow.operands import operands
 from ..flow.traced_node import TracedNode
-from . import mixing
-from .entries import ENTRY_RULES, Entries, compact
-from .mixing import Given, Outcome
+from .entries import Entries, compact
+from .outcomes import outcome, telling_operands
 from .packing import Packing
 from .probes import Probes, made_from
 
@@ -31,24 +28,7 @@ class Reach:
         graph = probes.trace.tracer.model.graph
         self.values = made_from((value for node in packing for value in node.outputs), graph)
         self.nodes = [node for node in graph if node.outputs[0] in self.values]
-        self.telling = {node: list(self._telling_operands(node)) for node in self.nodes if node not in packing}
-
-    def _telling_operands(self, node: ir.Node) -> Iterator[ir.Value]:
-        """Those whose contents a probe can tell, and may decide which entries count. Weights are left unread."""
-        op_type = full_op_type(node)
-        for value in operands(node).values():
-            if value in self.probes.fed or not self.probes.trace.has_dims(value):
-                continue
-            if op_type in mixing.FLOAT_PRODUCTS:
-                is_telling = value in self.probes.from_mask
-            elif op_type in ENTRY_RULES:
-                dims = self.probes.trace.dims(value)
-                is_bias_or_gain = constant_tensor(value) is not None and len(dims) == 1 and dims[0] > 1
-                is_telling = not is_bias_or_gain and op_type != "Expand"
-            else:
-                is_telling = op_type in mixing.PICKS or is_op(node, "Attention", "Concat")
-            if is_telling:
-                yield value
+        self.telling = {node: list(telling_operands(node, probes)) for node in self.nodes if node not in packing}
 
 
 class Following:
@@ -88,22 +68,13 @@ class Following:
             return
         telling = self._reach.telling[node]
         given = {index: self._entries_of(value, value in telling) for index, value in sources.items()}
-        outcome = self._outcome(TracedNode(node, self._trace), given)
-        cause = self._first_cause(sources) or (node if outcome.spreads else None)
-        for value, entries in zip(node.outputs, outcome.results):
+        found = outcome(TracedNode(node, self._trace), given)
+        cause = self._first_cause(sources) or (node if found.spreads else None)
+        for value, entries in zip(node.outputs, found.results):
             self._record(value, entries.arranged(compact), cause)
         has_wrong_sizes = is_op(node, *ops.SIZED_BY_DATA) and self.wrong(node.outputs[0]).any()
-        if has_wrong_sizes or self._skips_a_nan(outcome.nan_rows):
+        if has_wrong_sizes or self._skips_a_nan(found.nan_rows):
             self.spoiler = node
-
-    def _outcome(self, traced: TracedNode, given: Given) -> Outcome:
-        rule = ENTRY_RULES.get(full_op_type(traced.node))
-        if rule is None:
-            if not any(entries.wrong.any() or entries.zero.any() or entries.offset.any() for entries in given.values()):
-                return Outcome([Entries.right(len(self._trace.dims(value))) for value in traced.node.outputs])
-            return mixing.outcome(traced, given)
-        result = rule(*(entries.with_rank(traced.result_rank) for entries in given.values()))
-        return Outcome([result, Entries.right(traced.result_rank)])  # a Dropout's second output
 
     def _visit_packed(self, node: ir.Node, sources: dict[int, ir.Value]) -> None:
         """A token's results are wrong if it is skipped, or if anything that they are made from is."""
