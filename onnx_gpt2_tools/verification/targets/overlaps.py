@@ -44,5 +44,5 @@ def _pair_of_boxes(threshold: np.float32) -> list[list[float]]:
         inner = threshold * outer
         union = outer + inner - inner  # as a kernel rounds it
         if inner / union == threshold:
-            return [[0, 0, 1, outer], [0, 0, 1, inner]]
+            return [[0, 0, 1, float(outer)], [0, 0, 1, float(inner)]]
     return []
