@@ -11,6 +11,7 @@ import pytest
 from onnx import helper, numpy_helper
 
 from onnx_gpt2_tools import Pass, protos, transform
+from onnx_gpt2_tools.ops import full_name
 from onnx_gpt2_tools.passes.opset import newest_opset
 
 ort.set_default_logger_severity(4)
@@ -64,6 +65,17 @@ def assert_same_outputs(before, after, *feeds, atol=2e-5):
     for feed in feeds:
         for expected, actual in zip(run(before, feed), run(after, feed), strict=True):
             np.testing.assert_allclose(actual, expected, rtol=1e-5, atol=atol, strict=True)
+
+
+def dims_read_by(proto, op_types, feed):
+    """Of the first input of each such node, in a run."""
+    probed = copy(proto)
+    readers = [node for node in probed.graph.node if full_name(node.op_type, node.domain) in op_types]
+    del probed.graph.output[:]
+    for number, node in enumerate(readers):
+        probed.graph.node.append(onnx.helper.make_node("Shape", node.input[:1], [f"dims_{number}"]))
+        probed.graph.output.add(name=f"dims_{number}")
+    return [dims.tolist() for dims in run(probed, feed)]
 
 
 def ops(proto):

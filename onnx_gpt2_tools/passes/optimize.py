@@ -15,11 +15,14 @@ from ..promise import Promise
 from ..rewriting.base import Log, Pass, Preset, Wanted
 from ..rewriting.targets import targets_of
 from ..text import listing
+from .cleanup import MEMBERS as CLEANUPS
 from .dropout import Dropout
+from .fuse import MEMBERS as FUSIONS
 from .fuse import Fuse, FuseGroupedHeads
 from .inline_functions import InlineFunctions
 from .interface.repair_shapes import RepairShapes
 from .opset import Opset, first_gap, newest_opset, settle_ir_version
+from .unread import SkipUnread
 
 Taken = tuple[Pass, Promise | None]  # a member that has been applied, and its promise
 _LAYER_NORM_OPSET = 17
@@ -34,7 +37,8 @@ class Optimize(Preset):
 
     The interface and training-mode dropout stay as they are. `opset` is the newest that the result may have: by
     default 17, or the model's own if that is newer; with --for, what the target has. optimize:opset=23 fuses attention
-    too, and optimize:opset=13 lowers the opset and the IR version for an older runtime. `skip` is that of `fuse`.
+    too, and optimize:opset=13 lowers the opset and the IR version for an older runtime. `skip` is that of `fuse`,
+    and also takes skip-unread, which leaves out work whose result is not read.
     """
 
     opset: int | None = None
@@ -43,7 +47,7 @@ class Optimize(Preset):
     def __post_init__(self) -> None:
         # They check the options.
         Opset(self.opset)
-        Fuse(self.skip)
+        self.check_skipped(self.skip, (*FUSIONS, *CLEANUPS, SkipUnread()))
 
     def steps(self, model: ir.Model, log: Log) -> Iterator[Taken]:
         # With targets, a fusion asks only for an opset in which they have run it.
@@ -51,10 +55,12 @@ class Optimize(Preset):
         ceiling = self.opset or max(opset(model), usual_ceiling)
         for repair in self._repairs(model):
             yield repair, repair.apply(model, log)
-        fuse = Fuse(self.skip)
+        fuse = Fuse(tuple(name for name in self.skip if name != SkipUnread.name))
         yield from fuse.without_grouping().steps(model, log)
         if (yield from _change_opset(model, ceiling, log)):
             yield from fuse.without_grouping().steps(model, log)
+        if SkipUnread.name not in self.skip:  # after the fusions, so that it cannot stand in their way
+            yield from _skip_unread(model, fuse.without_grouping(), log)
         yield from fuse.grouping_steps(model, log)  # last, since it takes the tokens off an axis of their own
         if self.opset:
             settle_ir_version(model, self.opset, log)
@@ -74,6 +80,14 @@ class Optimize(Preset):
             if self.opset < _ALLOWZERO_OPSET and FuseGroupedHeads.name not in self.skip:
                 yield FuseGroupedHeads()
             yield Opset(self.opset)
+
+
+def _skip_unread(model: ir.Model, tidy: Fuse, log: Log) -> Iterator[Taken]:
+    """Tidying up after a move may let a cut move further."""
+    unread = SkipUnread()
+    while unread.move_cuts(model, log):
+        yield unread, None
+        yield from tidy.steps(model, log)
 
 
 def _wanted_ops(log: Log, above: int) -> Counter[Wanted]:

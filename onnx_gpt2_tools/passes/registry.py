@@ -56,6 +56,7 @@ _BUILT_IN = {
     "float16": "precision.float16",
     "int8": "precision.integers",
     "int4": "precision.integers",
+    "skip-unread": "unread",
     "spell-out": "spelling",
     "inline-functions": "inline_functions",
     "repair-shapes": "interface.repair_shapes",

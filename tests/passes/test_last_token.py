@@ -3,10 +3,10 @@
 import numpy as np
 import onnx
 import pytest
-from builders import copy, floats, model, nodes, run
+from builders import dims_read_by, floats, model, nodes, run
 from precision.lowering import decoder, text_feed
 
-from onnx_gpt2_tools import InputError, RefusedError, ops, transform
+from onnx_gpt2_tools import InputError, RefusedError, transform
 
 WEIGHTS = {"table": floats(20, 8), "head": floats(8, 20), "shift": floats(1, 20), "w": floats(1, 24, 8) / 2}
 WEIGHTS |= {"r": floats(1, 24, 8, seed=1) / 2, "one": [1], "zero": 0, "unit": 1}
@@ -55,17 +55,6 @@ def cut_to_last(old, feed, options=":axis=1"):
     result = transform(old, f"last-token{options}")
     np.testing.assert_allclose(run(result.model, feed)[0], run(old, feed)[0][:, -1:], atol=2e-3, strict=True)
     return result
-
-
-def dims_read_by(proto, op_types, feed):
-    """Of the first input of each such node, in a run."""
-    probed = copy(proto)
-    readers = [node for node in probed.graph.node if ops.full_name(node.op_type, node.domain) in op_types]
-    del probed.graph.output[:]
-    for number, node in enumerate(readers):
-        probed.graph.node.append(onnx.helper.make_node("Shape", node.input[:1], [f"dims_{number}"]))
-        probed.graph.output.add(name=f"dims_{number}")
-    return [dims.tolist() for dims in run(probed, feed)]
 
 
 @pytest.mark.parametrize(
@@ -142,10 +131,15 @@ def test_local_functions_and_inputs_of_no_declared_rank_are_taken():
     assert dims_read_by(cut_to_last(old, feed).model, {"MatMul"}, feed) == [[2, 1, 4]]
 
 
-def test_only_the_output_is_cut_if_no_trace_can_be_made():
+def test_a_model_that_cannot_be_traced_is_cut_all_the_same():
     text = """(float[B, S, 4] x) => (float[B, T, 8] logits) { pairs = Reshape(x, in_pairs) logits = Tanh(pairs) }"""
     result = cut_to_last(model(text, in_pairs=[0, -1, 8]), {"x": floats(2, 6, 4)})
-    assert nodes(result.model, "Tanh")[0].input == ["pairs"]
+    assert nodes(result.model, "Slice")[0].input[0] == "pairs"
+
+
+def test_a_note_says_if_only_the_output_is_cut():
+    old = model("(float[B, S, 4] x) => (float[B, S, 4] logits) { logits = Softmax<axis=1>(x) }")
+    result = cut_to_last(old, {"x": floats(2, 6, 4)})
     assert "only the output is cut" in result.report.steps[0].notes[0]
 
 

@@ -7,15 +7,17 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from ...errors import InputError, RefusedError
-from ...graph.editor import Builder, Editor
+from ...graph.inferred import Inferred
 from ...graph.shapes import Shapes
-from ...graph.values import opset
+from ...graph.values import defined_values, opset
 from ...promise import NewInterface, Values
 from ...rewriting.base import Log, Pass
 from ...runtime.process import RunFailure
 from .flow.building import Building, declare_dim
-from .flow.hoisting import Selection, hoist
-from .flow.resizing import LAST_ENTRY, SLICE_INPUTS_OPSET
+from .flow.hoisting import find_route, hoist
+from .flow.outline import Outline
+from .flow.resizing import LAST_ENTRY, SLICE_INPUTS_OPSET, set_slice_bounds
+from .flow.selections import LastOfText
 from .flow.trace import Trace
 from .flow.tracer import Tracer, open_tracer
 from .token_axis import short_feed, token_axis
@@ -47,19 +49,18 @@ class LastToken(Pass):
             raise RefusedError("it needs opset 10 or later; put opset12 first.")
         with open_tracer(model) as tracer:
             feed = short_feed(tracer)
-            trace = _trace_to(logits, tracer, feed)
-            if trace is None:
-                if len(Shapes(model).dims(logits) or logits.shape or ()) != _RANK:
-                    raise self._no_such_output()
-                log.note("its dims cannot be traced, so every token is still computed, and only the output is cut")
+            shapes = _with_traced_ranks(model, _trace_to(logits, tracer, feed))
+            if len(shapes.dims(logits) or logits.shape or ()) != _RANK:
+                raise self._no_such_output()
             axis = self._token_axis(tracer, feed, logits, log)
-            build = Building(model)
-            end = _end_in_identity(logits, build.editor)
-            declare_dim(end.outputs[0], axis, 1)
-            passed = hoist(end, axis, Selection(_last_entry, count=1), trace, build)
-        build.editor.replace(end, end.inputs[0])
+        build = Building(model)
+        cuts = {_end_in_cut(logits, axis, build): axis}
+        route = find_route(model.graph, cuts, LastOfText(), Outline(shapes))
+        if not route.passages:
+            log.note("the cut cannot be moved up, so every token is still computed, and only the output is cut")
+        hoist(route, cuts, build)
         build.finish()
-        log.changed("node applied to the last token only", max(1, len(passed)))
+        log.changed("node applied to the last token only", max(1, len(route.passages)))
         return NewInterface(outputs=lambda old: old | {self.output: old[self.output][_index_of_last(axis)]})
 
     def _no_such_output(self) -> RefusedError:
@@ -86,19 +87,32 @@ def _trace_to(logits: ir.Value, tracer: Tracer, feed: Values | None) -> Trace | 
     return trace if len(trace.dims(logits)) == _RANK else None
 
 
-def _end_in_identity(output: ir.Value, editor: Editor) -> ir.Node:
-    """An Identity takes over the output. Cutting in front of it is right whatever makes the output or reads it."""
-    graph = editor.model.graph
+def _with_traced_ranks(model: ir.Model, trace: Trace | None) -> Shapes:
+    """The shape analysis, told the ranks that only the trace knows, as behind an op of another domain."""
+    shapes = Shapes(model)
+    is_told = False
+    for value in defined_values(model.graph):  # each before its readers
+        if trace is not None and trace.has_dims(value) and shapes.dims(value) is None:
+            dims = tuple(shapes.symbols.of(value, axis, may_vanish=False) for axis in range(len(trace.dims(value))))
+            shapes.assume(value, Inferred(trace.dtype(value), dims))
+            is_told = True
+    if not is_told:
+        shapes.analyse_all()  # which may start afresh, and would then forget what it was told
+    return shapes
+
+
+def _end_in_cut(output: ir.Value, axis: int, build: Building) -> ir.Node:
+    """A Slice takes over the output, which is right whatever makes the output or reads it."""
+    graph = build.model.graph
     result = ir.Value(name=output.name, type=output.type, shape=output.shape)
-    identity = ir.node("Identity", [output], outputs=[result])
-    graph.append(identity)
-    output.name = editor.fresh_name(str(output.name))
+    declare_dim(result, axis, 1)
+    cut = ir.node("Slice", [output], outputs=[result])
+    graph.append(cut)
+    output.name = build.editor.fresh_name(str(output.name))
     graph.outputs[graph.outputs.index(output)] = result
-    return identity
-
-
-def _last_entry(op: Builder, value: ir.Value, axis: int) -> ir.Value:
-    return op.Slice(value, [LAST_ENTRY.start], [LAST_ENTRY.end], [axis])
+    build.node = cut
+    set_slice_bounds(build, cut, {axis: LAST_ENTRY})
+    return cut
 
 
 def _index_of_last(axis: int) -> tuple[slice, ...]:

@@ -40,7 +40,7 @@ def check_masks(tokens: Tokens) -> None:
     sums = _summed_magnitudes(wanted, tokens.trace)
     for (weights, node), summed in zip(spreaders.items(), sums):
         _check_table(_table_of_weights(summed, tokens.marks[weights], tokens.measures.length), node)
-    _check_fused(fused, tokens)
+    _check_fused([node for node in fused if node in tokens.plans], tokens)  # the others have only the last query
 
 
 def _check_fused(nodes: list[ir.Node], tokens: Tokens) -> None:

@@ -125,6 +125,9 @@ class _Fitter:
                 self._fit(traced, tokens.plans[node])
             elif node in tokens.picking_last:
                 self._pick_last(traced)
+            elif node in tokens.picking_last_row:  # which the new tokens have too, so no other rows need be made
+                new_rows = Marks(new=Place(tokens.picking_last_row[node]))
+                self._build.set_input(node, 0, self._cutter.part(traced.input(), new_rows))
             elif is_op(node, *ops.MEASURES) and node.inputs[0] in tokens.marks:
                 self._build.state_shape(node, self._pieces.required_dims(traced.input()))
 

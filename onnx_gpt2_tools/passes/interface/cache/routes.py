@@ -142,12 +142,17 @@ class TokenRouter:
         queries = 1 - keys
         new = _place_in_result(found, queries, marked[queries].new)
         whole = _place_in_result(found, keys, marked[keys].new)
+        if new is None:
+            raise mixes_tokens(traced.node)
+        self._note_keys(traced, found, keys, whole)
+        return TokenPlan({}, Marks(new, whole))
+
+    def _note_keys(self, traced: TracedNode, found: list[Lane], keys: int, in_scores: Place | None) -> None:
         axes_on_lanes = {lane.inputs.get(keys) for lane in found}
         summed_axes = [axis for axis in range(traced.rank(keys)) if axis not in axes_on_lanes]
-        if new is None or whole is None or not whole.is_alone or len(summed_axes) != 1:
+        if in_scores is None or not in_scores.is_alone or len(summed_axes) != 1:
             raise mixes_tokens(traced.node)
         self.attending.keys_of[traced.node.outputs[0]] = CachedOperand(traced.node, keys, features=summed_axes[0])
-        return TokenPlan({}, Marks(new, whole))
 
     def _along_whole_text(self, traced: TracedNode, scores: Marks, reduced: Marks) -> Marks:
         """The marks of the result of a softmax, or of a part of one. `reduced` are those without the whole text."""
@@ -168,33 +173,58 @@ class TokenRouter:
         if new is None or keys is None:
             raise mixes_tokens(node)
 
-        in_values = marked[values].new
-        if in_values is None or not in_values.is_alone or marked[values].whole:
+        if _place_in_result(found, weights, marked[weights].whole):  # it should have been summed away
             raise mixes_tokens(node)
-        if _place_in_result(found, weights, marked[weights].whole) or _place_in_result(found, values, in_values):
-            raise mixes_tokens(node)  # both should have been summed away
+        self._note_values(node, found, values, marked[values], keys)
+        self.attending.must_be_causal[traced.input(weights)] = node
+        return TokenPlan({}, Marks(new))
 
+    def _note_values(self, node: ir.Node, found: list[Lane], values: int, marks: Marks, keys: CachedOperand) -> None:
+        if marks.new is None or not marks.new.is_alone or marks.whole or _place_in_result(found, values, marks.new):
+            raise mixes_tokens(node)
         own_axes = [lane.inputs[values] for lane in found if lane.inputs.keys() == {values} and lane.result_axis >= 0]
         if len(own_axes) != 1:
             raise mixes_tokens(node)
         self.attending.found.append(SpeltAttention(keys, CachedOperand(node, values, features=own_axes[0])))
-        self.attending.must_be_causal[traced.input(weights)] = node
-        return TokenPlan({}, Marks(new))
+
+    def attend_from_last(self, traced: TracedNode, marked: MarkedInputs) -> None:
+        """Where what the last token gave meets all tokens, which it may do only as the query of an attention.
+
+        That token is the last of the piece too, and may see every other. So the node stays as it is for the whole text,
+        and needs only its keys or values from a cache.
+        """
+        node = traced.node
+        op_type = full_op_type(node)
+        if self.measures.text.fixed_length and op_type in (*FUSED_OPS, *_ATTENDING_PRODUCTS):
+            raise RefusedError(
+                f"{describe(node)} attends only from the last of a fixed number of tokens, and a cache needs it to do "
+                "so from any. Put add-cache before static-shapes."
+            )
+        if op_type in FUSED_OPS and marked.keys() == {KEYS, VALUES}:
+            _check_fused_form(traced, marked)
+            if traced.attribute(FUSED_OPS[op_type].causal_attribute):  # the query would stand at the piece's start
+                raise mixes_tokens(node)
+            self.attending.found.append(node)
+        elif op_type in _ATTENDING_PRODUCTS and len(node.inputs) == 2:
+            [(index, marks)] = marked.items()
+            found = lanes(traced) or []
+            if keys := self.attending.keys_of.get(traced.input(1 - index)):
+                self._note_values(node, found, index, marks, keys)
+            else:
+                self._note_keys(
+                    traced, found, index, None if marks.whole else _place_in_result(found, index, marks.new)
+                )
+        else:
+            raise RefusedError(f"it is not causal: {describe(node)} hands what the last token gave to earlier ones.")
 
     def _fused(self, traced: TracedNode, marked: MarkedInputs) -> TokenPlan:
-        """These ops have the tokens on the last axis but one. Cross-attention, to another text, needs no cache."""
+        """Cross-attention, to another text, needs no cache."""
         node = traced.node
         fused = FUSED_OPS[full_op_type(node)]
-        if any(marks != Marks(new=Place(traced.rank(index) - 2)) for index, marks in marked.items()):
-            raise mixes_tokens(node)
         is_cross = marked.keys() == {QUERIES} and not traced.attribute(fused.causal_attribute)
         if not is_cross and marked.keys() != {QUERIES, KEYS, VALUES}:
             raise mixes_tokens(node)
-        if any(node.inputs[fused.past_keys :]):
-            raise RefusedError(f"{describe(node)} has a cache already.")
-        presents = node.outputs[1:3]  # these may be outputs of the model, as they are about to be anyway
-        if any(value.uses() for value in presents) or any(is_used(value) for value in node.outputs[3:]):
-            raise RefusedError(f"{describe(node)} gives more than its result, which a cache would change.")
+        _check_fused_form(traced, marked)
 
         masks = {}
         for index in filter(traced.has_input, fused.masks):
@@ -207,6 +237,18 @@ class TokenRouter:
         if not is_cross:
             self.attending.found.append(node)
         return TokenPlan(masks, Marks(new=Place(traced.rank(QUERIES) - 2)))
+
+
+def _check_fused_form(traced: TracedNode, marked: MarkedInputs) -> None:
+    """These ops have the tokens on the last axis but one."""
+    node = traced.node
+    if any(marks != Marks(new=Place(traced.rank(index) - 2)) for index, marks in marked.items()):
+        raise mixes_tokens(node)
+    if any(node.inputs[FUSED_OPS[full_op_type(node)].past_keys :]):
+        raise RefusedError(f"{describe(node)} has a cache already.")
+    presents = node.outputs[1:3]  # these may be outputs of the model, as they are about to be anyway
+    if any(value.uses() for value in presents) or any(is_used(value) for value in node.outputs[3:]):
+        raise RefusedError(f"{describe(node)} gives more than its result, which a cache would change.")
 
 
 def token_lanes(traced: TracedNode) -> list[Lane] | None:

@@ -15,6 +15,7 @@ from ....errors import RefusedError
 from ....graph.values import describe, full_op_type, is_op
 from ..flow.operands import operands
 from ..flow.places import Place
+from ..flow.selections import selections_of
 from ..flow.traced_node import TracedNode
 from .fused import FUSED_OPS
 from .marks import Marks, SpeltAttention, TokenPlan
@@ -32,6 +33,7 @@ class Tokens:
         self.plans: dict[ir.Node, TokenPlan] = {}
         self.attending = Attending()
         self.picking_last: list[ir.Node] = []  # nodes that keep only the last token, as x[:, -1] does
+        self.picking_last_row: dict[ir.Node, int] = {}  # the same from a mask or from positions, with the axis
         self._of_last_token: set[ir.Value] = set()  # what is made from their results
 
         tracer = self.trace.tracer
@@ -63,9 +65,9 @@ class Tokens:
         marked = {index: self.marks[value] for index, value in given.items() if value in self.marks}
         if not self._of_last_token.isdisjoint(given.values()):
             if marked:
-                raise RefusedError(
-                    f"it is not causal: {describe(node)} hands what the last token gave to earlier ones."
-                )
+                self._router.attend_from_last(TracedNode(node, self.trace), marked)
+            else:
+                self._hand_on_keys(node, given.values(), node.outputs)
             self._of_last_token.update(node.outputs)
         elif self._picks_last(node, marked):
             self.picking_last.append(node)
@@ -76,6 +78,19 @@ class Tokens:
             results = node.outputs[:1] if full_op_type(node) in FUSED_OPS else node.outputs
             self.marks |= dict.fromkeys(results, plan.output)
             self._hand_on_keys(node, given.values(), results if plan.output.whole else [])
+        else:
+            self._note_last_row(node)
+
+    def _note_last_row(self, node: ir.Node) -> None:
+        selections = selections_of(node)
+        if len(selections) != 1 or self.measures.text.fixed_length:
+            return
+        [(axis, selection)] = selections.items()
+        traced = TracedNode(node, self.trace)
+        if selection.keeps_an_end and selection.is_last_entry(self.measures.length) and traced.rank():
+            axis %= traced.rank()
+            if traced.dims()[axis] == self.measures.length and self.measures.grows(traced.input(), axis):
+                self.picking_last_row[node] = axis
 
     def _hand_on_keys(self, node: ir.Node, sources: Iterable[ir.Value], scores: Sequence[ir.Value]) -> None:
         """Scores that are scaled, masked or made into weights are still those of the same keys."""

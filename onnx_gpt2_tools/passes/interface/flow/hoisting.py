@@ -2,108 +2,128 @@
 
     Slice(Add(MatMul(x, w), bias), tokens)  ->  Add(MatMul(Slice(x, tokens), w), bias)
 
-It stops below a node that mixes the axis, or whose result something else reads whole. It passes reshapes that merge
-the axis with another, as around a Gemm on [batch * tokens, width], but can be made only where the axis stands alone
-again. `passages.py` says which nodes it can pass, and what it then needs of their inputs.
+It stops below a node that mixes the axis, or whose result something else reads whole, so nothing is computed twice. It
+passes reshapes that merge the axis with another, as around a Gemm on [batch * tokens, width], but can be made only
+where the axis stands alone again. `passages.py` says which nodes it can pass, and what it then needs of their inputs.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from ....graph.editor import Builder
-from ....graph.shapes import Shapes
-from ....graph.values import is_op, is_used
+from .... import ops
+from ....graph.values import attribute, full_op_type, is_op
 from .building import Building
-from .operands import operands
-from .passages import Passage, SelectedAxis, passage
-from .places import Place
-from .trace import Trace
-from .traced_node import TracedNode
+from .outline import Outline
+from .passages import Passage, SelectedAxis, Wanted, passage
+from .queries import spelt_out_attention
+from .selections import Selection, drop_selection
 
-Passages = dict[ir.Node, Passage]  # from the last node to the first
-
-
-@dataclass(frozen=True)
-class Selection:
-    build: Callable[[Builder, ir.Value, int], ir.Value]  # makes it from a value, along an axis, which stays
-    count: int  # how many entries it leaves there
+Cuts = dict[ir.Node, int]  # nodes that make one selection, each with its axis as the node counts it
 
 
-def hoist(reader: ir.Node, axis: int, selection: Selection, trace: Trace | None, build: Building) -> list[ir.Node]:
-    """Make `reader` get only a selection along this axis of its first input, and make that as early as can be.
+@dataclass
+class Route:
+    """How far a selection gets from the nodes that make it now."""
 
-    Returns the nodes that now work on the selection alone. There are none without a trace. A free axis must be
-    longer than 1 in the trace, or an input that is broadcast along it could not be told from the others.
-    """
-    passages = {reader: Passage({0: SelectedAxis(Place(axis))})}
-    if trace is not None:
-        passages = _furthest_passages(passages, trace)
-    for node, through in reversed(
-        passages.items()
-    ):  # first to last, so that a selection comes before all that share it
-        build.node = node
-        for index, selected in through.inputs.items():
-            value = operands(node)[index]
-            if value.producer() not in passages:
-                node.replace_input_with(index, selection.build(build.op, value, selected.place.axis))
-        if is_op(node, "Reshape") and through.result is not None and trace is not None:
-            _restate_target(TracedNode(node, trace), through.result, selection.count, build)
-    passed = [node for node in passages if node is not reader]
-    for node in passed:
-        for value in node.outputs:
-            value.shape = None
-    return passed
+    selection: Selection
+    cuts: dict[ir.Node, SelectedAxis]
+    passages: dict[ir.Node, Passage]  # from the last node to the first
+
+    def asked_by(self, reader: ir.Node, index: int) -> SelectedAxis | None:
+        """The axis along which a node needs only the selection of this input. None if it needs the input whole."""
+        if reader in self.cuts:
+            return self.cuts[reader] if index == 0 else None
+        return self.passages[reader].inputs.get(index) if reader in self.passages else None
+
+    def is_shortened(self, value: ir.Value | None) -> bool:
+        """Whether it will hold only the selection."""
+        maker = None if value is None else value.producer()
+        return maker in self.passages and value in self.passages[maker].outputs
 
 
-def _furthest_passages(start: Passages, trace: Trace) -> Passages:
-    """Goes as far up as it can, and again without the nodes that this left stranded."""
-    shapes = Shapes(trace.tracer.model)
-    barred: set[ir.Node] = set()
+def find_route(
+    graph: ir.Graph, cuts: Cuts, selection: Selection, outline: Outline, barred: Iterable[ir.Node] = ()
+) -> Route:
+    """Goes as far up as it can, and again without the nodes where that would end badly. It passes no `barred` node."""
+    starts = {}
+    for cut, axis in cuts.items():
+        if dims := outline.symbolic_dims(cut.inputs[0]):
+            starts[cut] = SelectedAxis(axis % len(dims), dims[axis])
+    blocks = list(spelt_out_attention(graph))
+    closed = {*barred, *cuts}
+    closed.update(node for block in blocks if block.has_causal_table for node in block.nodes)
+    if any(isinstance(start.length, int) and selection.is_last_entry(start.length) for start in starts.values()):
+        # The last query's position and mask would become constants, from which `add-cache` could not get another's.
+        closed.update(node for block in blocks for node in block.nodes)
+        closed.update(node for node in graph if full_op_type(node) in ops.ATTENTIONS)
     while True:
-        passages = dict(start)
-        for node in reversed(trace.tracer.model.graph):  # so that all the readers of a node are decided before it
-            wanted = None if node in barred else _wanted_of(node, passages)
-            if wanted and (through := passage(TracedNode(node, trace), wanted, shapes)):
-                passages[node] = through
-        stranded = _stranded(passages)
-        if not stranded:
-            return passages
-        barred |= stranded
+        route = Route(selection, starts, {})
+        for node in reversed(graph):  # so that all the readers of a node are decided before it
+            wanted = None if node in closed else _wanted_of(node, route)
+            if wanted and (through := passage(node, wanted, selection, outline)):
+                route.passages[node] = through
+        passed = route.passages.keys()
+        half_passed = {node for block in blocks if not block.nodes <= passed for node in block.nodes & passed}
+        dead_ends = _stranded(route) or half_passed
+        if not dead_ends:
+            return route
+        closed |= dead_ends
 
 
-def _wanted_of(node: ir.Node, passages: Passages) -> dict[int, SelectedAxis] | None:
-    """By the index of each used output, the axis that all its readers select along. None if they do not all do so."""
+def _wanted_of(node: ir.Node, route: Route) -> Wanted:
+    """By index, the outputs whose readers all select along one axis."""
     wanted = {}
     for index, value in enumerate(node.outputs):
-        if not is_used(value):
+        uses = [(reader, position) for reader, position in value.uses() if not is_op(reader, "Shape")]
+        axes = {route.asked_by(reader, position) for reader, position in uses}
+        if value.is_graph_output() or len(axes) != 1:
             continue
-        if value.is_graph_output() or not all(reader in passages for reader in value.consumers()):
-            return None
-        axes = {passages[reader].inputs.get(position) for reader, position in value.uses()}
         selected = axes.pop()
-        if selected is None or axes:
-            return None
-        wanted[index] = selected
+        if selected is not None and not _is_measured(value, selected.axis):
+            wanted[index] = selected
     return wanted
 
 
-def _stranded(passages: Passages) -> set[ir.Node]:
+def _is_measured(value: ir.Value, axis: int) -> bool:
+    """Whether a Shape may read this dim of it."""
+    for reader in value.consumers():
+        if is_op(reader, "Shape"):
+            start = attribute(reader, "start", 0)
+            end = attribute(reader, "end")
+            ends_before = end is not None and 0 <= end <= axis
+            if start <= axis and not ends_before:
+                return True
+    return False
+
+
+def _stranded(route: Route) -> set[ir.Node]:
     """The nodes that would need a selection from a merged axis, because the node above them cannot be passed."""
     stranded = set()
-    for node, through in reversed(passages.items()):
+    for node, through in reversed(route.passages.items()):
         for index, selected in through.inputs.items():
-            above = operands(node)[index].producer()
-            if not selected.place.is_alone and (above not in passages or above in stranded):
+            value = node.inputs[index]
+            assert value is not None
+            if not selected.is_alone and (not route.is_shortened(value) or value.producer() in stranded):
                 stranded.add(node)
     return stranded
 
 
-def _restate_target(reshape: TracedNode, place: Place, count: int, build: Building) -> None:
-    """The other entries stay. If they are computed, it is from tensors that are still whole, as a Shape reads them."""
-    sizes = [build.entry(reshape.input(1), axis) for axis in range(reshape.result_rank)]
-    sizes[place.axis] = count if place.is_alone else -1
-    build.set_input(reshape.node, 1, build.vector(sizes))
+def hoist(route: Route, cuts: Cuts, build: Building) -> None:
+    """Make the selection where the route ends, and no longer in the cuts that it starts from."""
+    moved = [cut for cut in route.cuts if route.is_shortened(cut.inputs[0])]
+    for node, through in reversed(route.passages.items()):  # so that a selection comes before all that share it
+        build.node = node
+        for index, selected in through.inputs.items():
+            value = node.inputs[index]
+            assert value is not None
+            if not route.is_shortened(value):
+                node.replace_input_with(index, route.selection.make(build, value, selected.axis))
+        through.adapt(node, build)
+        for value in through.outputs:
+            value.shape = None
+    for cut in moved:
+        drop_selection(build, cut, cuts[cut], route.selection)

@@ -259,4 +259,4 @@ def _projecting_attention(traced: TracedNode) -> list[Lane]:
 
 def _lists_rows_twice(traced: TracedNode, mask: int) -> bool:
     """Whether the mask is one vector of where all rows end, and then where they start."""
-    return traced.rank(mask) == 1 and traced.dims(mask)[0] > traced.dims()[0]
+    return traced.rank(mask) == 1 and traced.dims(mask)[0] != traced.dims()[0]
