@@ -147,6 +147,14 @@ def test_attention_still_fuses_and_a_second_run_changes_nothing(cut):
     assert_same_outputs(old, new, text(5), text(1))
 
 
+def test_folded_heads_still_fuse_after_last_token():
+    old = decoder("rotary")
+    new = moved(old, "optimize:opset=17,last-token,optimize:opset=23")
+    assert ops(new)["Attention"] == 1
+    assert dims_read_by(new, {"MatMul"}, text(5))[0] == [2, 1, 16]
+    np.testing.assert_allclose(run(new, text(5))[0], run(old, text(5))[0][:, -1:], atol=2e-5, strict=True)
+
+
 def test_attention_with_a_causal_table_is_left_for_fuse():
     masked = """kt = Transpose<perm=[0, 1, 3, 2]>(q) raw = MatMul(q, kt) seen = Cast<to=9>(bias)
         scores = Where(seen, low, raw) weights = Softmax(scores) mixed = MatMul(weights, q)"""

@@ -31,6 +31,8 @@ STEPS = [  # each makes OUT of IN, and both are [batch, tokens, 4]
     f"{_TARGET} r# = Reshape(IN, pairs) p# = MatMul(r#, narrow) OUT = Reshape(p#, target#)",
     f"""{_HEADS} kt# = Transpose<perm=[0, 1, 3, 2]>(k#) s# = MatMul(q#, kt#) b# = Add(s#, mask) w# = Softmax(b#)
         m# = MatMul(w#, v#) {_JOINED}""",
+    f"""{_HEADS} f# = Reshape(q#, folded) p# = MatMul(f#, narrow) batch# = Shape<end=1>(x) s# = Shape<start=1, end=2>(x)
+        apart# = Concat<axis=0>(batch#, two, s#, two) m# = Reshape(p#, apart#) {_JOINED}""",
     f"{_HEADS} m# = Attention(q#, k#, v#) {_JOINED}",
     f"{_HEADS} m# = Attention<is_causal=1>(q#, k#, v#) {_JOINED}",
 ]
@@ -54,6 +56,7 @@ def random_model(rng):
     inputs = f"float[B, {tokens}, 4] x, float[B, S, 4] other, float[B, 1, S, S] mask"
     body = f"h0 = Tanh(x) {body} y = {cut.replace('LAST', f'h{len(steps)}')}"
     sizes = {"heads": [0, 0, -1, 2], "joined": [0, 0, 4], "rows": [-1, 4], "pairs": [0, -1, 2], "four": [4], "one": [1]}
+    sizes |= {"folded": [0, 1, -1, 2], "two": [2]}
     weights = {"w": floats(4, 4) / 2, "u": floats(4, 4, seed=1) / 2, "narrow": floats(2, 2), "gain": floats(4)}
     settings = {"indices": indices, "start": [start], "end": [end], "axes": [axis]}
     return model(f"({inputs}) => (float[{', '.join('?' * rank)}] y) {{ {body} }}", 23, **sizes | weights | settings)

@@ -13,6 +13,7 @@ from ...graph.values import defined_values, opset
 from ...promise import NewInterface, Values
 from ...rewriting.base import Log, Pass
 from ...runtime.process import RunFailure
+from ..fuse.groups import groups_unfolded
 from .flow.building import Building, declare_dim
 from .flow.hoisting import find_route, hoist
 from .flow.outline import Outline
@@ -42,11 +43,17 @@ class LastToken(Pass):
             raise InputError(f"last-token: the tokens are on axis 0 or 1, not {self.axis}.")
 
     def apply(self, model: ir.Model, log: Log) -> NewInterface:
-        logits = next((value for value in model.graph.outputs if value.name == self.output), None)
-        if logits is None:
+        if not any(value.name == self.output for value in model.graph.outputs):
             raise self._no_such_output()
         if opset(model) < SLICE_INPUTS_OPSET:
             raise RefusedError("it needs opset 10 or later; put opset12 first.")
+        with groups_unfolded(model):  # folded again around the cut, they stay in the form that `fuse` reads
+            axis = self._cut(model, log)
+        return NewInterface(outputs=lambda old: old | {self.output: old[self.output][_index_of_last(axis)]})
+
+    def _cut(self, model: ir.Model, log: Log) -> int:
+        """Returns the axis of the tokens."""
+        logits = next(value for value in model.graph.outputs if value.name == self.output)
         with open_tracer(model) as tracer:
             feed = short_feed(tracer)
             shapes = _with_traced_ranks(model, _trace_to(logits, tracer, feed))
@@ -61,7 +68,7 @@ class LastToken(Pass):
         hoist(route, cuts, build)
         build.finish()
         log.changed("node applied to the last token only", max(1, len(route.passages)))
-        return NewInterface(outputs=lambda old: old | {self.output: old[self.output][_index_of_last(axis)]})
+        return axis
 
     def _no_such_output(self) -> RefusedError:
         return RefusedError(f"it has no output {self.output!r} of rank 3. Name one, as in last-token:output=NAME.")
