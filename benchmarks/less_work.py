@@ -120,9 +120,12 @@ def report(model, folder, sentences):
 
     race(f"padded to {LONG}", sessions, [EXACT], [padded(batch, LONG) for batch in few])
 
-    seconds, _ = race("not padded", sessions, [INPUT, "skip-padding"], [unpadded(batch) for batch in few * 2])
-    cost = statistics.median(np.divide(seconds["skip-padding"], seconds[INPUT])) - 1
-    print(f"    skip-padding costs {cost:+.1%} of the input's time, as the median of the batches", flush=True)
+    # Alone, skip-padding also skips unread work, which hides its cost. After optimize there is none left to skip.
+    pairs = {"skip-padding": INPUT, EXACT: "optimize"}
+    seconds, _ = race("not padded", sessions, [*pairs.values(), *pairs], [unpadded(batch) for batch in few * 2])
+    for skipping, plain in pairs.items():
+        cost = statistics.median(np.divide(seconds[skipping], seconds[plain])) - 1
+        print(f"    {skipping} beside {plain}: {cost:+.1%} in time, as the median of the batches", flush=True)
 
 
 def main():

@@ -148,7 +148,11 @@ def test_pooled_outputs_are_exact_on_any_mask_and_only_rows_whose_padding_is_rea
         assert_exact(before, after, feed(mask))
     counts = np.maximum(MASK.sum(axis=1), 1)
     counts[whole_rows] = MASK.shape[1]
-    assert computed_tokens(after, feed()) == {counts.sum()}
+    assert max(computed_tokens(after, feed())) == counts.sum()
+
+
+def test_the_last_layer_is_cut_to_the_token_that_is_read_before_it_is_packed():
+    assert computed_tokens(skipped(encoder(FIRST)), feed(MASK[:3])) == {MASK[:3].sum(), 3}
 
 
 @pytest.mark.parametrize("attention", ["spelt out", "softmax spelt out", "einsum", "fused"])

@@ -17,6 +17,7 @@ from ....errors import RefusedError
 from ....promise import TokenAxes, ZeroAtPadding
 from ....rewriting.base import Log, Pass
 from ....text import listing
+from ...unread import SkipUnread
 from ..flow.preparing import prepare
 from ..flow.tracer import require_tracer
 from .keeping import KEEPINGS, Keeping
@@ -40,6 +41,8 @@ class SkipPadding(Pass):
 
     def apply(self, model: ir.Model, log: Log) -> ZeroAtPadding:
         prepare(model, log, _LEAST_OPSET)
+        if SkipUnread().move_cuts(model, log):  # none can be moved into the packed layers afterwards
+            model.graph.sort()
         with require_tracer(model) as tracer:
             probes = Probes(tracer)
             packing = choose_packing(probes)

@@ -26,6 +26,8 @@ _OTHER_SIZES = Plan(2, (5, 4), past=1)
 
 
 class Probes:
+    """`fed`, `from_mask` and `of_text` are the tensors made from any other input, from the mask, and from its text."""
+
     def __init__(self, tracer: Tracer) -> None:
         text = masked_text(tracer.inputs)
         graph = tracer.model.graph

@@ -2,6 +2,8 @@
 
 Wrong entries arise at the packed nodes, which no longer compute skipped tokens. Every other node hands them on by its
 rule (`outcomes.py`). No layer is run for this, so the answer holds for any tokens and any weights.
+
+An operand is telling if its contents are known on a probe and decide which entries count, as those of a mask do.
 """
 
 from __future__ import annotations
