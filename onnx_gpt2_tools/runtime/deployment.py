@@ -91,7 +91,7 @@ class Deployment(Runtime):
         with tempfile.TemporaryDirectory(prefix="onnx-gpt2-", ignore_cleanup_errors=True) as folder:
             path = Path(folder, "model.onnx")
             writing.save(model, path, self._external_data)
-            load_file(self._worker, key, model, path, self._libraries, limit)
+            load_file(self._worker, key, model, path, self.libraries, limit)
 
 
 def start_targets(

@@ -76,7 +76,7 @@ class Runtime:
     _max_sessions = 4  # two models, and a part of each
 
     def __init__(self, libraries: Libraries = (), timeout: float | None = None) -> None:
-        self._libraries = [str(Path(library).resolve()) for library in libraries]
+        self.libraries = [str(Path(library).resolve()) for library in libraries]
         self._fixed_timeout = timeout
         self._worker = process.borrow(self.target)
         self._loaded: dict[tuple[Snapshot, bool], Session] = {}  # the one that ran last is last
@@ -85,8 +85,8 @@ class Runtime:
 
     def __enter__(self) -> Self:
         try:
-            if self._libraries:
-                self._worker.call("ask", "check_libraries", self._libraries, timeout=BASE_TIMEOUT)
+            if self.libraries:
+                self._worker.call("ask", "check_libraries", self.libraries, timeout=BASE_TIMEOUT)
         except RunFailure as failure:
             raise InputError(f"A --custom-ops file is not a custom-op library: {failure}") from None
         return self
@@ -167,7 +167,7 @@ class Runtime:
         kept = [session.key for session in self._loaded.values()]
         cap = memory_cap(model.weight_bytes() + self._kept_bytes())
         data, folder = _serialise_for_checks(model)
-        self._worker.call("load_in_place", key, cap, kept, data, folder, self._libraries, optimise, timeout=limit)
+        self._worker.call("load_in_place", key, cap, kept, data, folder, self.libraries, optimise, timeout=limit)
 
 
 def packed(feed: Values) -> Values:

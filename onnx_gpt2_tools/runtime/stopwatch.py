@@ -39,10 +39,10 @@ class Stopwatch:
         """The feed stays in the worker, so that sending it is never timed."""
         self._worker.call("hold", packed(feed), timeout=BASE_TIMEOUT)
 
-    def time_runs(self, seconds: float) -> list[float]:
-        """The time of each run, for this long and at least once."""
+    def time_runs(self, seconds: float, own_time: bool = False) -> list[float]:
+        """The time of each run, for this long and at least once. `own_time` leaves out the waits for a core."""
         try:
-            return self._worker.call("time_runs", _KEY, seconds, timeout=self._timeout + seconds)
+            return self._worker.call("time_runs", _KEY, seconds, own_time, timeout=self._timeout + seconds)
         except RunFailure:
             self.has_failed = True
             raise

@@ -118,15 +118,16 @@ class Server:
     def hold(self, feed: dict[str, Any]) -> None:
         self._held = feed
 
-    def time_runs(self, key: int, seconds: float) -> list[float]:
-        """Run the held feed for this long, and at least once."""
+    def time_runs(self, key: int, seconds: float, own_time: bool = False) -> list[float]:
+        """Run the held feed for this long, and at least once. `own_time` counts only this thread's use of a core."""
+        clock = time.thread_time if own_time and sys.platform != "win32" else time.perf_counter  # Windows ticks slowly
         runner = self._runners[key]
         times: list[float] = []
         end = time.perf_counter() + seconds
         while not times or time.perf_counter() < end:
-            start = time.perf_counter()
+            start = clock()
             runner(self._held)
-            times.append(time.perf_counter() - start)
+            times.append(clock() - start)
         wait_until_idle()
         return times
 

@@ -9,6 +9,7 @@ import onnx
 import onnxruntime as ort
 import pytest
 from builders import floats, model, saved
+from precision.test_kernels import IMAGES, STEPS, lstm, residual
 
 from onnx_gpt2_tools import (
     InputError,
@@ -281,3 +282,13 @@ def test_another_python_is_named_by_its_environment():
 def test_a_provider_that_leaves_all_to_the_cpu_is_not_passed_off():
     with pytest.raises(RefusedError, match="AzureExecutionProvider took none of its nodes"):
         transform(layers("c = Relu(b)"), "cleanup", targets="onnxruntime:provider=Azure")
+
+
+@pytest.mark.parametrize(
+    ("original", "feeds", "op_type"), [(residual, IMAGES, "QuantizeLinear"), (lstm, STEPS, "DynamicQuantizeLSTM")]
+)
+def test_integer_convolutions_and_lstms_are_used_only_where_the_target_runs_them(original, feeds, op_type, monkeypatch):
+    monkeypatch.setattr(Deployment, "time_runs", lambda *_: [1.0])
+    assert op_type in ops(transform(original(), "int8:mode=static", inputs=feeds, targets="quirky").model)
+    with pytest.raises(RefusedError, match="does not run it rightly"):
+        transform(original(), "int8:mode=static", inputs=feeds, targets=f"quirky:lacks={op_type}")

@@ -8,14 +8,15 @@ a loss within the budget. The data comes through the gauge, an instrument that t
 from __future__ import annotations
 
 from abc import abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, Protocol
 
 import onnx_ir as ir
 from threadpoolctl import threadpool_limits
 
 from ...adapters import bridge
-from ...closeness import WAY_TO_MEASURE, CloseOutputs, Lossy, check_budget
+from ...closeness import WAY_TO_MEASURE, CloseOutputs, LayerError, Lossy, check_budget
 from ...errors import RefusedError
 from ...graph.editor import require_ir_version
 from ...rewriting.base import GAUGE, Log, Pass
@@ -25,6 +26,14 @@ from .gauge import Gauge
 from .scheme import Scheme
 from .trials import Trials
 from .unmeasured import round_weights
+
+
+MakeScheme = Callable[[ir.Model, Gauge, Log], Scheme]
+
+
+class Chooser(Protocol):
+    def result(self, log: Log) -> tuple[ir.Model, tuple[LayerError, ...]]:
+        """The lowered model, and the error of each layer. Asked again, it goes on from what it has learnt."""
 
 
 @dataclass(frozen=True)
@@ -61,18 +70,25 @@ class Lowering(Pass):
     def _lower_within_budget(self, model: ir.Model, gauge: Gauge, log: Log) -> CloseOutputs:
         budget = self.budget or self.default_budget
         # If the judge finds the result over the budget, the pass is applied again, and goes on with the same trials.
-        trials = gauge.start_or_resume(lambda: self._start_trials(model, gauge, budget))
-        lowered, layers = trials.result(log)
+        chooser = gauge.start_or_resume(lambda: self._start(model, gauge, budget))
+        lowered, layers = chooser.result(log)
         bridge.take_over(model, lowered)
         return CloseOutputs(budget, layers)
 
-    def _start_trials(self, model: ir.Model, gauge: Gauge, budget: float) -> Trials:
+    def _start(self, model: ir.Model, gauge: Gauge, budget: float) -> Chooser:
         gauge.require_data()
         gauge.effort = max(gauge.effort, self.effort)
+        return self.start(model, gauge, budget)
+
+    def start(self, model: ir.Model, gauge: Gauge, budget: float) -> Chooser:
+        """What will choose the result. A pass with several schemes has more to do here."""
+        return self.trials(model, gauge, budget, self.scheme)
+
+    def trials(self, model: ir.Model, gauge: Gauge, budget: float, make_scheme: MakeScheme) -> Trials:
         preparation = Log()
         inline_functions(model, preparation)
         gauge.tell(f"{self.name}: measuring the model")
-        scheme = self.scheme(model, gauge, preparation)
+        scheme = make_scheme(model, gauge, preparation)
         for weight in scheme.unreached:
             preparation.declined(weight.layer, "no feed reaches it, so it cannot be measured")
         if not scheme.weights:

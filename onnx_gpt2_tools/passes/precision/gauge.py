@@ -47,11 +47,19 @@ class Gauge(Protocol):
     def start_or_resume(self, start: Callable[[], T]) -> T:
         """What `start` gives. If the pass is applied again after a result over the budget, what it gave before."""
 
-    def observe(self, model: Snapshot, fitting: bool = False, extreme: bool = False) -> Iterator[Values]:
-        """A model's outputs on each trial feed, or else on those for `fitting`. `extreme` adds made-up, hard feeds."""
+    def observe(
+        self, model: Snapshot, fitting: bool = False, extreme: bool = False, widely: bool = False
+    ) -> Iterator[Values]:
+        """A model's outputs on each trial feed, or else on those for `fitting`. `extreme` adds made-up, hard feeds.
+
+        `widely` takes more of the feeds that layers may be chosen on than a trial can afford.
+        """
 
     def loss(self, model: Snapshot) -> float:
         """On the trial feeds. Raises RunFailure."""
+
+    def seconds(self, models: Sequence[Snapshot]) -> list[float]:
+        """How long each takes for one trial feed, on one thread. Raises RunFailure."""
 
     def chose(self, loss: float) -> None:
         """Take note of the trial loss of the model that the pass settles on."""

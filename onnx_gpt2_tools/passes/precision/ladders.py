@@ -8,6 +8,8 @@ removes most of its error for few bytes.
 | --- | --- |
 | `Blocks` | products on few rows at a time, as in a decoder with a cache; tables |
 | `Dynamic` | products on many rows at a time |
+| `Static` | convolutions, if they have enough work for each value that they read |
+| `Recurrent` | LSTMs |
 | `Nibbles` | 4 bits with standard ops |
 | `PerColumn`, `Restored` | a smaller file only |
 """
@@ -17,12 +19,12 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from .forms import Blocks, Dynamic, Form, Nibbles, PerColumn, Restored
+from .forms import Blocks, Dynamic, Form, Nibbles, PerColumn, Recurrent, Restored, Static
 from .samples import Samples
 from .weights import Weight
 
 Ladder = list[Form]
-Mode = Literal["auto", "weights", "dynamic"]
+Mode = Literal["auto", "weights", "dynamic", "static"]
 
 _MIN_DYNAMIC_VALUES = 1 << 14  # in a smaller product, rounding the input takes longer than integers save
 
@@ -50,6 +52,18 @@ class Menu:
             form for form in self._in_4_bits(weight) if form.size < wider[0].size
         ]  # padding can make a narrow weight larger
         return [*smaller, *wider]
+
+    def kernel_ladder(self, form: Static | Recurrent) -> Ladder:
+        """Its steps up only store the weight. They need not be larger, since they are slower."""
+        return [form, *_rising([*Restored.in_8_bits(form.weight), *Restored.in_16_bits(form.weight)])]
+
+    def offers_static(self) -> bool:
+        return self.mode in ("auto", "static") and (self.samples is None or self.samples.suit_static())
+
+    def offers_recurrent(self) -> bool:
+        if self.portable:  # DynamicQuantizeLSTM is ONNX Runtime's own
+            return False
+        return self.samples is None or self.samples.suit_recurrent()
 
     def wants_nibbles(self, weight: Weight) -> bool:
         return any(isinstance(form, Nibbles) for form in self._in_4_bits(weight))
@@ -81,10 +95,10 @@ class Menu:
     def _packs_products(self) -> bool:
         if self.portable:  # MatMulNBits is ONNX Runtime's own
             return False
-        return self.has_cache if self.mode == "auto" else self.mode == "weights"
+        return self.has_cache if self.mode in ("auto", "static") else self.mode == "weights"
 
     def _rounds_the_input_of(self, weight: Weight) -> bool:
-        if self.mode == "auto":
+        if self.mode in ("auto", "static"):
             return weight.size >= _MIN_DYNAMIC_VALUES
         return self.mode == "dynamic"
 

@@ -6,6 +6,7 @@ rival is the same layer in float32.
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -20,12 +21,19 @@ from ...rewriting.workspace import Workspace
 from ...storage.snapshot import Snapshot
 from ..opset.container import ir_version_for
 from .casting import convert_to_float16
-from .forms import Form
+from .forms import Form, Recurrent, Static
+from .forms.base import KERNEL_BITS
+from .kernels.ranges import Range
+from .kernels.writing import write_region
 from .weights import find_weights
 
 _WIDTH = 768  # of a product, as in BERT and GPT-2
 _MANY_ROWS = 128
 _CHANNELS = 64  # of a convolution, on a picture of as many rows and columns
+_RANGE = Range.between(-4, 4)  # of every value around such a convolution
+_HIDDEN = 256  # the width of an LSTM
+_STEPS = 32
+_LAYER_WORDS = ("MatMul", "Conv", "LSTM")  # one is in the name of the op that a sample is about
 
 
 @dataclass
@@ -58,8 +66,29 @@ class Samples:
         convert_to_float16(Workspace(model, Log()), {weight: half}, {weight.layer: floats}, emulate=False)
         return self._suits("float16", model, rival)
 
+    def suit_static(self) -> bool:
+        """Asked of a residual block, since the nodes between convolutions need their kernels too."""
+        rival = self._block()
+        model = bridge.to_ir(Snapshot(rival))
+        space = Workspace(model, Log())
+        weights = find_weights(model)
+        for weight in weights:
+            form = Static(weight, KERNEL_BITS, (_RANGE,), _RANGE)
+            form.install(space, weight, form.encode(None, fitted=False).parts)
+        write_region(space, [weight.layer for weight in weights], dict.fromkeys(("x", "first", "sum", "y"), _RANGE))
+        return self._suits(form.name, model, rival)
+
+    def suit_recurrent(self) -> bool:
+        rival = self._lstm()
+        model = bridge.to_ir(Snapshot(rival))
+        space = Workspace(model, Log())
+        for weight in find_weights(model):
+            form = Recurrent(weight, KERNEL_BITS)
+            form.install(space, weight, form.encode(None, fitted=False).parts)
+        return self._suits(form.name, model, rival)
+
     def _suits(self, name: str, sample: ir.Model, rival: onnx.ModelProto) -> bool:
-        ops = [node.op_type for node in sample.graph if "MatMul" in node.op_type or "Conv" in node.op_type]
+        ops = [node.op_type for node in sample.graph if any(word in node.op_type for word in _LAYER_WORDS)]
         objection = self.targets.objection(bridge.from_ir(sample).to_proto(), rival)
         if objection:
             self.log.note(f"{ops[0]} in {name} is not used, since {objection}")
@@ -74,8 +103,30 @@ class Samples:
             node = helper.make_node("MatMul", ["x", "w"], ["y"])
             weight_shape = [_WIDTH, _WIDTH]
             shape = [1, 1 if self.has_cache else _MANY_ROWS, _WIDTH]
-        weight = np.random.default_rng(0).normal(scale=0.02, size=weight_shape).astype(np.float32)
-        x, y = (helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, shape) for name in "xy")
-        graph = helper.make_graph([node], "sample", [x], [y], [numpy_helper.from_array(weight, "w")])
+        return self._model([node], {"w": weight_shape}, shape, shape)
+
+    def _block(self) -> onnx.ModelProto:
+        nodes = [
+            helper.make_node("Conv", ["x", "w1"], ["first"], pads=[1, 1, 1, 1]),
+            helper.make_node("Add", ["x", "first"], ["sum"]),
+            helper.make_node("Conv", ["sum", "w2"], ["y"], pads=[1, 1, 1, 1]),
+        ]
+        shape = [1, _CHANNELS, _CHANNELS, _CHANNELS]
+        return self._model(nodes, dict.fromkeys(("w1", "w2"), (_CHANNELS, _CHANNELS, 3, 3)), shape, shape)
+
+    def _lstm(self) -> onnx.ModelProto:
+        node = helper.make_node("LSTM", ["x", "w", "r"], ["y"], hidden_size=_HIDDEN)
+        weights = dict.fromkeys("wr", (1, 4 * _HIDDEN, _HIDDEN))
+        return self._model([node], weights, [_STEPS, 1, _HIDDEN], [_STEPS, 1, 1, _HIDDEN])
+
+    def _model(
+        self, nodes: list[onnx.NodeProto], weights: Mapping[str, Sequence[int]], x_shape: list[int], y_shape: list[int]
+    ) -> onnx.ModelProto:
+        random = np.random.default_rng(0)
+        arrays = {name: random.normal(scale=0.02, size=shape).astype(np.float32) for name, shape in weights.items()}
+        x = helper.make_tensor_value_info("x", onnx.TensorProto.FLOAT, x_shape)
+        y = helper.make_tensor_value_info("y", onnx.TensorProto.FLOAT, y_shape)
+        tensors = [numpy_helper.from_array(array, name) for name, array in arrays.items()]
+        graph = helper.make_graph(nodes, "sample", [x], [y], tensors)
         opsets = [helper.make_opsetid("", self.opset)]
         return helper.make_model(graph, opset_imports=opsets, ir_version=max(4, ir_version_for(self.opset)))

@@ -8,13 +8,15 @@ and builds the model for any plan. It does not choose: a search does, by trying 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import onnx_ir as ir
 
 from ...rewriting.base import Log
 from .search import Plan
 from .weights import Weight
+
+FLOAT_COST = 4  # bytes for each value that stays a float
 
 
 class Rung(NamedTuple):
@@ -28,6 +30,8 @@ class Scheme(ABC):
 
     weights: list[Weight]  # those that a plan is about
     unreached: list[Weight]  # no feed gets to their layers, so they stay as they are
+    is_erratic: ClassVar[bool] = False  # a trial may fit the budget by luck
+    patience: ClassVar[int] = 1  # how many times the usual number of trials a search may take
 
     @abstractmethod
     def rungs(self, index: int) -> list[Rung]:
@@ -40,6 +44,14 @@ class Scheme(ABC):
     @abstractmethod
     def build(self, plan: Plan, log: Log | None = None) -> ir.Model:
         """The model with this plan. Without a log, it is only for a trial."""
+
+    def exact_cost(self, index: int) -> float:
+        """As a rung's, of leaving the weight as it is."""
+        return FLOAT_COST
+
+    def groups(self) -> list[list[int]]:
+        """The weights that climb their ladders together. Each is in one group."""
+        return [[index] for index in range(len(self.weights))]
 
     def starts(self) -> list[Plan]:
         """The plans to search upwards from. A later one is tried only if it is smaller than what has been found."""

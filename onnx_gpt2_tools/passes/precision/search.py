@@ -10,6 +10,9 @@ the loss of a group of layers is measured with all others exact, and the group w
 trials run out. This is sharing out the blame.
 
 Layers are raised by the estimate until a trial fits. Then some are lowered again, to spend what is left of the target.
+
+Where activations are rounded coarsely, the loss is erratic: on a few feeds, two layers' errors may cancel by luck.
+A plan must then fit by the estimate as well as by its trial, and no trial lowers the estimate.
 """
 
 from __future__ import annotations
@@ -66,12 +69,14 @@ class Search:
         error: Callable[[int, int], float],
         loss: Callable[[Plan], float],
         allowance: int,
+        is_erratic: bool = False,
     ) -> None:
         """Each layer has a cost and an `error` at each rung. `allowance` trials may go to sharing out the blame."""
         self._costs = costs
         self._error = error
         self._loss = loss
         self._allowance = allowance
+        self._is_erratic = is_erratic
         self._exact = [len(rungs) - 1 for rungs in costs]
         self._sizes = np.array([rungs[-1] for rungs in costs], float)
         self._sensitivities = np.zeros(len(costs))
@@ -106,6 +111,10 @@ class Search:
     def _noises(self, plan: Plan) -> np.ndarray:
         return np.array([self._noise(layer, rung) for layer, rung in enumerate(plan)])
 
+    def _believed(self, plan: Plan, loss: float) -> float:
+        """The loss to reckon with, for a plan whose trial gave this one."""
+        return max(loss, self._sensitivities @ self._noises(plan)) if self._is_erratic else loss
+
     def _gain(self, step: _Raise) -> float:
         """By how much the loss should fall."""
         less_noise = self._noise(step.layer, step.old) - self._noise(step.layer, step.new)
@@ -122,17 +131,17 @@ class Search:
     def _raise_until_it_fits(self, plan: Plan, target: float) -> tuple[Plan, float]:
         """The plan, and its loss."""
         loss = self._try(plan)
-        if target < loss < _NEAR * target and not self._has_blame:
+        if target < loss < _NEAR * target and not (self._has_blame or self._is_erratic):
             self._sensitivities[:] = loss / self._noises(plan).sum()  # the guess: all layers are alike
             plan = self._raised(plan, loss - target / _NEAR)
             loss = self._try(plan)
         goal = target
-        while loss > target:
+        while self._believed(plan, loss) > target:
             self._learn_from(plan, loss, target)
             goal *= _CAUTION
-            plan = self._raised(plan, loss - goal)
+            plan = self._raised(plan, self._believed(plan, loss) - goal)
             loss = self._try(plan)
-        return plan, loss
+        return plan, self._believed(plan, loss)
 
     def _learn_from(self, plan: Plan, loss: float, target: float) -> None:
         """Make the estimate agree with this trial. What is known of the layers that are exact in it is kept."""
@@ -143,7 +152,7 @@ class Search:
             blame = self._blame(plan, noises, loss, target)
             self._sensitivities[lowered] = blame[lowered] / noises[lowered]
             self._has_blame = True
-        self._sensitivities[lowered] *= loss / (self._sensitivities @ noises)
+        self._sensitivities[lowered] *= self._believed(plan, loss) / (self._sensitivities @ noises)
 
     def _raised(self, plan: Plan, excess: float) -> Plan:
         """Take the steps that gain most for their cost, until the loss should have fallen by `excess`."""
@@ -234,7 +243,7 @@ class Search:
             lower = list(plan)
             for step in undone:
                 lower[step.layer] = step.old
-            lower_loss = self._try(lower)
+            lower_loss = self._believed(lower, self._try(lower))
             if lower_loss <= target:
                 plan = lower
                 loss = lower_loss

@@ -15,6 +15,7 @@ import onnx_ir as ir
 
 from ...adapters import bridge
 from ...errors import RefusedError
+from ...graph.editor import Builder
 from ...graph.values import is_op, subgraphs
 from ...promise import Values
 from ...rewriting.base import Log
@@ -28,12 +29,16 @@ from .gauge import Gauge
 _ROWS_IN_SUBGRAPHS = 48  # a fixed number, since a loop can only hand out as many values in each turn
 _FILLER = -np.inf
 
+WHOLE = -1  # as a tap's width: the value in its own shape, which only the main graph can hand out
+View = Callable[[Builder, ir.Value], ir.Value]
+
 
 class Tap(NamedTuple):
     key: Hashable  # under which its findings are returned
     node: ir.Node  # in whose graph the value is looked at
     value: ir.Value | None = None  # None only to learn whether the node is reached
     width: int = 0  # of its rows; or 0 for just its largest magnitude
+    view: View | None = None  # computes what is to be looked at in the value's place
 
 
 def observe(
@@ -42,10 +47,11 @@ def observe(
     gauge: Gauge,
     fitting: bool = False,
     extreme: bool = False,
+    widely: bool = False,
 ) -> Iterator[dict[Any, np.ndarray]]:
     """For each feed, what each tap that was reached saw, as [rows, width].
 
-    `choose` is given the copy of the model. `fitting` and `extreme` tell the gauge which feeds to run.
+    `choose` is given the copy of the model. `fitting`, `extreme` and `widely` tell the gauge which feeds to run.
     """
     # A loop inside a loop may not run equally often, and then cannot hand out its taps. The main graph's still can.
     for with_subgraphs in (True, False):
@@ -55,7 +61,7 @@ def observe(
             return
         names = _Tapping(model).expose(taps)
         try:
-            for outputs in gauge.observe(bridge.from_ir(model), fitting, extreme):
+            for outputs in gauge.observe(bridge.from_ir(model), fitting, extreme, widely):
                 yield _findings(taps, names, outputs)
             return
         except RunFailure as failure:
@@ -66,6 +72,9 @@ def observe(
 def _findings(taps: list[Tap], names: list[Any], outputs: Values) -> dict[Any, np.ndarray]:
     found = {}
     for tap, name in zip(taps, names):
+        if tap.width == WHOLE:
+            found[tap.key] = outputs[name]
+            continue
         rows = outputs[name].reshape(-1, tap.width or 1)
         is_filler = rows[:, 0] == _FILLER
         if is_filler.any():
@@ -136,7 +145,7 @@ class _Tapping:
 
 def _subject(tap: Tap) -> tuple[object, ...]:
     """Taps with the same subject share an output."""
-    return tap.node.graph, tap.value, tap.width
+    return tap.node.graph, tap.value, tap.width, tap.view
 
 
 def _reading(site: Site, tap: Tap, fixed_size: bool) -> ir.Value:
@@ -144,7 +153,8 @@ def _reading(site: Site, tap: Tap, fixed_size: bool) -> ir.Value:
     op = site.op
     if tap.value is None:
         return op.Identity(np.zeros(1, np.float32))
-    value = site.cast(tap.value, FLOAT)
+    value = tap.view(op, tap.value) if tap.view else tap.value
+    value = site.cast(value, FLOAT)
     if not tap.width:
         return op.Reshape(op.ReduceMax(op.Abs(value), keepdims=0), [1])
     if not fixed_size:

@@ -20,10 +20,10 @@ from ...runtime.process import RunFailure
 from ...storage.snapshot import Snapshot
 from ...text import byte_size
 from .gauge import Gauge
+from .groups import GroupSearch
 from .scheme import Scheme
-from .search import RUINOUS, Plan, Search
+from .search import RUINOUS, Plan
 
-_FULL_COST = 4  # bytes for each value that stays a float
 _WORTHWHILE = 0.2  # the least share of the weights that must be lowered, or else the pass refuses
 
 # A larger budget that is suggested to the user
@@ -51,17 +51,21 @@ class Trials:
     ) -> None:
         """`name` is the pass's. `preparation` is what it logged as it made the scheme, which is part of any result."""
         self._name = name
-        self._scheme = scheme
+        self.scheme = scheme
         self._gauge = gauge
         self._preparation = preparation
         self._budget = max(budget, gauge.budget)  # the lossy passes of a pipeline share the largest
         self._spent = gauge.loss(model) if gauge.budget else 0.0  # by the lossy passes before
         self._tried: dict[tuple[int, ...], _Trial] = {}
         self._costs = [
-            [*(weight.size * rung.cost for rung in scheme.rungs(index)), weight.size * _FULL_COST]
+            [*(weight.size * rung.cost for rung in scheme.rungs(index)), weight.size * scheme.exact_cost(index)]
             for index, weight in enumerate(scheme.weights)
         ]
-        self._search = Search(self._costs, scheme.error, self._added_loss, _affordable_trials(model, gauge))
+        allowance = scheme.patience * _affordable_trials(model, gauge)
+        self._search = GroupSearch(
+            scheme.groups(), self._costs, scheme.error, self._added_loss, allowance, scheme.is_erratic
+        )
+        self.plan: Plan = []  # of the latest result
 
     def result(self, log: Log) -> tuple[ir.Model, tuple[LayerError, ...]]:
         """The model with the best plan, and the error of each layer.
@@ -71,10 +75,10 @@ class Trials:
         log.changes.update(self._preparation.changes)
         log.refusals.update(self._preparation.refusals)
         log.notes += self._preparation.notes
-        plan = self._best_plan()
+        plan = self.plan = self._best_plan()
         layers = tuple(self._account_for(index, rung, log) for index, rung in enumerate(plan))
         self._tell_of_a_larger_budget(self._tried[tuple(plan)], log)
-        return self._scheme.build(plan, log), layers
+        return self.scheme.build(plan, log), layers
 
     # Searching
 
@@ -86,7 +90,7 @@ class Trials:
     def _best_plan(self) -> Plan:
         if not self._gauge.given:  # after a miss there is more sampled text, so the old losses no longer hold
             self._tried.clear()
-        lowest, *other_starts = self._scheme.starts()
+        lowest, *other_starts = self.scheme.starts()
         best = self._search.find(lowest, self._room)
         for start in other_starts:
             if self._size(start) < self._size(best):
@@ -104,8 +108,8 @@ class Trials:
     def _size(self, plan: Plan) -> float:
         """Of the weights, in bytes."""
         total = 0.0
-        for index, weight in enumerate(self._scheme.weights):
-            sizes = [*(rung.size for rung in self._scheme.rungs(index)), weight.tensor.dtype.itemsize]
+        for index, weight in enumerate(self.scheme.weights):
+            sizes = [*(rung.size for rung in self.scheme.rungs(index)), weight.tensor.dtype.itemsize]
             total += weight.size * sizes[plan[index]]
         return total
 
@@ -118,7 +122,7 @@ class Trials:
         return self._tried[tuple(plan)]
 
     def _measure(self, plan: Plan) -> _Trial:
-        model = bridge.from_ir(self._scheme.build(plan))
+        model = bridge.from_ir(self.scheme.build(plan))
         try:
             trial = _Trial(self._gauge.loss(model), model.weight_bytes())
             outcome = f"loss {trial.loss:.2g} (aim {self._spent + self._room:.2g})"
@@ -133,11 +137,11 @@ class Trials:
 
     def _account_for(self, index: int, rung: int, log: Log) -> LayerError:
         """Log what became of one weight, and why."""
-        weight = self._scheme.weights[index]
-        ladder = self._scheme.rungs(index)
+        weight = self.scheme.weights[index]
+        ladder = self.scheme.rungs(index)
         if rung < len(ladder):
             precision = ladder[rung].name
-            error = self._scheme.error(index, rung)
+            error = self.scheme.error(index, rung)
             log.changed(f"weight to {precision}")
         else:
             precision = weight.dtype_name
@@ -147,6 +151,8 @@ class Trials:
         return LayerError(weight.label, error, precision)
 
     def _why_not_lower(self, index: int, rung: int) -> str:
+        if rung == self.scheme.starts()[0][index]:
+            return "since integers do not make it faster"
         lower = [trial for plan, trial in self._tried.items() if plan[index] < rung]
         if lower and all(trial.failure for trial in lower):
             return f"since ONNX Runtime did not run the model with it lower: {lower[0].failure}"

@@ -43,14 +43,19 @@ _MAX_TRIAL_TOKENS = 4096
 _MIN_FEEDS = 2  # however large they are
 
 _JUDGE_WORK = 2  # times a trial's, since the judge runs only once
+_SURVEY_WORK = 4  # likewise, since a range from few feeds clips the next
 _STREAM_STRETCHES = 16  # they choose and judge in turn, so that each purpose sees early frames and late ones
 
 
 class Purpose(Enum):
     FIT = auto()  # a rounding is fitted to them
+    SURVEY = auto()  # ranges are fixed by them; they are those of the trials, and more of their half
     TRIAL = auto()  # layers are chosen by them
     JUDGE = auto()  # a result that was made with the others is judged on them
     JUDGE_ALL = auto()  # a model that was made elsewhere is judged on them, so none of the user's is held back
+
+
+_WITHOUT_ANSWERS = (Purpose.FIT, Purpose.SURVEY)
 
 
 class Order(NamedTuple):
@@ -120,13 +125,13 @@ class RealFeeds:
     # Sharing it out
 
     def runs(self, order: Order) -> list[Run]:
-        """The feeds with their answers, which those for fitting do not need. Raises RunFailure."""
+        """The feeds with their answers, where the purpose needs those. Raises RunFailure."""
         if self._states:
             return self._stream_for(order.purpose)
         feeds = self._given_for(order)
         if self._sampler:
             feeds = [*feeds, *self._sampler.feeds(_TOKENS * order.effort, self._tell)]
-        if order.purpose is Purpose.FIT:
+        if order.purpose in _WITHOUT_ANSWERS:
             return [Run(feed, {}) for feed in feeds]
         return [Run(feed, parked(self._program.run(feed))) for feed in feeds]
 
@@ -137,6 +142,8 @@ class RealFeeds:
             return self._informative
         if order.purpose is Purpose.JUDGE:
             return self._affordable(self._split.judging, _JUDGE_WORK * order.effort)
+        if order.purpose is Purpose.SURVEY:
+            return self._affordable(self._split.choosing, _SURVEY_WORK)
         for_fitting = for_trials = self._split.choosing
         if order.has_fitted and len(for_trials) > 1:  # a trial on the feeds that it was fitted to flatters a rounding
             for_fitting = self._split.choosing[::2]
@@ -164,7 +171,7 @@ class RealFeeds:
             is_the_judges = stretch % 2 == 1
             if is_the_judges == (purpose is Purpose.JUDGE):
                 runs.append(run)
-            elif purpose is not Purpose.FIT:  # fitting takes each frame alone
+            elif purpose not in _WITHOUT_ANSWERS:  # those take each frame alone
                 runs.append(replace(run, expected={}))
         return runs
 

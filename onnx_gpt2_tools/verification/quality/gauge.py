@@ -26,6 +26,7 @@ from ...storage.snapshot import Snapshot
 from ..cases import Run
 from ..program import Program
 from ..settings import Settings
+from . import timing
 from .feeds import Order, Purpose, RealFeeds
 from .given import for_interface
 from .parts import run_optimised, run_whole
@@ -165,7 +166,7 @@ class Gauge:
 
     def _runs(self, purpose: Purpose) -> list[Run]:
         """The feeds for a purpose, with the answers of the last exact model."""
-        if purpose in (Purpose.FIT, Purpose.TRIAL):
+        if purpose in (Purpose.FIT, Purpose.SURVEY, Purpose.TRIAL):
             self._has_chosen = True
         order = self._order(purpose)
         if order not in self._anchor.runs:
@@ -200,11 +201,15 @@ class Gauge:
     def _trial_feeds(self) -> list[Values]:
         return [run.feed for run in self._runs(Purpose.TRIAL)]
 
-    def observe(self, model: Snapshot, fitting: bool = False, extreme: bool = False) -> Iterator[Values]:
-        """A model's outputs on the trial feeds, or on those kept for `fitting`. Raises RunFailure."""
+    def observe(
+        self, model: Snapshot, fitting: bool = False, extreme: bool = False, widely: bool = False
+    ) -> Iterator[Values]:
+        """A model's outputs on the trial feeds, on those kept for `fitting`, or `widely` on more. Raises RunFailure."""
         if fitting:
             self._has_fitted = True
             feeds = [run.feed for run in self._runs(Purpose.FIT)]
+        elif widely:
+            feeds = [run.feed for run in self._runs(Purpose.SURVEY)]
         else:  # a stream's frames without an answer belong to the judge
             feeds = [run.feed for run in self._runs(Purpose.TRIAL) if run.expected]
         feeds = spread(feeds, MAX_FEEDS)
@@ -218,6 +223,12 @@ class Gauge:
         """On the trial feeds. Raises RunFailure."""
         quality, _ = self.measure(model, self._runs(Purpose.TRIAL), self.budget)
         return quality.loss
+
+    def seconds(self, models: Sequence[Snapshot]) -> list[float]:
+        """How long each takes for a trial feed of the usual size, on one thread. Raises RunFailure."""
+        feeds = sorted(self._trial_feeds(), key=lambda feed: self._anchor.feeds.work([feed]))
+        self._runtime.release()
+        return timing.fastest_runs(models, feeds[len(feeds) // 2], self._runtime.libraries)
 
     def chose(self, loss: float) -> None:
         """Take note of the trial loss of the model that the pass settles on."""

@@ -18,6 +18,7 @@ from ..storing import Parts, Stored, store
 from ..weights import Weight
 
 FLOAT_SLOWNESS = 0.5  # what it is worth, in bytes for each value, that a product is still taken in float
+KERNEL_BITS = 7  # of a weight that meets whole bytes: x86 without VNNI adds two such products in 16 bits
 
 
 class Encoding(NamedTuple):
@@ -46,6 +47,11 @@ class Form(ABC):
     @property
     def cost(self) -> float:
         return self.size + self.slowness
+
+    @property
+    def is_fitted(self) -> bool:
+        """Whether it has so few bits that its rounding is worth fitting to samples."""
+        return self.bits == 4
 
     @property
     def sample_width(self) -> int | None:
