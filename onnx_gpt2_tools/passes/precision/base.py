@@ -27,7 +27,6 @@ from .scheme import Scheme
 from .trials import Trials
 from .unmeasured import round_weights
 
-
 MakeScheme = Callable[[ir.Model, Gauge, Log], Scheme]
 
 

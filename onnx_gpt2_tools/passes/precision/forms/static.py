@@ -87,7 +87,7 @@ class Static(Form):
         codes, scales = self._with_room_for_biases(codes, scales, mean @ exact)
         rounded = codes * scales
         shift = mean @ (exact - rounded)
-        parts = {
+        parts: dict[str, ir.Tensor] = {
             "codes": ir.Tensor(np.ascontiguousarray(codes.transpose(0, 2, 1)).reshape(self.weight.shape)),
             "scales": ir.Tensor(scales.ravel()),
         }

@@ -4,6 +4,8 @@ Relu, pools and sums do not mind if a channel is multiplied by a positive number
 channel can multiply it, and those that read it can divide by the same number. The outputs stay as they were, and no
 node is added. The values that must be scaled alike, such as all along a residual path, are a family.
 
+The channels of a coarse map are left nearer to how they are: one that is quiet there may only lack its subject.
+
 What a channel gains, the weights that read it lose. The two therefore meet halfway, as in SmoothQuant.
 """
 
@@ -36,11 +38,9 @@ def balance_channels(model: ir.Model, weights: list[Weight], survey: Survey) -> 
     editor = Editor(model)
     layers = [weight.layer for weight in weights if use_count(weight.value) == 1 and len(weight.uses) == 1]
     for family in _families(layers):
-        peaks = _peaks(family, survey)
-        if peaks is None:
+        gains = _gains(family, survey)
+        if gains is None:
             continue
-        reach = np.max([_shares(_weight_peaks(reader)) for reader in family.readers], axis=0)
-        gains = np.sqrt(reach / peaks).astype(np.float32)
         for maker in family.makers:
             _scale_results(editor, maker, gains)
         for reader in family.readers:
@@ -81,18 +81,21 @@ def _is_indifferent(node: ir.Node | None) -> bool:
     return is_op(node, *_INDIFFERENT)
 
 
-def _peaks(family: _Family, survey: Survey) -> np.ndarray | None:
-    """For each channel, the largest share of a range that it takes. None if a sum broadcasts across the channels."""
+def _gains(family: _Family, survey: Survey) -> np.ndarray | None:
+    """What to multiply each channel by. None if a sum broadcasts across the channels."""
     layouts = {(len(weight), weight.ndim) for weight in map(_weight_of, family.makers)}
     names = [value.name for value in family.values if value.name in survey.extents]
     if len(layouts) > 1 or not names or not family.readers:
         return None
     extents = [survey.extents[name] for name in names]
-    return np.max([_shares(np.maximum(high, -low).max(axis=0)) for low, high in extents], axis=0)
+    peaks = np.max([_shares(np.maximum(high, -low).max(axis=0)) for low, high in extents], axis=0)
+    reach = np.max([_shares(_weight_peaks(reader)) for reader in family.readers], axis=0)
+    floor = max(_QUIETEST, min(map(survey.coarseness, names)))
+    return np.sqrt(np.maximum(reach, floor) / np.maximum(peaks, floor)).astype(np.float32)
 
 
 def _shares(peaks: np.ndarray) -> np.ndarray:
-    return np.maximum(peaks / (peaks.max() + TINY), _QUIETEST)
+    return peaks / (peaks.max() + TINY)
 
 
 def _weight_of(layer: ir.Node) -> np.ndarray:

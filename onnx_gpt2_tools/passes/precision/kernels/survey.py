@@ -10,7 +10,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -34,6 +34,9 @@ _PATCHES = 4096  # of each convolution, from all feeds together
 # Other feeds will reach further than these did, and the more so the more these differ. To clip costs far more than a
 # coarser step does, so a range is extended by this share of how far the loudest feed lies beyond the mean one.
 _HEADROOM = 0.5
+# The channels of a coarse map, deep in a net, wake only for their own subjects, which the feeds may not have shown.
+_COARSE = 512  # times fewer places than the finest map has
+_WIDENING = 0.3  # the further share by which its range is extended
 
 
 class Extent(NamedTuple):
@@ -75,11 +78,23 @@ class Survey:
         self.extents = {name: _that_matters(value, seen_extents) for name, value in self._values.items()}
 
     def ranges(self) -> dict[Name, Range]:
-        ranges = {name: _range(value, self.extents[name]) for name, value in self._values.items()}
+        ranges = {}
+        for name, value in self._values.items():
+            widening = 1 + _WIDENING * self.coarseness(name)
+            ranges[name] = _range(value, self.extents[name], widening)
         for node in filter(keeps_range, self._region):
             [source] = operands(node)
             ranges.update({result.name: ranges[source.name] for result in results(node)})
         return ranges
+
+    def coarseness(self, name: Name) -> float:
+        """From near 0 for the finest map, to 1 for one with so few places that it tells what a picture shows."""
+        finest = max(map(self._places, self._values))
+        return min(finest / self._places(name) / _COARSE, 1)
+
+    def _places(self, name: Name) -> float:
+        channels = self.extents[name].low.shape[1]
+        return max(1, self.sizes[name] / max(1, channels))
 
     def _batches(self) -> Iterator[list[Name]]:
         names: list[Name] = []
@@ -144,10 +159,10 @@ def _that_matters(value: ir.Value, extents: dict[Name, Extent]) -> Extent:
     return Extent(np.maximum(own.low, -other.high), own.high)
 
 
-def _range(value: ir.Value, extent: Extent) -> Range:
+def _range(value: ir.Value, extent: Extent, widening: float) -> Range:
     lows, highs = _over_all_channels(extent)
-    low = lows.min() + _HEADROOM * (lows.min() - lows.mean())
-    high = highs.max() + _HEADROOM * (highs.max() - highs.mean())
+    low = widening * (lows.min() + _HEADROOM * (lows.min() - lows.mean()))
+    high = widening * (highs.max() + _HEADROOM * (highs.max() - highs.mean()))
     least, most = bounds(value.producer())  # the range may have to do that node's clipping
     return Range.between(max(low, least, lowest_that_matters(value)), min(high, most))
 
@@ -168,8 +183,9 @@ def _patches(
     dilations = attribute(node, "dilations", [1] * len(kernel))
     spans = [(size - 1) * dilation + 1 for size, dilation in zip(kernel, dilations)]
     padded = np.pad(x, [(0, 0), (0, 0), *_padding(node, spans)])
-    windows = sliding_window_view(padded, spans, axis=tuple(range(2, x.ndim)))  # type: ignore[call-overload]
-    windows = windows[(..., *(slice(None, None, dilation) for dilation in dilations))]
+    windows = sliding_window_view(padded, spans, axis=tuple(range(2, x.ndim)))
+    dilated: Any = (..., *(slice(None, None, dilation) for dilation in dilations))
+    windows = windows[dilated]
     windows = np.moveaxis(windows, 1, x.ndim - 1)  # [batch, *places, channels, *kernel]
     places = windows.shape[: x.ndim - 1]
     total = int(np.prod(places))

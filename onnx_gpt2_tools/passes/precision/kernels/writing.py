@@ -12,7 +12,7 @@ import numpy as np
 import onnx_ir as ir
 
 from .... import ops
-from ....graph.values import is_dequantised, is_op, producer, scalar
+from ....graph.values import constant, is_dequantised, is_op, producer
 from ....rewriting.site import Site
 from ....rewriting.workspace import Workspace
 from .ranges import Range
@@ -75,7 +75,7 @@ class _Writer:
         if value in operands(site.node):
             return self._read(site, value)
         if value and is_op(site.node, "Add", "Mul"):
-            return _number(site, np.reshape(np.float32(scalar(value)), site.dims(value) or ()))
+            return _number(site, np.asarray(constant(value)))
         return value
 
     def _affine(self, site: Site, alpha: float, beta: float) -> ir.Value:
