@@ -87,10 +87,8 @@ class Int8(Lowering):
             return scheme
         if self.mode == "dynamic":
             return self.scheme(model, gauge, log)
-        reasons = "".join(f" {note}." for note in log.notes)
-        raise RefusedError(
-            f"mode=static finds no convolution or LSTM that it can run in integers.{reasons} Leave the mode out."
-        )
+        reasons = "".join(f"; {note}" for note in log.notes)
+        raise RefusedError(f"no convolution or LSTM of it can have an integer kernel{reasons}.")
 
 
 @dataclass(frozen=True)

@@ -118,8 +118,10 @@ class Race:
                 raise _Lost("none of them fits the budget in integers")
             rival = scheme.build(scheme.without_kernels(trials.plan))
             before, without, after = self._seconds([self._source, *map(bridge.from_ir, (rival, result.model))])
-        except (RefusedError, RunFailure) as failure:
-            raise _Lost(f"the attempt in integers failed: {failure}") from None
+        except RefusedError as refusal:
+            raise _Lost(str(refusal).removesuffix(".")) from None
+        except RunFailure as failure:
+            raise _Lost(f"they cannot be timed in integers: {failure}") from None
         _require_clear_gain(min(before, without) / after, "with those that fit the budget in integers")
         result.log.note(f"the result runs at {_times(before / after)}")
         return result
