@@ -69,6 +69,7 @@ def test_a_residual_block_runs_on_bytes_from_end_to_end(tmp_path):
     [
         ("b = Clip(a, zero, top)", {"zero": np.float32(0), "top": np.float32(0.5)}),
         ("b = HardSwish(a)", {}),
+        ("g = HardSigmoid<alpha = 2.0>(a)   b = Relu(g)", {}),
         ("g = HardSigmoid<alpha = 0.5>(a)   p = GlobalAveragePool(g)   b = Mul(a, p)", {}),
         ("s = Sigmoid(a)   m = Mul(a, s)   b = LeakyRelu(m)", {}),
         ("p = MaxPool<kernel_shape = [2, 2]>(a)   r = Relu(p)   b = Mul(r, k)", {"k": np.float32(-3)}),
@@ -131,6 +132,27 @@ def test_onnx_runtime_is_kept_from_rounding_a_float_layer_between_bytes(tmp_path
     assert ops(result)["Max"] == 1
     assert kernels(result, tmp_path)["QuantizeLinear"] == 2
     assert noise(original, result, UNSEEN) < 0.002
+
+
+def test_a_convolution_that_nothing_reads_is_passed_over():
+    original = net("unread = Conv(x, w1)   y = Conv(x, w2)")
+    result = static(original)
+    assert ops(result)["QuantizeLinear"] == 2
+    assert noise(original, result, UNSEEN) < 0.001
+
+
+def test_light_convolutions_stay_in_float_if_that_is_faster(monkeypatch):
+    def times(models, feed, libraries):
+        return [{0: 1.0, 2: 0.5}.get(ops(each.proto)["QuantizeLinear"], 0.9) for each in models]
+
+    monkeypatch.setattr(timing, "fastest_runs", times)
+    original = net(
+        "[light] a = Conv<group = 16>(x, depthwise)   s = Tanh(a)   b = Add(a, s)   y = Conv(b, wide)",
+        depthwise=weight(16, 1, 5, 5),
+        wide=weight(256, 16, 5, 5),
+    )
+    declined = lowered(original, "int8", IMAGES, verify=False).report.steps[0].declined
+    assert declined == {"at int8, since integers do not make it faster": ["Conv node 'light'"]}
 
 
 def test_static_mode_says_what_it_lacks():

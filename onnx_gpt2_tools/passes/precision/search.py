@@ -12,7 +12,8 @@ trials run out. This is sharing out the blame.
 Layers are raised by the estimate until a trial fits. Then some are lowered again, to spend what is left of the target.
 
 Where activations are rounded coarsely, the loss is erratic: on a few feeds, two layers' errors may cancel by luck.
-A plan must then fit by the estimate as well as by its trial, and no trial lowers the estimate.
+A plan must then fit by the estimate as well as by its trial, and no trial lowers the estimate. If the trials
+allow it, each layer is tried alone.
 """
 
 from __future__ import annotations
@@ -183,7 +184,10 @@ class Search:
 
     def _blame(self, plan: Plan, noises: np.ndarray, loss: float, target: float) -> np.ndarray:
         """Each layer's part of the loss. Within a group, it follows the layers' own noise."""
-        groups = [_Group(loss, np.flatnonzero(noises))]
+        lowered = np.flatnonzero(noises)
+        groups = [_Group(loss, lowered)]
+        if self._is_erratic and len(lowered) <= self._allowance:  # one half's loss says too little about the other's
+            groups = [_Group(self._try_alone(layer, plan), layer) for layer in np.split(lowered, len(lowered))]
         last_trial = self._trials + self._allowance
         self._allowance //= 2  # so that all sharings together take at most twice the allowance
         while self._trials < last_trial:

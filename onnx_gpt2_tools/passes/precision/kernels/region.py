@@ -58,7 +58,9 @@ def results(node: ir.Node) -> list[ir.Value]:
 
 def absorbed_clip(node: ir.Node) -> ir.Node | None:
     """The Relu or Clip behind it, whose work the range of its result can do."""
-    reader = None if keeps_range(node) else only_reader(node.outputs[0])
+    if keeps_range(node) or is_op(node, "Clip", "HardSigmoid", "Relu"):  # its range has other work
+        return None
+    reader = only_reader(node.outputs[0])
     return reader if reader and is_clip(reader) else None
 
 

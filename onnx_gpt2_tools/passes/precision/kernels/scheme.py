@@ -67,7 +67,8 @@ def _roundable(model: ir.Model) -> list[Weight]:
 
 
 def _convolutions(model: ir.Model) -> list[Weight]:
-    return [weight for weight in _roundable(model) if Static.suits(weight, model)]
+    suited = [weight for weight in _roundable(model) if Static.suits(weight, model)]
+    return [weight for weight in suited if all(results(use.node) for use in weight.uses)]  # an unread one has no range
 
 
 def _lstms(model: ir.Model) -> list[list[Weight]]:
@@ -89,7 +90,7 @@ def _balanced_survey(model: ir.Model, gauge: Gauge) -> Survey:
 
 class KernelScheme(IntegerScheme):
     is_erratic = True
-    patience = 2  # a stretch that is blamed wrongly costs time in every run of the result
+    patience = 4  # a stretch that is blamed wrongly costs time in every run of the result
 
     def __init__(
         self, model: ir.Model, menu: Menu, gauge: Gauge, log: Log, survey: Survey | None, lstms: list[list[Weight]]
