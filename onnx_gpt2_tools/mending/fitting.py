@@ -74,7 +74,8 @@ class Fitting:
             for pass_ in passes:
                 pass_.apply(pinned, Log())
             mender.mend(Candidate(bridge.from_ir(pinned)))
-            words = ["--passes", ",".join(map(str, passes)), "--for", str(deployment.target)]
+            words = ["--passes", ",".join(map(str, passes))]
+            words += [word for each in self.deployments for word in ("--for", str(each.target))]
             command = shlex.join(["onnx-gpt2", "transform", self.path, *words])
             return f"\nIt does run there with its dims pinned. Put your own sizes in:\n  {command}"
         return ""

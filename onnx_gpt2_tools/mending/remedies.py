@@ -50,7 +50,7 @@ def remedies(model: Snapshot, culprit: Culprit) -> Iterator[Remedy]:
 def precautions(model: Snapshot) -> Iterator[Remedy]:
     """Those that are taken before any run, against faults that no run is sure to show.
 
-    A kernel that does not expect negative pads writes outside its tensor, which crashes it only now and then.
+    Negative pads are one: they crash a kernel that does not expect them only now and then.
     """
     if model.census.has({"Pad"}) and _has_negative_pads(model.proto):
         yield Remedy(lambda editable, log: respell(editable, crop_by_slice, log))

@@ -33,7 +33,7 @@ class Targeting:
         """Mend the manager's model for the targets. That is verified in ONNX Runtime, like the work of any pass."""
         assert manager.checks is not None
         start = time.perf_counter()
-        step = Step(f"for {', '.join(target.name for target in self._settings.targets)}")
+        step = Step(f"for {', '.join(dict.fromkeys(target.name for target in self._settings.targets))}")
         applied = Applied(None, step)
         fitting = Fitting(self._standard(manager), self._deployments, manager.to_editable, tell, manager.report.model)
         try:

@@ -49,10 +49,12 @@ def load_file(
     cap = memory_cap(_WEIGHT_COPIES * model.weight_bytes()) if worker.target.is_on_cpu else None
     folder = path.resolve().parent
     data_paths = [data for data in reading.data_paths(path) if folder in data.parents]
+    weights = {tensor.name for tensor in model.proto.graph.initializer}
     description = {
         "path": str(path),
         "data_files": [data.relative_to(folder).as_posix() for data in data_paths],
         "outputs": [info.name for info in model.proto.graph.output],
+        "defaults": [info.name for info in model.proto.graph.input if info.name in weights],
         "threads": threads,
         "libraries": [str(Path(library).resolve()) for library in libraries],
     }

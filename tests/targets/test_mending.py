@@ -158,6 +158,13 @@ def test_an_error_is_excused_only_on_very_short_generated_feeds():
             transform(proto, "cleanup", **options)
 
 
+def test_an_input_that_was_tried_only_at_its_default_is_named():
+    proto = model("(float[N, 4] x, float[4] w) => (float[N, 4] y) { y = Mul(x, w) }", w=floats(4))
+    assert "'w'" in transform(proto, "cleanup", targets="quirky").report.targets[0].notes[0]
+    feed = {"x": floats(2, 4), "w": floats(4, seed=1)}
+    assert not transform(proto, "cleanup", targets="quirky", inputs=[feed]).report.targets[0].notes
+
+
 ATTENTION = """(float[B, 2, T, 4] x) => (float[B, 2, T, 4] y) {
     kt = Transpose<perm=[0, 1, 3, 2]>(x) s = MatMul(x, kt) p = Softmax<axis=3>(s) y = MatMul(p, x)
 }"""

@@ -8,7 +8,7 @@ import onnx
 import pytest
 from builders import floats, gpt2_feed, inference_gpt2, model, ops, run
 
-from onnx_gpt2_tools import InputError, bench, inspect_model, transform
+from onnx_gpt2_tools import InputError, RefusedError, bench, inspect_model, transform
 from onnx_gpt2_tools.runtime.deployment import Deployment
 from onnx_gpt2_tools.runtime.target import parse_target
 from onnx_gpt2_tools.storage import reading
@@ -65,6 +65,13 @@ def test_an_environment_without_the_runtime_never_borrows_ours(tmp_path):
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path], check=True)
     with pytest.raises(InputError, match="pip install onnxruntime"):
         transform(inference_gpt2(layers=1), "cleanup", targets=f"onnxruntime:python={tmp_path}")
+
+
+@pytest.mark.parametrize("target", ["openvino", "tract"])
+def test_a_fed_input_that_a_runtime_takes_for_a_constant_is_named(target):
+    proto = model("(float[N, 4] x, float[4] w) => (float[N, 4] y) { y = Mul(x, w) }", w=floats(4))
+    with pytest.raises(RefusedError, match="takes 'w' for a constant"):
+        transform(proto, "cleanup", targets=target, inputs=[{"x": floats(2, 4), "w": floats(4, seed=1)}])
 
 
 def test_bench_times_each():

@@ -13,7 +13,7 @@ _EXACT = {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 
 class Backend:
     title = "OpenVINO"
     install = "In the project's folder, run: pip install '.[openvino]'"
-    remarks = ("it ran with INFERENCE_PRECISION_HINT=f32; by default it computes in bfloat16 where it can",)
+    remarks = ("it ran with INFERENCE_PRECISION_HINT=f32, which is not its default, and it keeps int64 in 32 bits",)
 
     def __init__(self) -> None:
         sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]  # so that it cannot be imported
@@ -27,6 +27,8 @@ class Backend:
         used = {name for port in compiled.inputs for name in port.get_names()}  # it drops those that nothing reads
 
         def run(feed: dict[str, Any]) -> dict[str, Any]:
+            if lost := (feed.keys() & model.defaults) - used:
+                raise ValueError(f"OpenVINO takes {min(lost)!r} for a constant, since it has a default")
             results = compiled({name: value for name, value in feed.items() if name in used})
             return {name: results[index] for index, name in enumerate(model.outputs)}
 

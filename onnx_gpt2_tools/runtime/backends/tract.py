@@ -24,6 +24,8 @@ class Backend:
         runnable = loaded.into_model().into_runnable()
 
         def run(feed: dict[str, Any]) -> dict[str, Any]:
+            if lost := feed.keys() - inputs:
+                raise ValueError(f"tract takes {min(lost)!r} for a constant, since it has a default")
             results = runnable.run([feed[name] for name in inputs])
             return {name: result.to_numpy() for name, result in zip(model.outputs, results)}
 

@@ -6,6 +6,7 @@ not yet known to be right. It tries the part that holds about half of those, unt
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -38,8 +39,10 @@ class Culprit:
     suspects: tuple[Node, ...] = ()  # the node, those that could not be tried alone, and those it may be fused with
 
     def __str__(self) -> str:
-        place = f"At {self.node}" if self.node else "Each part is right by itself, but as a whole"
-        return f"{place}, {self.fault}"
+        if self.node:
+            return f"At {self.node}, {self.fault}"
+        ending = f", which ends in {self.suspects[0]}" if self.suspects else ""
+        return f"Each part is right by itself. But as for the whole{ending}, {self.fault}"
 
 
 @dataclass
@@ -72,8 +75,10 @@ class Bisection:
         try:
             crosscheck.require_agreement(answered, self.deployment)
         except Fault as fault:
+            # The tolerance is the search's, and would be read as the verdict's.
+            problem = re.sub(r" \(tolerance \S+\)", "", str(fault)).replace(_AS_FLOAT, "")
             # With the whole model's cases: the part's lack the inputs that it does not read.
-            raise Fault(str(fault).replace(_AS_FLOAT, ""), cases, fault.has_run) from None
+            raise Fault(problem, cases, fault.has_run) from None
 
     def _culprit(self, circuit: Circuit, values: Sequence[str], fault: Fault, share: float) -> Culprit:
         right = self.right[share]

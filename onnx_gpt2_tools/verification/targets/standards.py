@@ -6,10 +6,12 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from functools import cached_property
 
+from ... import protos
 from ...promise import Values
 from ...report.record import TargetRun
 from ...runtime.deployment import Deployment
 from ...storage.snapshot import Snapshot
+from ...text import listing
 from ..cases import Baseline, Case, Run
 from ..check import where
 from ..feeds.maker import describe_feed
@@ -35,11 +37,17 @@ class Standard(ABC):
         run = self._judge(model, [case for case in self.cases if case not in excused], deployment)
         if excused:
             run.notes.append(f"it ends in an error there on inputs as short as those of {where(excused[0])}")
+        if untried := self._untried_defaults():
+            run.notes.append(f"it may take these inputs for constants, as no feed overrode them: {listing(untried, 3)}")
         run.notes += deployment.remarks()
         return run
 
     @abstractmethod
     def _judge(self, model: Snapshot, cases: list[Case], deployment: Deployment) -> TargetRun: ...
+
+    def _untried_defaults(self) -> list[str]:
+        fed = {name for case in self.cases for name in case.feed}
+        return [repr(info.name) for info in protos.feedable_inputs(self.baseline.model.proto) if info.name not in fed]
 
     @cached_property
     def cases(self) -> list[Case]:
