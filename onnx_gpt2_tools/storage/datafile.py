@@ -18,7 +18,7 @@ from ..errors import InputError
 
 ALIGNMENT = 64
 _COPY_BYTES = 16 << 20
-_discarded: dict[Path, tuple[list[Any], int]] = {}  # temporary files that are still mapped: their handles and owner
+_discarded: dict[Path, int] = {}  # temporary files that could not be deleted yet, each with the process that owns it
 
 
 class DataFile:
@@ -127,13 +127,18 @@ def spill(blocks: Iterable[bytes | memoryview]) -> list[Range]:
 
 
 def _discard(path: Path, handles: list[Any], owner: int) -> None:
-    """Windows deletes no open file. One that an array still looks into waits for a later call, or for the exit."""
-    _discarded[path] = handles, owner
-    for waiting, (own_handles, own_owner) in _discarded.copy().items():
-        with suppress(BufferError, OSError):
-            for handle in own_handles:
-                handle.close()
-            _delete(waiting, own_owner)
+    """Windows deletes no open file. One that an array still looks into waits for that array, or for the exit."""
+    _discarded[path] = owner
+    for handle in handles:
+        try:
+            handle.close()
+        except BufferError:  # the mapping, which is the last handle, and closes when its last array is gone
+            weakref.finalize(handle, _discard, path, [], owner)
+            return
+        except OSError:
+            pass
+    with suppress(OSError):
+        _delete(path, owner)
 
 
 def _delete(path: Path, owner: int) -> None:
@@ -143,7 +148,7 @@ def _delete(path: Path, owner: int) -> None:
 
 
 def _delete_the_rest() -> None:
-    for path, (_, owner) in _discarded.copy().items():
+    for path, owner in _discarded.copy().items():
         with suppress(OSError):
             _delete(path, owner)
 
