@@ -15,7 +15,7 @@ import onnxruntime as ort
 import pytest
 from builders import floats, model, saved
 
-from onnx_gpt2_tools.runtime import kernels, memory, process
+from onnx_gpt2_tools.runtime import kernels, memory, process, session
 from onnx_gpt2_tools.runtime.session import Runtime
 from onnx_gpt2_tools.storage.snapshot import Snapshot
 
@@ -41,6 +41,14 @@ def test_a_full_quota_of_pipes(monkeypatch):
         x = floats(100_000)
         np.testing.assert_array_equal(runtime.run(Snapshot(model(PLAIN)), {"x": x})["y"], -x)
         runtime.restart()
+
+
+def test_a_worker_that_has_grown_large_is_not_lent_again(monkeypatch):
+    for limit, is_kept in ((1 << 60, True), (1, False)):
+        monkeypatch.setattr(session, "_MAX_KEPT_BYTES", limit)
+        with Runtime() as runtime:
+            runtime.run(Snapshot(model(PLAIN)), {"x": floats(2)})
+        assert runtime._worker.usable == is_kept
 
 
 def test_a_callers_lower_limit_on_memory_stays(monkeypatch):

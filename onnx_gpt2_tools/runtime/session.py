@@ -94,6 +94,9 @@ class Runtime:
     def __exit__(self, *_: object) -> None:
         with suppress(RunFailure):
             self.release()
+            # The arena keeps its largest run's memory, which would leave the next call too little under its cap.
+            if self._used and self._worker.usable and self._reserved_bytes() > _MAX_KEPT_BYTES:
+                self.restart()
         process.give_back(self._worker)
 
     def cancel(self) -> None:
@@ -144,6 +147,9 @@ class Runtime:
         if not self._worker.usable:
             self._worker = process.borrow(self.target)
             self._loaded = {}
+
+    def _reserved_bytes(self) -> int:
+        return self._worker.call("reserved_bytes", timeout=BASE_TIMEOUT)
 
     def _kept_bytes(self) -> int:
         return sum(model.weight_bytes() for model, _ in self._loaded)

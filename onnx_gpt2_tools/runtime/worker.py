@@ -131,17 +131,28 @@ class Server:
         wait_until_idle()
         return times
 
+    def reserved_bytes(self) -> int:
+        """What counts towards the cap on memory. 0 on a system that does not say."""
+        return status_bytes("VmData")
+
     def peak_bytes(self) -> int | None:
         """None on a system that does not say, such as Windows, and for a runtime in a process of its own."""
         if getattr(self._backend, "has_own_process", False):
             return None
-        with suppress(OSError), open("/proc/self/status") as status:  # on Linux, getrusage counts the parent's too
-            return next(int(line.split()[1]) for line in status if line.startswith("VmHWM")) * 1024
+        if peak := status_bytes("VmHWM"):  # on Linux, getrusage counts the parent's too
+            return peak
         try:
             import resource
         except ImportError:
             return None
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def status_bytes(field: str) -> int:
+    """One of Linux's figures on this process's memory, or 0."""
+    with suppress(OSError), open("/proc/self/status") as status:
+        return next((int(line.split()[1]) for line in status if line.startswith(field)), 0) * 1024
+    return 0
 
 
 def wait_until_idle() -> None:
