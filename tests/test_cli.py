@@ -151,6 +151,20 @@ def test_passes_lists_each_pass_with_its_options_and_the_manual_covers_them(comm
         assert f"\n{name}" in f"\n{listed}" and f"`{name}" in manual
 
 
+def test_passes_says_more_of_one_that_is_named(command):
+    listed, named = command("passes").stdout, command("passes", "fuse-attention").stdout
+    assert named.startswith("fuse-attention\n") and "fuse-gelu" not in named
+    assert "Attention(q, k, v, mask)" in listed and "Attention(q, k, v, mask)" in named
+    assert "is left as it is if" in " ".join(named.split()) and "is left as it is if" not in " ".join(listed.split())
+    assert command("passes", "opset17").stdout.startswith("opsetN, opset-latest\n")
+
+
+def test_passes_suggests_a_name_and_prints_nothing_for_an_unknown_one(command):
+    done = command("passes", "cleanup", "optimise")
+    assert (done.exit_code, done.stdout) == (2, "")
+    assert "Did you mean 'optimize'?" in done.stderr
+
+
 def test_names_from_a_model_stay_text(tmp_path, command):
     name = "\x1b[2J[bold]</td><script>alert(1)</script>"
     for file, op_type in (("a.onnx", "Neg"), ("b.onnx", "Abs")):

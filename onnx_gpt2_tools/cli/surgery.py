@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
-import textwrap
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -24,13 +22,10 @@ from .findings import (
     verification_options,
 )
 from .inspect import inspect_command
+from .passes import load_option, passes_command
 
 if TYPE_CHECKING:
     from ..report import Report
-
-_load_option = click.option(
-    "--load", "files", type=FILE, multiple=True, metavar="FILE.py", help="A file of your own passes. Repeatable."
-)
 
 
 @click.command("transform")
@@ -48,7 +43,7 @@ _load_option = click.option(
 @click.option(
     "--external-data/--single-file", default=None, help="How to store the weights. By default, as MODEL does."
 )
-@_load_option
+@load_option
 @click.option("--no-verify", is_flag=True, help="Write the result unchecked.")
 @verification_options
 def transform_command(
@@ -142,21 +137,4 @@ def verify(a: str, b: str, strict: bool, report_path: Path | None, **options: An
     show_targets(report)
 
 
-@click.command()
-@_load_option
-def passes(files: tuple[Path, ...]) -> None:
-    """List the passes and their options."""
-    from ..passes.registry import OPSET_NAME, catalogue, loaded
-    from ..rewriting.base import options
-
-    for name, kind in catalogue(loaded(files)).items():
-        fields = [field for field in options(kind) if name != OPSET_NAME]
-        words = [
-            ":NAME=VALUE..." if "dict" in str(field.type) else f":{field.name.replace('_', '-')}={field.name.upper()}"
-            for field in fields
-        ]
-        terminal.result("opsetN, opset-latest" if name == OPSET_NAME else name + "".join(f"[{word}]" for word in words))
-        terminal.result(textwrap.indent(inspect.cleandoc(kind.__doc__ or ""), "    ") + "\n")
-
-
-COMMANDS = [transform_command, verify, passes, inspect_command]
+COMMANDS = [transform_command, verify, passes_command, inspect_command]

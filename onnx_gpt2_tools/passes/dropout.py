@@ -24,7 +24,8 @@ _FIRST_OPSET_WITH_TRAINING_MODE = 12
 class Dropout(Pass):
     """Replace ONNX Runtime's retired TrainableDropout with a standard Dropout in training mode.
 
-    Each node keeps its ratio, seed and mask output. A model below opset 12 is upgraded to 12.
+    Each node keeps its ratio, seed and mask output. No seed is added, since nodes with one seed would draw the same
+    mask. Without a ratio it uses 0.5, as the old kernel did. A model below opset 12 is upgraded to 12.
 
         TrainableDropout(x, [0.1])  ->  Dropout(x, 0.1, true)
     """

@@ -14,7 +14,9 @@ from ..rewriting.inlining import inline_functions
 class InlineFunctions(Pass):
     """Replace each call of a local function by its body, so that `cleanup` and `fuse` can work on it.
 
-    y = Block(x), with Block(a) = Relu(Neg(a))  ->  y = Relu(Neg(x))
+    The last node of a body keeps the call's name and doc string.
+
+        y = Block(x), with Block(a) = Relu(Neg(a))  ->  y = Relu(Neg(x))
     """
 
     def apply(self, model: ir.Model, log: Log) -> None:

@@ -35,10 +35,18 @@ _SIGNS_OF_A_FUSION = ("Softmax", "ReduceMean", "Erf", "Tanh", "BatchNormalizatio
 class Optimize(Preset):
     """The best exact result: repair the model, clean it and fuse it, in the lowest opset that has those fusions.
 
-    The interface and training-mode dropout stay as they are. `opset` is the newest that the result may have: by
-    default 17, or the model's own if that is newer; with --for, what the target has. optimize:opset=23 fuses attention
-    too, and optimize:opset=13 lowers the opset and the IR version for an older runtime. `skip` is that of `fuse`,
-    and also takes skip-unread, which leaves out work whose result is not read.
+    The interface and training-mode dropout stay as they are. It works in four steps:
+
+    - It repairs wrong declared shapes, TrainableDropout, and LayerNormalization below opset 17, and inlines local
+      functions if they hold something that may fuse.
+    - It runs `fuse`, which cleans too.
+    - If a fusion lacks only another opset, it converts the model and fuses again. It passes over an opset in which the
+      installed ONNX Runtime does not run one of the model's ops, and says so.
+    - It runs `skip-unread`, which leaves out work whose result is not read, and cleans up after it.
+
+    `opset` is the newest that the result may have: by default 17, or the model's own if that is newer; with --for, what
+    the target has. optimize:opset=23 fuses attention too, and optimize:opset=13 lowers the opset and the IR version for
+    an older runtime. `skip` is that of `fuse`, and also takes skip-unread.
     """
 
     opset: int | None = None

@@ -31,6 +31,7 @@ Pipeline = Any  # text, a Pass, a rule, an onnx-ir pass, an onnxscript rewrite r
 Entry = type[Pass] | Pass  # a class takes options
 Catalogue = dict[str, Entry]
 
+_OPSET = re.compile(r"opset(\d{1,4})|opset-latest")
 # Tensors' names hold colons too, as in `onnx::Add_1` and `input:0`. So a value ends only at a colon that a name and
 # `=` follow, unless it is a size, which holds none.
 _NAME = r"[^:=+]+(?:::[^:=+]+)*(?::\d+)?"
@@ -150,22 +151,33 @@ def parse(pipeline: Pipeline, own: Catalogue | None = None) -> list[Pass]:
     return passes
 
 
-def _parse_one(text: str, own: Catalogue) -> Pass:
-    name, colon, settings = text.partition(":")
-    if version := re.fullmatch(r"opset(\d{1,4})|opset-latest", text):
-        return Opset(int(version[1]) if version[1] else None)
-    if colon and (not re.match("[^=]+=", settings) or name.startswith("opset")):
-        raise InputError(f"Cannot read {text!r}. Options are written PASS:NAME=VALUE, and opset passes take none.")
+def find(name: str, own: Catalogue) -> tuple[str, Entry]:
+    """A pass, and its name in the catalogue. No more passes are imported than it takes to find it."""
+    if _OPSET.fullmatch(name):
+        name = OPSET_NAME
     known = (_built_in(name) if name in _BUILT_IN else catalogue(plugins=False)) | own
-    known = known if name in known else catalogue() | known
-    if name not in known or name == OPSET_NAME:
+    if name not in known:
+        known = catalogue() | known
+    if name not in known:
         numbered = "opset" + (re.sub(r"\D", "", name) or "12")
         names = [*(other for other in known if other != OPSET_NAME), "opset-latest", numbered]
         raise InputError(f"There is no pass {name!r}.{suggestion(name, names)} `onnx-gpt2 passes` lists them.")
+    return name, known[name]
+
+
+def _parse_one(text: str, own: Catalogue) -> Pass:
+    name, colon, settings = text.partition(":")
+    if version := _OPSET.fullmatch(text):
+        return Opset(int(version[1]) if version[1] else None)
+    if colon and (not re.match("[^=]+=", settings) or name.startswith("opset")):
+        raise InputError(f"Cannot read {text!r}. Options are written PASS:NAME=VALUE, and opset passes take none.")
+    if name == OPSET_NAME:
+        raise InputError(f"There is no pass {name!r}. Put a number for the N, as in 'opset12'.")
+    _, kind = find(name, own)
     pairs = (_SETTING_OF_A_SIZE if name == "static-shapes" else _SETTING).findall(settings)
     if len(dict(pairs)) < len(pairs):
         raise InputError(f"{text!r} gives an option twice.")
-    return _build(known[name], dict(pairs))
+    return _build(kind, dict(pairs))
 
 
 def _build(kind: Entry, settings: dict[str, str]) -> Pass:

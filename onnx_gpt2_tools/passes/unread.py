@@ -33,7 +33,22 @@ _MOST_OF_A_FREE_LENGTH = 16
 class SkipUnread(Pass):
     """Move a Gather or a Slice up the graph, so that layers compute only the tokens that are read.
 
-    It goes on for as long as its axis is not mixed, and through attention on the side of the queries.
+    It goes on for as long as its axis is not mixed, and through attention on the side of the queries, with their rows
+    of the mask and of the rotary tables. A classifier's last layer then computes keys and values for every token, and
+    the rest for the token that is read. It runs nothing, and the result holds at every size.
+
+    A cut moves if its indices or bounds are constants, it gets in front of a product, a convolution or attention, and
+    it keeps little: up to half of a fixed length, or up to 16 entries of a free one, which a Slice must take from
+    either end. It stops behind:
+
+    - a result that something else reads whole, such as an output or one product for queries, keys and values, so that
+      nothing is computed twice;
+    - a tensor of unknown rank, a subgraph, a local function, a quantisation pair, or a layer whose weights it would
+      cut;
+    - a Reshape that may not keep the axis on every feed, as the last one of a GPT-2 export that takes position_ids;
+    - fused attention that is causal, unless it keeps the last token alone, and GroupQueryAttention;
+    - attention that is masked by a slice of a stored table, which `fuse` could then no longer read;
+    - any attention, if it keeps the last of a fixed number of tokens, since `add-cache` needs every position.
 
         Gather(MatMul(x, w), 0, axis=1)  ->  MatMul(Gather(x, [0], axis=1), w)
     """

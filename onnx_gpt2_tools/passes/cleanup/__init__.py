@@ -60,6 +60,11 @@ class Cleanup(Preset):
 
     Its members are the passes from remove-dead-code to inline-ifs. `skip` leaves some out:
     cleanup:skip=gemm-to-matmul+merge-initializers
+
+    It runs for at most 50 rounds. Subgraphs and local functions are cleaned too. In a function it uses the types and
+    dims on which all of its calls agree, and leaves a node whose attributes the caller sets. A function that imports
+    another opset than the model only loses its dead code. Declared shapes of inner tensors are never trusted, and an
+    inner tensor may be empty.
     """
 
     skip: tuple[str, ...] = ()

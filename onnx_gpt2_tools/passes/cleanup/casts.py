@@ -17,7 +17,9 @@ _PLAIN = (*_FLOATS, *_INTEGERS, ir.DataType.BOOL)
 def merge_casts(site: Site) -> Replacement:
     """Skip a Cast that loses nothing, if another one follows it.
 
-    Cast(Cast(x, to=float), to=float16)  ->  x, if x is float16
+    Casts of float8, 4-bit and string types stay.
+
+        Cast(Cast(x, to=float), to=float16)  ->  x, if x is float16
     """
     if (first := settled_producer(site.x, "Cast")) is None:
         return None

@@ -39,7 +39,9 @@ _ROUNDING_NOTHING = ops.MOVES | {"ConstantOfShape"}
 class FoldConstants(Rewrite):
     """Replace nodes whose inputs are constant by their results, as ONNX Runtime computes them.
 
-    Random and quantisation ops stay, and so does any node whose result would bloat the file or untie a weight.
+    Random, quantisation and custom ops stay. So does a float16 result that would be rounded, and a fold that would
+    untie a weight, or grow the file by over 8 KiB and a thousandth of the weights. A generator, such as
+    ConstantOfShape, Expand or Range, may add 32 KiB, or a hundredth of the weights up to 1 MiB.
 
         Div(x, Sqrt(64.0))  ->  Div(x, 8.0)
     """

@@ -53,7 +53,9 @@ def _computation(node: ir.Node) -> Hashable:
 class MergeInitializers(Rewrite):
     """Store equal initializers once, and tie a head that is a transposed copy of an embedding table.
 
-    MatMul(h, copy_of_wte_transposed)  ->  MatMul(h, Transpose(wte))
+    The one that stays records the others, for `inject`. Overridable initializers are left, and 0.0 is not -0.0.
+
+        MatMul(h, copy_of_wte_transposed)  ->  MatMul(h, Transpose(wte))
     """
 
     def rewrite(self, space: Workspace) -> None:

@@ -12,7 +12,9 @@ from ...rewriting.workspace import Workspace
 class ExtractInitializers(Rewrite):
     """Turn Constant nodes into initializers of the same name. Those in local functions stay: a function has none.
 
-    c = Constant(value=[1, 2]); y = Add(x, c)  ->  y = Add(x, c), with c = [1, 2] an initializer
+    A Constant that is an output, or sparse, stays too. IR version 3 is raised to 4.
+
+        c = Constant(value=[1, 2]); y = Add(x, c)  ->  y = Add(x, c), with c = [1, 2] an initializer
     """
 
     def rewrite(self, space: Workspace) -> None:

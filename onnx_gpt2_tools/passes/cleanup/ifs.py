@@ -11,7 +11,9 @@ from .functions import cleanup_rule
 def inline_ifs(site: Site) -> Replacement:
     """Replace an If whose condition is constant by the branch that it takes.
 
-    If(true) { Abs(x) } else { Neg(x) }  ->  Abs(x)
+    An If whose other branch may be random stays.
+
+        If(true) { Abs(x) } else { Neg(x) }  ->  Abs(x)
     """
     condition = site.constant(site.x)
     if condition is None or condition.size != 1:

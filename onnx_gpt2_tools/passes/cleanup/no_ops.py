@@ -22,7 +22,9 @@ _MAX_NEUTRAL_SIZE = 4096
 def remove_no_ops(site: Site) -> Replacement:
     """Remove nodes that give back their input bit for bit. A float `x + 0.0` stays, since it turns -0.0 into 0.0.
 
-    Relu(Cast(Identity(x), to=float))  ->  Relu(x), if x is float
+    So do tiny epsilons, and dropout in training mode.
+
+        Relu(Cast(Identity(x), to=float))  ->  Relu(x), if x is float
     """
     node = site.node
     if not node.inputs or not node.outputs or any(map(is_used, node.outputs[1:])):

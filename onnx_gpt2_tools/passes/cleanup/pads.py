@@ -20,7 +20,10 @@ _SAME_DIMS = ops.UNARY_KEEPING_TYPE | {"BatchNormalization"}
 def merge_pads(site: Site) -> Replacement:
     """Let the Conv or pool that reads a Pad do the padding, where that gives the same values.
 
-    Conv(Pad(x, [0, 0, 1, 1, 0, 0, 1, 1]), w)  ->  Conv<pads=[1, 1, 1, 1]>(x, w)
+    Conv, AveragePool and LpPool take zeros, and MaxPool takes -inf, or zeros behind Relu. It leaves a quantised input,
+    ceil_mode, and a pool whose input may be empty.
+
+        Conv(Pad(x, [0, 0, 1, 1, 0, 0, 1, 1]), w)  ->  Conv<pads=[1, 1, 1, 1]>(x, w)
     """
     [padded] = site.node.outputs
     layers = [Site(site.space, node) for node in padded.consumers() if is_op(node, *_LAYERS) and is_settled(node)]

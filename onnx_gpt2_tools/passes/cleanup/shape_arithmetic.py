@@ -25,7 +25,9 @@ Seen = MutableMapping[Any, Any]
 class FoldShapes(Rewrite):
     """Work out shape arithmetic with symbolic dims: fold what is fixed, and compute the rest once.
 
-    Reshape(x, Concat(Shape(x)[0], Shape(x)[1], 12, 64))  ->  Reshape(x, [0, 0, 12, 64])
+    Dims that merely share a name are not taken to be equal, and no -1 is written that an empty tensor would break.
+
+        Reshape(x, Concat(Shape(x)[0], Shape(x)[1], 12, 64))  ->  Reshape(x, [0, 0, 12, 64])
     """
 
     def rewrite(self, space: Workspace) -> None:

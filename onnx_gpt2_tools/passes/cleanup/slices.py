@@ -20,7 +20,9 @@ _FAR = 2**31 - 1  # exporters write "to the end" as the largest int32 or int64
 def merge_slices(site: Site) -> Replacement:
     """Do two Slices with constant bounds in one step.
 
-    Slice(Slice(x, [0], [3], [1]), [1], [9], [2])  ->  Slice(x, [0, 1], [3, 9], [1, 2])
+    It leaves a first Slice that others need, and two cuts of one axis that compose only at some sizes.
+
+        Slice(Slice(x, [0], [3], [1]), [1], [9], [2])  ->  Slice(x, [0, 1], [3, 9], [1, 2])
     """
     first = settled_producer(site.x, "Slice")
     if first is None or site.x.is_graph_output():

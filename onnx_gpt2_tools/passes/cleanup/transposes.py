@@ -20,7 +20,9 @@ from .functions import cleanup_rule, settled_producer
 def merge_transposes(site: Site) -> Replacement:
     """Do two Transposes in one step, or in none, and transpose a batch of matrices without flattening it.
 
-    Transpose(Transpose(k, [0, 2, 1, 3]), [0, 1, 3, 2])  ->  Transpose(k, [0, 2, 3, 1])
+    The two may have a reshape between them that only splits axes.
+
+        Transpose(Transpose(k, [0, 2, 1, 3]), [0, 1, 3, 2])  ->  Transpose(k, [0, 2, 3, 1])
     """
     if site.node.op_type == "Reshape":
         site.change = "Reshape-Transpose-Reshape to Transpose"

@@ -38,6 +38,11 @@ class Fuse(Preset):
 
     It matches on the cleaned graph, so it runs `cleanup` before and after. `skip` leaves out fusions or members of
     `cleanup`: fuse:skip=fuse-attention
+
+    Each fusion makes a standard op, for float32 and float16, and may change the rounding. Local functions are not
+    fused. A pattern with a step that something else reads is left, or fused only up to that step, so nothing is
+    computed twice. If the model's opset lacks the op, the installed ONNX Runtime has no kernel for it there, or the
+    match is a near miss, the report says why.
     """
 
     skip: tuple[str, ...] = ()

@@ -18,8 +18,10 @@ from .target import require_op
 def fuse_gelu(site: Site) -> Replacement:
     """Replace either formula for Gelu by the op (opset 20).
 
-    0.5 * x * (1 + Tanh(0.79788 * (x + 0.044715 * x^3)))  ->  Gelu(x, approximate="tanh")
-    0.5 * x * (1 + Erf(x / 1.41421))                      ->  Gelu(x)
+    It matches any arrangement, with coefficients that are right to about six digits.
+
+        0.5 * x * (1 + Tanh(0.79788 * (x + 0.044715 * x^3)))  ->  Gelu(x, approximate="tanh")
+        0.5 * x * (1 + Erf(x / 1.41421))                      ->  Gelu(x)
     """
     site.change = "Gelu fused"
     return next(filter(None, (_gelu_of(data, site) for data in subjects(site.x))), None)

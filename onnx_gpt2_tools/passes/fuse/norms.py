@@ -51,7 +51,9 @@ class _Norm:
 def fuse_layer_norm(site: Site) -> Replacement:
     """Replace the formula for layer normalisation by the op (opset 17).
 
-    (x - mean(x)) / Sqrt(variance(x) + 1e-5) * g + b  ->  LayerNormalization(x, g, b, epsilon=1e-5)
+    It matches any arrangement of the formula, with or without scale and bias.
+
+        (x - mean(x)) / Sqrt(variance(x) + 1e-5) * g + b  ->  LayerNormalization(x, g, b, epsilon=1e-5)
     """
     data = site.x
     axes = _reduced_axes(site.node, site.shapes)
@@ -75,7 +77,9 @@ def fuse_layer_norm(site: Site) -> Replacement:
 def fuse_rms_norm(site: Site) -> Replacement:
     """Replace the formula for RMS normalisation by the op (opset 23), with the casts around it.
 
-    x / Sqrt(mean(x^2) + 1e-6) * g  ->  RMSNormalization(x, g, epsilon=1e-6)
+    It matches any arrangement of the formula, a mean written as a sum, and a scale of 1 + weight.
+
+        x / Sqrt(mean(x^2) + 1e-6) * g  ->  RMSNormalization(x, g, epsilon=1e-6)
     """
     axes = _reduced_axes(site.node, site.shapes)
     if axes is None or not producer(site.x, "Pow", "Mul", "Cast"):

@@ -22,7 +22,9 @@ from ...text import listing, suggestion
 class AttentionMask(Pass):
     """Make the mask's batch follow the tokens', and its length cover the cache. Masks of rank 2 to 4 are handled.
 
-    `input` names the mask, if it has none of the usual names.
+    `input` names the mask, if it is none of attention_mask, input_mask, attn_mask, mask, padding_mask and att_mask. An
+    unnamed batch dim is named `batch`. If the tokens' batch is fixed, the mask gets that size. A graph that hard-codes
+    its batch is refused; finding that out takes a run, so --no-verify does not.
 
         attention_mask[1, sequence]  ->  attention_mask[batch, past + sequence]
     """

@@ -50,7 +50,9 @@ class Rename(Pass):
 class Int32Inputs(Pass):
     """Take int32 in place of int64, for runtimes and languages that have no 64-bit integers.
 
-    input_ids: int64  ->  input_ids: int32, cast inside the graph
+    An input that has a default, or is also an output, stays as it is.
+
+        input_ids: int64  ->  input_ids: int32, cast inside the graph
     """
 
     name = "int32-inputs"

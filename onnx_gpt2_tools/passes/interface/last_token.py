@@ -30,7 +30,12 @@ _RANK = 3  # batch and tokens, in either order, and then the vocabulary
 class LastToken(Pass):
     """Compute an output for the last token only, which is all that generation reads.
 
-    The tokens may be on the output's `axis` 0 or 1. By default a run of the model shows which.
+    The tokens may be on the output's `axis` 0 or 1. By default two runs of the model show which: a change to one token
+    reaches other tokens, but no other row. If that shows nothing, the dims' names decide, and failing those it takes
+    axis 1, with a note.
+
+    The cut is a Slice, which moves up as in `skip-unread`, through quantised heads too. If it cannot move, a note says
+    so. On a graph that has not been cleaned it may stop early, and a later `optimize` takes it further.
 
         logits[batch, sequence, vocabulary]  ->  logits[batch, 1, vocabulary]
     """

@@ -19,6 +19,9 @@ class FreezeWeights(Pass):
 
     They can then no longer be fed. `keep` names inputs whose default is meant to be overridden: freeze-weights:keep=A+B
 
+    While a caller may override a weight, no pass folds, merges or quantises it. It refuses to freeze an input that one
+    of your --inputs feeds.
+
         inputs x, w = [...]  ->  input x, constant w = [...]
     """
 

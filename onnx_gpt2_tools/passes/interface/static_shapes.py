@@ -20,7 +20,9 @@ from ...text import listing, suggestion
 class StaticShapes(Pass):
     """Pin input dims by name, so that `cleanup` can fold all shape arithmetic.
 
-    A dim named as a sum of pinned dims is pinned too. Any dim also goes by INPUT.AXIS, as in input_ids.0=1.
+    A dim named as a sum of pinned dims, such as `past + sequence`, is pinned too. INPUT.AXIS, as in input_ids.0=1, pins
+    one dim alone, whether it has no name or shares one such as `?`. Outputs get the sizes that follow from the inputs.
+    A model that runs only at the sizes given is verified at those.
 
         static-shapes:batch=1:sequence=64    input_ids[batch, sequence]  ->  input_ids[1, 64]
     """

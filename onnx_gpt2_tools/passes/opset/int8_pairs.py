@@ -21,7 +21,9 @@ PAIRED_OPS = ("MaxPool", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze"
 def repeat_int8_pairs(site: Site) -> Replacement:
     """From opset 21, quantise again behind an op that only moves int8 values, or a default session rejects the model.
 
-    Transpose(Dequantize(q))  ->  Dequantize(Quantize(Transpose(Dequantize(q))))
+    Per-axis scales are left.
+
+        Transpose(Dequantize(q))  ->  Dequantize(Quantize(Transpose(Dequantize(q))))
     """
     if site.opset < FAULTY_FROM:
         return None

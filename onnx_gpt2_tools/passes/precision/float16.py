@@ -46,9 +46,19 @@ _RUNGS = [
 class Float16(Lowering):
     """Store weights and compute in float16, behind the same interface.
 
-    Whatever would overflow or vanish stays in float32, as do masks, positions, sums over many values, and the layers
-    that would break the budget, by default 0.0001. It uses standard ops only, so portable changes nothing.
-    With no real data to measure on, it only stores the weights in float16.
+    Layers that would break the budget, by default 0.0001, stay in float32. It uses standard ops only, so portable
+    changes nothing. With no real data to measure on, it only stores the weights in float16.
+
+    Arithmetic in float16 starts at the layers with weights, and goes on through common ops whose inputs are all
+    float16. These stay in float32, although a weight of theirs is still stored in float16 if it fits:
+
+    - a node with a value over 8,188 on any feed, or with none over 2^-12, for eightfold room and so that nothing
+      vanishes;
+    - masks, positions and whatever they meet, so that masking constants and long sequences survive;
+    - a node with a tiny epsilon, Pow, Sqrt, Exp, reductions, division by a computed value, pools that sum and Softplus,
+      which may overflow inside or divide by zero;
+    - a last layer whose results pass 32, so that logits are not rounded to steps of 1/32 or more;
+    - Attention, control flow and ops of other domains, whose inner values cannot be measured.
     """
 
     portable: bool = False

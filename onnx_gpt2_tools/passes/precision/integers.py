@@ -37,10 +37,33 @@ _NEAR = 12  # values between a Softmax and its product: casts, a dropout, a mask
 class Int8(Lowering):
     """Store weights in 8 bits. Layers that would break the budget, by default 0.005, stay higher and are named.
 
-    mode=weights rounds the weights alone, which is fastest for a decoder with a cache. mode=dynamic also rounds each
-    layer's input as it runs, which is fastest on many rows at once. mode=static runs convolutions on bytes, with ranges
-    fixed from the data. The default picks by the kind of model and by measured speed. portable=true uses standard ops
-    only. With no real data to measure on, it only stores the weights in 8 bits.
+    With no real data to measure on, it only stores the weights in 8 bits. It then gives 16 to the smallest weights, up
+    to 3% of all, since narrow first layers are the most sensitive; to a filter bank; and to a layer on the raw input
+    whose bias cancels a large offset. With an offset of over 32 times its results' spread, that layer stays as it is.
+
+    With data, `mode` picks the form. portable=true uses standard ops only, and so integer products in decoders too.
+
+    - mode=weights rounds the weights alone, for MatMulNBits in blocks of 64 or 32. It is fastest for a decoder with a
+      cache.
+    - mode=dynamic also rounds each layer's input as it runs, which is fastest on many rows at once. In a product, each
+      row has its own scale, so a result depends neither on padding nor on the other rows. An LSTM becomes ONNX
+      Runtime's DynamicQuantizeLSTM, which has one scale for the whole batch.
+    - mode=static runs convolutions on bytes, between QuantizeLinear and DequantizeLinear, in opset 13 or later. Values
+      stay bytes through Add, Mul, Concat, pools, nearest Resize, reshapes and common activations. Each tensor has one
+      range, fixed from the data with headroom, so far louder data is clipped.
+
+    Without a mode, it times the forms that fit the budget beside the input, on one thread, and takes the first to pass:
+
+    - convolutions and LSTMs in integers (all, all but the light convolutions, or only the LSTMs), at 1.15 times the
+      speed;
+    - only products in integers, at 0.95 times the speed, and always for a transformer;
+    - all arithmetic in float.
+
+    A model of over 1 GiB is not timed. Weights that meet bytes have 7 bits, so that no sum saturates on x86 without
+    VNNI. ConvTranspose, Einsum, GRU, RNN, weights behind a Split, and convolutions in subgraphs or in float16 have no
+    integer kernel: their weights become floats as the model loads. A table is stored in blocks and read with Gather. A
+    layer's first step up takes its loudest inputs in float, and its last is float16 storage. An opset below 11 is
+    raised to 11.
     """
 
     mode: Mode = "auto"
@@ -97,6 +120,11 @@ class Int4(Lowering):
 
     Layers that would break the budget, by default 0.05, get int8's forms or stay as they are, and are named.
     portable=true uses standard ops only, which need opset 21.
+
+    MatMul and Gemm become MatMulNBits, and other layers read DequantizeLinear, both in blocks of 32. That needs opset
+    21: the model is raised to it if over a quarter of its weights would use it, and otherwise those get 8 bits. With
+    portable=true, a tied table stays in 8 bits. If the result ends larger than int8's starts, the pass also searches
+    from there, and keeps the smaller.
     """
 
     portable: bool = False

@@ -22,7 +22,47 @@ from .spelling import Spelling, respell
 class SpellOut(Pass):
     """Write these ops with others, exactly and in the same opset: spell-out:ops=Einsum+IsNaN
 
-    No node of them is left, or the pass refuses. `ops` also takes forms of an op, such as allowzero or flat-bias.
+    No node of them is left, or the pass refuses, with the node and the reason. An op that the model lacks is no error.
+    Any op that ONNX defines by others becomes that definition, and any that an older opset does without becomes what
+    opsetN writes for it. These have spellings of their own:
+
+        Einsum                 Transpose, MatMul, ReduceSum; needs known ranks, and a fixed length for a diagonal
+        IsNaN, PRelu           Not and Equal; Where and Mul
+        And, BitShift          Or and Not; Mul or Div
+        CumSum, CumProd, Scan  one step after another, for a fixed length of up to 256
+        Resize                 Gather, Mul, ReduceSum; needs opset 13, fixed lengths, and float32 unless nearest
+        LpPool                 AveragePool of powers, without ceil_mode
+        Col2Im, GatherND       Gather or GatherElements, for a fixed image; without batch_dims
+        ReverseSequence        Gather or GatherElements, as for Squeeze
+        Flatten                Reshape; needs opset 14 if both of its dims are free
+        Shape, Size            a constant, for fixed dims
+        Dropout                Identity, unless it is in training mode
+        GridSample             GatherElements, Mul, Add; for a fixed float32 image or volume; not cubic or reflection
+        LogSoftmax, Softplus   ReduceMax, Sub and ReduceLogSumExp; a sum that cannot overflow
+        LpNormalization, Det   ReduceSum and Div; sums of products, for up to 3 rows
+        OneHot, Compress       Equal and Where, for a constant depth; Gather, for a constant condition
+        MaxUnpool              ScatterElements
+        TfIdfVectorizer        Equal and ReduceSum; needs opset 11, and up to 4,096 grams of integers
+        BitCast                Cast, between integers
+
+    `ops` also takes these forms. The op stays, and afterwards:
+
+        allowzero              no Reshape has it; refused if a dim can be 0 although no input is empty
+        reverse-recurrences    each RNN, GRU and LSTM runs forwards; a bidirectional one becomes two
+        implied-states         each of those is given its first state, as zeros if it had none
+        flat-bias              an added constant such as [1, 1, n] is [n]
+        int64                  arithmetic and comparisons are in int32; only for constants, sizes and masks
+        short-integers         they are computed in int32, between Casts
+        float16-arithmetic     it is done in float32, between Casts
+        far-ends               a Slice's constant end lies inside its axis, or is the largest integer
+        negative-pads          a Slice crops, and Pad only adds
+        unnamed-axes           each Squeeze names its axes
+        vector-products        MatMul multiplies matrices
+        empty-reductions       a reduction of a tensor that is always empty is a constant
+
+    int64 takes a free dim, or a product of some, to be at most 2^24. A spelt-out Resize gives a NaN or an infinity only
+    to the entries that weigh it, where ONNX Runtime also gives NaN to a neighbour of weight 0. Only --for writes out
+    Binarizer, Scaler and ArrayFeatureExtractor of ai.onnx.ml.
 
         IsNaN(x)  ->  Not(Equal(x, x))
     """

@@ -26,7 +26,13 @@ from .unfolding import may_be_folded, unfold_groups
 class FuseGroupedHeads(Rewrite):
     """Multiply by keys and values as they are, and not by a copy for each head of their group.
 
-    MatMul(q[b, 8, t, d], repeat(kT[b, 2, d, s]))  ->  Reshape(MatMul(Reshape(q, [b, 2, 4 * t, d]), kT), [b, 8, t, s])
+    It works in any opset, where Attention is not fused. The groups are folded into the rows of the queries, and a scale
+    of the keys moves to the queries, so the cache is neither repeated nor scaled, whatever the mask. `fuse-attention`
+    and `add-cache` take the result as they take the original. An Expand stays if it may also stretch keys that have no
+    cache, as when torch.export reads their length off the mask.
+
+        MatMul(q[b, 8, t, d], repeat(kT[b, 2, d, s]))
+            ->  Reshape(MatMul(Reshape(q, [b, 2, 4 * t, d]), kT), [b, 8, t, s])
     """
 
     def rewrite(self, space: Workspace) -> None:

@@ -36,8 +36,10 @@ class _Clipped(NamedTuple):
 def fuse_hard_swish(site: Site) -> Replacement:
     """Replace a clipped line by HardSigmoid, and x times that by HardSwish (opset 14).
 
-    x * Clip(x + 3, 0, 6) / 6  ->  HardSwish(x), or x * HardSigmoid(x) below opset 14
-    Clip(x + 3, 0, 6) / 6      ->  HardSigmoid(x)
+    It matches any arrangement. Other constants give HardSigmoid and Mul.
+
+        x * Clip(x + 3, 0, 6) / 6  ->  HardSwish(x), or x * HardSigmoid(x) below opset 14
+        Clip(x + 3, 0, 6) / 6      ->  HardSigmoid(x)
     """
     line = _clipped(site)
     if line is None or line.low != 0 or not 0 < line.high < _MAX_TOP:

@@ -31,7 +31,12 @@ class _AffineRun(NamedTuple):
 def fuse_scales(site: Site) -> Replacement:
     """Fold BatchNormalization, and Mul, Div, Add and Sub by constants, into the layer that they follow.
 
-    BatchNormalization(Conv(x, w), scale, bias, mean, variance)  ->  Conv(x, w * k, bias - mean * k)
+    The constant has one value for each channel, and the layer is a Conv, ConvTranspose, Gemm, MatMul or
+    BatchNormalization. A folded weight gets a new name, ending in _fused. A weight that layers share is scaled only if
+    all of them scale it alike. A layer is left if its result is needed elsewhere, if it is quantised or in training
+    mode, if a caller may override a value that would be folded, or if the new weights would leave their type's range.
+
+        BatchNormalization(Conv(x, w), scale, bias, mean, variance)  ->  Conv(x, w * k, bias - mean * k)
     """
     output = site.node.outputs[0]
     steps = [node for node in output.consumers() if affine_input(site, node) is output]
@@ -47,7 +52,9 @@ def fuse_scales(site: Site) -> Replacement:
 def fuse_input_scales(site: Site) -> Replacement:
     """Fold the same into the layer that they lead to. A shift folds only where the layer does not pad.
 
-    Conv(Add(Mul(x, a), b), w)  ->  Conv(x, w * a, sum(w * b))
+    The shift must also be at most 16, the layer no ConvTranspose, and the type not float16.
+
+        Conv(Add(Mul(x, a), b), w)  ->  Conv(x, w * a, sum(w * b))
     """
     step = site.x.producer()
     if step is None or affine_input(site, step) is None or not _is_candidate(site) or _ends_a_formula(site):

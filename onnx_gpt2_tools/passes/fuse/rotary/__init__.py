@@ -21,7 +21,11 @@ from .matching import find_rotation, mixes_channels
 class FuseRotary(Rewrite):
     """Replace a rotation of halves or of neighbours, in all or part of each head, by the op (opset 23).
 
-    x * cos + Concat(-x[32:], x[:32]) * sin  ->  RotaryEmbedding(x, cos[:32], sin[:32])
+    The channels may be cut and joined in any way. Layers that rotate alike share one table of cosines and one of sines.
+    A rotation is left if the two channels of a pair are not known to share an angle, as when full-width cosines are
+    fed. ONNX Runtime 1.23 does not load a partial rotation without num_heads, so they are stated if they are fixed.
+
+        x * cos + Concat(-x[32:], x[:32]) * sin  ->  RotaryEmbedding(x, cos[:32], sin[:32])
     """
 
     def rewrite(self, space: Workspace) -> None:

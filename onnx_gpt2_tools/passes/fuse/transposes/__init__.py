@@ -22,7 +22,10 @@ _BOUND_TO_AXES = ("Attention", "LayerNormalization", "RMSNormalization", "Rotary
 class FuseTransposes(Rewrite):
     """Let the ops between Transposes work in the other layout, where that leaves fewer Transposes and no more work.
 
-    Transpose(Relu(Transpose(x, [0, 2, 3, 1]) + bias[8]), [0, 3, 1, 2])  ->  Relu(x + bias[1, 8, 1, 1])
+    It covers elementwise ops, Pad, Concat, Slice, Split, reductions, and Softmax from opset 13, as in models from
+    TensorFlow. Constants are transposed in the file. A norm or a rotation that a newer opset would fuse keeps its axes.
+
+        Transpose(Relu(Transpose(x, [0, 2, 3, 1]) + bias[8]), [0, 3, 1, 2])  ->  Relu(x + bias[1, 8, 1, 1])
     """
 
     def rewrite(self, space: Workspace) -> None:

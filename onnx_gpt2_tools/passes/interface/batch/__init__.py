@@ -38,6 +38,28 @@ class DynamicBatch(Pass):
     By default the batch is `axis` 0 of each input that has it. `inputs` names them instead, each as NAME or NAME.AXIS,
     as in dynamic-batch:inputs=x+state.1. `dim` is the batch's name.
 
+    Without `inputs`, the token ids or else the first input with two dims give the traced size. Another input has the
+    batch if its dim is the same or free, unless the graph shows otherwise: a recurrent state has it on axis 1, and a
+    gain that is merely as long has none. A batch that is labelled as free, but hard-coded, is found if it is 1 to 4, 8,
+    16 or 32.
+
+    An input with the dims and type of an output is taken for a state, and gets the batch on the same axis, so that one
+    step takes what the last one gave. If there is no such axis, the pass refuses when the names are alike, as h0 and hn
+    are, and otherwise leaves a note.
+
+    It frees Reshape, Expand and Resize, constants with one copy for each row, indices that count the rows, whole
+    batches that are joined and parted, and the subgraphs that the rows go through. For code that works on one row only,
+    such as x[0], the batch is moved to an axis that the next node can take. The batch size as a number, as in x /
+    x.shape[0], stays the traced one. An output that has lost its batch of 1 to a Squeeze gains a first axis, one whose
+    rows are merged with another dim is declared as, say, 10*batch, and one that depends on no row stays as it is. It
+    refuses:
+
+    - rows that mix, even at a batch of 1: a mean, softmax or product across rows, batch norm in training mode,
+      DynamicQuantizeLinear;
+    - a constant with other values for each row, and random numbers of a fixed shape;
+    - one list for all rows, as from NonMaxSuppression or NonZero: `cut` the model before it;
+    - an unknown op, a branch or a number of turns that the rows decide, and a loop whose dims change.
+
         x[1, 3, 8, 8]; Reshape(x, [1, -1])  ->  x[batch, 3, 8, 8]; Reshape(x, [-1, 192])
     """
 

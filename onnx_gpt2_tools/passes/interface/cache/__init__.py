@@ -36,6 +36,22 @@ class AddCache(Pass):
 
     The first step takes an empty cache, and an attention mask covers past and new tokens.
 
+    Attention may be spelt out with MatMul or Einsum, or be a standard Attention or a com.microsoft.MultiHeadAttention,
+    which then takes the cache itself. Attention to an encoder's states stays as it is. Keys are kept after their
+    rotation and before their heads are repeated, unless a fused Attention has a mask for each head. Positions, masks,
+    windows and biases are worked out as for the whole text, but only for the rows of the new tokens. The cache keeps
+    every token, also under a sliding window. The opset rises only from below 9.
+
+    A model that gives logits for its last token alone does so for each piece. One that gives present.N.* but takes no
+    past gives them for past and new tokens. One that builds its mask from position_ids, for packed texts, takes the
+    past positions to count up to the first new one. It refuses:
+
+    - a model that is not causal: an encoder, a 4-D mask input, DynamicQuantizeLinear, or a scale or bias that depends
+      on the whole text's length or on a limit that is not a plain count of tokens;
+    - tokens that mix outside attention: a token shift, a convolution or a recurrent layer along the text, or a mask or
+      positions worked out from the ids;
+    - a model that has a cache, an unknown op, a subgraph that reads the tokens, and routing with NonZero.
+
         logits = f(input_ids)  ->  logits, present.0.key, ... = f(input_ids, past_key_values.0.key, ...)
     """
 

@@ -36,6 +36,27 @@ class SkipPadding(Pass):
 
     An output for each token becomes 0 at padded tokens. All else stays exact, and the inputs stay as they are.
 
+    The mask is [batch, tokens], with 1 for a real token, in any pattern. With a cache, its last columns are the new
+    tokens. Attention may be spelt out, or be the standard Attention or a com.microsoft.MultiHeadAttention. Cuts are
+    first moved up as in `skip-unread`, since none can be moved into the gathered layers afterwards.
+
+    In some rows a model does read its padding. Such a row is computed whole, at the old cost, and so stays exact. The
+    pass takes the first of these rules that is enough, and a note names it:
+
+    - no row, if the model reads only real tokens;
+    - rows with no real token, if it attends to all their tokens alike and pools them;
+    - rows whose first token is padding, if it reads a class token, or gives NaN for a query that sees only padding;
+    - rows whose last token is padding, if it reads x[:, -1], as after `last-token`;
+    - all rows but real tokens followed by padding, if it finds its last token by the mask's sum.
+
+    It refuses, and names the node through which a padded token reaches an output:
+
+    - tokens that mix without the mask: a plain mean, a convolution or a recurrent layer along the text,
+      DynamicQuantizeLinear;
+    - a token that is picked by the ids, or at another fixed place: x[argmax(ids)], x[:, 1];
+    - a mask that may leave some weight: a fill above -9000, or one that depends on the ids too;
+    - an unknown op, another attention op, a subgraph that reads the tokens, and routing with NonZero.
+
         attend(x @ W)  ->  attend(spread(real_tokens(x) @ W))
     """
 
