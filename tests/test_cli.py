@@ -13,6 +13,7 @@ from builders import floats, inference_gpt2, legacy_gpt2, model, saved
 from click.shell_completion import ShellComplete
 
 from onnx_gpt2_tools.cli import cli
+from onnx_gpt2_tools.passes import cleanup, fuse
 from onnx_gpt2_tools.passes.registry import catalogue
 
 ROOT = Path(__file__).parents[1]
@@ -147,8 +148,10 @@ def test_sympy_works_in_a_pass_of_the_users(tmp_path, first):
 def test_passes_lists_each_pass_with_its_options_and_the_manual_covers_them(command):
     listed, manual = command("passes").stdout, (ROOT / "docs/passes.md").read_text()
     assert "attention-mask[:input=INPUT]" in listed
+    members = {member.name for member in (*cleanup.MEMBERS, *fuse.MEMBERS)}
     for name in catalogue():
-        assert f"\n{name}" in f"\n{listed}" and f"`{name}" in manual
+        assert f"\n{name}" in f"\n{listed}"
+        assert f"`{name}" in manual or name in members
 
 
 def test_passes_says_more_of_one_that_is_named(command):

@@ -3,6 +3,8 @@
 A region is a place where two graphs differ, and a side is one graph's nodes there. A *meeting* is an integer that a
 node holds, with a value that it may limit. The graph alone tells which meetings could matter, and how much. Runs on the
 ordinary feeds then tell which of those values really vary: a *meter* reads one dim or entry of such a value.
+
+The integer may be an operand, an attribute, the rows of a table, or the end of a narrower type, such as 255 for uint8.
 """
 
 from __future__ import annotations

@@ -1,6 +1,7 @@
 """Feeds aimed at the rows in which two models' tables differ, which random ids would rarely read.
 
 A table is a stored tensor whose rows are picked by ids, as an embedding's are, or cut off by the length of a text.
+A row can be aimed at only if the ids reach the table unchanged or shifted, and not hashed.
 """
 
 from __future__ import annotations
