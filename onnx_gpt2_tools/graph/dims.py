@@ -40,6 +40,12 @@ def vanishes_with(dim: Dim, other: Dim) -> bool:
     return all(any(set(ours) <= set(theirs) for ours in terms(dim)) for theirs in terms(other))
 
 
+def _factored(dim: Dim) -> tuple[int, Dim]:
+    """The largest whole number that always divides it, and what is left."""
+    factor = math.gcd(*terms(dim).values())
+    return factor, divide_exactly(dim, factor) if factor else 0
+
+
 class Symbols:
     """Hands out one symbol for each size that no polynomial describes."""
 
@@ -182,16 +188,30 @@ class Symbols:
         return starts_inside and all(part in among for part in self._parts.get(end - start, [end - start]))
 
     def covers(self, wide: Sequence[Dim], narrow: Sequence[Dim]) -> bool:
-        """Whether broadcasting `narrow` into `wide` is sure to leave it as it is."""
+        """Whether broadcasting `narrow` into `wide` is sure to leave it as it is, unless that fails.
+
+        It says nothing of dims that never meet in a broadcast: 2 * batch covers 4 * batch. `is_no_smaller` does.
+        """
         return len(narrow) <= len(wide) and all(
             ours == theirs or theirs == 1 or (not isinstance(ours, int) and self.broadcast(ours, theirs) == ours)
             for ours, theirs in zip(reversed(wide), reversed(narrow))
         )
 
+    def is_no_smaller(self, left: Sequence[Dim], right: Sequence[Dim]) -> bool:
+        """Whether each dim on the left is at least as large as that on the right, if none is 0."""
+        return len(left) == len(right) and all(map(self._is_at_least, left, right))
+
+    def _is_at_least(self, ours: Dim, theirs: Dim) -> bool:
+        our_factor, our_rest = _factored(ours)
+        their_factor, their_rest = _factored(theirs)
+        return our_factor >= their_factor and self.covers([our_rest], [their_rest])
+
     def agree(self, left: Sequence[Dim], right: Sequence[Dim]) -> bool:
         """Whether dims whose products are known to be equal, and not 0, must be equal one by one."""
+        if len(left) != len(right):
+            return False
         unlike = sum(ours != theirs for ours, theirs in zip(left, right))
-        return len(left) == len(right) and (unlike <= 1 or self.covers(left, right) or self.covers(right, left))
+        return unlike <= 1 or self.is_no_smaller(left, right) or self.is_no_smaller(right, left)
 
     def as_reshaped(self, source: Dims, wanted: Dims) -> Dims:
         """`source`, in the terms of what it is reshaped to. If no leading dim can grow, none can shrink either."""
@@ -199,7 +219,7 @@ class Symbols:
             return source
         leading = max((axis + 1 for axis, dim in enumerate(source) if not isinstance(dim, int)), default=0)
         same_rest = len(wanted) >= leading and self.product(source[leading:]) == self.product(wanted[leading:])
-        if same_rest and self.covers(source[:leading], wanted[:leading]):
+        if same_rest and self.is_no_smaller(source[:leading], wanted[:leading]):
             return (*wanted[:leading], *source[leading:])
         return source
 

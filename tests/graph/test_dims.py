@@ -57,6 +57,17 @@ def test_broadcasts():
     assert symbols.covers([both, 4], [n, 1]) and not symbols.covers([n], [m]) and not symbols.covers([1], [n])
 
 
+def test_dims_with_one_product_agree_only_if_none_can_make_up_for_another():
+    symbols = Symbols()
+    n = symbols.of("n", may_vanish=False)
+    m = symbols.of("m", may_vanish=False)
+    both = symbols.broadcast(n, m)
+    assert symbols.agree([12 * both, both], [12 * n, m])
+    assert not symbols.agree([2 * n, 2 * m], [4 * n, m])
+    assert not symbols.agree([2 * n, 2 * m], [2 * m, 2 * n])
+    assert symbols.as_reshaped((2 * n, 2 * m), (4 * n, m)) == (2 * n, 2 * m)
+
+
 def test_quotients_and_slices():
     symbols = Symbols()
     n, m = symbols.of("n", may_vanish=False), symbols.of("m", may_vanish=False)

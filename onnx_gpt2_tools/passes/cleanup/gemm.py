@@ -62,7 +62,7 @@ def _layer(site: Site, linear: ir.Node, data: ir.Value | None) -> ir.Value:
 
 def _restored(site: Site, result: ir.Value, natural: Dims, wanted: Dims) -> Replacement:
     """`result`, whose dims are `natural`, in the dims that the last Reshape gave."""
-    if len(natural) == len(wanted) and site.shapes.symbols.covers(natural, wanted):
+    if site.shapes.symbols.is_no_smaller(natural, wanted):
         return result
     if (target := reshape_target(natural, wanted)) is not None:
         return site.op.Reshape(result, target)

@@ -14,7 +14,7 @@ import onnx_ir as ir
 
 from .... import ops
 from ....graph.dims import Dim, all_fixed
-from ....graph.polynomial import divide_exactly, terms
+from ....graph.polynomial import divide_exactly
 from ....graph.values import attribute, constant_tensor, full_op_type, is_op, is_random, is_used, producer
 from .building import Building, Size
 from .lanes import Lane, lanes
@@ -198,26 +198,13 @@ def _before_reshape(node: ir.Node, after: SelectedAxis, outline: Outline) -> Sel
             continue
         earlier = math.prod(source[:axis])
         later = math.prod(source[axis + 1 :])
-        if _agree([earlier, dim, later], [in_front, after.length, behind], outline):
+        if outline.symbols.agree([earlier, dim, later], [in_front, after.length, behind]):
             return SelectedAxis(axis, dim)
         outer = divide_exactly(in_front, earlier)
         inner = divide_exactly(behind, later)
         if outer is not None and inner is not None:
             return SelectedAxis(axis, after.length, outer, inner)
     return None
-
-
-def _agree(ours: list[Dim], theirs: list[Dim], outline: Outline) -> bool:
-    """Whether dims with one product are equal one by one, though some are known only as a broadcast of the others.
-
-    Their whole factors are compared first, since the analysis would take 2 * batch to be broadcast into 4 * batch.
-    """
-    factors = [math.gcd(*terms(dim).values()) for dim in ours]
-    if factors != [math.gcd(*terms(dim).values()) for dim in theirs]:
-        return False
-    our_rests = list(map(divide_exactly, ours, factors))
-    their_rests = list(map(divide_exactly, theirs, factors))
-    return outline.symbols.agree(our_rests, their_rests)
 
 
 def _new_entries(
