@@ -62,7 +62,7 @@ def test_class_scores_are_told_by_the_graph_and_not_by_their_name():
     assert worst(head(w * 1e4), head(other * 1e4), rows(32)).kl is None  # prices, say
 
 
-@pytest.mark.parametrize("positives", [4, 120])
+@pytest.mark.parametrize("positives", [1, 4, 120])
 def test_a_mask_that_loses_its_few_positives_is_not_close(positives):
     def mask(threshold):
         return model("(float[1, 64, 64] x) => (bool[1, 64, 64] y) { y = Greater(x, t) }", t=np.float32(threshold))
@@ -70,9 +70,9 @@ def test_a_mask_that_loses_its_few_positives_is_not_close(positives):
     x = floats(1, 64, 64)
     ranked = np.sort(x.ravel())[::-1]
     found = worst(mask(ranked[positives]), mask(99), {"x": x})
-    assert found.loss == pytest.approx((1 - positives**-0.5) ** 2)
-    assert found.part == f"{positives} of {positives} changed in class True"
-    assert worst(mask(ranked[positives]), mask(ranked[positives - 1]), {"x": x}).loss < 1e-6
+    assert (found.loss, found.part) == (1, f"{positives} of {positives} changed in class True")
+    assert worst(mask(99), mask(ranked[positives]), {"x": x}).loss == 1
+    assert worst(mask(ranked[positives + 1]), mask(ranked[positives]), {"x": x}).loss < 1e-6
 
 
 def test_embeddings_are_judged_without_the_mean_that_they_share():
@@ -148,3 +148,15 @@ def test_an_honest_rounding_passes_on_very_few_rows(seed):
 def test_a_negated_column_is_caught_on_one_row():
     w = weight(32, 2) * np.float32([1e-4, 1e3])
     assert worst(head(w), head(w * np.float32([-1, 1])), {"x": floats(1, 32)}).loss == pytest.approx(2)
+
+
+@pytest.mark.parametrize("width", [5, 300])
+def test_generated_feeds_tell_a_negated_column_from_one_that_is_near_0_on_the_only_row(width):
+    w = weight(32, width) * np.float32([1e-3, *[10] * (width - 1)])
+    x = floats(1, 32)
+    with pytest.raises(MismatchError, match="in channel 0"):
+        assert_equivalent(head(w), head(w * np.float32([-1, *[1] * (width - 1)])), approximate=True, inputs={"x": x})
+    bias = np.float32([0, 1e-4 - (x @ w)[0, 1], *[0] * (width - 2)])
+    assert (
+        assert_equivalent(head(w, bias), head(rounded(w), bias), approximate=True, inputs={"x": x}).quality.loss < 0.005
+    )

@@ -11,7 +11,9 @@ from onnx import numpy_helper
 from precision.lowering import assert_valid_with_same_interface, lowered, mlp, noise, weight
 
 from onnx_gpt2_tools import RefusedError, protos, transform
+from onnx_gpt2_tools.passes.precision import integers
 from onnx_gpt2_tools.passes.precision.search import Search
+from onnx_gpt2_tools.passes.precision.shrinking import Saving, shrunk
 from onnx_gpt2_tools.storage.snapshot import Snapshot
 from onnx_gpt2_tools.verification.quality import timing
 from onnx_gpt2_tools.verification.quality.timing import fastest_runs
@@ -208,6 +210,27 @@ def test_convolutions_go_into_integers_for_a_clear_gain(passes, seconds, is_in_i
     result = lowered(residual(), passes, IMAGES, verify=False)
     assert ("QuantizeLinear" in ops(result.model)) == is_in_integers
     assert note in " ".join(result.report.steps[0].notes)
+
+
+def test_one_picture_fixes_no_ranges(monkeypatch):
+    take_times(monkeypatch, "QuantizeLinear", 0.5)
+    dim = {"x": IMAGES[0]["x"][:1] * np.float32(0.4)}
+    result = lowered(residual(), "int8", dim)
+    assert noise(residual(), result.model, UNSEEN) < 0.005
+    with pytest.raises(RefusedError, match="one feed cannot both fix the ranges"):
+        lowered(residual(), "int8:mode=static", dim)
+
+
+def test_kernels_are_not_prepared_where_the_weights_alone_are_far_over_the_budget(monkeypatch):
+    monkeypatch.setattr(integers, "kernel_scheme", lambda *_: pytest.fail("they were prepared"))
+    result = lowered(residual(), "int8:budget=0.000002", IMAGES)
+    assert "their weights alone are far over the budget" in " ".join(result.report.steps[0].notes)
+    assert noise(residual(), result.model, UNSEEN) < 2e-6
+
+
+def test_all_savings_are_taken_but_the_one_that_does_not_fit():
+    savings = [Saving(size, index, rung=1) for index, size in enumerate([1, 80, 90, 70])]
+    assert shrunk([2, 2, 2, 2, 0], savings, fits=lambda plan: plan[1] == 2) == [1, 2, 1, 1, 0]
 
 
 def test_slow_products_go_back_to_float_but_not_in_a_transformer(monkeypatch):

@@ -129,6 +129,11 @@ def test_one_feed_that_cannot_be_split_is_said_to_serve_twice():
     assert any("both chose the layers and judged them" in note for note in result.report.steps[0].notes)
 
 
+def test_nothing_is_fitted_to_a_lone_row():
+    result = lowered(mlp(), "int8:mode=dynamic", {"x": floats(1, 128)})
+    assert noise(mlp(), result.model, rows()[0]) < 2 * result.report.quality.loss < 0.001
+
+
 def test_feeds_follow_a_batch_that_a_pass_has_pinned():
     assert lowered(mlp(), "static-shapes:N=2,int8").report.quality.outputs[0].count == 128
 

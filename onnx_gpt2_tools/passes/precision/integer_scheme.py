@@ -32,6 +32,7 @@ from .taps import Tap, observe
 from .weights import Weight, find_weights
 
 _ROWS_PER_FEED = 1024  # that are kept of each product's input, so that a long feed's samples stay small
+_FEWEST_UNJUDGED_ROWS = 8  # in fewer, inputs are loud by chance, and with one feed no other would show the mistake
 _LARGE_SHARE = 0.25  # of the weights: fewer are worth neither a newer opset nor feeds set aside to fit them
 _SECONDS_BETWEEN_LINES = 5  # of progress
 
@@ -121,7 +122,8 @@ class IntegerScheme(Scheme):
             return None
         rows = np.concatenate(found)
         finite_rows = rows[np.isfinite(rows).all(axis=1)]
-        return finite_rows if len(finite_rows) else None
+        fewest = _FEWEST_UNJUDGED_ROWS if self._gauge.is_one_feed else 1
+        return finite_rows if len(finite_rows) >= fewest else None
 
 
 def _taps(model: ir.Model, numbers: set[int]) -> list[Tap]:

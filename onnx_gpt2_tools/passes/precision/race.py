@@ -9,7 +9,8 @@ depends on the processor, so the models are timed on a real feed. There are up t
 | the usual one, where only products have such kernels | it is not slower than the input, or it is the last |
 | with all arithmetic in float, and only the file smaller | it is left |
 
-An entrant is only made once those before it have lost. A result that is slower than the input says so.
+The first is dear to make, so one trial of the second may rule it out beforehand. A result that is slower than the
+input says so.
 """
 
 from __future__ import annotations
@@ -23,18 +24,21 @@ import onnx_ir as ir
 from ...adapters import bridge
 from ...closeness import LayerError
 from ...errors import RefusedError
+from ...graph.values import is_op
 from ...rewriting.base import Log
 from ...runtime.process import RunFailure
 from ...storage.snapshot import Snapshot
 from .gauge import Gauge
 from .kernels.scheme import KernelScheme
 from .trials import Trials
+from .weights import Weight
 
 Entrant = Callable[[], Trials]
 
 # Times of one model differ by a few percent, so only a larger difference decides, and the choice repeats.
 _CLEARLY_FASTER = 1.15
 _SLOWER = 0.95
+_BULK = 0.9  # of the values in all weights
 _KERNEL_ATTEMPTS = 2  # if the judge finds both over the budget, the pass's last attempt goes to a safer entrant
 
 
@@ -108,6 +112,8 @@ class Race:
         if self._attempts > _KERNEL_ATTEMPTS:
             raise _Lost("in integers their loss was over the budget on the feeds that judge")
         try:
+            if self._attempts == 1 and self._in_float:
+                self._require_tolerant_convolutions()
             trials = entrant()
             scheme = trials.scheme
             assert isinstance(scheme, KernelScheme)
@@ -126,6 +132,19 @@ class Race:
         result.log.note(f"the result runs at {_times(before / after)}")
         return result
 
+    def _require_tolerant_convolutions(self) -> None:
+        """Kernels round activations as well as weights, and lose about ten times as much as the weights alone."""
+        try:
+            usual = self._usual()
+        except RefusedError:  # its weights are all too small for this entrant, which says nothing of the other
+            return
+        weights = usual.scheme.weights
+        if any(is_op(weight.layer, "LSTM") for weight in weights):  # those may pay by themselves
+            return
+        bulk = _bulk([weight for weight in weights if is_op(weight.layer, "Conv")])
+        if bulk and usual.is_far_over(bulk):
+            raise _Lost("their weights alone are far over the budget in 8 bits; mode=static would try them anyway")
+
     def _choose_start(self, scheme: KernelScheme) -> None:
         """The search only takes layers out of integers, so it starts from the fastest candidate, if any is fast."""
         plans = scheme.candidates()
@@ -142,6 +161,17 @@ class Race:
     def _seconds(self, models: list[Snapshot]) -> list[float]:
         self._gauge.tell(f"int8: timing {len(models)} models")
         return self._gauge.seconds(models)
+
+
+def _bulk(weights: list[Weight]) -> list[Weight]:
+    """The largest ones. A net's narrow first layers may be ruinous in 8 bits, and the rest still run well on bytes."""
+    room = _BULK * sum(weight.size for weight in weights)
+    bulk = []
+    for weight in sorted(weights, key=lambda weight: -weight.size):
+        room -= weight.size
+        if room >= 0:
+            bulk.append(weight)
+    return bulk
 
 
 def _result_of(trials: Trials) -> _Result:

@@ -14,6 +14,7 @@ import onnx_ir as ir
 
 from ...rewriting.base import Log
 from .search import Plan
+from .shrinking import Saving
 from .weights import Weight
 
 FLOAT_COST = 4  # bytes for each value that stays a float
@@ -56,3 +57,7 @@ class Scheme(ABC):
     def starts(self) -> list[Plan]:
         """The plans to search upwards from. A later one is tried only if it is smaller than what has been found."""
         return [[0] * len(self.weights)]
+
+    def savings(self, plan: Plan) -> list[Saving]:
+        """The ways to make a plan smaller that a search passes over, since it keeps something else low than bytes."""
+        return []

@@ -8,6 +8,7 @@ none is run twice, and so that the log can say why a weight stayed high and what
 from __future__ import annotations
 
 import math
+from collections.abc import Container
 from typing import NamedTuple
 
 import onnx_ir as ir
@@ -23,8 +24,11 @@ from .gauge import Gauge
 from .groups import GroupSearch
 from .scheme import Scheme
 from .search import RUINOUS, Plan
+from .shrinking import shrunk
+from .weights import Weight
 
 _WORTHWHILE = 0.2  # the least share of the weights that must be lowered, or else the pass refuses
+_FAR_OVER = 2  # times the aim: more than the luck of a few feeds explains
 
 # A larger budget that is suggested to the user
 _SPARE = 1.25  # times the loss of its trial, since the judge's feeds may be harder and the budget should still do
@@ -80,6 +84,12 @@ class Trials:
         self._tell_of_a_larger_budget(self._tried[tuple(plan)], log)
         return self.scheme.build(plan, log), layers
 
+    def is_far_over(self, lowered: Container[Weight]) -> bool:
+        """Whether the loss is far over the aim with just these weights at their lowest."""
+        weights = enumerate(self.scheme.weights)
+        plan = [0 if weight in lowered else len(self.scheme.rungs(index)) for index, weight in weights]
+        return self._added_loss(plan) > _FAR_OVER * self._room
+
     # Searching
 
     @property
@@ -95,6 +105,7 @@ class Trials:
         for start in other_starts:
             if self._size(start) < self._size(best):
                 best = min(best, self._search.find(start, self._room), key=self._size)
+        best = shrunk(best, self.scheme.savings(best), lambda plan: self._added_loss(plan) <= self._room)
         if not self._is_worthwhile(best):
             raise RefusedError(self._why_nothing_fits(self._trial(lowest)))
         self._gauge.chose(self._tried[tuple(best)].loss)

@@ -21,6 +21,11 @@ from ..stages import Stage
 from ..stages.form import check_form, check_random_ops
 from .base import Contract
 
+_ON_ONE_FEED = (
+    "its one feed both chose the layers and judged them, so the pass aimed well under the budget, and fitted no range "
+    "or rounding to it. With more, half would be held out"
+)
+
 
 class CloseOutputsContract(Contract, promise=CloseOutputs):
     def interface_problem(self, declared: onnx.ModelProto, strict: bool) -> str | None:
@@ -62,7 +67,7 @@ def check_quality(check: Check) -> None:
     if is_within_budget and not any(output.count for output in quality.outputs):
         raise RefusedError("it cannot be measured: its outputs are empty or NaN on these feeds. Give others.")
     if gauge.judges_on_what_chose:
-        check.step.notes.append("its one feed both chose the layers and judged them; with more, half would be held out")
+        check.step.notes.append(_ON_ONE_FEED)
     check.step.quality = quality
     layers = contract.promise.layers or error_by_layer(gauge.reference, gauge.program(check.model), feed)
     quality.layers = sorted(layers, key=lambda layer: -layer.error)

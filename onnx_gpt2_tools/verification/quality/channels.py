@@ -20,6 +20,8 @@ _SPARSE_AMONG = 8  # channels: among more, those that are mostly 0 are taken for
 _LEAST_FEATURE = 1e-14  # as a share of the usual channel's spread: a smaller one has been switched off
 _GROSS = 0.9  # a noise ratio that no rounding gives: a channel that is lost has 1, and one that is negated 4
 _FEW_LONE_VALUES = 4  # channels of one value each: among more, one is too likely to lie near 0
+_FEWEST_CONFIRMATIONS = 2  # the heaviest models get only so many generated feeds
+_NEARLY_ALWAYS = 0.8  # of their values: a lost or negated channel is right only where it is 0
 _CHANNELS_PER_LENIENCE = 8  # the more channels, the further the worst is from the usual one by chance
 _MAX_LENIENCE = 10
 
@@ -35,6 +37,8 @@ class ChannelSums:
         self._powers = np.zeros(width)
         self._noises = np.zeros(width)
         self._is_fraction = np.ones(width, bool)  # so far, from 0 to 1
+        self._hard_count = 0  # of the values that generated feeds gave each channel
+        self._hard_damaged = np.zeros(width)
 
     def add(self, old: np.ndarray, noise: np.ndarray, real: np.ndarray, axis: int) -> None:
         """`old` and `noise` are 0 where `real` is False."""
@@ -45,6 +49,15 @@ class ChannelSums:
         self._powers += np.square(old).sum(others)
         self._noises += noise.sum(others)
         self._is_fraction &= (old.min(others) >= 0) & (old.max(others) <= 1)
+
+    def add_hard(self, old: np.ndarray, new: np.ndarray, axis: int) -> None:
+        """Values on a generated feed. They are counted, not summed, or the loudest feed would speak for all."""
+        if self.counts.min() >= ENOUGH_VALUES:
+            return
+        old = np.moveaxis(old, axis, -1).reshape(-1, self.width).astype(np.float64)
+        new = np.moveaxis(new, axis, -1).reshape(-1, self.width)
+        self._hard_count += len(old)
+        self._hard_damaged += (np.square(old - new) > _GROSS * np.square(old)).sum(axis=0)
 
     @property
     def means(self) -> np.ndarray:
@@ -64,9 +77,11 @@ class ChannelSums:
     def noise_ratios(self, holds_probabilities: bool) -> np.ndarray:
         """Each channel's noise over its own spread, or 0 where too little was seen to tell."""
         ratios = self._noises / self._yardsticks(holds_probabilities)
-        # A few values may all be near 0 by chance, so only gross damage counts, and only where chance has few tries.
+        # A few values may all be near 0 by chance, so only gross damage counts: where chance has few tries, or where
+        # generated feeds show it too.
         most_channels = np.where(self.counts > 1, FEW_CHANNELS, _FEW_LONE_VALUES)
-        is_grossly_damaged = (self.width <= most_channels) & (ratios > _GROSS)
+        is_confirmed = self._hard_damaged >= max(_FEWEST_CONFIRMATIONS, _NEARLY_ALWAYS * self._hard_count)
+        is_grossly_damaged = ((self.width <= most_channels) | is_confirmed) & (ratios > _GROSS)
         return np.where((self.counts >= ENOUGH_VALUES) | is_grossly_damaged, ratios, 0)
 
     def _yardsticks(self, holds_probabilities: bool) -> np.ndarray:

@@ -12,7 +12,7 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 
@@ -31,6 +31,12 @@ class Measure(Protocol):
         """`real` is False at padded tokens."""
 
     def result(self, name: str) -> OutputQuality: ...
+
+
+@runtime_checkable
+class ByChannel(Protocol):
+    def add_hard(self, expected: np.ndarray, actual: np.ndarray) -> None:
+        """From a generated feed. It shows no loss, but can confirm damage that too few real values hint at."""
 
 
 class Labels:
@@ -56,8 +62,20 @@ class Labels:
     def result(self, name: str) -> OutputQuality:
         missed = self.misses / max(1, self.count)
         whole = OutputQuality(name, missed**2, self.count, top1=1 - missed)
-        rate, words = self.worst_class()
+        rate, words = max(self.worst_class(), self._reversed_verdict())
         return whole.or_part(rate**2, words)
+
+    def _reversed_verdict(self) -> tuple[float, str]:
+        """In a mask of yes and no, one of the two vanished or appeared. However few they are, that is no chance."""
+        classes = self._sizes.keys() | self._gained.keys()
+        if len(classes) != 2 or 0 not in classes:
+            return 0.0, ""
+        for label in classes:
+            has_vanished = self._lost[label] == self._sizes[label] and not self._gained[label]
+            if has_vanished or not self._sizes[label]:
+                size = self._sizes[label] or self._gained[label]
+                return 1.0, f"{size:,} of {size:,} changed in class {label!r}"
+        return 0.0, ""
 
     def worst_class(self) -> tuple[float, str]:
         """The largest share of one class that changed beyond chance. A rare one can vanish and leave 99% agreeing."""
@@ -170,6 +188,9 @@ class LinearScores:
         divergences = p * (old - new) + np.logaddexp(0, new) - np.logaddexp(0, old)  # KL over "applies" and "does not"
         self._sigmoid_divergence += float(divergences.sum())
         self._positives += float(p.sum())
+
+    def add_hard(self, expected: np.ndarray, actual: np.ndarray) -> None:
+        self._signal.add_hard(expected, actual)
 
     def result(self, name: str) -> OutputQuality:
         choices = self._choices.result(name)

@@ -93,6 +93,11 @@ class Signal:
             channels = self._channels.setdefault(axis, ChannelSums(old.shape[axis]))
             channels.add(old, noise, real, axis)
 
+    def add_hard(self, expected: np.ndarray, actual: np.ndarray) -> None:
+        for axis in self._axes:
+            if -expected.ndim <= axis < expected.ndim and self._holds_channels(axis, expected.shape):
+                self._channels[axis].add_hard(expected, actual, axis)
+
     def _holds_channels(self, axis: int, shape: tuple[int, ...]) -> bool:
         """Not an axis whose length differs from feed to feed."""
         known = self._channels.get(axis)

@@ -15,7 +15,7 @@ from ...promise import Values
 from ...report.record import OutputQuality
 from ..judges.compare import arrays_in, is_float
 from ..judges.padding import at_tokens, padding_mask
-from .measures import Measure
+from .measures import ByChannel, Measure
 from .outputs import Outputs
 from .sigmoids import is_silent
 
@@ -40,10 +40,15 @@ class Tally:
                         self._add(name, feed, np.atleast_1d(old), np.atleast_1d(new))
 
     def add_hard(self, expected: Values, actual: Values) -> None:
-        """On a feed unlike real ones, a size that the model computes may differ, and only overflow counts."""
+        """On a feed unlike real ones, a size that the model computes may differ, and only gross damage counts."""
         for name, value in expected.items():
-            if unmeasurable(value, actual.get(name)) == NOT_FINITE:
+            problem = unmeasurable(value, actual.get(name))
+            measure = self._measures.get(name)
+            if problem == NOT_FINITE:
                 self._problems.setdefault(name, NOT_FINITE)
+            elif not problem and isinstance(measure, ByChannel) and isinstance(value, np.ndarray):
+                with np.errstate(all="ignore"):
+                    measure.add_hard(value, actual[name])
 
     @property
     def is_sound(self) -> bool:

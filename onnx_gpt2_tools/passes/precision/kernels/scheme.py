@@ -30,6 +30,7 @@ from ..integer_scheme import IntegerScheme
 from ..ladders import Menu
 from ..scheme import Rung
 from ..search import Plan
+from ..shrinking import Saving
 from ..weights import Weight
 from .balancing import balance_channels
 from .region import operands, results
@@ -50,6 +51,9 @@ def kernel_scheme(model: ir.Model, menu: Menu, gauge: Gauge, log: Log) -> Kernel
     for _ in rounds(_PREPARATIONS, model, Log()):
         pass
     has_static = bool(_convolutions(model)) and menu.offers_static()
+    if has_static and gauge.is_one_feed:
+        log.note("one feed cannot both fix the ranges of convolutions and show that they hold. Give more with --inputs")
+        has_static = False
     if has_static and opset(model) < Static.OPSET:
         convert(model, Static.OPSET, log)
     survey = _balanced_survey(model, gauge) if has_static else None
@@ -103,7 +107,8 @@ class KernelScheme(IntegerScheme):
         ladders = {weight.number: menu.int8_ladder(weight) for weight in worth_shrinking(model, log)}
         ladders |= {form.weight.number: menu.kernel_ladder(form) for form in forms}
         super().__init__(model, list(ladders.values()), gauge)
-        self._fits_to_samples = True  # on the trial feeds: in 7 bits, a fit has too little to gain to flatter a trial
+        # On the trial feeds: in 7 bits, a fit has too little to gain to flatter a trial. But never on the judge's.
+        self._fits_to_samples = not gauge.is_one_feed
         self._samples |= survey.patches if survey else {}
 
         self._slowness = {form.weight.number: _SLOWNESS * self._uses(form) for form in forms}
@@ -177,6 +182,15 @@ class KernelScheme(IntegerScheme):
 
     def starts(self) -> list[Plan]:
         return [self.start]
+
+    def savings(self, plan: Plan) -> list[Saving]:
+        """Each weight that is wider than 8 bits, to its most precise form in 8. Those of kernels have 7."""
+        savings = []
+        for index, ladder in enumerate(self._ladders):
+            in_8_bits = [rung for rung, form in enumerate(ladder) if form.bits == 8]
+            if in_8_bits and plan[index] > in_8_bits[-1]:
+                savings.append(Saving(self.weights[index].size, index, in_8_bits[-1]))
+        return savings
 
     def _finish(self, space: Workspace, installed: list[Form]) -> None:
         convolutions = {use.node for form in installed if isinstance(form, Static) for use in form.weight.uses}
