@@ -10,6 +10,8 @@ from .promise import NewInputDims, NewInterface, SameOutputs
 # Imported on first use, so that `onnx-gpt2 --help` loads neither onnx nor onnxruntime.
 _HOMES = {
     "Editor": "graph.editor",
+    "extract": "weights",
+    "inject": "weights",
     "inspect_model": "inspection",
     "bench": "inspection.bench",
     "SurgeonPass": "passes.surgeon",
@@ -36,6 +38,7 @@ if TYPE_CHECKING:
     from .rewriting.base import Log, Pass
     from .rewriting.rules import rule
     from .rewriting.site import Site
+    from .weights import extract, inject
 else:
 
     def __getattr__(name: str) -> Any:
@@ -62,6 +65,8 @@ __all__ = [
     "ToolError",
     "assert_equivalent",
     "bench",
+    "extract",
+    "inject",
     "inspect_model",
     "record",
     "rule",

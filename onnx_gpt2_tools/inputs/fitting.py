@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 
 from .. import protos
+from ..adapters.pytorch import to_array
 from ..errors import InputError
 from ..promise import Values
 from ..text import listing, suggestion
@@ -22,6 +23,8 @@ def by_name(item: Any, model: onnx.ModelProto, label: str) -> Mapping[str, Any]:
     arrays = list(item) if isinstance(item, list | tuple) else [item]
     if arrays and isinstance(arrays[0], Mapping):  # a data loader's (inputs, labels)
         return arrays[0]
+    if arrays and isinstance(arrays[0], list | tuple) and len(protos.required_inputs(model)) > 1:
+        arrays = list(arrays[0])  # likewise
     if not (arrays and is_array(arrays[0])):
         raise InputError(
             f"{label} is a {type(item).__name__}. A feed is a dict of arrays by input name, an array, a tuple of "
@@ -30,6 +33,13 @@ def by_name(item: Any, model: onnx.ModelProto, label: str) -> Mapping[str, Any]:
     names = [info.name for info in protos.required_inputs(model)]
     names += [f"item {number}" for number in range(len(names) + 1, len(arrays) + 1)]
     return dict(zip(names, arrays))
+
+
+def with_own_names(given: Mapping[str, Any], aliases: Mapping[str, str], model: onnx.ModelProto) -> Mapping[str, Any]:
+    """A loader goes by the names in a module's `forward`, and its export may have others."""
+    own = {info.name for info in model.graph.input}
+    renamed = {alias: name for alias, name in aliases.items() if alias not in own and name not in given}
+    return {renamed.get(key, key): value for key, value in given.items()}
 
 
 def is_array(value: object) -> bool:
@@ -93,7 +103,7 @@ def _convert(value: Any, type_: onnx.TypeProto, label: str) -> Any:
         return value
     dtype = onnx.helper.tensor_dtype_to_np_dtype(element)
     try:
-        array = np.asarray(_readable(value))
+        array = to_array(value)
         converted = array.astype(dtype)
     except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"{label} cannot be read as {dtype.name}: {error}") from error
@@ -101,11 +111,3 @@ def _convert(value: Any, type_: onnx.TypeProto, label: str) -> Any:
     if is_whole and not np.array_equal(converted, array):
         raise InputError(f"{label} holds {array.dtype.name} values that {dtype.name} cannot represent.")
     return converted
-
-
-def _readable(value: Any) -> Any:
-    """NumPy cannot read a PyTorch tensor that has a gradient, lies on a GPU or is in bfloat16."""
-    if not hasattr(value, "detach"):
-        return value
-    tensor = value.detach().cpu()
-    return tensor.float() if "bfloat16" in str(tensor.dtype) else tensor

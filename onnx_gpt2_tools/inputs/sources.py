@@ -24,7 +24,7 @@ from ..storage.manifests import brief
 from ..storage.snapshot import Snapshot
 from ..text import listing
 from .batches import in_fixed_batches
-from .fitting import accepts, by_name, fit_feed, is_array, sequence_of, spare_names
+from .fitting import accepts, by_name, fit_feed, is_array, sequence_of, spare_names, with_own_names
 from .lines import TextFeeds, lines_of
 from .npz import feed_bytes, read_npz
 from .sampling import MAX_FEEDS, EvenSample, spread
@@ -59,10 +59,14 @@ def read_inputs(
     tokenizer: object = None,
     interface: onnx.ModelProto | None = None,
     most: int = MAX_FEEDS,
+    aliases: Mapping[str, str] | None = None,
 ) -> UserData:
-    """Feeds that fit `model`, or else `interface`: all that are listed one by one, and `most` of a source of many."""
-    reader = _Reader(model, tokenizer, interface, most)
-    is_list = isinstance(inputs, list) or (isinstance(inputs, tuple) and not _is_one_tuple(inputs, model.proto))
+    """Feeds that fit `model`, or else `interface`: all that are listed one by one, and `most` of a source of many.
+
+    `aliases` gives the input that each of some other names stands for.
+    """
+    reader = _Reader(model, tokenizer, interface, most, aliases or {})
+    is_list = isinstance(inputs, list | tuple) and not _is_one_tuple(inputs, model.proto)
     for source in inputs if is_list else [inputs]:
         if source is not None:
             reader.add(source)
@@ -70,7 +74,15 @@ def read_inputs(
 
 
 class _Reader:
-    def __init__(self, model: Snapshot, tokenizer: object, interface: onnx.ModelProto | None, most: int) -> None:
+    def __init__(
+        self,
+        model: Snapshot,
+        tokenizer: object,
+        interface: onnx.ModelProto | None,
+        most: int,
+        aliases: Mapping[str, str],
+    ) -> None:
+        self._aliases = aliases
         self._model = model
         self._tokenizer = tokenizer
         self._interface = interface
@@ -189,6 +201,7 @@ class _Reader:
         if isinstance(item, str | os.PathLike):
             item = self._read_npz(Path(item))
         given = by_name(item, self._model.proto, label)
+        given = with_own_names(given, self._aliases, self._model.proto)
         feed = fit_feed(given, self._interface or self._model.proto, label)
         self._spare |= dict.fromkeys(spare_names(given, feed))
         return GivenFeed(label, feed)
@@ -201,9 +214,12 @@ def _is_list_of_feeds(source: object) -> bool:
 
 def _is_one_tuple(source: object, model: onnx.ModelProto) -> bool:
     """A model's inputs in their order, or an input and its labels. Not several arrays for its only input."""
-    if not (isinstance(source, tuple) and source and all(map(is_array, source))):
+    if not (isinstance(source, tuple | list) and source and all(map(is_array, source))):
         return False
-    return len(protos.required_inputs(model)) > 1 or len({len(array.shape) for array in source}) > 1
+    if len(protos.required_inputs(model)) > 1:
+        return True
+    has_one_row_count = len({tuple(array.shape[:1]) for array in source}) == 1  # as a loader's batch, which is a list
+    return len({len(array.shape) for array in source}) > 1 and (isinstance(source, tuple) or has_one_row_count)
 
 
 def _is_one_feed(source: object) -> bool:

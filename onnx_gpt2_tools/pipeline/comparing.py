@@ -7,14 +7,14 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Unpack
 
-from ..adapters.sources import ModelSource, label, open_model
+from ..adapters.sources import ModelSource, is_function, label, open_model
 from ..closeness import WAY_TO_MEASURE, CloseOutputs
-from ..errors import InputError, MismatchError, RefusedError
+from ..errors import InputError, RefusedError
 from ..promise import Promise, SameOutputs
 from ..report import Report
-from ..report.record import Step, TargetRun
+from ..report.record import Step
 from ..report.summary import summarise
-from ..runtime.deployment import Deployment, start_targets
+from ..runtime.deployment import start_targets
 from ..runtime.session import Runtime
 from ..storage.reading import PathLike
 from ..storage.snapshot import Snapshot
@@ -26,10 +26,10 @@ from ..verification.judges.compare import Tolerance
 from ..verification.quality.gauge import Gauge
 from ..verification.settings import Options, Settings
 from ..verification.stages.runs import compare_optimised
-from ..verification.targets.standards import Exact, Standard, WithinBudget
-from ..verification.targets.trial import try_as_it_is
+from ..verification.targets.standards import Exact, WithinBudget
 from ..verification.verifier import Verifier
 from .failures import WAY_ON, fail, reported
+from .in_targets import require_right_in
 
 
 def assert_equivalent(
@@ -44,12 +44,19 @@ def assert_equivalent(
 ) -> Report:
     """Raise MismatchError, an AssertionError, if `b` behaves otherwise than `a`, and RefusedError if it may.
 
+    `a` may also be a PyTorch module or any function, with `b` as its export. They are compared by whole runs.
     With `strict`, `b` must also keep `a`'s declared dims, and add no error to onnx's checker or shape inference.
     With `approximate` or a `budget`, `b` need only be close, and the report's step holds its `quality`.
     """
     __tracebackhide__ = True  # pytest then points at the caller's line
     start = time.perf_counter()
     promise = _promise(approximate, budget)
+    if is_function(a):
+        from .comparing_exports import compare_with_function
+
+        if strict:
+            raise InputError("`strict` holds one graph to another, and a module or a function has none.")
+        return compare_with_function(a, open_model(b, weights_in), label(b), promise, options)
     is_exact = promise.is_exact
     first = open_model(a, weights_in)
     second = open_model(b, weights_in)
@@ -84,21 +91,12 @@ def assert_equivalent(
             finally:
                 step.seconds = time.perf_counter() - start
             if deployments and is_exact:
-                _require_right_in(deployments, second, Exact(accepted, settings), report)
+                require_right_in(deployments, second, Exact(accepted, settings), report)
             elif deployments:
                 standard = WithinBudget(verifier.restarted(second).original, settings, gauge, promise.allowed_loss)
-                _require_right_in(deployments, second, standard, report)
+                require_right_in(deployments, second, standard, report)
     report.verdict = step.verdict = "verified"
     return report
-
-
-def _require_right_in(deployments: Sequence[Deployment], model: Snapshot, standard: Standard, report: Report) -> None:
-    for deployment in deployments:
-        outcome = try_as_it_is(model, standard, deployment)
-        if not isinstance(outcome, TargetRun):
-            report.verdict = report.steps[-1].verdict = "different"
-            raise MismatchError(f"The models agree in ONNX Runtime, but not in {deployment.title}. {outcome}")
-        report.targets.append(outcome)
 
 
 def _promise(approximate: bool, budget: float | None) -> Promise:

@@ -5,11 +5,9 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import Unpack
-
-import onnx
 
 from ..adapters import bridge
 from ..adapters.sources import ModelSource, label, open_model
@@ -20,6 +18,7 @@ from ..report.summary import summarise
 from ..rewriting.base import Log, Pass
 from ..runtime.session import Runtime
 from ..storage import writing
+from ..storage.held import HeldModel
 from ..storage.reading import PathLike
 from ..storage.snapshot import Snapshot
 from ..verification.quality.gauge import Gauge
@@ -32,21 +31,12 @@ from .manager import Manager
 from .needs import further_needs
 
 
-class Result:
-    """A transformed model. Its untouched weights still lie in the input's files until it is saved or read."""
+class Result(HeldModel):
+    """A transformed model. Any call takes it as a model."""
 
     def __init__(self, snapshot: Snapshot, report: Report) -> None:
         self._snapshot = snapshot
         self.report = report
-
-    @cached_property
-    def model(self) -> onnx.ModelProto:
-        """A self-contained copy, with every weight in memory. Editing it does not change what `save` writes."""
-        return self._snapshot.to_proto()
-
-    def save(self, path: PathLike, external_data: bool | None = None) -> None:
-        """Write atomically. By default, weights go to `PATH.data` if the input had external data, or past 2 GB."""
-        writing.save(self._snapshot, path, external_data)
 
 
 def transform(
@@ -71,7 +61,8 @@ def transform(
     if output is not None:
         writing.check_target(Path(output), original.origin)
     settings = Settings.read(original, **options)
-    report = Report(label(original.origin.path or model), summarise(original))
+    source = model if isinstance(model, HeldModel) else original.origin.path or model
+    report = Report(label(source), summarise(original))
     if settings.targets and not verify:
         raise InputError("--for verifies the result in its target, so it cannot go with --no-verify.")
     numbers = itertools.count(1)

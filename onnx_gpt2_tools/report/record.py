@@ -46,8 +46,11 @@ class Coverage:
     unchecked: list[str] = field(default_factory=list)
     only_inputs: bool = False  # judged on the user's feeds alone, so nothing is counted
     whole_model: bool = True  # False if unknown ops kept it from being run whole
+    whole_runs: int | None = None  # against a function, which has no nodes to line up: the feeds that were compared
 
     def __str__(self) -> str:
+        if self.whole_runs is not None:
+            return f"whole runs on {self.whole_runs:,} feed{'s' * (self.whole_runs != 1)}, and no node by itself"
         counts = f"{self.identical:,} identical, {self.exercised:,} exercised"
         words = ["judged on your feeds alone" if self.only_inputs else counts]
         words += [f"{len(self.unchecked):,} unchecked"] * bool(self.unchecked)

@@ -16,7 +16,7 @@ from .. import protos
 from ..errors import InputError, RefusedError
 from ..protos.census import Census
 from . import wire
-from .datafile import DataFile, Range, Spill
+from .datafile import DataFile, Range, Spill, spill
 from .hub import blob_folders, fetch, is_hub_path
 from .snapshot import LARGE_BYTES, Origin, Snapshot, belongs_on_disk, external_entries, inline, point_at, raw_bytes
 
@@ -97,10 +97,7 @@ def adopt(proto: onnx.ModelProto, folders: dict[str, Path] | None = None) -> Sna
     def find(tensor: onnx.TensorProto) -> Range:
         location = external_entries(tensor).get("location", "")
         if not folders or location not in folders:
-            raise InputError(
-                f"The model's weights are in {location!r}, and a model in memory does not say in which folder. "
-                "Pass the model's path, or load it with its external data."
-            )
+            raise _without_folder(location)
         if location not in opened:
             opened[location] = open_file(_data_path(folders[location] / "model", location))
         return _external_range(tensor, opened[location])
@@ -110,6 +107,33 @@ def adopt(proto: onnx.ModelProto, folders: dict[str, Path] | None = None) -> Sna
         raise InputError(problem)
     origin = Origin(data_paths=frozenset(file.path for file in opened.values()))
     return _settle(copy.stored_in({file.location: file for file in opened.values()}, origin), "The model")
+
+
+def adopt_bytes(data: bytes | bytearray | memoryview) -> Snapshot:
+    """A snapshot of a serialised model, whose weights are copied once, to a temporary file."""
+    label = "The model in memory"
+    file = spill([memoryview(data)])[0].file
+    if file.data[: len(_LFS_POINTER)] == _LFS_POINTER:
+        raise InputError(f"{label} {_LFS_ADVICE}")
+    proto, embedded = _parse(file, label)
+
+    def find(tensor: onnx.TensorProto) -> Range:
+        location = external_entries(tensor).get("location", "")
+        if location != embedded:
+            raise _without_folder(location)
+        return _external_range(tensor, file)
+
+    snapshot = Snapshot(proto)
+    for problem in _attach(snapshot.census, find, label):
+        raise InputError(problem)
+    return _settle(snapshot.stored_in({file.location: file}, Origin()), label)
+
+
+def _without_folder(location: str) -> InputError:
+    return InputError(
+        f"The model's weights are in {location!r}, and a model in memory does not say in which folder. "
+        "Pass the model's path, or load it with its external data."
+    )
 
 
 def open_file(path: Path, context: str = "") -> DataFile:
@@ -127,7 +151,7 @@ def open_file(path: Path, context: str = "") -> DataFile:
     return file
 
 
-def _parse(file: DataFile, path: Path) -> tuple[onnx.ModelProto, str]:
+def _parse(file: DataFile, path: Path | str) -> tuple[onnx.ModelProto, str]:
     """The proto without its large tensors' data, and the location under which those point into the file."""
     data = file.data
     if not file.size:
@@ -261,9 +285,9 @@ def _settle(snapshot: Snapshot, label: str) -> Snapshot:
     ]
     if not held:
         return snapshot
-    spill = Spill()
-    places = [spill.append(raw_bytes(tensor)) for tensor in held]
-    file = spill.finish()
+    writer = Spill()
+    places = [writer.append(raw_bytes(tensor)) for tensor in held]
+    file = writer.finish()
     for tensor, place in zip(held, places):
         point_at(tensor, file.location, *place)
     # A proto frees memory only as a whole, hence the copy.

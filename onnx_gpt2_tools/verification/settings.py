@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypedDict
 
@@ -40,11 +40,17 @@ class Settings:
 
     @classmethod
     def read(
-        cls, model: Snapshot, inputs: Inputs = (), tokenizer: object = None, targets: Any = (), **options: Any
+        cls,
+        model: Snapshot,
+        inputs: Inputs = (),
+        tokenizer: object = None,
+        targets: Any = (),
+        aliases: Mapping[str, str] | None = None,
+        **options: Any,
     ) -> Settings:
         """From `Options`. The data is read last, since that may take a while."""
         settings = cls(targets=parse_targets(targets or ()), **options)
-        settings = replace(settings, data=read_inputs(inputs, model, tokenizer))
+        settings = replace(settings, data=read_inputs(inputs, model, tokenizer, aliases=aliases))
         if settings.only_inputs and not settings.inputs:
             raise InputError("--only-inputs needs at least one --inputs feed.")
         return settings

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import fnmatch
+import os
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from types import ModuleType
+from typing import TYPE_CHECKING, Any, Unpack, cast
 
 import numpy as np
 import onnx
@@ -16,39 +18,57 @@ import onnx_ir as ir
 from onnx import numpy_helper
 
 from .. import protos
+from ..adapters import pytorch
+from ..adapters.sources import ModelSource, open_model
 from ..adapters.tensors import StoredTensor
-from ..errors import InputError, RefusedError
-from ..storage import atomic, reading, writing
+from ..errors import InputError, MismatchError, RefusedError
+from ..storage import atomic, writing
 from ..storage.datafile import Spill
+from ..storage.held import HeldModel
 from ..storage.reading import PathLike
 from ..storage.snapshot import DATA_FIELDS, Snapshot, belongs_on_disk, point_at
 from ..text import listing, suggestion
 from . import jsonl_reading, jsonl_writing, npz, safetensors
 from .arrays import cast_exactly, shape_of
 from .merged import MergedWeights
+from .placing import Placement, place
+
+if TYPE_CHECKING:
+    from ..verification.settings import Options
 
 Progress = Callable[[int, int], None]  # work done, and work in all
 Initializer = onnx.TensorProto | onnx.SparseTensorProto
+Weights = Any  # a path, a dict of arrays or tensors, a state_dict or a torch.nn.Module
+Reader = Callable[[Mapping[str, ir.TensorProtocol]], Iterable[tuple[str, ir.TensorProtocol]]]  # given what is expected
 
 MAX_DENSE_VALUES = 2**31  # of a sparse initializer
 _MAX_SUGGESTIONS = 20
+_EXPORTERS_FOLD = "Exporters rename, merge, fold and drop weights."
+_GIVE_MODULE = "Give the module itself, with which likely places can be tried and the result checked."
+_EXPORT_UNFOLDED = "An export with optimize=False keeps every weight under its name."
 _WRITERS: dict[str, ModuleType] = {".jsonl": jsonl_writing, ".npz": npz, ".safetensors": safetensors}
 
 
 @dataclass(frozen=True)
-class Injection:
+class Injection(HeldModel):
+    """The model with its new weights. Any call takes it as a model."""
+
     replaced: list[str]
     left: list[str]
+    unplaced: list[str]  # a module's tensors that the model has no place for, and agrees with it without
+    _snapshot: Snapshot = field(compare=False, repr=False)
 
 
-def extract(model: PathLike, output: PathLike, only: Sequence[str] = (), progress: Progress | None = None) -> list[str]:
+def extract(
+    model: ModelSource, output: PathLike, only: Sequence[str] = (), progress: Progress | None = None
+) -> list[str]:
     """Write a model's initializers to a .jsonl, .npz or .safetensors file, and return their names.
 
     `only` holds names or shell patterns such as "*.bias".
     """
     target = Path(output)
     writer = _WRITERS[_suffix(target)]
-    snapshot = reading.load(model)
+    snapshot = open_model(model)
     writing.check_target(target, snapshot.origin)
     tensors = _tensors(snapshot, _select(_initializers(snapshot.proto), [only] if isinstance(only, str) else only))
     if unfit := [f"{name!r} ({why})" for name, tensor in tensors.items() if (why := writer.obstacle(name, tensor))]:
@@ -65,17 +85,98 @@ def extract(model: PathLike, output: PathLike, only: Sequence[str] = (), progres
     return list(tensors)
 
 
-def inject(model: PathLike, weights: PathLike, output: PathLike) -> Injection:
-    """Write `model` with the tensors of a .jsonl, .npz or .safetensors file in place of those of the same names."""
-    source, target = Path(weights), Path(output)
-    _suffix(source)
-    result = reading.load(model).copy()
-    writing.check_target(target, result.origin, replace(result.origin, path=source))
+def inject(
+    model: ModelSource, weights: Weights, output: PathLike | None = None, **options: Unpack[Options]
+) -> Injection:
+    """`model` with these tensors in place of those of the same names, written to `output` if that is given.
+
+    `weights` is a .jsonl, .npz or .safetensors file, a dict, a `state_dict` or a PyTorch module. With a module, the
+    result is compared with it as by `assert_equivalent`, which takes the `options`.
+    """
+    is_module = pytorch.is_module(weights)
+    if options and not is_module:
+        raise InputError(f"{listing(options)} can only go with a module, with which the result is then compared.")
+    result = open_model(model).copy()
+    origins = [result.origin]
+    if isinstance(weights, str | os.PathLike):
+        _suffix(Path(weights))
+        origins.append(replace(result.origin, path=Path(weights)))
+    if output is not None:
+        writing.check_target(Path(output), *origins)
+
+    if isinstance(weights, str | os.PathLike):
+        injection = _injected(result, str(Path(weights)), partial(_read, Path(weights)))
+    elif isinstance(weights, Mapping):
+        injection = _inject_dict(result, weights)
+    elif is_module:
+        injection = _inject_module(result, pytorch.unwrapped(weights), options)
+    else:
+        raise InputError(f"Weights are a path, a dict, a state_dict or a module, not a {type(weights).__name__}.")
+    if output is not None:
+        injection.save(output)
+    return injection
+
+
+def _inject_dict(result: Snapshot, weights: Mapping[str, Any]) -> Injection:
+    placement = _placed(result, weights, may_guess=False)
+    try:
+        injection = _injected(result, "The dict", partial(_as_tensors, placement.values))
+    except InputError as error:
+        if placement.unplaced and result.proto.producer_name == "pytorch":
+            raise InputError(f"{error}\n{_EXPORTERS_FOLD} {_GIVE_MODULE} {_EXPORT_UNFOLDED}") from None
+        raise
+    if placement.doubts:
+        doubts = "\n  ".join(["The dict would leave the model wrong, so nothing was written:", *placement.doubts])
+        raise RefusedError(f"{doubts}\n{_GIVE_MODULE} {_EXPORT_UNFOLDED}")
+    return injection
+
+
+def _inject_module(result: Snapshot, module: Any, options: Options) -> Injection:
+    from ..pipeline.comparing import assert_equivalent  # slow to import
+
+    placement = _placed(result, module.state_dict(), may_guess=True)
+    if not placement.values:
+        raise InputError(f"The model has none of the module's weights: {listing(placement.unplaced) or 'it has none'}.")
+    injection = _injected(result, "The module", partial(_as_tensors, placement.values))
+    try:
+        assert_equivalent(module, injection, **options)
+    except MismatchError as error:
+        lost = [f"{listing(map(repr, placement.unplaced))} found no place."] if placement.unplaced else []
+        causes = [*lost, *placement.doubts[:_MAX_SUGGESTIONS]]
+        if not causes:
+            raise
+        headline = "With the weights that have a place, the model is unlike the module, so nothing was written:"
+        raise RefusedError("\n  ".join([headline, *causes]) + f"\n{_EXPORTERS_FOLD} {_EXPORT_UNFOLDED}") from error
+    return replace(injection, unplaced=placement.unplaced)
+
+
+def _placed(result: Snapshot, weights: Mapping[str, Any], may_guess: bool) -> Placement:
+    """Weights that the exporter stored as one, and that now differ, get initializers of their own in `result`."""
+    initializers = _initializers(result.proto)
+    old = _tensors(result, initializers)
+    placement = place(weights, result.proto, old | MergedWeights(initializers, old).gone(), may_guess)
+    graph = result.proto.graph
+    for index in reversed(range(len(graph.node))):
+        name = "".join(graph.node[index].output)
+        if name in placement.shared:
+            del graph.node[index]
+            graph.initializer.append(cast(onnx.TensorProto, initializers[placement.shared[name]]))
+            graph.initializer[-1].name = name
+    return placement
+
+
+def _as_tensors(arrays: Mapping[str, np.ndarray], _expected: object) -> Iterator[tuple[str, ir.TensorProtocol]]:
+    for name, array in arrays.items():
+        yield name, ir.StringTensor(array) if array.dtype.kind == "O" else ir.Tensor(array)
+
+
+def _injected(result: Snapshot, source: str, read: Reader) -> Injection:
+    """`result` is a copy, which is edited."""
     initializers = _initializers(result.proto)
     old = _tensors(result, initializers)
     spill, places, given, files = Spill(), {}, set(), dict(result.files)
     merged = MergedWeights(initializers, old)
-    for name, new, array in _fitting(source, old | merged.gone()):
+    for name, new, array in _fitting(source, read, old | merged.gone()):
         given.add(name)
         merged.note(name, array)
         if name not in initializers:
@@ -95,20 +196,22 @@ def inject(model: PathLike, weights: PathLike, output: PathLike) -> Injection:
     if problems := list(merged.problems()):
         raise RefusedError("\n  ".join([f"{source} would change more than it names:", *problems]))
     file = spill.finish()
-    for name, place in places.items():
-        point_at(initializers[name], file.location, *place)
-    writing.save(replace(result, files=files | {file.location: file}), target)
-    return Injection([name for name in old if name in given], [name for name in old if name not in given])
+    for name, span in places.items():
+        point_at(initializers[name], file.location, *span)
+    snapshot = replace(result, files=files | {file.location: file})
+    return Injection([name for name in old if name in given], [name for name in old if name not in given], [], snapshot)
 
 
-def _fitting(source: Path, old: Mapping[str, ir.TensorProtocol]) -> Iterator[tuple[str, ir.TensorProtocol, np.ndarray]]:
-    """The file's tensors by the model's names, and their values in its types. Misfits are reported at the end."""
+def _fitting(
+    source: str, read: Reader, old: Mapping[str, ir.TensorProtocol]
+) -> Iterator[tuple[str, ir.TensorProtocol, np.ndarray]]:
+    """The given tensors by the model's names, and their values in its types. Misfits are reported at the end."""
     seen: set[str] = set()
     problems: list[str] = []
     # An accent is one character or two, depending on where the file was saved.
     spellings = {unicodedata.normalize(form, name): name for name in old for form in ("NFC", "NFD")}
     spellings |= {name: name for name in old}
-    for spelled, new in _read(source, {spelled: old[name] for spelled, name in spellings.items()}):
+    for spelled, new in read({spelled: old[name] for spelled, name in spellings.items()}):
         name = spellings.get(spelled, spelled)
         if name not in old:
             hint = suggestion(name, old) if len(problems) < _MAX_SUGGESTIONS else ""
@@ -202,8 +305,8 @@ def _dense(sparse: onnx.SparseTensorProto) -> np.ndarray:
 
 def _store(tensor: onnx.TensorProto, array: np.ndarray) -> None:
     """Only the values change: the name, doc string and metadata stay."""
-    for field in (*DATA_FIELDS, "string_data", "dims"):
-        tensor.ClearField(field)
+    for name in (*DATA_FIELDS, "string_data", "dims"):
+        tensor.ClearField(name)
     tensor.MergeFrom(numpy_helper.from_array(array))
 
 

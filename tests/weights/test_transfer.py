@@ -2,6 +2,7 @@ import io
 import json
 import zipfile
 
+import builders
 import ml_dtypes
 import numpy as np
 import onnx
@@ -285,3 +286,47 @@ def test_commands_show_names_as_text(tmp_path):
     result = run(cli, ["inject", model, weights, "-o", str(tmp_path / "out.onnx")])
     assert result.stdout.startswith("Replaced 1:\n  [red]\nLeft 1:\n  \\x1b[2J\n")
     assert run(cli, ["extract", model, "-o", str(tmp_path / "w.json")]).exit_code == 2
+
+
+def tied_head():
+    table = np.arange(12, dtype=np.float32).reshape(4, 3)
+    text = "(int64[n] ids) => (float[n, 4] y) { rows = Gather(table, ids) y = MatMul(rows, val_7) }"
+    return builders.model(text, table=table, val_7=table.T), table
+
+
+def test_a_dict_reaches_an_anonymous_copy(tmp_path):
+    proto, table = tied_head()
+    injection = inject(proto, {"table": -table[::-1].astype(np.float64)}, tmp_path / "out.onnx")
+    assert (injection.replaced, injection.left) == (["table", "val_7"], [])
+    assert np.array_equal(
+        builders.run(onnx.load(tmp_path / "out.onnx"), {"ids": np.arange(4)})[0], table[::-1] @ table[::-1].T
+    )
+
+
+def test_a_constant_that_was_folded_from_a_given_weight():
+    proto, table = tied_head()
+    proto.graph.initializer[1].CopyFrom(onnx.numpy_helper.from_array(2 * table.T, "val_7"))
+    proto.graph.value_info.add(name="val_7").metadata_props.add(
+        key="pkg.onnxscript.optimizer.folded_from", value="['table']"
+    )
+    with pytest.raises(RefusedError, match="'val_7' was computed from 'table'"):
+        inject(proto, {"table": -table})
+    assert inject(proto, {"table": -table, "val_7": -2 * table.T}).left == []
+
+
+@pytest.mark.parametrize(
+    ("weights", "says"),
+    [
+        ({}, "holds no tensors"),
+        ({"tabel": np.ones((4, 3))}, "Did you mean 'table'"),
+        ({"table": np.ones(3)}, r"shape \[3\]"),
+        ({"table": np.full((4, 3), 0.1)}, "cannot hold"),
+        ({"table": None}, "cannot be read"),
+        ({"model": {}, "epoch": 3}, "checkpoint"),
+        ({1: 2}, "names"),
+        ([1], "not a list"),
+    ],
+)
+def test_a_dict_that_does_not_fit(weights, says):
+    with pytest.raises(InputError, match=says):
+        inject(tied_head()[0], weights)

@@ -30,10 +30,10 @@ from .overlaps import ON_A_THRESHOLD
 
 # Errors are given as a share of an output's scale. Each runtime approximates Exp and Erf, and orders sums, in its own
 # way. That is worth less for one op than the 1.5e-4 between Gelu's two forms, which must be told apart.
-_FOR_ONE_NODE = 3e-5
+FOR_ONE_NODE = 3e-5
 _FOR_ANY_MODEL = 5e-4
 # Nudges move each result by its last bits. A sum of thousands of terms, taken in another order, moves by more.
-_REORDERED_SUMS = 8
+REORDERED_SUMS = 8
 # Lowered tensors may differ by a few steps of 8 bits. No rounding, and nearly every fault, is larger.
 GROSS = 3e-2
 _PASSING_ON = ops.MOVES | ops.CASTS
@@ -42,7 +42,7 @@ _PASSING_ON = ops.MOVES | ops.CASTS
 def exact_share(model: Snapshot) -> float:
     """The error that an exact model may have in a target. Independent errors add up as the root of their number."""
     nodes = sum(model.census.ops.values())
-    return min(_FOR_ONE_NODE * math.sqrt(nodes), _FOR_ANY_MODEL)
+    return min(FOR_ONE_NODE * math.sqrt(nodes), _FOR_ANY_MODEL)
 
 
 class Fault(Exception):
@@ -159,7 +159,7 @@ class Crosscheck:
         except RunFailure:
             return []
         # Narrower floats are summed in float32, so their last bits are the larger error already.
-        factors = {name: _REORDERED_SUMS if self._precisions.get(name) == "float32" else 1 for name in expected}
+        factors = {name: REORDERED_SUMS if self._precisions.get(name) == "float32" else 1 for name in expected}
         return [
             {name: moved(value, exact.get(name), answer.get(name), factors[name]) for name, value in expected.items()}
             for answer in self._nudged.answers(lambda run: run(feed))
