@@ -21,10 +21,17 @@ from ..runtime.deployment import Deployment
 from ..storage.snapshot import Snapshot
 from ..verification.cases import Case
 from ..verification.judges.compare import arrays_in
+from ..verification.targets.crosscheck import Fault
+from ..verification.targets.large_integers import LARGE_INTEGERS
 from ..verification.targets.standards import Exact, Standard
 from .search import Candidate, Mender, Unmendable
 
 _MAX_ROUNDS = 4  # over all targets: what mends a model for one may need mending for another
+_IF_INTEGERS_ARE_SMALL = (
+    "\nIt does not keep all the digits of large integers, and the graph treats an input as a hash, a time or an id. "
+    "If yours are small, show that with --inputs."
+)
+_IF_FEEDS_ARE_UNLIKE = "\nIf it never gets such a feed, give your own with --inputs, and add --only-inputs."
 
 
 @dataclass
@@ -34,15 +41,28 @@ class Fitting:
     to_editable: Callable[[Snapshot], ir.Model]
     tell: Callable[[str], None]
     path: str  # of the user's model, for a command that a refusal offers
+    verifies: Callable[[Snapshot], bool]  # whether the verifier would accept a mended model
 
     def fit(self, model: Snapshot) -> tuple[Candidate, list[TargetRun]]:
+        """Verifying each remedy is dear, so that is done only after a result has failed.
+
+        If no other is found then, the failed one is returned, for its check to say what is wrong with it.
+        """
+        mended, runs = self._fit(model, lambda remedied: True)
+        if mended.model is not model and not self.verifies(mended.model):
+            self.tell("What mends it is not exact, so other remedies are tried")
+            with suppress(RefusedError):
+                return self._fit(model, self.verifies)
+        return mended, runs
+
+    def _fit(self, model: Snapshot, admits: Callable[[Snapshot], bool]) -> tuple[Candidate, list[TargetRun]]:
         candidate = Candidate(model)
         runs: dict[Deployment, TargetRun] = {}  # of this very candidate
         for _ in range(_MAX_ROUNDS * len(self.deployments)):
             pending = [deployment for deployment in self.deployments if deployment not in runs]
             if not pending:
                 break
-            mended, run = self._mend(candidate, pending[0])
+            mended, run = self._mend(candidate, pending[0], admits)
             if mended is not candidate:
                 runs.clear()
             candidate = mended
@@ -51,15 +71,27 @@ class Fitting:
             raise RefusedError("No one model was found that suits all these targets. Make one for each.")
         return candidate, [runs[deployment] for deployment in self.deployments]
 
-    def _mend(self, candidate: Candidate, deployment: Deployment) -> tuple[Candidate, TargetRun]:
+    def _mend(
+        self, candidate: Candidate, deployment: Deployment, admits: Callable[[Snapshot], bool]
+    ) -> tuple[Candidate, TargetRun]:
         self.tell(f"Running it in {deployment.title}")
         try:
-            return Mender(self.standard, deployment, self.to_editable, self.tell).mend(candidate)
+            return Mender(self.standard, deployment, self.to_editable, self.tell, admits).mend(candidate)
         except Unmendable as stuck:
             problem = f"It cannot be made right in {deployment.title}. {stuck.culprit}"
-            raise RefusedError(problem + self._way_on(candidate.model, deployment)) from None
+            raise RefusedError(problem + self._way_on(candidate.model, deployment, stuck.culprit.fault)) from None
 
-    def _way_on(self, model: Snapshot, deployment: Deployment) -> str:
+    def _way_on(self, model: Snapshot, deployment: Deployment, fault: Fault) -> str:
+        failed = fault.cases[-1]
+        if failed.name == LARGE_INTEGERS:
+            return _IF_INTEGERS_ARE_SMALL
+        way_on = self._with_pinned_dims(model, deployment)
+        is_generated = failed.name not in dict(self.standard.settings.inputs)
+        if is_generated and len(fault.cases) > 1:  # it got through the first
+            way_on = _IF_FEEDS_ARE_UNLIKE + way_on
+        return way_on
+
+    def _with_pinned_dims(self, model: Snapshot, deployment: Deployment) -> str:
         """The command that pins its dims, if it can be mended once they are."""
         case = max(self.standard.cases, key=_shortest_dim)  # a dim of 1 would hide much
         sizes = _free_sizes(model, case.feed)

@@ -20,8 +20,9 @@ from ..rewriting.base import Log
 from ..runtime.deployment import Deployment
 from ..storage.snapshot import Snapshot
 from ..verification.circuit import Circuit
-from ..verification.targets.bisection import Bisection, Culprit, Untestable
+from ..verification.targets.bisection import Bisection, Culprit
 from ..verification.targets.crosscheck import Fault
+from ..verification.targets.parts import Untestable
 from ..verification.targets.standards import Standard
 from ..verification.validity import without_stale_shapes
 from .remedies import Remedy, precautions, remedies
@@ -71,7 +72,10 @@ class Mender:
         deployment: Deployment,
         to_editable: Callable[[Snapshot], ir.Model],
         tell: Callable[[str], None],
+        admits: Callable[[Snapshot], bool] = lambda model: True,
     ) -> None:
+        """A remedy that helps is passed over unless `admits` takes its result."""
+        self._admits = admits
         self._standard = standard
         self._deployment = deployment
         self._to_editable = to_editable
@@ -106,11 +110,7 @@ class Mender:
         while fault is not None:
             values = goal.values if goal and _has_part(candidate, goal) else candidate.circuit.outputs
             culprits = self._bisection.culprits(candidate.circuit, values, fault)
-            try:
-                candidate = self._past_any(candidate, culprits, depth)
-            except Unmendable:
-                if goal or fault.has_run or not self._standard.excuse_short_feeds(candidate.model, self._deployment):
-                    raise
+            candidate = self._past_any(candidate, culprits, depth)
             fault = self._fault(candidate, goal)
         return candidate
 
@@ -153,6 +153,8 @@ class Mender:
             attempt = _Attempt(remedied, start.changes_every_node or remedy.changes_every_node)
             fault = self._fault(remedied, culprit)
             if fault is None:
+                if not self._admits(remedied.model):
+                    continue
                 if attempt.changes_every_node:
                     self._bisection.right.clear()
                 return remedied

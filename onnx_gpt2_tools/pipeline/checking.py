@@ -119,3 +119,14 @@ class Checks:
                 fail(self._report, f"{member} (in {preset}) broke the model", difference, check)
             except Unchecked:
                 return
+
+    def would_accept(self, model: Snapshot) -> bool:
+        """Whether a model that should compute what the baseline's does would pass, as the last. Nothing is recorded."""
+        try:
+            check = self._verifier.prepare(self.baseline, model, self.closeness or SameOutputs(), Step(""))
+            self._verifier.run(check)
+            if not self.closeness:
+                compare_optimised(check, self._verifier.original)
+        except (Difference, Unchecked, RefusedError):
+            return False
+        return True

@@ -35,7 +35,9 @@ class Targeting:
         start = time.perf_counter()
         step = Step(f"for {', '.join(dict.fromkeys(target.name for target in self._settings.targets))}")
         applied = Applied(None, step)
-        fitting = Fitting(self._standard(manager), self._deployments, manager.to_editable, tell, manager.report.model)
+        standard = self._standard(manager)
+        path = manager.report.model
+        fitting = Fitting(standard, self._deployments, manager.to_editable, tell, path, manager.checks.would_accept)
         try:
             mended, runs = fitting.fit(manager.current)
         except ToolError as error:

@@ -103,6 +103,12 @@ def test_a_crop_may_reach_into_the_padding():
     assert run(spelled_out(before, "negative-pads"), {"x": floats(3)})[0].tolist() == [7]
 
 
+def test_computed_pads_of_either_sign():
+    before = single("y = Pad(x, pads, fill)", weights={"fill": np.float32(7)}, x="float[N, M]", pads="int64[4]")
+    feeds = [{"x": floats(3, 5), "pads": np.int64(pads)} for pads in ([1, 0, 2, 3], [-1, 2, 1, -2], [-4, -2, 2, -3])]
+    assert ops(respelt(before, "computed pads", *feeds))["Slice"] == 3
+
+
 def test_gather_nd():
     before = single("y = GatherND(x, at)", x="float[A, B, 2]", at="int64[N, 2]")
     feeds = [{"x": floats(3, 4, 2), "at": at} for at in (np.array([[2, 1], [-1, -4], [0, -1]]), np.zeros((0, 2), int))]

@@ -146,16 +146,17 @@ def test_a_picture_smaller_than_a_pool_is_not_held_against_a_target(monkeypatch)
     assert len(set(sizes)) > 2 and {shape[0] for shape in sizes} == {1, 2}
 
 
-def test_an_error_is_excused_only_on_very_short_generated_feeds():
+def test_an_error_on_short_feeds_is_refused_unless_the_users_own_stand_for_all():
     proto = model("(float[N, T] x) => (float[N, T] y) { y = Sin(x) }")
-    [run] = transform(proto, "cleanup", targets="quirky:shortest=2").report.targets
-    assert "ends in an error there on inputs as short as" in run.notes[0]
-    for options in (
-        {"targets": "quirky:shortest=6"},
-        {"targets": "quirky:shortest=2", "inputs": [{"x": floats(2, 1)}]},
-    ):
-        with pytest.raises(RefusedError, match="it is too short"):
-            transform(proto, "cleanup", **options)
+    with pytest.raises(RefusedError, match=r"(?s)it is too short.*--only-inputs"):
+        transform(proto, "cleanup", targets="quirky:shortest=2")
+    result = transform(proto, "cleanup", targets="quirky:shortest=2", inputs=[{"x": floats(2, 9)}], only_inputs=True)
+    assert result.report.targets[0].feeds == 1
+
+
+def test_bench_asks_for_no_feed_where_the_target_may_be_at_fault():
+    with pytest.raises(RefusedError, match=r"it is too short.*inspect MODEL --for quirky:shortest=99`\.$"):
+        bench(layers("c = Relu(b)"), targets="quirky:shortest=99", seconds=0.01)
 
 
 def test_an_input_that_was_tried_only_at_its_default_is_named():

@@ -78,3 +78,12 @@ def test_bench_times_each():
     found = bench(model("(float[N, 4] x) => (float[N, 4] y) { y = Relu(x) }"), targets=TARGETS, seconds=0.02)
     titles = [entry["runtime"].split()[0] for entry in found["models"]]
     assert titles == ["OpenVINO", "OpenCV", "tract", "onnxruntime-web"]
+
+
+def test_hashed_ids_are_refused_where_they_lose_their_digits(tmp_path):
+    text = "(int64[N] ids) => (float[N] y) { bucket = Mod(ids, count) y = Gather(table, bucket) }"
+    original = model(text, count=1000, table=floats(1000))
+    with pytest.raises(RefusedError, match=r"At Mod node.*large integers"):
+        transform(original, "optimize", targets="openvino")
+    transform(original, "optimize", targets="tract", output=tmp_path / "out.onnx")
+    assert_right_in("tract", original, tmp_path / "out.onnx", {"ids": np.int64([2**50 + 7, 3])})

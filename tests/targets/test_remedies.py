@@ -6,7 +6,10 @@ import pytest
 from builders import assert_same_outputs, floats, model, nodes, ops, value
 
 from onnx_gpt2_tools import RefusedError, protos, transform
+from onnx_gpt2_tools.mending import search
+from onnx_gpt2_tools.mending.remedies import Remedy
 from onnx_gpt2_tools.runtime.deployment import Deployment
+from onnx_gpt2_tools.verification.targets.crosscheck import Crosscheck
 
 
 def fitted(original, target="quirky"):
@@ -87,3 +90,68 @@ def test_a_target_that_drops_a_box_at_the_threshold_is_mended(threshold, monkeyp
     monkeypatch.setattr(Deployment, "_load", load_with_lower_threshold)
     result = fitted(original)
     assert value(result, result.graph.node[-1].input[3]) == np.nextafter(np.float32(threshold), np.float32(1))
+
+
+def test_a_remedy_that_is_not_exact_gives_way_to_the_next(monkeypatch):
+    def as_softplus(editable, log):
+        [node] = editable.graph
+        node.op_type = "Softplus"
+        log.changed("Mish as Softplus")
+
+    usual = search.remedies
+    monkeypatch.setattr(search, "remedies", lambda *given: [Remedy(as_softplus), *usual(*given)])
+    original = model("(float[N, 3] x) => (float[N, 3] y) { y = Mish(x) }", 18)
+    monkeypatch.setattr(Crosscheck, "_deviations", lambda *_: ())  # so that only the verifier can tell
+    assert_same_outputs(original, fitted(original, "quirky:lacks=Mish"), {"x": floats(2, 3)})
+
+
+def test_affine_grid_by_its_definition_loads_under_the_optimiser():
+    text = "(float[2, 2, 3] theta) => (float[2, 5, 6, 2] y) { y = AffineGrid(theta, size) }"
+    original = model(text, 20, size=[2, 3, 5, 6])
+    result = transform(original, "optimize", targets="quirky:opset=19").model
+    assert_same_outputs(original, result, {"theta": floats(2, 2, 3)})
+
+
+@pytest.fixture
+def keeps_32_bits(monkeypatch):
+    def narrowed(array):
+        return array.astype(np.int32).astype(np.int64) if array.dtype == np.int64 else array
+
+    usual = Deployment.run
+    monkeypatch.setattr(
+        Deployment, "run", lambda self, model, feed: usual(self, model, {name: narrowed(x) for name, x in feed.items()})
+    )
+
+
+def of_integers(body):
+    constants = {"table": floats(50), "k": 50, "hour": 3600, "tiny": np.float32(1e-9)}
+    return model(f"(int64[N] x) => (float[M] y) {{ {body} }}", **constants)
+
+
+@pytest.mark.usefixtures("keeps_32_bits")
+@pytest.mark.parametrize(
+    "body",
+    [
+        "bucket = Mod(x, k) y = Gather(table, bucket)",
+        "hours = Div(x, hour) y = Cast <to = 1> (hours)",
+        "seconds = Cast <to = 1> (x) y = Mul(seconds, tiny)",
+    ],
+)
+def test_an_input_that_the_graph_expects_to_be_large_is_tried_so(body):
+    with pytest.raises(RefusedError, match=r"(?s)a feed of large integers.*show that with --inputs"):
+        fitted(of_integers(body))
+    assert transform(of_integers(body), "cleanup", targets="quirky", inputs=[{"x": np.arange(5)}]).report.targets
+
+
+@pytest.mark.usefixtures("keeps_32_bits")
+@pytest.mark.parametrize("body", ["step = Cast <to = 1> (x) y = Sin(step)", "y = Gather(table, x)"])
+def test_steps_and_indices_are_not_tried_large(body):
+    assert_same_outputs(of_integers(body), fitted(of_integers(body)), {"x": np.arange(5)})
+
+
+def test_a_lossy_result_must_be_right_at_other_sizes_than_those_of_its_feeds(monkeypatch):
+    distort_outputs(monkeypatch, lambda y: y[::-1])
+    original = model("(float[N, 64] x) => (float[N, 64] y) { y = MatMul(x, w) }", w=floats(64, 64))
+    feeds = [{"x": floats(1, 64, seed=seed)} for seed in range(16)]
+    with pytest.raises(RefusedError, match="cannot be made right"):
+        transform(original, "float16", inputs=feeds, targets="quirky")

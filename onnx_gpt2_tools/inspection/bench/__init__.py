@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import shlex
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -165,12 +166,21 @@ def _choose(watches: Watches, groups: Sequence[Alternatives], are_given: bool) -
         elif are_given or all(earlier.name != workload.name for earlier in workloads):
             workloads.append(workload)
     if not workloads:
-        raise RefusedError(f"{rejections[0]} {_ADVICE}") if rejections else incomparable(list(watches))
+        raise RefusedError(f"{rejections[0]} {_advice(watches)}") if rejections else incomparable(list(watches))
     notes = [f"Left out: {rejection}" for rejection in rejections]
     if any("at a cache" in workload.name for workload in workloads):
         uncached = [entrant.label for entrant in watches if not entrant.has_cache]
         notes += [f"{name} has no cache, so its step is a run on the whole text." for name in uncached]
     return workloads, notes
+
+
+def _advice(watches: Watches) -> str:
+    """Other runtimes may report an op that they lack only as they run, and no feed helps with that."""
+    targets = [entrant.target for entrant in watches if entrant.target.name != INSTALLED.name]
+    if not targets:
+        return _ADVICE
+    options = shlex.join(word for target in dict.fromkeys(targets) for word in ("--for", str(target)))
+    return f"To see whether the runtime is at fault, and what mends that, run `onnx-gpt2 inspect MODEL {options}`."
 
 
 def _first_that_runs(watches: Watches, choices: Alternatives) -> tuple[Workload | None, str]:

@@ -46,6 +46,7 @@ RULES = [
     free_dims.size_as_number,
     picking.slice_within,
     picking.crop_by_slice,
+    picking.crop_computed_by_slice,
     picking.gather_nd,
     picking.reverse_sequence,
     picking.compress,

@@ -58,6 +58,23 @@ def crop_by_slice(site: Site) -> Replacement:
     return padded(cropped(site.x))  # an edge or a reflection is that of what is left
 
 
+@spelling("computed pads as a Pad and a Slice", "Pad")
+def crop_computed_by_slice(site: Site) -> Replacement:
+    """Pads that follow a length, as `length - window` does, are negative on a short input."""
+    pads = site.input(1)
+    if pads is None or site.folded(pads) is not None:
+        return None
+    site.require(site.attribute("mode") == "constant" and site.input(3) is None, "it has another mode, or names axes")
+    op = site.op
+    rank = site.rank()
+    added = op.Where(op.Less(pads, [0]), [0], pads)
+    cropped = op.Sub(added, pads)
+    [padded] = site.copy([site.x, added, site.input(2)])
+    starts = op.Slice(cropped, [0], [rank])
+    ends = op.Sub(op.Shape(padded), op.Slice(cropped, [rank], [2 * rank]))
+    return op.Slice(padded, starts, ends, list(range(rank)))
+
+
 @spelling("GatherND as Gather", "GatherND")
 def gather_nd(site: Site) -> Replacement:
     """The axes that it indexes are merged into one, and each index becomes a position on that."""

@@ -6,28 +6,18 @@ not yet known to be right. It tries the part that holds about half of those, unt
 
 from __future__ import annotations
 
-import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
-
-import onnx
 
 from ...runtime.deployment import Deployment
-from ...runtime.process import RunFailure
-from ...storage.snapshot import Snapshot
 from ..cases import Case
 from ..circuit import Circuit, Node
-from .crosscheck import GROSS, Crosscheck, Fault, exact_share
+from .crosscheck import GROSS, Fault, exact_share
+from .parts import Untestable, require_right_part
 from .standards import Standard
 
-_AS_FLOAT = "onnx_gpt2_tools.as_float."  # how the names of a part's outputs begin
 _PIVOTS = 9  # the nodes whose parts are sized up at each step; sizing up all would take the square of their number
-
-
-class Untestable(Exception):
-    """ONNX Runtime does not run this part, as when it ends in a sequence or in strings."""
 
 
 @dataclass(frozen=True)
@@ -67,18 +57,7 @@ class Bisection:
 
     def require_right(self, circuit: Circuit, values: Sequence[str], cases: Sequence[Case], share: float) -> None:
         """Raises Fault, or Untestable."""
-        crosscheck = Crosscheck(_part(circuit, values), self.standard.home, share)
-        try:
-            answered = [crosscheck.answered(case) for case in cases]
-        except RunFailure:
-            raise Untestable from None
-        try:
-            crosscheck.require_agreement(answered, self.deployment)
-        except Fault as fault:
-            # The tolerance is the search's, and would be read as the verdict's.
-            problem = re.sub(r" \(tolerance \S+\)", "", str(fault)).replace(_AS_FLOAT, "")
-            # With the whole model's cases: the part's lack the inputs that it does not read.
-            raise Fault(problem, cases, fault.has_run) from None
+        require_right_part(circuit, values, cases, share, self.standard.home, self.deployment)
 
     def _culprit(self, circuit: Circuit, values: Sequence[str], fault: Fault, share: float) -> Culprit:
         right = self.right[share]
@@ -115,28 +94,3 @@ def _pivot(circuit: Circuit, choices: list[Node]) -> Node:
         return abs(len(held) - len(choices) / 2)
 
     return min(choices[::stride], key=imbalance)
-
-
-def _part(circuit: Circuit, values: Sequence[str]) -> Snapshot:
-    """It declares what the model does, since that may be what a target trips on.
-
-    Its outputs are cast to float32, the one type that every runtime can hand back.
-    """
-    nodes = circuit.cone(values)
-    made = {name for node in nodes for name in node.outputs if name}
-    needed = made.union(values, (name for node in nodes for name in node.reads))
-    part = circuit.snapshot.copy()
-    graph = part.proto.graph
-    _keep(graph.node, [node for node in graph.node if not needed.isdisjoint(node.output)])
-    for entries in (graph.input, graph.initializer, graph.value_info):
-        _keep(entries, [entry for entry in entries if entry.name in needed])
-    graph.ClearField("output")
-    for name in values:
-        graph.node.append(onnx.helper.make_node("Cast", [name], [_AS_FLOAT + name], to=onnx.TensorProto.FLOAT))
-        graph.output.append(onnx.helper.make_tensor_value_info(_AS_FLOAT + name, onnx.TensorProto.FLOAT, None))
-    return part
-
-
-def _keep(entries: Any, kept: list[Any]) -> None:
-    del entries[:]
-    entries.extend(kept)

@@ -32,7 +32,6 @@ _SIZES = 2  # that are wanted at the least
 _LEARNT_BYTES = 1024  # a graph with fewer holds only settings, as one that prepares or decodes data does
 _LOUD = 300  # a plain Exp of it overflows float32, and its square float16
 _AT_EASE_WITH_INFINITY = ops.MOVES | ops.CASTS | ops.SOFTMAXES | {"Constant", "IsInf", "IsNaN"}
-_VERY_SHORT = 4  # tokens or frames; a tokenizer's own marks and one word are nearly as many
 
 
 def cases_for_targets(baseline: Baseline, settings: Settings) -> list[Case]:
@@ -45,19 +44,6 @@ def cases_for_targets(baseline: Baseline, settings: Settings) -> list[Case]:
     if generated and baseline.maker.is_light:
         generated += _at_the_edges(generated[0], baseline)
     return own + generated or list(baseline.cases)
-
-
-def is_very_short(case: Case, baseline: Baseline, settings: Settings) -> bool:
-    """Never a feed of the user's, nor one of a decoder with a cache, which is given one token at a time."""
-    inputs = baseline.maker.inputs
-    if case.name in dict(settings.inputs) or with_role(inputs, Role.CACHE):
-        return False
-    for port in inputs:
-        shape = getattr(case.feed.get(port.name), "shape", ())
-        lengths = [size for fixed, size in zip(port.sizes[1:], shape[1:]) if fixed is None]
-        if any(length <= _VERY_SHORT for length in lengths):
-            return True
-    return False
 
 
 def _expectable(generated: list[Case], baseline: Baseline) -> list[Case]:

@@ -25,6 +25,8 @@ def function_body(s: Site) -> Replacement:
     body, s.opset = _definition(s, call)
     require(body.node, "ONNX's definition does not expand it with what is known of its inputs")
     del body.output[len(call.output) :]  # some bodies list outputs that they do not make
+    if s.node.op_type == "AffineGrid":
+        _squeeze_range_limits(body)
 
     graph = bound_copy(ir.serde.deserialize_function(body), given).graph
     for node in walk(graph):
@@ -34,6 +36,16 @@ def function_body(s: Site) -> Replacement:
         if node.op_type == "Constant":
             node.outputs[0].replace_all_uses_with(s.const(constant(node.outputs[0])))
     return outputs
+
+
+def _squeeze_range_limits(body: onnx.FunctionProto) -> None:
+    """They are vectors of one value. Range runs on those, but a model does not load once their dims are known."""
+    for index, node in reversed(list(enumerate(body.node))):
+        if node.op_type == "Range":
+            scalar = f"{node.output[0]}_limit"
+            squeeze = onnx.helper.make_node("Squeeze", [node.input[1]], [scalar])
+            node.input[1] = scalar
+            body.node.insert(index, squeeze)
 
 
 def _definition(s: Site, call: onnx.NodeProto) -> tuple[onnx.FunctionProto, int]:
