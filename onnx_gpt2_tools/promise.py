@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -31,11 +32,57 @@ class SameOutputs(Promise):
 class NewInterface(Promise):
     """Inputs or outputs changed. `feed` turns an old feed into a new one; `outputs` does the same for the outputs.
 
-    The result may have further outputs, which are not compared.
+    If `outputs` needs a second argument, that is the old feed. The result may have further outputs, which are not
+    compared.
     """
 
     feed: Callable[[Values], Values] = dict
-    outputs: Callable[[Values], Values] = dict
+    outputs: Callable[[Values], Values] | Callable[[Values, Values], Values] = dict
+
+    def new_outputs(self, old_outputs: Values, old_feed: Values) -> Values:
+        mapping: Callable[..., Values] = self.outputs
+        return mapping(old_outputs, old_feed) if _needs_two_arguments(mapping) else mapping(old_outputs)
+
+
+def _needs_two_arguments(function: Callable[..., Any]) -> bool:
+    """One with a default does not count, since `lambda old, name=name` only binds a variable."""
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except ValueError:  # a built-in, such as dict
+        return False
+    positional = (each for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD))
+    return sum(each.default is each.empty for each in positional) == 2
+
+
+@dataclass(frozen=True, kw_only=True)
+class PooledByMask(NewInterface):
+    """The map of outputs reads this input, a mask of [batch, tokens], and holds for any mask."""
+
+    mask: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class TakesPixels(NewInterface):
+    """This input is now uint8. The outputs are the old model's on what `old_feed` makes of a new feed.
+
+    `feed` gives the nearest pixels, since most old feeds are no picture.
+    """
+
+    input: str
+    old_feed: Callable[[Values], Values]
+
+
+@dataclass(frozen=True)
+class RenamedDims(NewInterface):
+    """Only the names of dims changed. Inputs' and outputs' dims that have come to share a name have one size."""
+
+
+@dataclass(frozen=True)
+class InFloat32(NewInterface):
+    """Every float is float32, and the outputs are the old ones but for rounding, or else within `budget`."""
+
+    budget: float | None = None  # the user's own, which calls for real data
+    is_exact = False
 
 
 @dataclass(frozen=True)
@@ -119,3 +166,21 @@ class WithoutDropout(Promise):
 @dataclass(frozen=True)
 class SameTensors(Promise):
     """The new inputs and outputs are tensors of the old model, under the same names."""
+
+
+@dataclass(frozen=True)
+class Ends:
+    """The inputs and outputs of one of two joined models, each with the name of that value in the joined graph."""
+
+    inputs: Mapping[str, str]
+    outputs: Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class InTurn(Promise):
+    """The outputs of two models that are run in turn. `inputs` and `outputs` are those of the joined one."""
+
+    first: Ends
+    second: Ends
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]

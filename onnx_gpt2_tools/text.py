@@ -1,6 +1,7 @@
 """Wording shared by messages and reports."""
 
 import difflib
+import itertools
 from collections.abc import Iterable
 
 
@@ -17,6 +18,14 @@ def listing(items: Iterable[object], limit: int = 5) -> str:
 def suggestion(word: str, known: Iterable[str]) -> str:
     close = difflib.get_close_matches(word, list(known), n=1)
     return f" Did you mean {close[0]!r}?" if close else ""
+
+
+def unused_name(name: str, taken: set[str]) -> str:
+    """`name`, with a number after it if it is taken. It is taken from then on."""
+    numbered = (f"{name}_{number}" for number in itertools.count(1))
+    unused = next(each for each in itertools.chain([name], numbered) if each not in taken)
+    taken.add(unused)
+    return unused
 
 
 def byte_size(count: float) -> str:

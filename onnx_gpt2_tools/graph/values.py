@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from .. import ops
+from .. import ops, protos
 from ..storage.bits import digest
 
 DISGUISE = "onnx_gpt2_tools.disguised"  # the doc string of a sparse tensor, for which onnx-ir has no form
@@ -75,6 +75,11 @@ def nested_graphs(root: ir.Graph) -> list[ir.Graph]:
 
 def all_graphs(model: ir.Model) -> list[ir.Graph]:
     return [graph for root in roots(model) for graph in nested_graphs(root)]
+
+
+def all_values(model: ir.Model) -> list[ir.Value]:
+    """Each once, though an input with a default is an initializer too."""
+    return list(dict.fromkeys(value for graph in all_graphs(model) for value in defined_values(graph)))
 
 
 def full_op_type(node: ir.Node) -> str:
@@ -172,6 +177,11 @@ def is_random(node: ir.Node) -> bool:
 
 def describe(node: ir.Node) -> str:
     return f"{node.op_type} node {node.name or (node.outputs[0].name if node.outputs else '')!r}"
+
+
+def describe_type(value: ir.Value) -> str:
+    """As in float32[batch, 3]."""
+    return protos.describe_type(ir.serde.serialize_value(value).type)
 
 
 def is_sparse(tensor: ir.TensorProtocol) -> bool:

@@ -51,9 +51,13 @@ _BUILT_IN = {
     "static-shapes": "interface.static_shapes",
     "cut": "interface.cut",
     "last-token": "interface.last_token",
+    "pool": "interface.pool",
+    "take-pixels": "interface.pixels",
     "rename": "interface.inputs",
+    "rename-dims": "interface.dim_names",
     "int32-inputs": "interface.inputs",
     "freeze-weights": "interface.listed_weights",
+    "float32": "float32",
     "float16": "precision.float16",
     "int8": "precision.integers",
     "int4": "precision.integers",
@@ -80,9 +84,10 @@ def loaded(files: Iterable[str | os.PathLike[str]]) -> Catalogue:
 
 
 def catalogue(own: Catalogue | None = None, plugins: bool = True) -> Catalogue:
-    """The built-in passes, those of installed packages, and the user's own, which take the place of built-in ones."""
-    known = {name: kind for group in _BUILT_IN for name, kind in _built_in(group).items() if name not in (own or ())}
-    return _joined(known | (own or {}), map(_installed, entry_points(group=ENTRY_POINT_GROUP) if plugins else ()))
+    """The built-in passes. Those of installed packages and the user's own take the place of built-in ones."""
+    others = _joined(dict(own or {}), map(_installed, entry_points(group=ENTRY_POINT_GROUP) if plugins else ()))
+    built_in = {name: kind for group in _BUILT_IN for name, kind in _built_in(group).items() if name not in others}
+    return built_in | others
 
 
 def _joined(known: Catalogue, more: Iterable[tuple[str, Entry]]) -> Catalogue:
@@ -155,7 +160,12 @@ def find(name: str, own: Catalogue) -> tuple[str, Entry]:
     """A pass, and its name in the catalogue. No more passes are imported than it takes to find it."""
     if _OPSET.fullmatch(name):
         name = OPSET_NAME
-    known = (_built_in(name) if name in _BUILT_IN else catalogue(plugins=False)) | own
+    if re.match(r"-?\.?\d", name):
+        raise InputError(
+            f"There is no pass {name!r}. A comma starts the next pass; a list is written as in mean=1+2+3."
+        )
+    installed = _joined({}, map(_installed, entry_points(group=ENTRY_POINT_GROUP, name=name)))
+    known = (_built_in(name) if name in _BUILT_IN else catalogue(plugins=False)) | installed | own
     if name not in known:
         known = catalogue() | known
     if name not in known:
@@ -174,7 +184,7 @@ def _parse_one(text: str, own: Catalogue) -> Pass:
     if name == OPSET_NAME:
         raise InputError(f"There is no pass {name!r}. Put a number for the N, as in 'opset12'.")
     _, kind = find(name, own)
-    pairs = (_SETTING_OF_A_SIZE if name == "static-shapes" else _SETTING).findall(settings)
+    pairs = (_SETTING_OF_A_SIZE if name in ("static-shapes", "rename-dims") else _SETTING).findall(settings)
     if len(dict(pairs)) < len(pairs):
         raise InputError(f"{text!r} gives an option twice.")
     return _build(kind, dict(pairs))

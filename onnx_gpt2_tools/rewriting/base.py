@@ -83,7 +83,7 @@ class Pass(ABC):
             if isinstance(value, dict):
                 words += [f"{key}={entry}" for key, entry in value.items()]
             elif value != option.default:
-                text = "+".join(value) if isinstance(value, tuple | list) else value
+                text = "+".join(map(str, value)) if isinstance(value, tuple | list) else value
                 words.append(f"{option.name.replace('_', '-')}={text}")
         return ":".join(words)
 

@@ -166,6 +166,10 @@ def suggests_token_dim(name: object) -> bool:
     return _has("seq|token|time|len|step|frame|^[tsl]$", name)
 
 
+def suggests_channel_dim(name: object) -> bool:
+    return _has("chan|colou?r|^c$", name)
+
+
 def suggests_past_dim(name: object) -> bool:
     """The dim of a cache that grows."""
     return _has("past|seq", name)

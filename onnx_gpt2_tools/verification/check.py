@@ -165,6 +165,7 @@ class Check:
     def _yardstick(self, output: str) -> Yardstick:
         # A renamed output could be any of them.
         coarse = self._precisions.get(output, coarsest("", *self._precisions.values()))
+        coarse = coarsest(coarse, self.contract.rounding)
         return Yardstick(self.contract.settings.tolerance, coarse, [case.expected.get(output) for case in self.cases])
 
     @cached_property

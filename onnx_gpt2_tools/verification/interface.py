@@ -95,16 +95,17 @@ def _retyped(old: onnx.TypeProto, new: onnx.TypeProto, with_dims: bool) -> bool:
     return any(old_dim not in (None, "?", new_dim) for old_dim, new_dim in zip(old_dims, new_dims))
 
 
-def apply_mapping(mapping: Callable[[Values], Values], values: Values) -> Values:
+def apply_mapping(mapping: Callable[..., Values], values: Values, *context: Values) -> Values:
     """A feed or outputs after one of a NewInterface's mappings, which is the user's code. Raises RefusedError.
 
     The mapping gets read-only views, since later checks need these arrays as they are. One that it hands on untouched
-    comes back as the very array that was given.
+    comes back as the very array that was given. `context` holds its further arguments.
     """
     views = {name: _read_only(value) for name, value in values.items()}
     viewed = {id(views[name]): value for name, value in values.items()}
+    further = [{name: _read_only(value) for name, value in each.items()} for each in context]
     try:
-        mapped = {name: viewed.get(id(value), value) for name, value in mapping(dict(views)).items()}
+        mapped = {name: viewed.get(id(value), value) for name, value in mapping(dict(views), *further).items()}
     except Exception as error:
         cause = f"{type(error).__name__}: {error}"
         if "read-only" in cause:

@@ -54,10 +54,11 @@ def test_a_pass_from_an_entry_point(tmp_path, monkeypatch):
     (tmp_path / "plugin-1.dist-info").mkdir()
     (tmp_path / "plugin-1.dist-info/METADATA").write_text("Name: plugin\nVersion: 1\n")
     (tmp_path / "plugin-1.dist-info/entry_points.txt").write_text(
-        "[onnx_gpt2_tools.passes]\nstamp = plugin_for_test:Stamp\n"
+        "[onnx_gpt2_tools.passes]\nstamp = plugin_for_test:Stamp\npool = plugin_for_test:Stamp\n"
     )
     monkeypatch.syspath_prepend(tmp_path)
     assert transform(inference_gpt2(layers=1), "stamp:times=3").model.doc_string == "!!!"
+    assert transform(inference_gpt2(layers=1), "pool").model.doc_string == "!"  # in the place of the built-in one
 
 
 def test_a_round_trip_through_graphsurgeon_loses_nothing_and_reads_no_weight(tmp_path, monkeypatch):

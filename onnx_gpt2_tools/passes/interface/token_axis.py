@@ -20,8 +20,8 @@ from ...signature.sizes import shapes_along
 from .flow.tracer import Tracer
 
 _FREE_SIZE = 3  # enough to have neighbours, and quick
-_CLEAR_RATIO = 10  # rows touch each other only through rounding, which is far smaller than what tokens do
-_ROUNDING = 1e-5  # a change that is smaller than this share of the output's largest entry may be mere rounding
+CLEAR_RATIO = 10  # rows touch each other only through rounding, which is far smaller than what tokens do
+ROUNDING = 1e-5  # a change that is smaller than this share of the output's largest entry may be mere rounding
 
 
 def short_feed(tracer: Tracer) -> Values | None:
@@ -49,8 +49,8 @@ def _by_reach(tracer: Tracer, feed: Values, output: ir.Value) -> int | None:
     if 1 in change.shape and any(full_op_type(node) in ops.SCALED_AS_A_WHOLE for node in all_nodes(tracer.model)):
         return None
     reach = [change[1:, 0].max(initial=0), change[0, 1:].max(initial=0)]  # along axis 0, and along axis 1
-    rounding = _ROUNDING * np.abs(before).max(initial=0, where=np.isfinite(before))
-    is_clear = max(reach) > _CLEAR_RATIO * min(reach) and max(reach) > rounding
+    rounding = ROUNDING * np.abs(before).max(initial=0, where=np.isfinite(before))
+    is_clear = max(reach) > CLEAR_RATIO * min(reach) and max(reach) > rounding
     return int(np.argmax(reach)) if is_clear else None
 
 
@@ -62,7 +62,7 @@ def _without_and_with_a_change(tracer: Tracer, feed: Values, output: str) -> tup
         return None
     try:
         before = tracer.outputs_on(feed)[output]
-        after = tracer.outputs_on(_with_other_first_token(feed, text))[output]
+        after = tracer.outputs_on(with_other_first_token(feed, text))[output]
     except RunFailure:
         return None
     if before.dtype.kind == "O":
@@ -70,7 +70,7 @@ def _without_and_with_a_change(tracer: Tracer, feed: Values, output: str) -> tup
     return before.astype(np.float64), after.astype(np.float64)
 
 
-def _with_other_first_token(feed: Values, text: Input) -> Values:
+def with_other_first_token(feed: Values, text: Input) -> Values:
     tokens = feed[text.name].copy()
     if text.dtype.kind == "f":
         tokens[0, 0] = 1 - tokens[0, 0]

@@ -99,6 +99,11 @@ class Contract:
     def ignores_padding(self) -> bool:
         return self.settings.ignore_padding or self.promise == SameOutputs(except_at_padding=True)
 
+    @property
+    def rounding(self) -> str:
+        """A float type by whose rounding the outputs may differ, even if the old model does not compute in it."""
+        return ""
+
     def random_ops(self, before: Counter[RandomOp], after: Counter[RandomOp]) -> Counter[RandomOp]:
         """Those that the candidate should have."""
         return before

@@ -32,13 +32,13 @@ class CloseOutputsContract(Contract, promise=CloseOutputs):
         """Other tools often change the interface to float16 too, which only a strict check holds against them."""
         if strict:
             return super().interface_problem(declared, strict)
-        return interface.difference(_with_one_float(self.baseline.model.proto), _with_one_float(declared), False)
+        return interface.difference(with_one_float(self.baseline.model.proto), with_one_float(declared), False)
 
     def stages(self, usual: list[Stage]) -> list[Stage]:
         return [check_form, check_random_ops, check_quality]
 
 
-def _with_one_float(model: onnx.ModelProto) -> onnx.ModelProto:
+def with_one_float(model: onnx.ModelProto) -> onnx.ModelProto:
     copy = onnx.ModelProto.FromString(model.SerializeToString())
     for info in (*copy.graph.input, *copy.graph.output):
         if "float" in protos.dtype_name(info.type.tensor_type.elem_type):
@@ -46,15 +46,19 @@ def _with_one_float(model: onnx.ModelProto) -> onnx.ModelProto:
     return copy
 
 
-def check_quality(check: Check) -> None:
-    """The gauge measures the loss on real feeds. Raises Difference if that is over the budget."""
+def check_quality(check: Check, promise: CloseOutputs | None = None) -> None:
+    """The gauge measures the loss on real feeds. Raises Difference if that is over the budget.
+
+    The `promise` is that of the check's contract, unless another is given.
+    """
     contract = check.contract
+    promise = promise or contract.promise
     gauge = check.gauge
     assert gauge is not None
     check.step.coverage = None
     runs = gauge.judging_runs()
     _list_as_tried(runs, contract.tried)
-    budget = max(gauge.budget, contract.promise.budget)
+    budget = max(gauge.budget, promise.budget)
     baseline_runs = [case.runs[0] for case in contract.baseline.cases]
     try:
         quality, feed = gauge.measure(check.model, runs, budget, baseline_runs)
@@ -69,7 +73,7 @@ def check_quality(check: Check) -> None:
     if gauge.judges_on_what_chose:
         check.step.notes.append(_ON_ONE_FEED)
     check.step.quality = quality
-    layers = contract.promise.layers or error_by_layer(gauge.reference, gauge.program(check.model), feed)
+    layers = promise.layers or error_by_layer(gauge.reference, gauge.program(check.model), feed)
     quality.layers = sorted(layers, key=lambda layer: -layer.error)
     if not is_within_budget:
         worst = quality.outputs[0]

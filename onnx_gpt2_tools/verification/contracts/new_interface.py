@@ -16,14 +16,17 @@ from .base import Contract
 
 
 class NewInterfaceContract(Contract, promise=NewInterface):
-    def interface_problem(self, declared: onnx.ModelProto, strict: bool) -> None:
+    def interface_problem(self, declared: onnx.ModelProto, strict: bool) -> str | None:
         return None
 
     def answer(self, feed: Values, reference: Reference) -> tuple[Run, ...]:
         return (self._mapped(Run(feed, reference(feed))),)
 
     def cases(self) -> list[Case]:
-        return [replace(case, runs=(self._mapped(case.runs[0]),), source=None) for case in self.baseline.cases]
+        return [self.mapped_case(case) for case in self.baseline.cases]
+
+    def mapped_case(self, case: Case) -> Case:
+        return replace(case, runs=(self._mapped(case.runs[0]),), source=None)
 
     def shared_ends(self) -> tuple[dict[str, str], dict[str, str]]:
         """Those that the mappings hand on untouched, under whatever name."""
@@ -39,7 +42,8 @@ class NewInterfaceContract(Contract, promise=NewInterface):
         return apply_mapping(self.promise.feed, feed)
 
     def _mapped(self, run: Run) -> Run:
-        return Run(self.candidate_feed(run.feed), apply_mapping(self.promise.outputs, run.expected))
+        expected = apply_mapping(self.promise.new_outputs, run.expected, self.old.circuit.defaults | run.feed)
+        return Run(self.candidate_feed(run.feed), expected)
 
 
 def _handed_on(old: Values, new: Values) -> dict[str, str]:

@@ -36,7 +36,8 @@ def _joined(first: SameOutputs | NewInterface, second: Promise) -> SameOutputs |
     if isinstance(first, SameOutputs):
         return second
     return NewInterface(
-        feed=lambda feed: second.feed(first.feed(feed)), outputs=lambda outputs: second.outputs(first.outputs(outputs))
+        feed=lambda feed: second.feed(first.feed(feed)),
+        outputs=lambda outputs, feed: second.new_outputs(first.new_outputs(outputs, feed), first.feed(feed)),
     )
 
 

@@ -40,8 +40,8 @@ class MaskedText:
         return make_feed(self.ports, shapes)
 
 
-def masked_text(ports: list[Input]) -> MaskedText:
-    mask = _find_mask(ports)
+def masked_text(ports: list[Input], mask: Input | None = None) -> MaskedText:
+    mask = mask or _find_mask(ports)
     others = [port for port in ports if port is not mask]
     if suggests_encoder(mask.name):
         states = [port for port in others if suggests_encoder(port.name)]
