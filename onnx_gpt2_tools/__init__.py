@@ -17,6 +17,7 @@ _HOMES = {
     "SurgeonPass": "passes.surgeon",
     "Result": "pipeline.transforming",
     "assert_equivalent": "pipeline.comparing",
+    "join": "pipeline.joining",
     "transform": "pipeline.transforming",
     "record": "recording.recordings",
     "Report": "report",
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
     from .inspection.bench import bench
     from .passes.surgeon import SurgeonPass
     from .pipeline.comparing import assert_equivalent
+    from .pipeline.joining import join
     from .pipeline.transforming import Result, transform
     from .recording.recordings import record
     from .report import Report
@@ -68,6 +70,7 @@ __all__ = [
     "extract",
     "inject",
     "inspect_model",
+    "join",
     "record",
     "rule",
     "transform",

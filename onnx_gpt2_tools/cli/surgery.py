@@ -80,11 +80,40 @@ def transform_command(
             progress=terminal.progress,
             **options,
         )
+    _show_result(result.report, report_path, output)
+
+
+@click.command("join")
+@click.argument("a", shell_complete=completion.files)
+@click.argument("b", shell_complete=completion.files)
+@click.option("--output", "-o", type=FILE, required=True, help="The joined model.")
+@click.option("--connect", multiple=True, metavar="OUTPUT=INPUT", help="Feed A's OUTPUT to B's INPUT. Repeatable.")
+@click.option(
+    "--external-data/--single-file", default=None, help="How to store the weights. By default, apart if A or B does."
+)
+@click.option("--no-verify", is_flag=True, help="Write the result unchecked.")
+@verification_options
+def join_command(a: str, b: str, output: Path, no_verify: bool, report_path: Path | None, **options: Any) -> None:
+    """Make one model that feeds A's outputs to B, and verify it against running the two in turn.
+
+    An output feeds the input of its name, or the only one there is. An input of both models is fed once. B's other
+    inputs stay inputs, and A's other outputs come after B's.
+    """
+    if not no_verify:
+        process.warm_up()
+    from ..pipeline.joining import join
+
+    with reporting_failure(report_path, a, b, output):
+        result = join(a, b, output=output, verify=not no_verify, progress=terminal.progress, **options)
+    _show_result(result.report, report_path, output)
+
+
+def _show_result(report: Report, report_path: Path | None, output: Path) -> None:
     if report_path:
-        result.report.save(report_path)
-    show_steps(result.report)
-    show_targets(result.report)
-    terminal.result(f"Wrote {output}, {_verdict(result.report)}.")
+        report.save(report_path)
+    show_steps(report)
+    show_targets(report)
+    terminal.result(f"Wrote {output}, {_verdict(report)}.")
 
 
 def _verdict(report: Report) -> str:
@@ -137,4 +166,4 @@ def verify(a: str, b: str, strict: bool, report_path: Path | None, **options: An
     show_targets(report)
 
 
-COMMANDS = [transform_command, verify, passes_command, inspect_command]
+COMMANDS = [transform_command, join_command, verify, passes_command, inspect_command]

@@ -35,6 +35,20 @@ class Origin:
     data_paths: frozenset[Path] = frozenset()
     external_names: frozenset[str] = frozenset()
     address: str | None = None  # on the hub, of which `path` is then the cached copy
+    other_paths: frozenset[Path] = frozenset()  # of models that were joined to it
+
+    @property
+    def paths(self) -> list[Path]:
+        """Every file that it was read from."""
+        return [path for path in (self.path, *self.other_paths, *self.data_paths) if path]
+
+    def joined(self, other: Origin) -> Origin:
+        return replace(
+            self,
+            data_paths=self.data_paths | other.data_paths,
+            external_names=self.external_names | other.external_names,
+            other_paths=self.other_paths | (frozenset(other.paths) - other.data_paths),
+        )
 
 
 @dataclass(frozen=True, eq=False)

@@ -28,7 +28,7 @@ Commit = Callable[[], None]
 def check_target(target: Path, *origins: Origin) -> None:
     atomic.check_writable(target)
     for origin in origins:
-        if any(path and atomic.same_file(target, path) for path in (origin.path, *origin.data_paths)):
+        if any(atomic.same_file(target, path) for path in origin.paths):
             raise InputError(f"Cannot write {target}: it is part of the input, which is never changed.")
 
 
@@ -81,10 +81,8 @@ def bytes_in_no_file(snapshot: Snapshot) -> int:
 
 
 def _in_lasting_file(snapshot: Snapshot, tensor: onnx.TensorProto) -> Range | None:
-    stored, origin = snapshot.range(tensor), snapshot.origin
-    return (
-        stored if stored and stored.file.path in (origin.path and origin.path.resolve(), *origin.data_paths) else None
-    )
+    stored = snapshot.range(tensor)
+    return stored if stored and stored.file.path in map(Path.resolve, snapshot.origin.paths) else None
 
 
 def _write(chunks: Iterable[wire.Chunk], file: BinaryIO) -> None:

@@ -1,0 +1,111 @@
+"""Decides what feeds each input of the second model, and what everything is called in the joined one."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+
+from ...errors import InputError
+from ...graph.values import describe_type
+from ...promise import Ends, InTurn
+from ...rewriting.base import Log
+from ...text import listing, suggestion, unused_name
+from . import Part
+
+Connect = Mapping[str, str] | str | Iterable[str | tuple[str, str]]
+Links = dict[str, str]  # an input of the second model -> the output of the first that feeds it
+
+
+def read_links(connect: Connect) -> Links:
+    """From OUTPUT=INPUT texts, pairs or a dict. One output may feed several inputs."""
+    items = connect.items() if isinstance(connect, Mapping) else [connect] if isinstance(connect, str) else connect
+    links: Links = {}
+    for item in items:
+        pair = item.split("=", 1) if isinstance(item, str) else item
+        if not (
+            isinstance(pair, list | tuple) and len(pair) == 2 and all(isinstance(end, str) and end for end in pair)
+        ):
+            raise InputError(f"--connect takes OUTPUT=INPUT, an output of A and an input of B, not {item!r}.")
+        output, input_ = pair
+        if links.setdefault(input_, output) != output:
+            raise InputError(f"--connect feeds {input_!r} twice: from {links[input_]!r} and from {output!r}.")
+    return links
+
+
+class _Names:
+    """A model's interface."""
+
+    def __init__(self, part: Part) -> None:
+        graph = part.model.graph
+        self.inputs = [str(value.name) for value in graph.inputs]
+        self.required = [str(value.name) for value in graph.inputs if not value.is_initializer()]
+        self.outputs = list(dict.fromkeys(str(value.name) for value in graph.outputs))
+
+
+def wire(first: Part, second: Part, asked: Links, log: Log) -> InTurn:
+    """Where two ends want one name, it goes to a required input, else to an output of the second model."""
+    a = _Names(first)
+    b = _Names(second)
+    links = _links(first, second, asked)
+    shared = [name for name in b.required if name in a.required and name not in links]
+    own = [name for name in b.inputs if name not in links and name not in shared]
+    kept = [name for name in a.outputs if name not in links.values()]
+    taken = {*a.required, *(name for name in own if name in b.required)}
+
+    def joined_name(name: str, what: str, part: Part) -> str:
+        new = unused_name(name, taken)
+        if new != name:
+            log.note(f"The {what} {name!r} of {part.label} is now {new!r}, since its name is taken.")
+        return new
+
+    a_inputs = {name: name for name in a.required}
+    b_inputs = {name: name for name in b.required if name not in links}
+    # An input that a model hands on as an output is one value, and keeps its one name.
+    b_outputs = {name: b_inputs.get(name) or joined_name(name, "output", second) for name in b.outputs}
+    a_outputs = {name: a_inputs.get(name) or joined_name(name, "output", first) for name in kept}
+    a_inputs |= {name: joined_name(name, "input", first) for name in a.inputs if name not in a_inputs}
+    b_inputs |= {name: joined_name(name, "input", second) for name in own if name not in b_inputs}
+    for input_, output in links.items():
+        if output not in a_outputs:
+            a_outputs[output] = a_inputs.get(output) or unused_name(output, taken)
+        b_inputs[input_] = a_outputs[output]
+        log.changed(f"{output} feeds {input_}")
+
+    for names, fate in (
+        (shared, "Both models read"),
+        ([name for name in own if name in b.required], f"Nothing feeds these inputs of {second.label}, so you do:"),
+        (kept, f"These outputs of {first.label} feed nothing, and come last:"),
+    ):
+        if names:
+            log.note(f"{fate} {listing(map(repr, names))}.")
+    return InTurn(
+        Ends(a_inputs, a_outputs),
+        Ends(b_inputs, b_outputs),
+        inputs=(*(a_inputs[name] for name in a.inputs), *(b_inputs[name] for name in own)),
+        outputs=tuple(dict.fromkeys([*b_outputs.values(), *(a_outputs[name] for name in kept)])),
+    )
+
+
+def _links(first: Part, second: Part, asked: Links) -> Links:
+    """Those that are asked for, and those of equal names. If there are none, the only pair that there can be."""
+    a = _Names(first)
+    b = _Names(second)
+    for input_, output in asked.items():
+        for part, what, name, known in ((first, "output", output, a.outputs), (second, "input", input_, b.inputs)):
+            if name not in known:
+                hint = suggestion(name, known)
+                raise InputError(f"--connect: {part.label} has no {what} {name!r}, only {listing(known)}.{hint}")
+    links = {name: name for name in b.inputs if name in a.outputs} | asked
+    if links:
+        return links
+    open_inputs = b.required if len(b.required) == 1 else [name for name in b.required if name not in a.required]
+    if len(a.outputs) == 1 and len(open_inputs) == 1:
+        return {open_inputs[0]: a.outputs[0]}
+    outputs = (f"{value.name}: {describe_type(value)}" for value in first.model.graph.outputs)
+    inputs = (
+        f"{value.name}: {describe_type(value)}" for value in second.model.graph.inputs if value.name in b.required
+    )
+    raise InputError(
+        "Nothing shows which output feeds which input. Say so with --connect OUTPUT=INPUT.\n"
+        f"  {first.label} gives {listing(outputs, 12) or 'nothing'}\n"
+        f"  {second.label} takes {listing(inputs, 12) or 'nothing'}"
+    )
