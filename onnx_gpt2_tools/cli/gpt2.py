@@ -16,7 +16,7 @@ from .bars import progress_bar
 from .weights import extract, inject
 
 if TYPE_CHECKING:
-    from ..gpt2 import Score
+    from ..gpt2 import Generation, Score
     from ..gpt2.loading import LanguageModel
 
 # What can drive a terminal or reorder a line. Tabs, joiners and odd spaces are part of generated text.
@@ -60,6 +60,7 @@ def convert(source: str, to: str, output: str, **options: Any) -> None:
 @click.argument("source", shell_complete=completion.files)
 @click.argument("prompt")
 @click.option("-n", "--tokens", type=int, help="The most new tokens. By default 40, or as many as fit.")
+@click.option("--chat", is_flag=True, help="Answer PROMPT as a message, through the tokenizer's chat template.")
 @click.option("--temperature", type=float, help="Sample, at this temperature.")
 @click.option("--top-k", type=int, help="Sample from this many of the likeliest tokens.")
 @click.option("--top-p", type=float, help="Sample from the likeliest tokens that together have this chance.")
@@ -76,9 +77,20 @@ def generate(source: str, prompt: str, tokenizer: str | None, engine: str, as_js
 
     model = gpt2.load(source, tokenizer, engine, terminal.progress)
     if as_json:
-        click.echo(json.dumps(dataclasses.asdict(gpt2.generate(model, prompt, **options))))
-        return
-    lead = [prompt] if sys.stdout.isatty() else []  # a pipe gets the new text alone
+        fields = dataclasses.asdict(gpt2.generate(model, prompt, **options))
+        hint = fields.pop("hint")
+        click.echo(json.dumps(fields))
+    else:
+        hint = _stream(model, prompt, options).hint
+    if hint:
+        terminal.progress(hint)
+
+
+def _stream(model: LanguageModel, prompt: str, options: dict[str, Any]) -> Generation:
+    from .. import gpt2
+
+    continues_on_screen = sys.stdout.isatty() and not options["chat"]  # a pipe gets the new text alone
+    lead = [prompt] if continues_on_screen else []
 
     def show(text: str) -> None:
         text = lead.pop() + text if lead else text
@@ -88,6 +100,7 @@ def generate(source: str, prompt: str, tokenizer: str | None, engine: str, as_js
     show("\n")
     ending = ", to the end of the text" if result.stop_reason == "end_of_text" else ""
     terminal.progress(f"{len(result.token_ids)} tokens{ending}, at {result.tokens_per_second:.1f} a second")
+    return result
 
 
 @click.command()

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..errors import InputError, RefusedError
+from ..inputs.chat import Messages, as_chat, has_template
 from ..storage.reading import PathLike
 from .engines import Limits
 from .loading import LanguageModel, load
@@ -17,6 +18,7 @@ from .model import GPT2
 from .reference import softmax
 
 DEFAULT_TOKENS = 40
+_TRY_CHAT = "The model said nothing. Its tokenizer has a chat template, so it may expect that form: add --chat."
 _UNFINISHED = "\ufffd"  # what the first bytes of a character decode to
 
 
@@ -25,7 +27,8 @@ class Generation:
     text: str  # the continuation, without the prompt
     token_ids: list[int]  # likewise, and without the end of text
     tokens_per_second: float  # reading the prompt counts; loading the model does not
-    stop_reason: str  # "length" or "end_of_text"
+    stop_reason: str  # "length" or "end_of_text", which the end of a chat's turn is too
+    hint: str | None = None  # why there may be no text
 
 
 @dataclass(frozen=True)
@@ -66,9 +69,10 @@ class Sampling:
 
 def generate(
     source: PathLike | GPT2 | LanguageModel,
-    prompt: str,
+    prompt: str | Messages,
     tokens: int | None = None,
     *,
+    chat: bool = False,
     temperature: float | None = None,
     top_k: int | None = None,
     top_p: float | None = None,
@@ -77,18 +81,22 @@ def generate(
     engine: str = "auto",
     stream: Callable[[str], None] | None = None,
 ) -> Generation:
-    """Continue `prompt` by up to `tokens`: by default 40, or as many as fit. `stream` gets the text as it comes."""
+    """Continue `prompt` by up to `tokens`: by default 40, or as many as fit. `stream` gets the text as it comes.
+
+    With `chat`, or a list of messages for a prompt, the model answers through its tokenizer's chat template.
+    """
     sampling = Sampling(temperature, top_k, top_p, seed)
     if tokens is not None and tokens < 0:
         raise InputError(f"The number of tokens must be 0 or more, not {tokens}.")
     model = load(source, tokenizer, engine)
-    history = model.tokenizer.encode(prompt)
-    opening = model.tokenizer.start()
-    history = history if history[: len(opening)] == opening else opening + history
-    # As in training, a text with nothing before it follows the end of the last one.
-    history = history or sorted(model.stop_tokens)[:1]
-    if not history:
-        raise InputError("The prompt is empty, and the tokenizer has no end-of-text token to start from.")
+    stop_tokens = set(model.stop_tokens)
+    if chat or not isinstance(prompt, str):
+        chat = True
+        history, end_of_turn = as_chat(prompt, model.tokenizer)
+        if end_of_turn is not None:
+            stop_tokens.add(end_of_turn)
+    else:
+        history = _plain_prompt(model, prompt)
     start = len(history)
     random = np.random.default_rng(seed)
     count = _count_that_fits(model.limits, start, tokens)
@@ -101,7 +109,7 @@ def generate(
     began = time.perf_counter()
     for _ in range(count):
         logits, cache = runner.next_logits(history, cache)
-        if (token := sampling.choose(logits, random)) in model.stop_tokens:
+        if (token := sampling.choose(logits, random)) in stop_tokens:
             reason = "end_of_text"
             break
         history.append(token)
@@ -113,7 +121,20 @@ def generate(
     if stream and text[shown:]:
         stream(text[shown:])
     new = history[start:]
-    return Generation(text, new, len(new) / seconds if new else 0.0, reason)
+    said_nothing = count > 0 and not text.strip()
+    hint = _TRY_CHAT if said_nothing and not chat and has_template(model.tokenizer.files) else None
+    return Generation(text, new, len(new) / seconds if new else 0.0, reason, hint)
+
+
+def _plain_prompt(model: LanguageModel, prompt: str) -> list[int]:
+    history = model.tokenizer.encode(prompt)
+    opening = model.tokenizer.start()
+    history = history if history[: len(opening)] == opening else opening + history
+    # As in training, a text with nothing before it follows the end of the last one.
+    history = history or sorted(model.stop_tokens)[:1]
+    if not history:
+        raise InputError("The prompt is empty, and the tokenizer has no end-of-text token to start from.")
+    return history
 
 
 def _count_that_fits(limits: Limits, prompt: int, asked: int | None) -> int:

@@ -17,8 +17,10 @@ Files = Mapping[str, bytes]
 
 WHOLE, VOCABULARY, MERGES, ADDED = "tokenizer.json", "vocab.json", "merges.txt", "added_tokens.json"
 SETTINGS = "tokenizer_config.json"
+SPECIAL_TOKENS = "special_tokens_map.json"
+CHAT_TEMPLATE = "chat_template.jinja"
 OPENAI_NAMES = {VOCABULARY: "encoder.json", MERGES: "vocab.bpe"}
-NAMES = (WHOLE, VOCABULARY, MERGES, ADDED, SETTINGS, "special_tokens_map.json", "chat_template.jinja")
+NAMES = (WHOLE, VOCABULARY, MERGES, ADDED, SETTINGS, SPECIAL_TOKENS, CHAT_TEMPLATE)
 END_OF_TEXT = "<|endoftext|>"
 GPT2_ON_HUB = "openai-community/gpt2"
 GPT2_VOCABULARY = range(50257, 50305)  # trainers pad it to a multiple of 64
@@ -62,9 +64,10 @@ def _parts(files: Files) -> tuple[dict[str, int], dict[str, int]]:
             added = {token["content"]: token["id"] for token in whole.get("added_tokens") or ()}
         else:
             base = parse_object(files[VOCABULARY], "The tokenizer's vocabulary")
-            added = _json(files, ADDED)
-    except (LookupError, TypeError) as error:
-        raise InputError(f"The tokenizer's {WHOLE} is damaged: {error!r}.") from error
+            listed = _json(files, SETTINGS).get("added_tokens_decoder") or {}
+            added = {token["content"]: int(number) for number, token in listed.items()} | _json(files, ADDED)
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        raise InputError(f"The tokenizer's {WHOLE if WHOLE in files else SETTINGS} is damaged: {error!r}.") from error
     for token, number in (base | added).items():
         if type(number) is not int or number < 0:
             raise InputError(f"The tokenizer is damaged: it gives the id of {brief(token)} as {brief(number)}.")
@@ -87,9 +90,14 @@ def _json(files: Files, name: str) -> dict[str, Any]:
     return parse_object(files.get(name, b"{}"), f"The tokenizer's {name}")
 
 
+def settings_of(files: Files) -> dict[str, Any]:
+    """Older tokenizers name their special tokens in a file of their own."""
+    return _json(files, SPECIAL_TOKENS) | {key: value for key, value in _json(files, SETTINGS).items() if value}
+
+
 def end_of_text(files: Files) -> int | None:
     base, added = _parts(files)
-    token = _json(files, SETTINGS).get("eos_token") or END_OF_TEXT
+    token = settings_of(files).get("eos_token") or END_OF_TEXT
     return (base | added).get(str(token.get("content") if isinstance(token, dict) else token))
 
 
@@ -136,6 +144,8 @@ class Tokenizer:
         self.end_of_text, self._vocabulary = end_of_text(files), vocabulary
         library = optional("tokenizers", "text")
         whole = _json(files, WHOLE) if WHOLE in files else _byte_level(files)
+        self.files = files
+        self.added = {token["id"] for token in whole.get("added_tokens") or ()}  # they are matched whole
         try:
             loaded = library.Tokenizer.from_str(json.dumps(whole | {"truncation": None, "padding": None}))
             self._inner = loaded.compile() if hasattr(loaded, "compile") else loaded  # a step that came with 1.0
