@@ -1,6 +1,9 @@
 import numpy as np
 import pytest
+from builders import floats, run
 from opset.support import model, ops, same
+
+from onnx_gpt2_tools import transform
 
 LOWEST = np.finfo(np.float32).min
 
@@ -75,3 +78,12 @@ def test_layers_share_one_mask():
     )
     source = model(23, f"(float[B,T,8] x0, bool[T,T] mask) => (float[B,T,8] x3) {{ {layers} }}")
     assert ops(same(source, 13)).count("Range") == 2
+
+
+def test_from_25_a_nan_in_the_mask_counts_even_where_it_is_out_of_sight():
+    source = attention(25, flat=False, mask="float", is_causal=1)
+    mask = np.zeros((1, 1, 3, 3), np.float32)
+    mask[0, 0, 0, 2] = np.nan
+    feed = {"q": floats(1, 4, 3, 3), "k": floats(1, 2, 3, 3), "v": floats(1, 2, 3, 5), "mask": mask}
+    [y] = run(transform(source, "opset19", verify=False).model, feed)
+    assert np.isnan(y[0, :, 0]).all() and np.isfinite(y[0, :, 1:]).all()

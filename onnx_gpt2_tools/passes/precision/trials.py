@@ -105,7 +105,8 @@ class Trials:
         for start in other_starts:
             if self._size(start) < self._size(best):
                 best = min(best, self._search.find(start, self._room), key=self._size)
-        best = shrunk(best, self.scheme.savings(best), lambda plan: self._added_loss(plan) <= self._room)
+        whole = sum(weight.size for weight in self.scheme.weights)
+        best = shrunk(best, self.scheme.savings(best), whole, lambda plan: self._added_loss(plan) <= self._room)
         if not self._is_worthwhile(best):
             raise RefusedError(self._why_nothing_fits(self._trial(lowest)))
         self._gauge.chose(self._tried[tuple(best)].loss)

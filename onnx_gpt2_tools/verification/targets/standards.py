@@ -45,10 +45,10 @@ class Standard(ABC):
     def judge(self, model: Snapshot, deployment: Deployment) -> TargetRun:
         """`model` computes what the baseline's does. Raises Fault."""
         run = self._judge(model, deployment)
-        self._require_large_integers(model, deployment)
         if untried := self._untried_defaults():
             run.notes.append(f"it may take these inputs for constants, as no feed overrode them: {listing(untried, 3)}")
         run.notes += deployment.remarks()
+        self._require_large_integers(model, deployment)
         return run
 
     @abstractmethod

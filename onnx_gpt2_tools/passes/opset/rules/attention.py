@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -145,13 +145,27 @@ def _bias(s: Site, q: ir.Value, k: ir.Value) -> tuple[ir.Value | None, ir.Value 
     if mask is not None:
         mask = _padded(s, mask)
         bias = s.op.Where(mask, s.like(0), hidden) if s.dtype(mask) == T.BOOL else s.cast(mask, s.dtype())
+    may_be_nan = mask is not None and s.dtype(mask) != T.BOOL
+    if may_be_nan and s.source >= 25:
+        return _bias_as_defined(s, bias, _out_of_sight(s, q, k))
     for condition in _out_of_sight(s, q, k):
         bias = s.op.Where(condition, hidden, bias or s.like(0))
     if mask is None and s.input(6) is None and _windows(s)[0] < 0:  # the first key is never hidden
         return bias, None
-    may_be_nan = mask is not None and s.dtype(mask) != T.BOOL  # a NaN hides no key, and reaches the result
+    # In ONNX Runtime's kernel a NaN hides no key, and reaches the result.
     ordered = s.op.Where(s.op.IsNaN(bias), s.like(0), bias) if may_be_nan else bias
     return bias, s.op.Greater(s.op.ReduceMax(ordered, [-1]), lowest)
+
+
+def _bias_as_defined(
+    s: Site, mask: ir.Value | None, conditions: Iterable[ir.Value]
+) -> tuple[ir.Value | None, ir.Value]:
+    """From 25 there is no kernel. The definition adds its masks, so a NaN counts even at a key that is out of sight."""
+    hidden = s.like(-math.inf)
+    for condition in conditions:
+        mask = s.op.Add(mask, s.op.Where(condition, hidden, s.like(0)))
+    sees_none = s.op.Equal(s.op.ReduceMax(mask, [-1]), hidden)
+    return mask, s.op.Not(sees_none)
 
 
 def _out_of_sight(s: Site, q: ir.Value, k: ir.Value) -> Iterator[ir.Value]:
