@@ -1,6 +1,6 @@
-"""Takes a model through a pipeline: it applies a chain of passes, has each of them checked, and goes on to the next.
+"""Takes a model through a pipeline: it applies a chain of passes, hands their edits to the checks, and goes on.
 
-A whole chain is applied before its first check, so that the passes work while the original runs, and the result is
+A whole chain is applied before any is handed on, so that the passes work while the original runs, and the result is
 written while the checks run.
 """
 
@@ -21,7 +21,7 @@ from ..storage import writing
 from ..storage.snapshot import Snapshot
 from ..verification.quality.gauge import Gauge
 from .applying import Applied, Draft, chains
-from .checking import Checks, OverBudget
+from .checking import Checks, Claim, OverBudget
 
 _RETRIES = 2  # of a pass that chooses by measuring, which can be unlucky with its feeds
 
@@ -37,9 +37,14 @@ class Manager:
 
     def run(self, passes: Sequence[Pass], file: writing.Output | None) -> None:
         *earlier, last = chains(passes)
-        for chain in earlier:
-            self._run_chain(chain, None)
-        self._run_chain(last, file)
+        try:
+            for chain in earlier:
+                self._run_chain(chain, None)
+            self._run_chain(last, file)
+        except Exception:
+            if self.checks:
+                self.checks.blame_waiting()
+            raise
 
     def _run_chain(self, chain: list[Pass], file: writing.Output | None) -> None:
         self.announce(chain[0])
@@ -77,13 +82,9 @@ class Manager:
         self.report.steps.append(step)
         if applied.error:
             raise applied.error
-        start = time.perf_counter()
-        try:
-            self._check_edits(applied, may_retry)
-        finally:
-            step.seconds += time.perf_counter() - start
+        self._check_edits(applied, may_retry)
         if has_changed:
-            step.verdict = "verified" if self.checks else "unverified"
+            step.verdict = "verified" if self.checks else "unverified"  # a check that waits may yet take that back
         else:
             step.verdict = "unchanged"
             step.changes = {}
@@ -94,7 +95,7 @@ class Manager:
         for edit in applied.edits:
             applied.step.after = summarise(edit.corrected)
             if self.checks:
-                self.checks.verify(edit, applied.step, preset, may_retry)
+                self.checks.add(Claim(edit, applied.step, preset), may_retry)
             preset = None  # its members can be run again only from the start
             self.current = edit.corrected
             if self.gauge:

@@ -32,6 +32,7 @@ class Targeting:
     def fit(self, manager: Manager, tell: Callable[[str], None]) -> None:
         """Mend the manager's model for the targets. That is verified in ONNX Runtime, like the work of any pass."""
         assert manager.checks is not None
+        manager.checks.catch_up()
         start = time.perf_counter()
         step = Step(f"for {', '.join(dict.fromkeys(target.name for target in self._settings.targets))}")
         applied = Applied(None, step)
@@ -50,6 +51,7 @@ class Targeting:
         step.seconds = time.perf_counter() - start
         try:
             manager.check(applied)
+            manager.checks.catch_up()
         except MismatchError as mismatch:  # no pass of the user's is at fault
             manager.report.verdict = step.verdict = "refused"
             raise RefusedError(f"The only way that was found to mend it is not exact. {mismatch}") from None

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -135,7 +138,7 @@ class Step:
     changes: dict[str, int] = field(default_factory=dict)
     declined: dict[str, list[str]] = field(default_factory=dict)  # reason -> nodes
     notes: list[str] = field(default_factory=list)
-    largest_error: float | None = None
+    largest_error: float | None = None  # at the outputs; or in its regions, if only a later model was run whole
     seconds: float = 0.0
     comparisons: list[Comparison] = field(default_factory=list)
     after: Summary | None = None
@@ -150,6 +153,23 @@ class Step:
         if self.rounding:
             return f"weights within {self.rounding.precision:.1%}, the rest identical"
         return str(self.coverage or "-")
+
+    @contextmanager
+    def timed(self) -> Iterator[None]:
+        """The block's time is added to `seconds`."""
+        start = time.perf_counter()
+        try:
+            yield
+        finally:
+            self.seconds += time.perf_counter() - start
+
+    def take_findings(self, other: Step) -> None:
+        """Those of a check that was kept apart until it had passed."""
+        self.comparisons += other.comparisons
+        self.notes += [note for note in other.notes if note not in self.notes]
+        self.largest_error = max(self.largest_error or 0.0, other.largest_error or 0.0)
+        self.coverage = other.coverage
+        self.seconds += other.seconds
 
 
 @dataclass

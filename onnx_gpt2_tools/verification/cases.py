@@ -7,6 +7,7 @@ The baseline holds the cases that the last accepted model passed, and the next c
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 
 from ..errors import RefusedError
@@ -133,22 +134,32 @@ class CaseFinder:
 
     def generated(self, maker: FeedMaker, required: bool, where: str = "") -> list[Case]:
         """The feeds that every model is tried on. With `required`, finding none is a refusal."""
+        return list(self.generating(maker, required, where))
+
+    def generating(self, maker: FeedMaker, required: bool, where: str = "") -> Iterator[Case]:
+        """The same, each run only when it is asked for."""
         start = len(self._tried)
         series = Series(maker)
+        cases = self.first_of_each(series.groups())
         try:
-            cases = list(self.first_of_each(series.groups()))
+            first = next(cases, None)
         except CannotGenerate:
             if required:
                 raise
-            return []
-        if required and not cases:
-            cases = list(self.first_of_each(series.rescue_groups()))
-        if required and not cases:
+            return
+        if required and first is None:
+            cases = self.first_of_each(series.rescue_groups())
+            first = next(cases, None)
+        if required and first is None:
             raise CannotGenerate(
                 f"The input model cannot be verified{where}, because it runs on none of the generated feeds. "
                 f"On the first: {self._tried[start].rejected}\n{_GIVE_FEED}"
             )
-        return cases + list(self._with_answers(series.empty_feeds()))
+        if first is not None:
+            yield first
+        with nullcontext() if required else suppress(CannotGenerate):
+            yield from cases
+        yield from self._with_answers(series.empty_feeds())
 
     def first_of_each(self, groups: Iterable[Group], label: str = _USUAL_LABEL) -> Iterator[Case]:
         """A case for each group of alternatives in which one runs."""
@@ -230,10 +241,14 @@ def _longest_dim(feed: Values) -> int:
     return max((size for array in arrays_in(list(feed.values())) for size in array.shape), default=0)
 
 
+def always_nan(cases: list[Case]) -> list[str]:
+    """The outputs with which any candidate would agree."""
+    names = cases[0].expected
+    return [name for name in names if all(is_all_nan(case.expected[name]) for case in cases if name in case.expected)]
+
+
 def check_informative(cases: list[Case]) -> None:
-    """Any candidate would agree with an output that is always NaN."""
-    for name in cases[0].expected:
-        if all(is_all_nan(case.expected[name]) for case in cases if name in case.expected):
-            raise RefusedError(
-                f"The input model cannot be verified: its output {name!r} is all NaN on every feed.\n{_GIVE_FEED}"
-            )
+    if names := always_nan(cases):
+        raise RefusedError(
+            f"The input model cannot be verified: its output {names[0]!r} is all NaN on every feed.\n{_GIVE_FEED}"
+        )

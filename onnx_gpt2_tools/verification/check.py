@@ -6,7 +6,7 @@ feeds with the answers that are expected. A Check holds what the stages share, a
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass, field, replace
@@ -64,6 +64,8 @@ class Check:
     coverage: Coverage = field(default_factory=Coverage)
     gauge: Gauge | None = None  # for a promise of closeness
     drift: float = 0.0  # the largest share of its tolerance that a region used; 1 if an output was excused
+    largest_error_in_regions: float = 0.0  # on their real values
+    put_off: Callable[[], Sequence[Case]] = tuple  # gives, once, the cases that the baseline lacks so far
     _matching: Background[Matcher] | None = None
 
     @cached_property

@@ -2,27 +2,37 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property
+from itertools import islice
+from typing import NamedTuple
 
 from ..errors import RefusedError
 from ..inputs.sources import GivenFeed, UserData
-from ..promise import Promise
+from ..promise import Promise, SameOutputs
 from ..report.record import Step, TriedFeed
 from ..runtime.session import LoadFailure, Runtime
 from ..storage.snapshot import Snapshot
 from .background import Background
-from .cases import Baseline, CaseFinder, check_informative
+from .cases import Baseline, Case, CaseFinder, always_nan, check_informative
 from .check import Check, Difference
 from .contracts import contract_for
 from .feeds.maker import CannotGenerate, FeedMaker
+from .in_a_row import check_in_a_row
 from .program import Program
 from .quality.gauge import Gauge
 from .settings import Settings
 from .stages import STAGES
 from .unknown_ops import WAY_ON, UnknownOps
+
+_FIRST_FEEDS = 3  # of a heavy text model: two of unlike sizes and padding, and one in which every size is 1
+
+
+class Candidate(NamedTuple):
+    model: Snapshot
+    declared: Snapshot  # as the pass left it, if wrong declarations have been mended since
+    step: Step
 
 
 class Verifier:
@@ -45,6 +55,8 @@ class Verifier:
         self._gauge = gauge
         self._pinned = pinned
         self._unknown: UnknownOps | None = None
+        self._so_far: Baseline | None = None
+        self._put_off: Iterator[Case] = iter(())
 
     def restarted(self, model: Snapshot) -> Verifier:
         """For the passes after one that gave up exactness: they must keep exactly what that one made."""
@@ -54,9 +66,27 @@ class Verifier:
         settings = replace(self._settings, data=UserData(feeds), only_inputs=only_inputs)
         return Verifier(model, self._runtime, settings, self._tried, self._gauge)
 
-    @cached_property
+    @property
     def original(self) -> Baseline:
-        """Refuses a model that cannot be verified."""
+        """With its answers to every feed. Refuses a model that cannot be verified."""
+        self.put_off_cases()
+        return self.original_so_far
+
+    @property
+    def original_so_far(self) -> Baseline:
+        """Perhaps without the feeds that are put off, which a change that agrees bit for bit can do without."""
+        self._so_far = self._so_far or self._first_baseline()
+        return self._so_far
+
+    def put_off_cases(self) -> tuple[Case, ...]:
+        """Run the original on the feeds that it has yet to answer. Returns those, so a second call returns none."""
+        so_far = self.original_so_far
+        cases = tuple(self._put_off)
+        if cases:
+            self._so_far = replace(so_far, cases=so_far.cases + cases)
+        return cases
+
+    def _first_baseline(self) -> Baseline:
         try:
             return self._baseline()
         except LoadFailure as failure:
@@ -76,13 +106,16 @@ class Verifier:
         cases = list(finder.given(self._settings.inputs))
         if not self._settings.only_inputs:
             try:
-                cases += finder.generated(maker, required=not cases)
+                self._put_off = finder.generating(maker, required=not cases)
+                cases += islice(self._put_off, _FIRST_FEEDS if _can_put_off(maker) else None)
             except CannotGenerate:
                 pinned = self._pinned()
                 if pinned is None:
                     raise
                 maker = FeedMaker(self._runnable(pinned))
                 cases += finder.generated(maker, required=True, where=" at the sizes given")
+        if always_nan(cases):
+            cases += self._put_off
         check_informative(cases)
         return Baseline(self._model, program, tuple(cases), maker)
 
@@ -90,11 +123,11 @@ class Verifier:
         return self._unknown.without(model) if self._unknown else model
 
     @contextmanager
-    def preparing(self) -> Iterator[None]:
+    def preparing(self, on_all_feeds: bool = True) -> Iterator[None]:
         """Run the original while the block runs. Raises, once the block is done, if it cannot be verified."""
         finding: Background[Baseline] | None = None
         try:
-            finding = Background(lambda: self.original)
+            finding = Background(lambda: self.original if on_all_feeds else self.original_so_far)
             yield
             finding.result()
         finally:
@@ -113,7 +146,7 @@ class Verifier:
         """`strict` also holds the model to onnx's checks and to the declared dims."""
         candidate = Program(self._runnable(model), self._runtime, baseline.program)
         contract = contract_for(promise)(promise, baseline, candidate, self._settings, self._tried)
-        check = Check(contract, model, declared or model, strict, step, gauge=self._gauge)
+        check = Check(contract, model, declared or model, strict, step, gauge=self._gauge, put_off=self.put_off_cases)
         check.coverage.whole_model = self._unknown is None
         return check
 
@@ -128,3 +161,37 @@ class Verifier:
             check.contract.on_difference(str(difference), difference.case)
             raise
         return check.contract.next_baseline(check.model, check.accepted)
+
+    def can_check_in_a_row(self, promise: Promise) -> bool:
+        """On the user's feeds alone no region is tried, so nothing but whole runs would judge a pass."""
+        return promise == SameOutputs() and not self._settings.only_inputs
+
+    def run_in_a_row(self, baseline: Baseline, candidates: Sequence[Candidate]) -> tuple[Check, Baseline]:
+        """The check of the last candidate's outputs, and the next baseline. Raises Difference or Unchecked.
+
+        The steps and the list of feeds get the findings only if all pass.
+        """
+        tried = list(self._tried)
+        known = len(tried)
+        checks = []
+        before = baseline
+        for model, declared, step in candidates:
+            check = self.prepare(before, model, SameOutputs(), Step(step.name), declared=declared)
+            check.contract.tried = tried
+            check.step.coverage = check.coverage
+            checks.append(replace(check, put_off=tuple))
+            before = replace(baseline, model=model, program=check.contract.candidate)
+        whole = replace(check, contract=replace(check.contract, baseline=baseline))
+        check_in_a_row(checks, whole)
+
+        self._tried += tried[known:]
+        for candidate, check in zip(candidates, checks):
+            if check.step.largest_error is None:
+                check.step.largest_error = check.largest_error_in_regions
+            candidate.step.take_findings(check.step)
+        return whole, whole.contract.next_baseline(whole.model, whole.accepted)
+
+
+def _can_put_off(maker: FeedMaker) -> bool:
+    """Only where runs are dear and no later feed has a purpose, such as to reach a kernel or to take a branch."""
+    return not maker.is_light and maker.tokens is not None and not maker.switches

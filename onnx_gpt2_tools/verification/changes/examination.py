@@ -53,7 +53,7 @@ class Examination:
         self._dropped: set[str] = set()  # new values that differ from the old ones which they were guessed to equal
         self._agreed: set[Hashable] = set()  # the keys of the groups of regions that need no further test
         self._opened: set[tuple[Node, Node]] = set()  # the old and new nodes whose subgraphs have been examined
-        self._drift_in_bodies = 0.0
+        self._of_bodies: list[Examination] = []
         self.leads: list[Doubt] = []  # the doubts of all rounds, even those that later nodes undid
 
     def _make_sizes(self) -> Sizes | None:
@@ -62,7 +62,12 @@ class Examination:
     @property
     def drift(self) -> float:
         """The largest share of the tolerance that any region has used."""
-        return max(self._inquiry.drift, self._drift_in_bodies)
+        return max([self._inquiry.drift, *(inner.drift for inner in self._of_bodies)])
+
+    @property
+    def largest_error(self) -> float:
+        """Of any region on real values, where its sides agreed."""
+        return max([self._inquiry.largest_error, *(inner.largest_error for inner in self._of_bodies)])
 
     def counts(self) -> tuple[int, int]:
         """How many of the new graph's nodes are identical to old ones, and how many are not.
@@ -192,5 +197,5 @@ class Examination:
         inner = Examination(matcher, samples, self._conditions, self._sizes_like, is_taken)
         doubts = inner.doubts()
         self.leads += inner.leads
-        self._drift_in_bodies = max(self._drift_in_bodies, inner.drift)
+        self._of_bodies.append(inner)
         return doubts

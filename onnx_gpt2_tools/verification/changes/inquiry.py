@@ -48,6 +48,7 @@ class Inquiry:
     make_sizes: Callable[[], Sizes | None]  # gives feeds of any size, if such can be made
     is_taken: Callable[[Sample], bool]  # whether a feed gets to these graphs, if they are branches
     drift: float = 0.0  # the largest share of the tolerance that any region has used
+    largest_error: float = 0.0  # of any region on real values, where its sides agreed
 
     def doubt(
         self, match: Match, region: Region, reals: list[RealInputs], is_grown: bool, within_bounds: bool
@@ -71,6 +72,7 @@ class Inquiry:
             reason = self._unreached_limit(match, trial, reals)
         reason = reason or self._lack_of_evidence(trial, within_bounds)
         self.drift = max(self.drift, trial.drift)
+        self.largest_error = max(self.largest_error, trial.largest_error)
         if not trial.partings and not reason:
             return None
         return Doubt(region, trial.partings, reason or "", trial.loudest, trial.parts_on_real_values)

@@ -67,6 +67,7 @@ class Trial:
         self.evidence = Evidence(region, compared_apart, is_grown)
         self.partings: list[Parting] = []
         self.drift = 0.0  # the largest share of the tolerance that the sides have used
+        self.largest_error = 0.0  # on real values, where they agreed
         self._reals = reals
         self._bounds = bounds
         self._random = np.random.default_rng(0)
@@ -100,7 +101,10 @@ class Trial:
             self._try_hard(real, stress.FEW_KINDS)
 
     def _try_real(self, real: RealInputs) -> None:
-        self._record("its real values", real, real.inputs, self._referee.on_real(real.inputs))
+        deviation = self._referee.on_real(real.inputs)
+        if deviation.passes:
+            self.largest_error = max(self.largest_error, deviation.largest)
+        self._record("its real values", real, real.inputs, deviation)
 
     def _try_made_up(self, about: str, real: RealInputs, inputs: RegionInputs, view: View) -> bool:
         """False if no further values should be tried."""

@@ -6,7 +6,14 @@ from ..check import Check
 from .changes import examine_changes
 from .drift import compare_with_origin
 from .form import check_form, check_random_ops
-from .runs import compare_runs
+from .runs import compare_put_off_runs, compare_runs
 
 Stage = Callable[[Check], None]
-STAGES: list[Stage] = [check_form, check_random_ops, compare_runs, examine_changes, compare_with_origin]
+STAGES: list[Stage] = [
+    check_form,
+    check_random_ops,
+    compare_runs,
+    examine_changes,
+    compare_put_off_runs,
+    compare_with_origin,
+]

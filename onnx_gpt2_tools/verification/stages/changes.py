@@ -48,7 +48,9 @@ def examine_changes(check: Check) -> None:
         doubts = [doubt for doubt in doubts if not doubt.is_real]
     check.coverage.identical, check.coverage.exercised = examination.counts()
     check.drift = max(check.drift, examination.drift)
+    check.largest_error_in_regions = examination.largest_error
     if examination.leads:
+        check.accepted += map(check.compare, check.put_off())  # ordinary feeds before any that are searched for
         _search(check, examination.leads, doubts, samples)
     if doubts:
         _leave_unchecked(check, examination.leads, doubts)

@@ -19,13 +19,23 @@ class _Outcome(IntEnum):
 
 
 def compare_runs(check: Check) -> None:
-    contract = check.contract
-    if not contract.settings.only_inputs:
+    if not check.contract.settings.only_inputs:
         check.start_matching()
+    compare_outputs(check)
+
+
+def compare_outputs(check: Check) -> None:
+    contract = check.contract
     check.accepted += map(check.compare, check.cases)
     if not contract.settings.only_inputs:
         aimed = aimed_groups(contract.old.source, contract.candidate.source, contract.maker)
         check.accepted += map(check.compare, contract.finder.first_of_each(aimed, "aimed feed"))
+
+
+def compare_put_off_runs(check: Check) -> None:
+    """Where all has agreed bit for bit, there is no rounding to add up, and a few runs say as much as many."""
+    if check.drift or check.step.largest_error:
+        check.accepted += map(check.compare, check.put_off())
 
 
 def compare_optimised(check: Check, original: Baseline) -> None:
