@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import compileall
 import os
 import subprocess
 import sys
@@ -12,9 +13,12 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
+import onnx_gpt2_tools
 from onnx_gpt2_tools.runtime.process import NO_TELEMETRY
 
 os.environ.update(NO_TELEMETRY)  # for the peers too
+# pip has compiled the peers. Under PYTHONDONTWRITEBYTECODE, a checkout would be compiled anew in every run.
+compileall.compile_dir(Path(onnx_gpt2_tools.__file__).parent, quiet=1)
 
 TOOL = [sys.executable, "-m", "onnx_gpt2_tools"]
 Command = Sequence[object]

@@ -11,7 +11,7 @@ from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
-from itertools import tee
+from itertools import islice, tee
 from typing import Any
 
 import numpy as np
@@ -178,15 +178,28 @@ class Check:
     def _nudged(self) -> Nudged:
         return Nudged(self.contract.old)
 
+    @cached_property
+    def _nudged_where_changed(self) -> Nudged:
+        """At the ends of the regions, but for attention scores, which may outweigh all other values together."""
+        _, match = self.matcher().first_try
+        scores = {node.inputs[0] for node in self.sides.old.nodes if node.op == "Softmax"}
+        return Nudged(self.contract.old, only=set(match.pairs.values()) - scores)
+
     def _nudged_answers(self, case: Case) -> Iterator[Values]:
         """The expected outputs, moved as far as other rounding moves the reference's."""
 
         def ask(run: Callable[[Values], Values]) -> Values:
             return self.contract.answer(case.asked, run)[0].expected
 
+        def other_answers() -> Iterator[Values]:
+            # To nudge every result takes several times as long as a run, and to nudge a few is mostly enough.
+            if not self.contract.maker.is_light and not self.contract.settings.only_inputs:
+                yield from islice(self._nudged_where_changed.answers(ask), 1)
+            yield from self._nudged.answers(ask)
+
         with suppress(RunFailure):
-            exact = ask(self.contract.old.run)
-            for other in self._nudged.answers(ask):
+            exact = case.expected if case.source is self.contract.old.source else ask(self.contract.old.run)
+            for other in other_answers():
                 yield {name: moved(value, exact.get(name), other.get(name)) for name, value in case.expected.items()}
 
 

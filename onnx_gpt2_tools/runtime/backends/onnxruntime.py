@@ -14,6 +14,8 @@ from typing import Any
 _SUFFIX = "ExecutionProvider"
 _CPU = "CPUExecutionProvider"
 _FATAL_ONLY = 4  # ONNX Runtime's log level; its errors reach us as exceptions
+# The arena grows by this much. In smaller pieces, what a small feed has left is of no use to a larger one.
+_ARENA_STEP = 512 << 20
 _LACKING_IN_NUMPY = ("bfloat16", "float8", "float6", "float4", "int4", "uint4", "int2", "uint2")
 
 
@@ -119,7 +121,8 @@ class Backend:
         """The setting that selects it. With an arena each, every session would keep its largest run's memory."""
         ort = self._ort
         memory = ort.OrtMemoryInfo("Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT)
-        ort.create_and_register_allocator(memory, ort.OrtArenaCfg({"arena_extend_strategy": 1}))
+        sizes = {"initial_chunk_size_bytes": _ARENA_STEP, "max_power_of_two_extend_bytes": _ARENA_STEP}
+        ort.create_and_register_allocator(memory, ort.OrtArenaCfg(sizes))
         return "1"
 
     def check_libraries(self, libraries: list[str]) -> None:

@@ -45,7 +45,8 @@ def fingerprints(circuit: Circuit, names: Iterable[str], feed: Values, runtime: 
     Raises RunFailure.
     """
     numeric = [name for name in names if circuit.dtype_name(name).startswith(("float", "int", "uint", "bool"))]
-    nodes = [node for name in numeric for node in _measuring_nodes(name)]
+    # ONNX Runtime works back from the last node. In any other order, it would hold every value until the end.
+    nodes = [node for name in reversed(numeric) for node in _measuring_nodes(name)]
     wanted = [_result_name(name, op) for name in numeric for op in ("Shape", *_SUMS)]
     results = tap(circuit, wanted, runtime, nodes)(feed)
 

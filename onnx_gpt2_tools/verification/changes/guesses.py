@@ -63,10 +63,19 @@ def _layer_inputs(circuit: Circuit) -> dict[Hashable, list[str]]:
 def _extend_backwards(old: Circuit, new: Circuit, guesses: Guesses) -> None:
     pending = list(guesses.items())
     for name, old_name in pending:  # it grows as it is gone through
+        if not _has_unpaired_inputs(new, name, guesses):  # few have any, where the names are kept
+            continue
         for earlier, old_earlier in _pairs_behind(old, new, old_name, name):
             if earlier in new.maker and earlier not in guesses:
                 guesses[earlier] = old_earlier
                 pending.append((earlier, old_earlier))
+
+
+def _has_unpaired_inputs(new: Circuit, name: str, guesses: Guesses) -> bool:
+    node = new.maker.get(name)
+    if node is None:
+        return False
+    return node.op == "Identity" or any(read in new.maker and read not in guesses for read in node.inputs)
 
 
 def _pairs_behind(old: Circuit, new: Circuit, old_name: str, name: str) -> list[tuple[str, str]]:

@@ -108,10 +108,18 @@ class Matcher:
                 if name not in guesses or guesses[name] not in self._old.values:
                     continue
                 is_identical = values[name] in self._old_numbers
-                if not is_identical and name in self.pairable:
+                if not is_identical and name in self.pairable and self._may_be_equal(name, guesses[name]):
                     pairs[name] = guesses[name]
                     values[name] = self._old.values[guesses[name]]
         return Numbered(circuit, values, nodes), pairs
+
+    def _may_be_equal(self, name: str, old_name: str) -> bool:
+        """Not if their fixed dims differ, as they do once a cut has moved up past them."""
+        new_dims = self.sides.new.outline(name).dims
+        old_dims = self.sides.old.outline(old_name).dims
+        if len(new_dims) != len(old_dims):  # a rank may be unknown
+            return True
+        return all(new == old or None in (new, old) for new, old in zip(new_dims, old_dims))
 
     def _number_inputs_and_weights(self, circuit: Circuit, old_inputs: Mapping[str, str]) -> dict[str, int]:
         """`old_inputs` has the old graph's name for each input that both graphs are fed."""

@@ -40,6 +40,9 @@ class Sizes(Protocol):
     def sample(self, stretch: Stretch, size: int) -> Sample | None:
         """None if no such feed can be made."""
 
+    def is_dear(self, stretch: Stretch, size: int) -> bool:
+        """Whether a run takes long for the feed's other dims, as one of many pictures does."""
+
     def is_rejected(self, stretch: Stretch, size: int) -> bool:
         """By the original. To run out of time or to crash is not to reject."""
 
@@ -124,7 +127,7 @@ class Straddling:
         for factor in _FAR_FACTORS:
             # A multiple of a size that runs, since many a model takes only those.
             far = max(1, factor * past_limit // stretch.start) * stretch.start
-            if far <= affordable and self._try(stretch, far):
+            if far <= affordable and not self._sizes.is_dear(stretch, far) and self._try(stretch, far):
                 break
 
     def _home_in(self, limit: Limit, stretch: Stretch, wanted: int, curve: _Curve) -> int:

@@ -30,6 +30,7 @@ from .trial import Parting
 _MAX_THRESHOLDS = 12  # the last ones in the graph, which decide what it returns; each takes about ten runs
 _MAX_CATEGORIES = 4096  # their one-hot rows then take 64 MiB
 _MAX_BASES = 4  # feeds whose dims are filled with hard values; they share what is left of the budget
+_HEAVY_ID_FEEDS = 2  # each costs as much as ten others, and no affordable number would get through a real vocabulary
 _GAINS = (1, 4, 32, 1 / 32)  # working back through a layer keeps the direction, more or less, but not the size
 _GENTLE = 10.0  # the largest scale where nothing is in doubt; louder values would mostly test overflow
 _OVERSHOOT = 0.8  # of a threshold's magnitude: well past it, yet short of zero
@@ -59,7 +60,8 @@ def candidate_feeds(
         bases += roomy
     bases += reversed(samples)
     blind = [search.blindly(base) for base in bases[:_MAX_BASES]]
-    yield from _in_turn([search.every_id(roomy[0] if roomy else samples[0]), *blind])
+    by_id = search.every_id(roomy[0] if roomy else samples[0])
+    yield from _in_turn([itertools.islice(by_id, None if maker.is_light else _HEAVY_ID_FEEDS), *blind])
 
 
 def _in_turn(sources: list[Iterator[Feed]]) -> Iterator[Feed]:

@@ -82,9 +82,12 @@ class FeedMaker:
     @cached_property
     def is_costly(self) -> bool:
         """Whether even the smallest run is slow."""
+        return self.work(self.smallest_shapes) > _COSTLY_WORK
+
+    def work(self, shapes: FeedShapes) -> int:
+        """A feed's bytes times the weights', as a measure of how long its run takes."""
         caches = {port.name for port in with_role(self.inputs, Role.CACHE)}  # no weight is applied to them
-        shapes = {name: shape for name, shape in self.smallest_shapes.items() if name not in caches}
-        return self._bytes(shapes) * self.weight_bytes > _COSTLY_WORK
+        return self._bytes({name: shape for name, shape in shapes.items() if name not in caches}) * self.weight_bytes
 
     @property
     def is_light(self) -> bool:

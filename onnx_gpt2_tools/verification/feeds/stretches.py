@@ -15,6 +15,7 @@ from ...signature.sizes import FeedShapes, Plan, declared_dims, planned_shapes
 from ..judges.compare import arrays_in
 
 _SHORT = 8  # long enough for a count to show how it grows
+_FEW_ROWS = 2  # no stride applies to a batch, so these show it too
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,11 +24,12 @@ class Stretch:
     start: int  # a size at which the model is likely to run
 
 
-def stretches(inputs: list[Input], feeds: list[Values]) -> list[Stretch]:
+def stretches(inputs: list[Input], feeds: list[Values], is_costly: bool = False) -> list[Stretch]:
     """`feeds` are some that the model runs on. A text's dims are tied in known ways; any other's as in those feeds."""
-    found = list(_by_plan(inputs))
+    rows = _FEW_ROWS if is_costly else _SHORT
+    found = list(_by_plan(inputs, rows))
     if token_input(inputs) is None:
-        found = [*_by_example(inputs, feeds), *found]
+        found = [*_by_example(inputs, feeds, rows), *found]
     distinct: dict[str, Stretch] = {}  # by where they start; the earlier of two stays, in the later one's place
     for stretch in reversed(found):
         distinct[str(stretch.shapes(stretch.start))] = stretch
@@ -39,17 +41,17 @@ def _grows(stretch: Stretch) -> bool:
     return stretch.shapes(stretch.start) != stretch.shapes(2 * stretch.start)
 
 
-def _by_plan(inputs: list[Input]) -> Iterator[Stretch]:
-    def stretch(plan_at: Callable[[int], Plan]) -> Stretch:
-        return Stretch(lambda size: planned_shapes(inputs, plan_at(size)), _SHORT)
+def _by_plan(inputs: list[Input], rows: int) -> Iterator[Stretch]:
+    def stretch(plan_at: Callable[[int], Plan], start: int = _SHORT) -> Stretch:
+        return Stretch(lambda size: planned_shapes(inputs, plan_at(size)), start)
 
     yield stretch(lambda size: Plan(1, (size, 2, 2, 2)))  # the length
-    yield stretch(lambda size: Plan(size, (2,)))  # the batch
+    yield stretch(lambda size: Plan(size, (2,)), rows)  # the batch
     yield stretch(lambda size: Plan(1, (1,), past=size))  # the cache
     yield stretch(lambda size: Plan(1, (2, size, 2, 2)))  # a second length, such as an encoder's
 
 
-def _by_example(inputs: list[Input], feeds: list[Values]) -> Iterator[Stretch]:
+def _by_example(inputs: list[Input], feeds: list[Values], rows: int) -> Iterator[Stretch]:
     """One for each set of tied dims, from the smallest of the feeds."""
     known = list(filter(None, (_shapes_of(inputs, feed) for feed in feeds)))
     if not known:
@@ -58,7 +60,7 @@ def _by_example(inputs: list[Input], feeds: list[Values]) -> Iterator[Stretch]:
     for tied in reversed(_tied_dims(inputs, smallest)):  # the batch comes first, and is least likely to meet a limit
         name, axis = tied[0]
         longest = max(shapes[name][axis] for shapes in known if axis < len(shapes[name]))
-        yield Stretch(partial(_with_size, smallest, tied), max(_SHORT, longest))
+        yield Stretch(partial(_with_size, smallest, tied), max(_SHORT if axis else rows, longest))
 
 
 def _sum_of_sizes(shapes: FeedShapes) -> int:

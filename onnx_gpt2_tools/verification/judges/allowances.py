@@ -46,9 +46,9 @@ class Allowances:
 
     def for_masking_constants(self) -> np.ndarray | float:
         """They count towards no scale, so each gets a share of its own magnitude. Other values get nothing."""
-        magnitudes = finite_magnitudes(self.expected)
-        if magnitudes.max() < MASKING:
+        if np.abs(_widened(self.expected)).max() < MASKING:  # which spares most outputs the slower steps
             return 0.0
+        magnitudes = finite_magnitudes(self.expected)
         return np.where(self._magnitudes == 0, self.share * magnitudes, 0)
 
     def _of_whole_output(self) -> float:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from functools import cached_property, partial
 from typing import NamedTuple
 
@@ -64,15 +64,17 @@ def precision(circuit: Circuit, nodes: list[Node]) -> str:
 class Nudged:
     """A program in which each operand that is fed, and each result that is rounded, is off in its last bits."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, only: Container[str] | None = None) -> None:
+        """With `only` a few of the main graph's values nudged, a run costs little more than a plain one."""
         self._exact = program
+        self._only = only
 
     @cached_property
     def _program(self) -> Program:
         model = self._exact.circuit.snapshot.copy()
         graph = model.proto.graph
         new_names = (f"onnx_gpt2_tools.nudge.{number}" for number in itertools.count())
-        _Nudger(self._exact.circuit, new_names).rewrite(graph)
+        _Nudger(self._exact.circuit, new_names, self._only).rewrite(graph)
         for name in (_PITCH, _PHASE):
             graph.input.append(helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, []))
         return Program(model, self._exact.runtime, made_repeatable=True)
@@ -93,8 +95,9 @@ class Nudged:
 class _Nudger:
     """Puts the nudges into one graph."""
 
-    def __init__(self, circuit: Circuit, new_names: Iterator[str]) -> None:
+    def __init__(self, circuit: Circuit, new_names: Iterator[str], only: Container[str] | None) -> None:
         self._circuit = circuit
+        self._only = only
         self._new_names = new_names
         self._sizes = circuit.sizing(circuit.nodes) - circuit.data  # whole numbers that floats merely carry
         self._written: list[onnx.NodeProto] = []
@@ -115,7 +118,7 @@ class _Nudger:
             if attribute.HasField("g"):
                 holder = self._circuit.maker[next(name for name in node.output if name)]
                 body = first_turn(self._circuit, holder, attribute.name)
-                _Nudger(body, self._new_names).rewrite(attribute.g)
+                _Nudger(body, self._new_names, self._only).rewrite(attribute.g)
 
     def _write_nudged(self, node: onnx.NodeProto) -> None:
         circuit = self._circuit
@@ -130,6 +133,8 @@ class _Nudger:
             self._write_nudge(result, exact=node.output[0], nudged=result, is_absolute=node.op_type in SATURATING)
 
     def _is_rounded(self, name: str) -> bool:
+        if self._only is not None and name not in self._only:
+            return False
         return self._circuit.dtype_name(name) in _NUDGES and name not in self._sizes
 
     def _write_nudge(self, name: str, exact: str, nudged: str, is_absolute: bool = False) -> None:

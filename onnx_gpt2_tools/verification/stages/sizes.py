@@ -22,6 +22,7 @@ _LONG_TOKENS = 2100
 # Of any other dim: two minutes of sound, and a quarter of a minute.
 _MAX_SIZE = 1 << 21
 _LONG_SIZE = 1 << 18
+_DEAR_WORK = 1e15  # a feed's bytes times the weights': ten pictures through a ResNet, which take a second and 200 MB
 
 
 class AimedSizes:
@@ -41,7 +42,7 @@ class AimedSizes:
 
     @cached_property
     def stretches(self) -> list[Stretch]:
-        return stretches(self._maker.inputs, self._feeds)
+        return stretches(self._maker.inputs, self._feeds, self._maker.is_costly)
 
     @cached_property
     def _switches(self) -> Values:
@@ -59,6 +60,9 @@ class AimedSizes:
             return None
         values = feed.values | self._switches
         return Sample(values, self._check.contract.candidate_feed(values))
+
+    def is_dear(self, stretch: Stretch, size: int) -> bool:
+        return self._maker.work(stretch.shapes(size)) > _DEAR_WORK
 
     def is_rejected(self, stretch: Stretch, size: int) -> bool:
         try:
