@@ -20,19 +20,23 @@ def inspect_command(model: str, targets: tuple[str, ...], as_json: bool) -> None
     """Describe MODEL, say what is wrong with it, and give the command that mends it."""
     from ..inspection import inspect_model
 
-    found = inspect_model(model, targets)
     if as_json:
-        return click.echo(json.dumps(found, indent=2))
-    for heading, lines in _sections(found).items():
-        for index, line in enumerate(lines):
-            terminal.result(f"{'' if index else heading:<14}{' '.join(line.splitlines())}")
+        return click.echo(json.dumps(inspect_model(model, targets), indent=2))
+    found = inspect_model(model, targets, described=lambda description: _show(_description(description)))
+    _show(_findings(found))
     for offer in found["offers"]:
         terminal.result(f"\n{offer['text']}\n  {offer['command']}")
     if found["command"]:
         terminal.result(f"\nTo mend it:\n  {found['command']}")
 
 
-def _sections(found: dict[str, Any]) -> dict[str, list[str]]:
+def _show(sections: dict[str, list[str]]) -> None:
+    for heading, lines in sections.items():
+        for index, line in enumerate(lines):
+            terminal.result(f"{'' if index else heading:<14}{' '.join(line.splitlines())}")
+
+
+def _description(found: dict[str, Any]) -> dict[str, list[str]]:
     architecture = dict(found["architecture"] or {"name": "not recognised"})
     name = architecture.pop("name")
     opsets = [f"{domain} {version}" for domain, version in found["opsets"].items()]
@@ -48,6 +52,11 @@ def _sections(found: dict[str, Any]) -> dict[str, list[str]]:
             f"{weight['name']}: {weight['dtype']}{weight['shape']}, {byte_size(weight['bytes'])}"
             for weight in found["largest_weights"]
         ],
+    }
+
+
+def _findings(found: dict[str, Any]) -> dict[str, list[str]]:
+    return {
         "targets": [tried["text"] for tried in found["targets"] if tried["is_right"] is not False],
         "diagnosis": [finding["text"] for finding in found["findings"]] or ["Nothing to mend."],
     }

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 _ORDER = ["repair-shapes", "freeze-weights", "dropout", "strip-dropout", "attention-mask", "optimize"]
 _WITHIN_OPTIMIZE = {"repair-shapes", "dropout", "opset17", "cleanup", "optimize"}
 _LOOP_SECONDS = 2.0
+# To follow an axis through so many takes seconds. An offer is then tried after `optimize`, which its command names.
+_MANY_NODES = 2000
 _FORMULAS = ("Gelu", "LayerNormalization", "RMSNormalization", "RotaryEmbedding")
 
 
@@ -34,21 +36,28 @@ def advise(snapshot: Snapshot, findings: list[Finding]) -> tuple[list[Finding], 
         findings = [*findings, Finding("listed-weights", text, ("freeze-weights",))]
     findings, accepted = _without_refusals(findings, rehearsal)
     blocks = spelt_out_attention(snapshot.proto)
-    offers = list(_other_interfaces(snapshot, accepted))
+    limits = list(limitations(snapshot.proto))
+    is_large = snapshot.census.ops.total() > _MANY_NODES
     try:
-        gains = rehearsal.optimize_after(accepted)
+        gains = rehearsal.optimize_after(accepted, keeps_result=is_large and bool(limits))
     except RefusedError as error:
         findings = _refused(findings, _WITHIN_OPTIMIZE.difference(accepted), error)
+        offers = list(_other_interfaces(snapshot, limits, accepted))
         return findings + ([_unfusable(blocks, str(error))] if blocks else []), offers
+    if gains.result is not None and gains.nodes_after < gains.nodes_before:
+        tried = _other_interfaces(gains.result, limits, [])
+        offers = [replace(offer, passes=(*accepted, "optimize", *offer.passes)) for offer in tried]
+    else:
+        offers = list(_other_interfaces(snapshot, limits, accepted))
     return [*findings, *_describe(gains, blocks)], [*_newer_opset(gains, accepted), *offers]
 
 
-def _other_interfaces(snapshot: Snapshot, repairs: list[str]) -> Iterator[Finding]:
+def _other_interfaces(snapshot: Snapshot, limits: list[Finding], repairs: list[str]) -> Iterator[Finding]:
     """What changes how the model is called, and so is no part of the remedy. Each is tried after the repairs."""
     from .rehearsal import Rehearsal
 
     may_not_end = snapshot.census.has({"Loop"})
-    for finding in limitations(snapshot.proto):
+    for finding in limits:
         with suppress(RefusedError):
             Rehearsal(snapshot, _LOOP_SECONDS if may_not_end else None).run(passes := (*repairs, *finding.passes))
             yield replace(finding, passes=passes)

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
+from typing import Self
 
 from ..errors import InputError, RefusedError
-from ..pipeline.transforming import transform
 from ..runtime.session import LoadFailure, Runtime
 from ..storage.snapshot import Snapshot
+from ..verification.background import Background
 from ..verification.cases import CaseFinder
 from ..verification.feeds.maker import CannotGenerate, FeedMaker
 from ..verification.feeds.series import Series
@@ -22,19 +24,40 @@ class Obstacle:
     options: tuple[str, ...] | None  # that overcome it, with placeholders in capitals; None if none do
 
 
-def obstacle_to_verifying(snapshot: Snapshot, has_custom_ops: bool) -> Obstacle | None:
-    with Runtime() as runtime:
+class Readiness:
+    """The model runs in another process, so that can go on while passes are tried. Leaving the block stops it."""
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._snapshot = snapshot
+        self._runtime = Runtime()
+        self._first_run: Background[bool] | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        if self._first_run and not self._first_run.is_done:
+            self._runtime.cancel()
+        self._runtime.__exit__(*error)
+
+    def start(self) -> Background[bool]:
+        self._first_run = self._first_run or Background(partial(_runs_at_once, self._snapshot, self._runtime))
+        return self._first_run
+
+    def obstacle(self, has_custom_ops: bool) -> Obstacle | None:
         try:
-            if not _runs_at_once(snapshot, runtime):
-                transform(snapshot, "remove-dead-code")  # it tries harder, and takes longer
+            if not self.start().result():
+                from ..pipeline.transforming import transform  # slow to import, and seldom needed
+
+                transform(self._snapshot, "remove-dead-code")  # it tries harder, and takes longer
         except RefusedError as refusal:
             reason = str(refusal).splitlines()[0].replace("The input model", "It")
-            if Program(snapshot, runtime).loads():
+            if Program(self._snapshot, self._runtime).loads():
                 return Obstacle(Finding("no-feed", reason), ("--inputs", "FEED.npz", "--only-inputs"))
             return Obstacle(Finding("does-not-load", reason), ("--custom-ops", "LIBRARY") if has_custom_ops else None)
         except (InputError, ValueError, IndexError, TypeError) as error:
             return Obstacle(Finding("damaged", f"Part of the graph is malformed: {error}"), None)
-    return None
+        return None
 
 
 def _runs_at_once(snapshot: Snapshot, runtime: Runtime) -> bool:

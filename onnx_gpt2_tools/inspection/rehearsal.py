@@ -30,6 +30,7 @@ class Gains:
     made_later: Counter[str]  # likewise, if the opset may rise further than it does by default
     later_opset: int
     attention_obstacle: Callable[[], str | None]  # why some attention is still spelt out; it takes a further sweep
+    result: Snapshot | None  # of the default `optimize`, if it was asked for
 
 
 class Rehearsal:
@@ -63,17 +64,20 @@ class Rehearsal:
         except RefusedError:
             return 0
 
-    def optimize_after(self, passes: Sequence[str]) -> Gains:
+    def optimize_after(self, passes: Sequence[str], keeps_result: bool = False) -> Gains:
         model = self.run(passes)
         self._model = None
         before = _op_counts(model)
         log = _optimize(model, None)
         after = _op_counts(model)
+        with _as_refusal("optimize"):
+            result = bridge.from_ir(model) if keeps_result else None
         newest = max((wanted.opset for wanted in log.wanted.values()), default=0)
         if newest > opset(model):
             log = _optimize(model, newest)
         obstacle = partial(_attention_obstacle, model, log)
-        return Gains(after - before, before.total(), after.total(), _op_counts(model) - after, opset(model), obstacle)
+        made_later = _op_counts(model) - after
+        return Gains(after - before, before.total(), after.total(), made_later, opset(model), obstacle, result)
 
 
 def _attention_obstacle(optimized: ir.Model, earlier: Log) -> str | None:

@@ -4,8 +4,9 @@ import pytest
 from builders import inference_gpt2, legacy_gpt2, model
 from decoders import decoder
 
-from onnx_gpt2_tools import transform
+from onnx_gpt2_tools import inspect_model, transform
 from onnx_gpt2_tools.adapters.sources import open_model
+from onnx_gpt2_tools.inspection import advice, prescription
 from onnx_gpt2_tools.inspection.advice import advise
 from onnx_gpt2_tools.inspection.diagnosis import diagnose
 
@@ -42,3 +43,20 @@ def test_skipping_padding_is_offered_if_the_mask_keeps_it_from_the_outputs():
     assert "skip-padding" in offered(decoder(mask="padded"))
     assert "skip-padding" not in offered(transform(decoder(mask="padded"), "skip-padding", verify=False).model)
     assert "skip-padding" not in offered(decoder(mask="padded", after="out = ReduceMean(h, one)"))
+
+
+def test_a_large_graph_is_offered_what_was_tried_after_optimize(monkeypatch):
+    monkeypatch.setattr(advice, "_MANY_NODES", 100)
+    offers = offered(inference_gpt2())
+    assert offers == ["optimize,add-cache", "optimize,skip-padding"]
+    for passes in offers:
+        assert transform(inference_gpt2(1), passes).report.verdict == "verified"
+
+
+def test_the_description_comes_before_any_trial(monkeypatch):
+    events = []
+    monkeypatch.setattr(prescription, "advise", lambda snapshot, findings: events.append("trials") or (findings, []))
+    found = inspect_model(legacy_gpt2(1), described=events.append)
+    description, later = events
+    assert (later, description["architecture"]["name"]) == ("trials", "GPT-2")
+    assert found.keys() - description.keys() == {"findings", "targets", "offers", "command"}
