@@ -123,6 +123,52 @@ class AnyBatch(Promise):
 
 
 @dataclass(frozen=True)
+class FreedDim:
+    """It takes its `traced` size, plus or minus any multiple of `step`, down to `least`."""
+
+    traced: int
+    step: int
+    period: int  # at multiples of this from the traced size, every stride meets the far edge as it did
+    least: int
+
+
+@dataclass(frozen=True)
+class Overlap:
+    """An axis of an output at another size. Its entries at the indices `new` are those that were at `old`."""
+
+    size: int
+    old: Any
+    new: Any
+
+
+@dataclass(frozen=True)
+class FreedDims:
+    dims: Mapping[str, FreedDim]  # by name
+    inputs: Mapping[str, Mapping[int, str]]  # those that have them, with the name on each axis
+    # For each axis of each output that follows them: its overlap, from their sizes and from its own in the old model.
+    outputs: Mapping[str, Mapping[int, Callable[[Mapping[str, int], int], Overlap]]]
+    local: frozenset[str]  # the outputs in which an entry depends only on the places around it
+
+
+@dataclass(frozen=True)
+class AnyLength(Promise):
+    """A text of any length gives what the old model gave for it when padded, or as the start of a longer one."""
+
+    freed: FreedDims
+    mask: str | None
+    padding: Mapping[str, int]  # the id that pads an input, where it is known
+    longest: int | None  # a longer text fails
+    sees_padding: str | None  # a node that would take in the padding too, if there is one
+
+
+@dataclass(frozen=True)
+class AnySize(Promise):
+    """The inputs take other sizes. Inside a larger one, the local outputs are what the old model gave for a crop."""
+
+    freed: FreedDims
+
+
+@dataclass(frozen=True)
 class WithCache(Promise):
     """A text that is fed in pieces, with the cache handed on, gives what the old model gave for the whole of it."""
 

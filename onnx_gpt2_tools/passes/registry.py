@@ -46,6 +46,8 @@ _BUILT_IN = {
     "strip-dropout": "dropout",
     "attention-mask": "interface.attention_mask",
     "dynamic-batch": "interface.batch",
+    "dynamic-length": "interface.sizes.dynamic_length",
+    "dynamic-size": "interface.sizes.dynamic_size",
     "add-cache": "interface.cache",
     "skip-padding": "interface.padding",
     "static-shapes": "interface.static_shapes",

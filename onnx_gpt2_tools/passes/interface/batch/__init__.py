@@ -17,7 +17,8 @@ from ....errors import InputError, RefusedError
 from ....promise import AnyBatch
 from ....rewriting.base import Log, Pass
 from ....signature.roles import Input
-from ....text import listing, suggestion
+from ....text import listing
+from ..flow.named_axes import named_axes
 from ..flow.preparing import prepare
 from ..flow.trace import Trace
 from ..flow.tracer import Tracer, require_tracer
@@ -85,21 +86,7 @@ class DynamicBatch(Pass):
             return RowRewriter(rows, log).rewrite(self.dim)
 
     def _named_axes(self, ports: list[Input]) -> BatchAxes:
-        ranks = {port.name: len(port.sizes) for port in ports}
-        axes = {}
-        for text in self.inputs:
-            name = text
-            axis = self.axis
-            with_axis = re.fullmatch(r"(.+)\.(-?\d+)", text)
-            if with_axis and text not in ranks:  # an input's own name may end in a number
-                name = with_axis[1]
-                axis = int(with_axis[2])
-            if name not in ranks:
-                raise InputError(f"The model has no input {name!r}, only {listing(ranks)}.{suggestion(name, ranks)}")
-            if not -ranks[name] <= axis < ranks[name]:
-                raise InputError(f"dynamic-batch: {name!r} has {ranks[name]} dims, and so no axis {axis}.")
-            axes[name] = axis % ranks[name]
-        return axes
+        return dict(named_axes(self.name, self.inputs, ports, lambda port: self.axis))
 
     def _check_dim_name_is_free(self, ports: list[Input], axes: BatchAxes) -> None:
         for port in ports:

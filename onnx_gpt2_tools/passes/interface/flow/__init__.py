@@ -6,6 +6,7 @@
 | `lanes.py`, `tensor_lanes.py`, `layer_lanes.py` | each op's lanes: the axes along which it works slice by slice |
 | `places.py`, `indexing.py` | where in a tensor the followed axis lies, through reshapes and lookups too |
 | `preparing.py`, `building.py`, `resizing.py` | the edits before and after an axis is followed |
+| `named_axes.py` | the axes that a user names in an option |
 | `outline.py` | what a trace would say on every feed, with no run |
 | `selections.py`, `hoisting.py`, `passages.py`, `queries.py` | moves a Slice or a Gather up the graph |
 """

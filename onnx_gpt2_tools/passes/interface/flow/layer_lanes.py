@@ -82,17 +82,22 @@ def _gemm(traced: TracedNode) -> list[Lane]:
 
 @lanes_of("Einsum")
 def _einsum(traced: TracedNode) -> list[Lane]:
+    inputs, result = einsum_labels(traced)
+    on_diagonals = {label for labels in inputs.values() for label in labels if labels.count(label) > 1}
+    return labelled(inputs, [MIXED if label in on_diagonals else label for label in result])
+
+
+def einsum_labels(traced: TracedNode) -> tuple[dict[int, list[Hashable]], list[Hashable]]:
+    """Those of each input's axes, and of the result's."""
     sources, arrow, result_term = traced.attribute("equation").replace(" ", "").partition("->")
     if not arrow:  # then the result has the letters that occur once, in alphabetical order
         single_letters = [letter for letter in sources if letter.isalpha() and sources.count(letter) == 1]
         result_term = "..." + "".join(sorted(single_letters))
-    inputs = {index: _einsum_labels(term, traced.rank(index)) for index, term in enumerate(sources.split(","))}
-    on_diagonals = {label for labels in inputs.values() for label in labels if labels.count(label) > 1}
-    result = _einsum_labels(result_term, traced.result_rank)
-    return labelled(inputs, [MIXED if label in on_diagonals else label for label in result])
+    inputs = {index: _labels_of_term(term, traced.rank(index)) for index, term in enumerate(sources.split(","))}
+    return inputs, _labels_of_term(result_term, traced.result_rank)
 
 
-def _einsum_labels(term: str, rank: int) -> list[Hashable]:
+def _labels_of_term(term: str, rank: int) -> list[Hashable]:
     """One for each axis. Those of "..." are numbered from the last, as broadcasting lines them up."""
     before, _, after = term.partition("...")
     unnamed_count = rank - len(before) - len(after)

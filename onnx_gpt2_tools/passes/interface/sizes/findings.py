@@ -1,0 +1,99 @@
+"""What is known of a graph before its freed dims are followed, and what one sweep over it finds."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import onnx_ir as ir
+
+from ....errors import RefusedError
+from ....graph.shapes import Shapes
+from ....graph.values import constant_tensor, describe, is_random
+from ..flow.operands import operands
+from ..flow.trace import Trace
+from .extents import Extent, largest_size
+from .makeups import Free, Makeup, product
+from .measured import Measured
+from .sizer import Sizer
+
+Axis = tuple[ir.Value, int]  # a tensor, and one of its axes
+
+
+class Policy(NamedTuple):
+    """Where the two passes differ."""
+
+    # A shorter text takes the first rows of any table. A smaller picture has no such claim to a table's corner.
+    cuts_tables: bool
+    extends_masks: bool = False  # the user vouches that a stored mask goes on as it began
+
+
+class Edit(NamedTuple):
+    node: ir.Node
+    change: str  # for the log
+    carry_out: Callable[[Sizer], None]
+
+
+class Limit(NamedTuple):
+    """The greatest size of a freed dim that a node can take."""
+
+    size: int
+    node: str
+
+
+class Subject:
+    """The old model, on one feed."""
+
+    def __init__(self, trace: Trace, policy: Policy) -> None:
+        self.trace = trace
+        self.policy = policy
+        self.model = trace.tracer.model
+        self.shapes = Shapes(self.model)  # tells which dims were free already
+        graph = self.model.graph
+        self.static = {value for value in graph.initializers.values() if constant_tensor(value) is not None}
+        self.from_data = set(graph.inputs)  # what depends on the inputs' contents, and not only on their dims
+        for node in graph:
+            read = operands(node).values()
+            if is_random(node) or not self.from_data.isdisjoint(read):
+                self.from_data.update(node.outputs)
+            elif self.static.issuperset([*read, *filter(None, node.inputs)]):
+                self.static.update(node.outputs)
+
+    def was_free(self, value: ir.Value, axis: int) -> bool:
+        """Whether this dim may differ from feed to feed in the old model."""
+        dims = self.shapes.dims(value)
+        return value not in self.static and (dims is None or not isinstance(dims[axis], int))
+
+
+@dataclass
+class Findings:
+    """Those of one sweep."""
+
+    subject: Subject
+    measured: Measured
+    makeups: dict[Axis, Makeup]  # of the free axes
+    mixed: set[ir.Value] = field(default_factory=set)  # tensors in which any entry may depend on any place
+    met: list[tuple[Free, Free]] = field(default_factory=list)  # these must be equal
+    extents: dict[Extent, None] = field(default_factory=dict)  # of every free axis, in order
+    filled: set[Extent] = field(default_factory=set)  # further ones that must not be 0
+    doubts: dict[str, None] = field(default_factory=dict)
+    limits: list[Limit] = field(default_factory=list)
+    edits: list[Edit] = field(default_factory=list)
+    sees_padding: list[str] = field(default_factory=list)  # nodes that average all places, or take the last
+
+    def makeup(self, value: ir.Value, axis: int) -> Makeup:
+        return self.makeups.get((value, axis)) or product([self.subject.trace.dims(value)[axis]])
+
+    def free_axes(self, value: ir.Value | None) -> dict[int, Makeup]:
+        if value is None:
+            return {}
+        axes = range(len(self.subject.trace.dims(value)))
+        return {axis: self.makeups[value, axis] for axis in axes if (value, axis) in self.makeups}
+
+    def limit(self, extent: Extent, most: int, node: ir.Node) -> None:
+        self.limits.append(Limit(largest_size(extent, most), describe(node)))
+
+
+def refusal(node: ir.Node, reason: str) -> RefusedError:
+    return RefusedError(f"{describe(node)} {reason}.")

@@ -1,0 +1,210 @@
+"""Ops that combine the entries along a freed axis, and take any number of them as they are."""
+
+from __future__ import annotations
+
+import math
+
+from ..... import ops
+from .....graph.values import describe, full_op_type, is_op, is_used, scalar
+from ...flow.layer_lanes import einsum_labels
+from ..makeups import free_factors, is_free, traced_size
+from ..visit import Slot, Visit, size_rule
+
+_COUNT_ROUNDING = 1e-3  # the reciprocal of a count may be stored in float16
+
+# Along some axes
+
+
+@size_rule(*ops.REDUCTIONS, *ops.ARG_REDUCTIONS, *ops.GLOBAL_POOLS)
+def _reduction(at: Visit) -> None:
+    is_pool = at.node.op_type in ops.GLOBAL_POOLS
+    axes = list(range(2, at.traced.rank())) if is_pool else at.traced.reduced_axes()
+    if not [axis for axis in axes if at.mix([(0, axis)])]:
+        return
+    if at.node.op_type in ops.ARG_REDUCTIONS:
+        _check_indices_are_not_decoded(at, axes[0], output=0)
+    else:
+        _check_no_count_is_applied(at, math.prod(at.traced.dims()[axis] for axis in axes))
+    if at.node.op_type in ("ReduceMean", "GlobalAveragePool"):
+        at.found.sees_padding.append(describe(at.node))
+
+
+def _check_no_count_is_applied(at: Visit, count: int) -> None:
+    """As in a mean that is written as a sum, or in an unbiased variance."""
+    for reader in at.node.outputs[0].consumers():
+        if not is_op(reader, "Div", "Mul"):
+            continue
+        for number in filter(None, map(scalar, reader.inputs)):
+            magnitude = max(abs(number), 1 / abs(number))
+            counts = [count, count - 1, count / (count - 1)] if count > 2 else [count]
+            if magnitude != 1 and any(math.isclose(magnitude, each, rel_tol=_COUNT_ROUNDING) for each in counts):
+                at.refuse(
+                    f"combines {count:,} entries, and {describe(reader)} then applies {number:g}, "
+                    "which may or may not stand for their number"
+                )
+
+
+def _check_indices_are_not_decoded(at: Visit, axis: int, output: int) -> None:
+    """A flat index is taken apart into a row and a column by the old width, which is stored as any other number."""
+    if not is_free(at.makeup(0, axis)[1:]):
+        return
+    pending = [at.node.outputs[output]]
+    while pending:
+        for reader in pending.pop().consumers():
+            if is_op(reader, "Div", "Mod") and reader.inputs[1] in at.subject.static:
+                at.refuse(f"gives indices that {describe(reader)} takes apart by a fixed size")
+            if is_op(reader, *ops.CASTS, *ops.RESHAPES, *ops.REPEATS, *ops.CUTS, "Identity"):
+                pending += reader.outputs
+
+
+@size_rule("TopK")
+def _top_k(at: Visit) -> None:
+    axis = at.traced.axis()
+    if not (makeup := at.mix([(0, axis)])):
+        return
+    count = at.traced.result_dims[axis]
+    if count == traced_size(makeup):
+        at.refuse(f"takes {count:,} entries, which may or may not stand for all of them")
+    _check_indices_are_not_decoded(at, axis, output=1)
+    for free in free_factors(makeup):  # each factor may shrink as far as the whole may
+        least = math.ceil(free.extent.traced * count / traced_size(makeup))
+        at.found.filled.add(free.extent.scaled(plus=1 - least))
+
+
+@size_rule("NonMaxSuppression")
+def _suppression(at: Visit) -> None:
+    at.mix([(0, 1), (1, 2)])  # boxes, scores
+
+
+@size_rule("NonZero")
+def _non_zero(at: Visit) -> None:
+    for axis in range(at.traced.rank()):
+        at.mix([(0, axis)])
+
+
+@size_rule(*ops.SOFTMAXES, "LpNormalization", "InstanceNormalization", "GroupNormalization", "LRN")
+def _normalization(at: Visit) -> None:
+    """Softmaxes before opset 13 mix all later axes too. The others have weights for the channels only."""
+    op_type = at.node.op_type
+    is_of_channels = op_type not in (*ops.SOFTMAXES, "LpNormalization")
+    first = 2 if is_of_channels else at.traced.axis()
+    is_on_one_axis = not is_of_channels and (at.traced.trace.opset >= 13 or op_type == "LpNormalization")
+    for axis in [first] if is_on_one_axis else range(first, at.traced.rank()):
+        (at.tie if op_type == "LRN" else at.mix)([(0, axis)], [(0, axis)])
+
+
+@size_rule(*ops.SCALED_AS_A_WHOLE - ops.RECURRENT, "MeanVarianceNormalization")
+def _scaled_as_a_whole(at: Visit) -> None:
+    is_product = full_op_type(at.node) in ops.MATMULS
+    for axis in range(at.traced.rank() - is_product):
+        at.mix([(0, axis)], [(0, axis)])
+
+
+@size_rule(*ops.LAYER_NORMS)
+def _layer_norm(at: Visit) -> None:
+    rank = at.traced.rank()
+    for axis in range(at.traced.axis(), rank):
+        lined_up = [(index, axis - rank + at.traced.rank(index)) for index in range(3)]  # x, scale, bias
+        at.weigh(lined_up, [(0, axis)], broadcasts=True)
+
+
+@size_rule(*ops.CUMULATIVE)
+def _cumulative(at: Visit) -> None:
+    [axis] = at.traced.axes(1) or [at.traced.axis()]
+    is_plain_row = len(at.makeup(0, axis)) == 1
+    looks_back_only = is_plain_row and not at.traced.attribute("reverse")
+    (at.tie if looks_back_only else at.mix)([(0, axis)], [(0, axis)])
+
+
+@size_rule("Trilu")
+def _triangle(at: Visit) -> None:
+    for axis in range(at.traced.rank())[-2:]:
+        at.tie([(0, axis)], [(0, axis)])
+
+
+# Products
+
+
+@size_rule(*(ops.MATMULS - ops.SCALED_AS_A_WHOLE - ops.PACKED_PRODUCTS), "com.microsoft.FusedMatMul", "Gemm")
+def _product(at: Visit) -> None:
+    traced = at.traced
+    right = ops.right_operand(at.node.op_type)
+    of_left = traced.rank() - (2 if traced.attribute("transA") else 1)
+    of_right = traced.rank(right) - (1 if traced.attribute("transB") else 2)
+    at.weigh([(0, max(of_left, 0)), (right, max(of_right, 0))])
+
+
+@size_rule("Einsum")
+def _einsum(at: Visit) -> None:
+    inputs, result = einsum_labels(at.traced)
+    summed = dict.fromkeys(label for labels in inputs.values() for label in labels if label not in result)
+    for label in summed:
+        at.weigh([(index, labels.index(label)) for index, labels in inputs.items() if label in labels], broadcasts=True)
+
+
+# Sequences
+
+
+@size_rule(*ops.RECURRENT)
+def _recurrent(at: Visit) -> None:
+    axis = 1 if at.traced.attribute("layout") else 0
+    gives_last_states = any(map(is_used, at.node.outputs[1:]))
+    looks_back_only = at.traced.attribute("direction", "forward") == "forward" and not gives_last_states
+    steps = (at.tie if looks_back_only else at.mix)([(0, axis)], [(0, axis)])
+    lengths = 4
+    if not steps or not at.traced.has_input(lengths):
+        return
+    value = at.traced.input(lengths)
+    if value in at.subject.from_data or value in at.found.measured.values:
+        at.size_inputs.add(lengths)
+    elif (at.traced.trace.content(value) == traced_size(steps)).all():  # which is what it takes if none are given
+        at.edit(lambda sizer: sizer.set_input(at.node, lengths, None))
+    else:
+        at.refuse("has a fixed length for each row")
+
+
+@size_rule("com.microsoft.EmbedLayerNormalization")
+def _embedding(at: Visit) -> None:
+    at.tie([(0, 1), (1, 1), (7, 1), (8, 1)], [(0, 1), (2, 1)])  # ids, segments, mask, positions
+
+
+# Attention
+
+
+def _attend(at: Visit, queries: list[Slot], keys: list[Slot], bias: int, presents: list[Slot]) -> None:
+    """The first of the `queries` has its tokens where the result has. The `bias` ends in [queries, keys]."""
+    rank = at.traced.rank(bias)
+    at.tie([*queries, (bias, rank - 2)], [(0, queries[0][1])], broadcasts=True)
+    at.mix([*keys, (bias, rank - 1)], presents, broadcasts=True)
+
+
+def _token_axis(at: Visit, index: int) -> Slot:
+    """Of [batch, tokens, width] or [batch, heads, tokens, size]."""
+    return index, 2 if at.traced.rank(index) == 4 else 1
+
+
+def _mask_of_keys(at: Visit, index: int) -> list[Slot]:
+    """A mask of one dim holds the rows' lengths."""
+    rank = at.traced.rank(index)
+    return [(index, rank - 1)] if rank > 1 else []
+
+
+@size_rule("Attention")
+def _attention(at: Visit) -> None:
+    has_past = at.traced.has_input(4)
+    if not has_past:
+        _attend(at, [_token_axis(at, 0)], [_token_axis(at, 1), _token_axis(at, 2)], 3, [(1, 2), (2, 2)])
+
+
+@size_rule("com.microsoft.MultiHeadAttention")
+def _multi_head_attention(at: Visit) -> None:
+    has_past = at.traced.has_input(6)
+    if at.traced.has_input(2) and not has_past:
+        _attend(at, [(0, 1)], [_token_axis(at, 1), _token_axis(at, 2), *_mask_of_keys(at, 4)], 5, [(1, 2), (2, 2)])
+
+
+@size_rule("com.microsoft.Attention")
+def _projecting_attention(at: Visit) -> None:
+    has_past = at.traced.has_input(4)
+    if not has_past:
+        _attend(at, [(0, 1)], [(0, 1), *_mask_of_keys(at, 3)], 5, [(1, 3)])
