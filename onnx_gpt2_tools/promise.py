@@ -156,7 +156,7 @@ class AnyLength(Promise):
 
     freed: FreedDims
     mask: str | None
-    padding: Mapping[str, int]  # the id that pads an input, where it is known
+    padding: Mapping[str, int]  # by input, an id that the graph looks for, and that may be its padding
     longest: int | None  # a longer text fails
     sees_padding: str | None  # a node that would take in the padding too, if there is one
 

@@ -113,7 +113,8 @@ def _show_result(report: Report, report_path: Path | None, output: Path) -> None
         report.save(report_path)
     show_steps(report)
     show_targets(report)
-    terminal.result(f"Wrote {output}, {_verdict(report)}.")
+    reservation = f" {report.reservation}." if report.reservation else ""
+    terminal.result(f"Wrote {output}, {_verdict(report)}.{reservation}")
 
 
 def _verdict(report: Report) -> str:

@@ -27,7 +27,7 @@ class Report(Record):
                 key: "inf" if isinstance(value, float) and not math.isfinite(value) else value for key, value in pairs
             }
 
-        return {"format_version": FORMAT_VERSION, **asdict(self, dict_factory=fields)}
+        return {"format_version": FORMAT_VERSION, **asdict(self, dict_factory=fields), "reservation": self.reservation}
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write JSON, or a self-contained page if the name ends in .html."""

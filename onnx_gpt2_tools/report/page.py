@@ -76,6 +76,8 @@ def render(report: Record) -> str:
         "Feeds tried": _feeds(report),
     }
     body = "".join(f"<h2>{title}</h2>{content}\n" for title, content in sections.items() if content)
+    if report.reservation:
+        body = f"<p><strong>{_text(report.reservation)}.</strong></p>\n{body}"
     return (
         '<!doctype html>\n<html lang="en"><meta charset="utf-8">'
         """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">"""

@@ -11,6 +11,7 @@ from typing import Literal
 from ..closeness import LayerError
 
 Verdict = Literal["verified", "unchanged", "unverified", "different", "refused"]
+OtherSizes = Literal["compared", "partly compared", "only run"]
 FeedKind = Literal["given", "sampled", "given and sampled"]
 
 
@@ -50,6 +51,7 @@ class Coverage:
     only_inputs: bool = False  # judged on the user's feeds alone, so nothing is counted
     whole_model: bool = True  # False if unknown ops kept it from being run whole
     whole_runs: int | None = None  # against a function, which has no nodes to line up: the feeds that were compared
+    other_sizes: OtherSizes | None = None  # what was done at the sizes that the pass has freed
 
     def __str__(self) -> str:
         if self.whole_runs is not None:
@@ -57,6 +59,7 @@ class Coverage:
         counts = f"{self.identical:,} identical, {self.exercised:,} exercised"
         words = ["judged on your feeds alone" if self.only_inputs else counts]
         words += [f"{len(self.unchecked):,} unchecked"] * bool(self.unchecked)
+        words += [f"other sizes {self.other_sizes}"] * bool(self.other_sizes)
         return ", ".join(words + ["no whole-model run, for its unknown ops"] * (not self.whole_model))
 
 
@@ -227,6 +230,16 @@ class Record:
     @property
     def after(self) -> Summary:
         return next((step.after for step in reversed(self.steps) if step.after), self.before)
+
+    @property
+    def reservation(self) -> str | None:
+        """What "verified" does not cover, if a pass has freed sizes at which the original has no answer."""
+        done = {step.coverage.other_sizes for step in self.steps if step.coverage}
+        if "only run" in done:
+            return "Other sizes than the traced one were only run, and not compared"
+        if "partly compared" in done:
+            return "At other sizes than the traced one, some outputs were only run, and not compared"
+        return None
 
     @property
     def quality(self) -> Quality | None:

@@ -61,7 +61,8 @@ class DynamicLength(Pass):
             except RefusedError as refusal:
                 hint = "" if self.inputs else f" If that is wrong, say where it is with {self.name}:inputs=NAME.AXIS."
                 raise RefusedError(f"{refusal}\nThe length was taken to be {described(axes)}.{hint}") from None
-            padding = {name: _padding_id(tracer.values[name]) for name in axes if ports[name].role is Role.TOKENS}
+            sought = {name: _sought_id(tracer.values[name]) for name in axes if ports[name].role is Role.TOKENS}
+            padding = {name: number for name, number in sought.items() if number is not None}
             freed = freeing.carry_out(found, log)
 
         limit = min(found.limits, default=None)
@@ -95,7 +96,9 @@ def _usual_axis(port: Input) -> int:
 def _goes_with(port: Input, tokens: Input) -> bool:
     """Whether an input has an entry for each of these tokens. Another text may only happen to be as long."""
     is_about_tokens = port.role in (Role.MASK, Role.POSITIONS) or suggests_token_types(port.name)
-    is_of_same_text = all(suggests(port.name) == suggests(tokens.name) for suggests in (suggests_decoder, suggests_encoder))
+    is_of_same_text = all(
+        suggests(port.name) == suggests(tokens.name) for suggests in (suggests_decoder, suggests_encoder)
+    )
     return is_about_tokens and is_of_same_text and port.sizes == tokens.sizes
 
 
@@ -105,8 +108,8 @@ def _mask(freed: list[Input]) -> str | None:
     return None if mask is None else mask.name
 
 
-def _padding_id(ids: ir.Value) -> int:
-    """The id that the graph looks for, as RoBERTa does to number its positions, or else 0."""
+def _sought_id(ids: ir.Value) -> int | None:
+    """An id that the graph looks for, as RoBERTa does for its padding, to number the other tokens."""
     pending = [ids]
     while pending:
         for reader in pending.pop().consumers():
@@ -116,4 +119,4 @@ def _padding_id(ids: ir.Value) -> int:
                 numbers = [number for number in map(scalar, reader.inputs) if number is not None]
                 if numbers and numbers[0] >= 0:
                     return int(numbers[0])
-    return 0
+    return None

@@ -55,7 +55,9 @@ class _Planner:
     def _plan_parts(self, array: np.ndarray, makeups: Sequence[Makeup], axis: int, parts: Sequence[Makeup]) -> Recipe:
         ends = np.cumsum([traced_size(part) for part in parts])
         pieces = np.split(array, ends[:-1], axis)
-        recipes = [self.plan(piece, [*makeups[:axis], part, *makeups[axis + 1 :]]) for piece, part in zip(pieces, parts)]
+        recipes = [
+            self.plan(piece, [*makeups[:axis], part, *makeups[axis + 1 :]]) for piece, part in zip(pieces, parts)
+        ]
         return lambda sizer: sizer.op.Concat(*(recipe(sizer) for recipe in recipes), axis=axis)
 
     def _plan_places(self, array: np.ndarray, extents: dict[int, Extent], stored: ir.Value | None) -> Recipe:

@@ -1,16 +1,14 @@
 """A visit to one node: what the rules read its inputs' makeups from, and state their results to.
 
-Makeups spread both ways. Forwards, a rule gives an output's makeup from those of the inputs. Backwards, a free axis that
-meets a fixed one makes a demand: the fixed one must have the same makeup. A rule leaves a route for each axis by which
-a demand can go on to the node's inputs, or says that the node states that size itself, as an Expand does.
+Makeups spread both ways. Forwards, a rule gives an output's makeup from those of the inputs. Backwards, a free axis
+that meets a fixed one makes a demand: the fixed one must have the same makeup. A rule leaves a route by which such a
+demand can go on to the node's inputs, or says that the node states that size itself, as an Expand does.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple, NoReturn
-
-import onnx_ir as ir
 
 from ....graph.values import describe, input_at, is_used
 from ..flow.traced_node import TracedNode

@@ -6,8 +6,8 @@ import math
 
 import numpy as np
 
-from .....graph.values import describe, upstream
 from ..... import ops
+from .....graph.values import describe, upstream
 from ..makeups import Free, Makeup, as_one_factor, is_free, traced_size
 from ..sizer import Sizer
 from ..visit import Slot, Visit, size_rule

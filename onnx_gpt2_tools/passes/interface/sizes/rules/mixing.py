@@ -98,6 +98,8 @@ def _scaled_as_a_whole(at: Visit) -> None:
     is_product = full_op_type(at.node) in ops.MATMULS
     for axis in range(at.traced.rank() - is_product):
         at.mix([(0, axis)], [(0, axis)])
+    if at.mixes:
+        at.found.sees_padding.append(describe(at.node))
 
 
 @size_rule(*ops.LAYER_NORMS)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ..... import ops
 from .....graph.values import describe, is_used
 from ..extents import Extent
-from ..makeups import Free, as_one_factor
+from ..makeups import Free, as_one_factor, is_free
 from ..visit import WEIGHT_FOR_EACH_PLACE, Demand, Visit, size_rule
 
 # A window of up to this many places is an ordinary one, even where the map has become as small as that.
@@ -51,18 +51,20 @@ def _pads_itself(at: Visit) -> bool:
     return at.traced.attribute("auto_pad", "").startswith("SAME")
 
 
-def _map(at: Visit, axis: int, mapped: Callable[[Free], Free], result_axis: int | None = None) -> None:
+def _map(at: Visit, axis: int, mapped: Callable[[Free], Free]) -> None:
     """Give an axis of the result the extent that follows from the input's. A demand goes on if the two are the same."""
-    result_axis = axis if result_axis is None else result_axis
     row = at.take_row(axis)
-    at.give(result_axis, (mapped(row),) if row else ())
+    at.give(axis, (mapped(row),) if row else ())
     any_row = Free(Extent("", at.traced.dims()[axis]), 0)
     if mapped(any_row).extent == any_row.extent:
-        at.routes[0, result_axis] = lambda makeup: [Demand(0, axis, makeup)] if as_one_factor(makeup) else []
+        at.routes[0, axis] = lambda makeup: [Demand(0, axis, makeup)] if as_one_factor(makeup) else []
 
 
-def _slide(at: Visit, axis: int, window: _Window, result_axis: int | None = None) -> None:
+def _slide(at: Visit, axis: int, window: _Window) -> None:
     span, stride, front, back = window
+    if window == _Window(1, 1, 0, 0):  # it works place by place, so dims may be merged on this axis
+        at.tie([(0, axis)], [(0, axis)])
+        return
     last_start = front + back - span  # how far past the input's size a window may start, counting the padding
     if _pads_itself(at):
         last_start = -1
@@ -72,7 +74,7 @@ def _slide(at: Visit, axis: int, window: _Window, result_axis: int | None = None
     def mapped(row: Free) -> Free:
         return row.scaled(plus=last_start + stride, over=stride, steady=(row.steady + front - span) // stride + 1)
 
-    _map(at, axis, mapped, result_axis)
+    _map(at, axis, mapped)
 
 
 def _covered_axes(at: Visit, windows: dict[int, _Window]) -> list[int]:
@@ -88,8 +90,7 @@ def _covered_axes(at: Visit, windows: dict[int, _Window]) -> list[int]:
 @size_rule(*ops.FORWARD_CONVOLUTIONS)
 def _convolution(at: Visit) -> None:
     windows = _windows(at)
-    at.weigh([(0, 1), (1, 1)] if at.node.op_type == "Conv" and at.traced.attribute("group", 1) == 1 else [])
-    if _covered_axes(at, windows):
+    if is_free(at.take(0, 1)) or _covered_axes(at, windows):
         at.refuse(WEIGHT_FOR_EACH_PLACE)
     for axis, window in windows.items():
         _slide(at, axis, window)
