@@ -69,6 +69,12 @@ def test_connect(connect, wanted):
     np.testing.assert_allclose(run(joined, {"x": X})[0], wanted, atol=1e-6)
 
 
+def test_an_input_of_the_first_can_feed_one_of_another_name():
+    joined = join(body(), model(TWO_INPUTS), connect="x=v").model
+    assert list(interface(joined)[0]) == ["x"]
+    np.testing.assert_allclose(run(joined, {"x": X})[0], 2 * run(body(), {"x": X})[0] - X, atol=1e-6)
+
+
 @pytest.mark.parametrize(
     ("connect", "says"),
     [

@@ -87,7 +87,12 @@ def transform_command(
 @click.argument("a", shell_complete=completion.files)
 @click.argument("b", shell_complete=completion.files)
 @click.option("--output", "-o", type=FILE, required=True, help="The joined model.")
-@click.option("--connect", multiple=True, metavar="OUTPUT=INPUT", help="Feed A's OUTPUT to B's INPUT. Repeatable.")
+@click.option(
+    "--connect",
+    multiple=True,
+    metavar="OUTPUT=INPUT",
+    help="Feed A's OUTPUT, or an input of A, to B's INPUT. Repeatable.",
+)
 @click.option(
     "--external-data/--single-file", default=None, help="How to store the weights. By default, apart if A or B does."
 )

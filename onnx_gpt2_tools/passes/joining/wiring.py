@@ -12,7 +12,7 @@ from ...text import listing, suggestion, unused_name
 from . import Part
 
 Connect = Mapping[str, str] | str | Iterable[str | tuple[str, str]]
-Links = dict[str, str]  # an input of the second model -> the output of the first that feeds it
+Links = dict[str, str]  # an input of the second model -> the output of the first that feeds it, or its input
 
 
 def read_links(connect: Connect) -> Links:
@@ -65,18 +65,19 @@ def wire(first: Part, second: Part, asked: Links, log: Log) -> InTurn:
     a_inputs |= {name: joined_name(name, "input", first) for name in a.inputs if name not in a_inputs}
     b_inputs |= {name: joined_name(name, "input", second) for name in own if name not in b_inputs}
     for input_, output in links.items():
-        if output not in a_outputs:
+        if output in a.outputs and output not in a_outputs:
             a_outputs[output] = a_inputs.get(output) or unused_name(output, taken)
-        b_inputs[input_] = a_outputs[output]
+        b_inputs[input_] = (a_inputs | a_outputs)[output]
         log.changed(f"{output} feeds {input_}")
 
+    unfed = [name for name in own if name in b.required]
     for names, fate in (
-        (shared, "Both models read"),
-        ([name for name in own if name in b.required], f"Nothing feeds these inputs of {second.label}, so you do:"),
-        (kept, f"These outputs of {first.label} feed nothing, and come last:"),
+        (shared, "Fed once, to both models: {}. If one means two things, first rename it in one of them."),
+        (unfed, "New inputs, since nothing feeds them: {}."),
+        (kept, "Further outputs, since they feed nothing: {}."),
     ):
         if names:
-            log.note(f"{fate} {listing(map(repr, names))}.")
+            log.note(fate.format(listing(map(repr, names))))
     return InTurn(
         Ends(a_inputs, a_outputs),
         Ends(b_inputs, b_outputs),
@@ -86,20 +87,22 @@ def wire(first: Part, second: Part, asked: Links, log: Log) -> InTurn:
 
 
 def _links(first: Part, second: Part, asked: Links) -> Links:
-    """Those that are asked for, and those of equal names. If there are none, the only pair that there can be."""
+    """Those that are asked for, and those of equal names. If no output is among them, the only pair that there can be."""
     a = _Names(first)
     b = _Names(second)
     for input_, output in asked.items():
-        for part, what, name, known in ((first, "output", output, a.outputs), (second, "input", input_, b.inputs)):
-            if name not in known:
-                hint = suggestion(name, known)
-                raise InputError(f"--connect: {part.label} has no {what} {name!r}, only {listing(known)}.{hint}")
+        if output not in a.outputs and output not in a.required:
+            raise _not_found(first, "output", output, a.outputs)
+        if input_ not in b.inputs:
+            raise _not_found(second, "input", input_, b.inputs)
     links = {name: name for name in b.inputs if name in a.outputs} | asked
-    if links:
+    if any(source in a.outputs for source in links.values()):
         return links
-    open_inputs = b.required if len(b.required) == 1 else [name for name in b.required if name not in a.required]
+    open_inputs = [name for name in b.required if name not in links]
+    if len(open_inputs) > 1:
+        open_inputs = [name for name in open_inputs if name not in a.required]
     if len(a.outputs) == 1 and len(open_inputs) == 1:
-        return {open_inputs[0]: a.outputs[0]}
+        return links | {open_inputs[0]: a.outputs[0]}
     outputs = (f"{value.name}: {describe_type(value)}" for value in first.model.graph.outputs)
     inputs = (
         f"{value.name}: {describe_type(value)}" for value in second.model.graph.inputs if value.name in b.required
@@ -108,4 +111,10 @@ def _links(first: Part, second: Part, asked: Links) -> Links:
         "Nothing shows which output feeds which input. Say so with --connect OUTPUT=INPUT.\n"
         f"  {first.label} gives {listing(outputs, 12) or 'nothing'}\n"
         f"  {second.label} takes {listing(inputs, 12) or 'nothing'}"
+    )
+
+
+def _not_found(part: Part, what: str, name: str, known: list[str]) -> InputError:
+    return InputError(
+        f"--connect: {part.label} has no {what} {name!r}, only {listing(known)}.{suggestion(name, known)}"
     )
