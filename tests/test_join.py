@@ -69,6 +69,17 @@ def test_connect(connect, wanted):
     np.testing.assert_allclose(run(joined, {"x": X})[0], wanted, atol=1e-6)
 
 
+def test_an_encoder_and_a_decoder_keep_their_own_texts():
+    table = floats(9, 4)
+    encoder = model("(int64[B, S] input_ids) => (float[B, S, 4] h) { h = Gather(table, input_ids) }", table=table)
+    text = """(int64[B, T] input_ids, float[B, S, 4] states) => (float[B, T, 4] y)
+        { e = Gather(table, input_ids) most = ReduceMax<axes=[1]>(states) y = Add(e, most) }"""
+    decoder = model(text, table=table)
+    [y] = run(join(encoder, decoder).model, {"input_ids": np.array([[1]]), "input_ids_1": np.array([[2, 3]])})
+    np.testing.assert_array_equal(y, [table[[2, 3]] + table[1]])
+    assert list(interface(join(encoder, decoder, connect="input_ids=input_ids").model)[0]) == ["input_ids"]
+
+
 def test_an_input_of_the_first_can_feed_one_of_another_name():
     joined = join(body(), model(TWO_INPUTS), connect="x=v").model
     assert list(interface(joined)[0]) == ["x"]

@@ -37,10 +37,15 @@ class Float32(Pass):
     real data, that loss is measured, against a budget of 0.000001 by default. Without any, the outputs must agree
     within float32's rounding on generated feeds, and no loss is claimed. A `budget` always calls for real data.
 
+    ONNX Runtime's CPU lacks most kernels for float64 and bfloat16. If this is the first pass, such a model's answers
+    come from onnx's reference evaluator, which is slow. Constants beyond float32's range become its largest or its
+    smallest number. A BitCast of a type that would change is refused.
+
         x: float16  ->  Cast(x, to=float)  ->  Softmax  ->  Cast(to=float16)    becomes    x: float32  ->  Softmax
     """
 
     budget: float | None = None
+    mends_types = True
 
     def __post_init__(self) -> None:
         if self.budget is not None:

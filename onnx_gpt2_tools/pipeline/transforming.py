@@ -17,6 +17,7 @@ from ..report import Report
 from ..report.summary import summarise
 from ..rewriting.base import Log, Pass
 from ..runtime.session import Runtime
+from ..runtime.stand_by import WithStandBy
 from ..storage import writing
 from ..storage.held import HeldModel
 from ..storage.reading import PathLike
@@ -72,7 +73,8 @@ def transform(
 
     with ExitStack() as stack:
         runs_models = verify or any(pass_.measures for pass_ in pipeline)
-        runtime = stack.enter_context(Runtime(settings.custom_ops, settings.timeout)) if runs_models else None
+        kind = WithStandBy if pipeline[0].mends_types else Runtime
+        runtime = stack.enter_context(kind(settings.custom_ops, settings.timeout)) if runs_models else None
         targeting = None
         to_editable = partial(editable, timeout=settings.timeout)
         if settings.targets:

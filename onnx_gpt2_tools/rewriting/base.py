@@ -66,6 +66,7 @@ class Pass(ABC):
     can_chain: ClassVar[bool] = False
     measures: ClassVar[bool] = False  # it runs the model on real data, through the gauge in the model's `meta`
     pins_sizes: ClassVar[bool] = False  # it fixes input sizes, which may be the only ones that the model runs at
+    mends_types: ClassVar[bool] = False  # its input may have float types for which ONNX Runtime lacks kernels
 
     def __init_subclass__(cls) -> None:
         if "name" not in vars(cls):

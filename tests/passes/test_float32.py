@@ -65,6 +65,24 @@ def test_weights_that_are_stored_in_bfloat16():
     np.testing.assert_allclose(run(result.model, {"x": X})[0], X @ np.float32(stored), atol=1e-5)
 
 
+@pytest.mark.parametrize(("name", "dtype"), [("double", np.float64), ("bfloat16", ml_dtypes.bfloat16)])
+def test_a_model_that_onnx_runtime_cannot_load(name, dtype):
+    weight = floats(4, 4, 1).astype(dtype)
+    text = f"({name}[N, 4, 16] x) => ({name}[N, 4, 16] y) {{ t = Conv(x, w) y = Atan(t) }}"
+    original = model(text, 22, w=weight)
+    x = X.reshape(16, 4, 16)
+    result = transform(original, "float32,cleanup", inputs={"x": x})
+    assert "reference evaluator ran it" in result.report.steps[0].notes[0]
+    np.testing.assert_allclose(run(result.model, {"x": x})[0], np.arctan(np.float32(weight[..., 0]) @ x), atol=1e-5)
+    with pytest.raises(RefusedError, match="does not load"):
+        transform(original, "cleanup")
+
+
+def test_a_long_bfloat16_sum():
+    text = "(bfloat16[N, 900] x) => (bfloat16[N, 1] y) { t = Abs(x) y = ReduceMean<axes=[1]>(t) }"
+    assert run(transform(model(text), "float32").model, {"x": np.ones((1, 900), np.float32)})[0].tolist() == [[1]]
+
+
 def test_what_overflowed_float16_is_no_difference():
     original = model("(float16[N] x) => (float16[N] y) { y = Exp(x) }")
     result = transform(original, "float32", inputs={"x": np.float16([1, 20])}).model

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 
+from ...adapters import bridge
 from ...errors import InputError
 from ...graph.values import describe_type
 from ...promise import Ends, InTurn
 from ...rewriting.base import Log
+from ...signature.roles import describe_inputs, token_input
 from ...text import listing, suggestion, unused_name
 from . import Part
 
@@ -47,6 +49,12 @@ def wire(first: Part, second: Part, asked: Links, log: Log) -> InTurn:
     b = _Names(second)
     links = _links(first, second, asked)
     shared = [name for name in b.required if name in a.required and name not in links]
+    if shared and _each_has_a_text(first, second, shared):
+        log.note(
+            f"Each model embeds a text of its own, as an encoder and a decoder do, so they do not share "
+            f"{listing(map(repr, shared))}. To share one, add --connect NAME=NAME."
+        )
+        shared = []
     own = [name for name in b.inputs if name not in links and name not in shared]
     kept = [name for name in a.outputs if name not in links.values()]
     taken = {*a.required, *(name for name in own if name in b.required)}
@@ -59,6 +67,7 @@ def wire(first: Part, second: Part, asked: Links, log: Log) -> InTurn:
 
     a_inputs = {name: name for name in a.required}
     b_inputs = {name: name for name in b.required if name not in links}
+    b_inputs |= {name: joined_name(name, "input", second) for name in own if name in b.required and name in a.required}
     # An input that a model hands on as an output is one value, and keeps its one name.
     b_outputs = {name: b_inputs.get(name) or joined_name(name, "output", second) for name in b.outputs}
     a_outputs = {name: a_inputs.get(name) or joined_name(name, "output", first) for name in kept}
@@ -70,7 +79,7 @@ def wire(first: Part, second: Part, asked: Links, log: Log) -> InTurn:
         b_inputs[input_] = (a_inputs | a_outputs)[output]
         log.changed(f"{output} feeds {input_}")
 
-    unfed = [name for name in own if name in b.required]
+    unfed = [b_inputs[name] for name in own if name in b.required]
     for names, fate in (
         (shared, "Fed once, to both models: {}. If one means two things, first rename it in one of them."),
         (unfed, "New inputs, since nothing feeds them: {}."),
@@ -86,8 +95,19 @@ def wire(first: Part, second: Part, asked: Links, log: Log) -> InTurn:
     )
 
 
+def _each_has_a_text(first: Part, second: Part, names: list[str]) -> bool:
+    """Whether both models take their text by one of these names, and look it up in a table."""
+
+    def embedded_text(part: Part) -> str | None:
+        text = token_input(describe_inputs(bridge.from_ir(part.model).proto))
+        return text.name if text and text.limit else None
+
+    theirs = embedded_text(second)
+    return theirs in names and theirs == embedded_text(first)
+
+
 def _links(first: Part, second: Part, asked: Links) -> Links:
-    """Those that are asked for, and those of equal names. If no output is among them, the only pair that there can be."""
+    """Those that are asked for, and those of equal names. If no output is among them, the only possible pair."""
     a = _Names(first)
     b = _Names(second)
     for input_, output in asked.items():

@@ -63,6 +63,8 @@ class InFloat32Contract(NewInterfaceContract, promise=InFloat32):
     def _judge(self, check: Check) -> None:
         assert check.gauge is not None
         check.step.coverage = None
+        if not self.old.loads():
+            check.step.notes.append("ONNX Runtime does not load the original, so onnx's reference evaluator ran it.")
         loses_digits = "float64" in self._old_types.values()
         if self.promise.budget or (loses_digits and check.gauge.can_measure):
             check_quality(check, CloseOutputs(self.promise.budget or _DEFAULT_BUDGETS[self.rounding]))
