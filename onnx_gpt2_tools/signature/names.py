@@ -116,7 +116,7 @@ def suggests_features(name: object) -> bool:
 
 
 def suggests_cache_output(name: object) -> bool:
-    return _has("present|past|cache", name)
+    return _has("(?<!re)present|past|cache", name)  # but no "representation"
 
 
 # Caches and states, which are both inputs and outputs

@@ -146,3 +146,12 @@ def test_a_note_says_if_only_the_output_is_cut():
 def test_an_output_of_another_rank_is_refused():
     with pytest.raises(RefusedError, match="no output 'logits' of rank 3"):
         transform(model("(float[B, 4] x) => (float[B, 4] logits) { logits = Tanh(x) }"), "last-token")
+
+
+def test_an_axis_that_nothing_shows_is_asked_for():
+    text = "(float[u, v, 4] x) => (float[u, v, 4] logits) { all = ReduceSum(x) logits = Add(x, all) }"
+    with pytest.raises(RefusedError, match="Say last-token:axis=1"):
+        transform(model(text), "last-token")
+    x = floats(3, 2, 4)
+    [last] = run(transform(model(text), "last-token:axis=0").model, {"x": x})
+    np.testing.assert_allclose(last, x[-1:] + x.sum(), atol=1e-5)

@@ -160,3 +160,17 @@ def test_generated_feeds_tell_a_negated_column_from_one_that_is_near_0_on_the_on
     assert (
         assert_equivalent(head(w, bias), head(rounded(w), bias), approximate=True, inputs={"x": x}).quality.loss < 0.005
     )
+
+
+def test_a_representation_is_no_cache():
+    def encoder(name, table):
+        return model(
+            f"(int64[B, T] input_ids) => (float[B, T, 4, 8] {name}) {{ {name} = Gather(t, input_ids) }}", t=table
+        )
+
+    table = floats(50, 4, 8)
+    feed = {"input_ids": np.arange(50).reshape(2, 25)}
+    for name, loss in (("representation", 0.02), ("present", 0.002)):
+        assert worst(encoder(name, table), encoder(name, table * np.float32(1.2)), feed).loss == pytest.approx(
+            loss, rel=0.4
+        )

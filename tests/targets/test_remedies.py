@@ -144,7 +144,7 @@ def test_an_input_that_the_graph_expects_to_be_large_is_tried_so(body):
 
 
 @pytest.mark.usefixtures("keeps_32_bits")
-@pytest.mark.parametrize("body", ["step = Cast <to = 1> (x) y = Sin(step)", "y = Gather(table, x)"])
+@pytest.mark.parametrize("body", ["step = Cast <to = 1> (x) y = Add(step, tiny)", "y = Gather(table, x)"])
 def test_steps_and_indices_are_not_tried_large(body):
     assert_same_outputs(of_integers(body), fitted(of_integers(body)), {"x": np.arange(5)})
 

@@ -21,7 +21,7 @@ from .flow.resizing import LAST_ENTRY, SLICE_INPUTS_OPSET, set_slice_bounds
 from .flow.selections import LastOfText
 from .flow.trace import Trace
 from .flow.tracer import Tracer, open_tracer
-from .token_axis import short_feed, token_axis
+from .token_axis import keeps_tokens_apart, short_feed, token_axis
 
 _RANK = 3  # batch and tokens, in either order, and then the vocabulary
 
@@ -81,7 +81,12 @@ class LastToken(Pass):
     def _token_axis(self, tracer: Tracer, feed: Values | None, logits: ir.Value, log: Log) -> int:
         axis = token_axis(tracer, feed, logits) if self.axis is None else self.axis
         if axis is None:
-            log.note("nothing shows where the tokens are, so axis 1 was taken. last-token:axis=0 takes the other")
+            if not keeps_tokens_apart(tracer, feed, logits):
+                raise RefusedError(
+                    f"neither a run nor the names of its dims show where the tokens of {self.output!r} are. "
+                    "Say last-token:axis=1 if the batch comes first, or else last-token:axis=0."
+                )
+            log.note("its tokens do not mix, so the usual axis 1 was taken. last-token:axis=0 takes the other")
             return 1
         if axis == 0:
             log.note("the tokens are on axis 0")

@@ -37,6 +37,16 @@ def token_axis(tracer: Tracer, feed: Values | None, output: ir.Value) -> int | N
     return _by_names(output) if axis is None else axis
 
 
+def keeps_tokens_apart(tracer: Tracer, feed: Values | None, output: ir.Value) -> bool:
+    """Whether a run shows that a token reaches nothing but its own place. No run can then tell the axes apart."""
+    results = None if feed is None else _without_and_with_a_change(tracer, feed, str(output.name))
+    if results is None or results[0].shape != results[1].shape:
+        return False
+    before, after = results
+    changed_places = np.argwhere(before != after)[:, :2]
+    return not changed_places.any()
+
+
 def _by_reach(tracer: Tracer, feed: Values, output: ir.Value) -> int | None:
     results = _without_and_with_a_change(tracer, feed, str(output.name))
     if results is None:

@@ -80,10 +80,14 @@ class LargeIntegers:
 
     def _shows_large_values(self, node: Node) -> bool:
         if node.op in ops.CASTS:
-            scalings = (later for later in self._circuit.nodes if node.outputs[0] in later.reads)
-            sizes = (size for later in scalings for size in self._constant_sizes(later))
-            return any(not 1 / _FLOAT_DIGITS < size < _FLOAT_DIGITS for size in sizes)
+            return any(self._brings_far_down(later) for later in self._circuit.nodes if node.outputs[0] in later.reads)
         return node.op == "Mod" or any(size >= _LEAST_UNIT for size in self._constant_sizes(node))
+
+    def _brings_far_down(self, node: Node) -> bool:
+        """Neither an epsilon that is added does, nor a factor that makes a mask."""
+        if node.op == "Mul":
+            return any(size <= 1 / _FLOAT_DIGITS for size in self._constant_sizes(node))
+        return any(size >= _FLOAT_DIGITS for size in self._constant_sizes(node))
 
     def _constant_sizes(self, node: Node) -> Iterator[float]:
         """The magnitudes, other than 0, in the constant operands of arithmetic."""
