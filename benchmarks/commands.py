@@ -1,6 +1,7 @@
 """Every command and library call beside a peer that does the same job, and checks nothing.
 
 python benchmarks/commands.py graph MODEL.onnx [JOB]...      (a text encoder or a decoder without a cache)
+python benchmarks/commands.py picture MODEL.onnx
 python benchmarks/commands.py gpt2 HUB_ID --data HELLASWAG.jsonl [JOB]...
 
 A command is timed as a whole process. A call is timed in a loop, without the imports; both count their fastest run.
@@ -41,6 +42,7 @@ class Job(NamedTuple):
     call: str | None
     peer: Peer | None = None
     setup: str = ""
+    preparation: str = ""  # a call of edits.py that writes a further model
 
 
 def passes(names, peer=None):
@@ -69,6 +71,7 @@ def inject():
         tensor.CopyFrom(from_array(arrays[tensor.name], tensor.name))
     onnx.save(proto, out)
 """
+EDITS = f"sys.path.append({str(Path(__file__).parent)!r}); import edits"
 GRAPH = {
     "opset21": passes(
         "opset21", CONVERTER._replace(call=f"onnx.save({CONVERTER.call.format('onnx.load(model)')}, out)")
@@ -101,6 +104,20 @@ GRAPH = {
             "quantize_dynamic", "from onnxruntime.quantization import quantize_dynamic", "quantize_dynamic(model, out)"
         ),
     ),
+    "join": Job(
+        ["join", "{model}", "{weights}.head.onnx", "-o", "{out}"],
+        "join(model, weights + '.head.onnx', output=out)",
+        Peer("onnx.compose", EDITS, "edits.join(model, weights + '.head.onnx', out)"),
+        preparation="edits.write_head(model, weights + '.head.onnx')",
+    ),
+    "pool": passes("pool", Peer("onnx.helper", EDITS, "edits.pool(model, out)")),
+    "rename-dims": passes("rename-dims:input_ids.0=rows", Peer("onnx", EDITS, "edits.rename_batch(model, out)")),
+    "float32": Job(
+        ["transform", "{weights}.half.onnx", "-p", "float32", "-o", "{out}"],
+        "transform(weights + '.half.onnx', 'float32', output=out)",
+        Peer("onnx, numpy", EDITS, "edits.float32(weights + '.half.onnx', out)"),
+        preparation="edits.write_in_float16(model, weights + '.half.onnx')",
+    ),
     "verify": Job(
         ["verify", "{model}", "{weights}.onnx"],
         "assert_equivalent(model, weights + '.onnx')",
@@ -126,6 +143,7 @@ GRAPH = {
         Peer("onnx, safetensors", INJECT, "inject()"),
     ),
 }
+PICTURE = {"take-pixels": passes("take-pixels", Peer("onnx.helper", EDITS, "edits.take_pixels(model, out)"))}
 
 TRANSFORMERS = f"""
 import json, torch, transformers
@@ -193,6 +211,8 @@ class Timer:
 
     def row(self, job):
         commands, calls, peer = [], [], job.peer
+        if job.preparation:
+            self.run(self.script(EDITS, job.preparation))
         if job.command:
             ours = [*TOOL, *(word.format(**self.paths) for word in job.command)]
             commands = self.processes([ours, *([self.script(peer.setup, peer.call)] if peer else [])])
@@ -208,12 +228,12 @@ def cells(seconds):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("kind", choices=["graph", "gpt2"])
+    parser.add_argument("kind", choices=["graph", "picture", "gpt2"])
     parser.add_argument("model")
     parser.add_argument("jobs", nargs="*")
     parser.add_argument("--data", default="")
     args = parser.parse_intermixed_args()
-    jobs = GRAPH if args.kind == "graph" else GPT2
+    jobs = {"graph": GRAPH, "picture": PICTURE, "gpt2": GPT2}[args.kind]
     with tempfile.TemporaryDirectory() as folder:
         timer = Timer(args.model, args.data, Path(folder))
         if args.kind == "graph":

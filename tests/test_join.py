@@ -182,6 +182,16 @@ def test_other_domains():
         join(model(old, domains=', "ai.onnx.ml": 1'), model(new, domains=', "ai.onnx.ml": 2'))
 
 
+def test_a_second_model_without_the_standard_opset():
+    first = model("(float[N, 4] x) => (float[M, 4] y) { y = Concat<axis=0>(x, x) }")
+    text = "(float[2, 4] x) => (float[2, 4] y) { y = ai.onnx.ml.Scaler<scale=[2.0], offset=[0.0]>(x) }"
+    second = model(text, domains=', "ai.onnx.ml": 1')
+    del second.opset_import[0]
+    joined = join(first, second).model
+    assert protos.opset(joined) == 17
+    np.testing.assert_array_equal(run(joined, {"x": X[:1]})[0], 2 * X[[0, 0]])
+
+
 def with_function(op, opset=17):
     text = f"""(float[N, 4] x) => (float[N, 4] y) {{ y = local.Outer(x) }}
         <domain: "local", opset_import: ["local": 1]> Outer (a) => (b) {{ b = local.Inner(a) }}

@@ -17,10 +17,14 @@ def dim_name(dim: object) -> str | None:
     return None if name in (None, "", "?") else str(name)
 
 
+def is_formula(name: str) -> bool:
+    return _OPERATOR.search(name) is not None
+
+
 def dim_names(values: Iterable[ir.Value]) -> list[str]:
     """Each once, with the terms of formulas."""
     names = dict.fromkeys(name for value in values for dim in value.shape or () if (name := dim_name(dim)))
-    terms = [term for name in names if _OPERATOR.search(name) for term in _TERM.findall(name)]
+    terms = [term for name in names if is_formula(name) for term in _TERM.findall(name)]
     return list(names | dict.fromkeys(terms))
 
 
@@ -28,7 +32,7 @@ def rename_dims(values: Iterable[ir.Value], names: Mapping[str, str]) -> None:
     """All at once, so that two names can swap."""
 
     def renamed(name: str) -> str:
-        if name in names or not _OPERATOR.search(name):
+        if name in names or not is_formula(name):
             return names.get(name, name)
         return _TERM.sub(lambda term: names.get(term[0], term[0]), name)
 

@@ -17,7 +17,7 @@ def encoder(gone=IS_PADDING, gives="float[B, S, 64] last_hidden_state", end="Ide
         p = Softmax(scores)  mixed = MatMul(p, h)  a = Add(mixed, h)  up = MatMul(a, w)  o = Tanh(up)
         last_hidden_state = {end} }}"""
     weights = {"table": floats(50, 64), "wq": floats(64, 64, seed=1) / 64, "w": floats(64, 64, seed=2) / 8}
-    return model(text, **weights, nought=np.int64(0), middle=[1], low=np.float32(fill), zero=np.float32(0))
+    return model(text, **weights, nought=np.int64(0), middle=[1], last=[2], low=np.float32(fill), zero=np.float32(0))
 
 
 def wanted(states, mode, is_real=MASK == 1):
@@ -52,10 +52,19 @@ def test_with_other_passes(passes, atol):
     np.testing.assert_allclose(actual, vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(1e-12), atol=atol)
 
 
-def test_a_mask_that_marks_the_padding():
-    original = encoder(gone="gone = Cast<to=9>(attention_mask)")
+@pytest.mark.parametrize("end", ["Identity(o)", "Where(column, zero, o)"])
+def test_a_mask_that_marks_the_padding(end):
+    original = encoder(gone="gone = Cast<to=9>(attention_mask) column = Unsqueeze(gone, last)", end=end)
     [actual] = run(transform(original, "pool").model, FEED)
     np.testing.assert_allclose(actual, wanted(run(original, FEED)[0], "mean", MASK == 0), atol=1e-6)
+
+
+def test_padding_that_reaches_other_tokens_is_still_padding():
+    text = """(int64[B, S] input_ids, int64[B, S] attention_mask) => (float[B, S, 4] h) { e = Gather(table, input_ids)
+        mixed = CumSum(e, one) keep = Cast<to=1>(attention_mask) column = Unsqueeze(keep, last) h = Mul(mixed, column) }"""
+    original = model(text, table=floats(50, 4), one=np.int64(1), last=[2])
+    [actual] = run(transform(original, "pool").model, FEED)
+    np.testing.assert_allclose(actual, wanted(run(original, FEED)[0], "mean"), atol=1e-6)
 
 
 @pytest.mark.parametrize("sizes", ["B, S", "5, 5"])

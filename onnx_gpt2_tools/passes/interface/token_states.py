@@ -41,6 +41,10 @@ def study_states(model: ir.Model, name: str, mask_name: str | None) -> TokenStat
         return _without_a_mask(model, output)
     with require_tracer(model) as tracer:
         text = masked_text(tracer.inputs, _mask(tracer.inputs, mask_name))
+        if text.later_inputs and mask_name is None:
+            raise RefusedError(
+                f"it reads two texts, and {text.mask.name!r} may mask the other one. Name one with pool:mask=NAME."
+            )
         feed = text.feed(_SIZES)
         states = tracer.outputs_on(feed)[name]
         if not (isinstance(states, np.ndarray) and states.ndim == 3):
@@ -103,13 +107,16 @@ def _zero_is_real(tracer: Tracer, text: MaskedText, feed: Values, name: str, axi
     """Whether a token is hidden from the others where the mask is not 0, and seen where it is."""
     ids = text.ids or next((port for port in text.inputs if len(port.sizes) >= 2), None)
     old_mask = feed[text.mask.name]
-    if ids is None or ids.dtype.kind not in "iuf" or old_mask.shape[1] < 2:
+    if ids is None or ids.dtype.kind not in "iuf" or old_mask.shape[1] < 3:
         return False
 
     def influence(first: float, others: float) -> float:
-        """Of the first token on those after it, as a share of their size, under a mask of these values."""
+        """Of the first token on those after it, as a share of their size.
+
+        The second token is marked like the first, since a model may give zeros at all that it takes for padding.
+        """
         mask = np.full_like(old_mask, others)
-        mask[:, 0] = first
+        mask[:, :2] = first
         masked = feed | {text.mask.name: mask}
         runs = [tracer.outputs_on(each)[name] for each in (masked, with_other_first_token(masked, ids))]
         before, after = (np.nan_to_num(np.delete(states, 0, axis).astype(np.float64)) for states in runs)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from ...errors import InputError
-from ...graph.dim_names import dim_name, dim_names, rename_dims
+from ...graph.dim_names import dim_name, dim_names, is_formula, rename_dims
 from ...graph.editor import Editor
 from ...graph.shapes import Shapes
 from ...graph.values import all_values, describe_type
@@ -167,7 +167,7 @@ def _align_dim_names(first: ir.Model, second: ir.Model, found: list[Joint]) -> N
     theirs = dim_names(values)
     ours = set(dim_names(all_values(first)))
     taken = ours.union(theirs)
-    apart = {name: unused_name(name, taken) for name in theirs if name in ours}
+    apart = {name: unused_name(name, taken) for name in theirs if name in ours and not is_formula(name)}
     same: dict[str, str] = {}
     for source, input_ in found:
         for our_dim, their_dim in zip(source.shape or (), input_.shape or ()):

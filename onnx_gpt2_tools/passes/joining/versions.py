@@ -14,6 +14,8 @@ from ...rewriting.base import Log
 from ..opset import convert
 from . import Part
 
+_PLAIN_OPSET = 11  # old enough for any runtime
+
 
 class Conversion(NamedTuple):
     which: int  # of the parts was converted
@@ -27,8 +29,10 @@ class Conversion(NamedTuple):
 
 def to_one_opset(parts: list[Part]) -> Conversion | None:
     """The older model goes up, or if it cannot, the newer one goes down. None if there is no need."""
+    for part in parts:  # one may have only ops of other domains, and joining may add standard ones
+        part.model.opset_imports.setdefault("", max(opset(each.model) for each in parts) or _PLAIN_OPSET)
     versions = [opset(part.model) for part in parts]
-    if 0 in versions or versions[0] == versions[1]:
+    if versions[0] == versions[1]:
         return None
     older = versions.index(min(versions))
     refusals = []
