@@ -230,8 +230,8 @@ def test_kernels_are_not_prepared_where_the_weights_alone_are_far_over_the_budge
 
 def test_savings_are_taken_unless_they_do_not_fit_or_are_slight():
     savings = [Saving(size, index, rung=1) for index, size in enumerate([1, 80, 90, 70, 60])]
-    assert shrunk([2] * 5, savings, 301, fits=lambda plan: plan[1] == 2) == [1, 2, 1, 1, 1]
-    assert shrunk([2] * 5, savings, 9000, fits=lambda plan: True) == [2] * 5
+    assert shrunk([2] * 5, [savings], 301, fits=lambda plan: plan[1] == 2) == [1, 2, 1, 1, 1]
+    assert shrunk([2] * 5, [savings], 9000, fits=lambda plan: True) == [2] * 5
 
 
 def test_slow_products_go_back_to_float_but_not_in_a_transformer(monkeypatch):

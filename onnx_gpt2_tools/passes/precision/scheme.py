@@ -58,6 +58,6 @@ class Scheme(ABC):
         """The plans to search upwards from. A later one is tried only if it is smaller than what has been found."""
         return [[0] * len(self.weights)]
 
-    def savings(self, plan: Plan) -> list[Saving]:
-        """The ways to make a plan smaller that a search passes over, since it keeps something else low than bytes."""
+    def savings(self, plan: Plan) -> list[list[Saving]]:
+        """Lots of the ways to make a plan smaller that a search passes over, if what it keeps low is not bytes."""
         return []

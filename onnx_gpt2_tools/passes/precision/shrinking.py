@@ -23,13 +23,13 @@ class Saving(NamedTuple):
     rung: int
 
 
-def shrunk(plan: Plan, savings: list[Saving], whole: int, fits: Callable[[Plan], bool]) -> Plan:
+def shrunk(plan: Plan, lots: list[list[Saving]], whole: int, fits: Callable[[Plan], bool]) -> Plan:
     """The plan with as many of the savings as fit. A lot that does not is halved, and the largest lot is tried next.
 
     Weights of like size stay together, since the small ones are the likeliest to be sensitive. `whole` is the size of
     all weights.
     """
-    lots = [sorted(savings, reverse=True)]
+    lots = [sorted(lot, reverse=True) for lot in lots]
     for _ in range(_MOST_TRIALS):
         lots = [lot for lot in lots if _size(lot) >= _WORTH_A_LOSS * whole]
         if not lots:

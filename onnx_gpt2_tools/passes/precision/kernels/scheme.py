@@ -12,7 +12,7 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from ....graph.values import opset
+from ....graph.values import all_nodes, opset
 from ....ops.masking import ABSORBING
 from ....rewriting.base import Log
 from ....rewriting.driver import rounds
@@ -112,6 +112,7 @@ class KernelScheme(IntegerScheme):
         self._samples |= survey.patches if survey else {}
 
         self._slowness = {form.weight.number: _SLOWNESS * self._uses(form) for form in forms}
+        self._places = {node: place for place, node in enumerate(all_nodes(model))}
         self._convolution_stretches = self._indices(stretches(convolutions))
         self._lstm_stretches = self._indices(lstms)
         self.start = self._plan_with(self._stretches)  # no weight goes below its rung in it
@@ -183,14 +184,25 @@ class KernelScheme(IntegerScheme):
     def starts(self) -> list[Plan]:
         return [self.start]
 
-    def savings(self, plan: Plan) -> list[Saving]:
-        """Each weight that is wider than 8 bits, to its most precise form in 8. Those of kernels have 7."""
-        savings = []
+    def savings(self, plan: Plan) -> list[list[Saving]]:
+        """Each weight that is wider than 8 bits, to its most precise form in 8. Those of kernels have 7.
+
+        The layers behind the last kernel are a lot of their own. A change to any other makes every later kernel round
+        afresh, so that its trial is partly luck.
+        """
+        last_kernel = max((self._place(stretch[-1]) for stretch in self._stretches if plan[stretch[0]] == 0), default=0)
+        before: list[Saving] = []
+        behind: list[Saving] = []
         for index, ladder in enumerate(self._ladders):
             in_8_bits = [rung for rung, form in enumerate(ladder) if form.bits == 8]
             if in_8_bits and plan[index] > in_8_bits[-1]:
-                savings.append(Saving(self.weights[index].size, index, in_8_bits[-1]))
-        return savings
+                lot = behind if self._place(index) > last_kernel else before
+                lot.append(Saving(self.weights[index].size, index, in_8_bits[-1]))
+        return [before, behind]
+
+    def _place(self, index: int) -> int:
+        """Of a weight's layer, in the order in which the nodes run."""
+        return self._places[self.weights[index].layer]
 
     def _finish(self, space: Workspace, installed: list[Form]) -> None:
         convolutions = {use.node for form in installed if isinstance(form, Static) for use in form.weight.uses}
