@@ -158,8 +158,8 @@ def test_a_pass_that_raises_or_returns_a_model_gets_a_clear_error():
         transform(chain(), Edit(lambda model: sys.exit(0)))
     with pytest.raises(InputError, match="returned a Model"):
         transform(chain(), Edit(lambda model: model))
-    with pytest.raises(InputError, match="not a bytes"):
-        transform(copy(chain()).SerializeToString(), "cleanup")
+    with pytest.raises(InputError, match="not a GraphProto"):
+        transform(copy(chain()).graph, "cleanup")
 
 
 def test_the_json_report_has_the_fields_of_format_1(tmp_path):

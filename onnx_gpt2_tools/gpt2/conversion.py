@@ -9,6 +9,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from ..adapters.sources import ModelSource, label
 from ..errors import InputError, MismatchError, RefusedError
 from ..inputs import tokenizer as tokenizers
 from ..storage import atomic
@@ -30,7 +31,7 @@ class Conversion:
 
 
 def convert(
-    source: PathLike | GPT2,
+    source: ModelSource | GPT2,
     to: str,
     output: PathLike,
     *,
@@ -82,16 +83,19 @@ def _chosen_format(to: str, given: dict[str, bool]) -> Format:
     return FORMATS[to]
 
 
-def _read(source: PathLike | GPT2, tokenizer: PathLike | None, notify: Callable[[str], None]) -> tuple[GPT2, set[Path]]:
+def _read(
+    source: ModelSource | GPT2, tokenizer: PathLike | None, notify: Callable[[str], None]
+) -> tuple[GPT2, set[Path]]:
     """The model, and the files that it came from."""
     if isinstance(source, GPT2):
         model = source
         inputs = set(source.paths)
     else:
-        notify(f"Reading {source}")
+        notify(f"Reading {label(source)}")
         found = sources.recognise(source)
         model = found.read() if tokenizer is None else found.weights()
-        inputs = {*placing.source_files(found.format.folder, Path(found.place)), *model.paths}
+        files = placing.source_files(found.format.folder, Path(found.home)) if found.home else []
+        inputs = {*files, *model.paths}
         notify(f"Found GPT-2 in {found.format.name} form: {model.config}")
     if tokenizer is not None:
         model = replace(model, tokenizer=tokenizers.named(tokenizer))

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ..adapters.sources import ModelSource
 from ..errors import InputError, RefusedError
 from ..inputs.chat import Messages, as_chat, has_template
 from ..storage.reading import PathLike
@@ -68,7 +69,7 @@ class Sampling:
 
 
 def generate(
-    source: PathLike | GPT2 | LanguageModel,
+    source: ModelSource | GPT2 | LanguageModel,
     prompt: str | Messages,
     tokens: int | None = None,
     *,

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
 
+from ..adapters.sources import ModelSource
 from ..errors import InputError
 from ..inputs import tokenizer as tokenizers
 from ..storage.reading import PathLike
@@ -32,7 +34,7 @@ class LanguageModel:
 
 
 def load(
-    source: PathLike | GPT2 | LanguageModel,
+    source: ModelSource | GPT2 | LanguageModel,
     tokenizer: PathLike | None = None,
     engine: str = "auto",
     notify: Notify | None = None,
@@ -49,7 +51,7 @@ def load(
         found = sources.recognise(source)
         files = found.tokenizer() if tokenizer is None else tokenizers.named(tokenizer)
         start, limits, declared = _from_source(found, engine)
-    text = _tokenizer(files, limits, "The model" if isinstance(source, GPT2) else source, notify)
+    text = _tokenizer(files, limits, "The model" if not isinstance(source, str | os.PathLike) else source, notify)
     stops = frozenset(stop for stop in (text.end_of_text, *declared) if stop is not None and stop < limits.vocabulary)
     return LanguageModel(start, limits, text, stops)
 

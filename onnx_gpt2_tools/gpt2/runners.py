@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from .. import protos
+from ..adapters.sources import ModelSource, label, open_model
 from ..errors import InputError, RefusedError
 from ..promise import Values
 from ..protos.functions import flattened
@@ -97,8 +98,9 @@ def in_litert(path: Path) -> tuple[RunFile, Convention]:
     return run, Convention(described, [*outputs], path)
 
 
-def open_onnx(source: reading.PathLike) -> FileEngine:
-    snapshot = reading.load(source)
+def open_onnx(given: ModelSource) -> FileEngine:
+    snapshot = open_model(given)
+    source = label(given)
     convention = Convention.of_onnx(snapshot.proto, source)
     dropouts = [op for op in inventory(snapshot) if isinstance(op, Dropout) and op.ratio != 0]
     if dropouts and not convention.has_training_switch:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
+from ..adapters.sources import ModelSource
 from ..errors import InputError, RefusedError
 from ..storage.reading import PathLike
 from ..text import listing
@@ -57,7 +58,7 @@ class Score:
 
 
 def hellaswag(
-    source: PathLike | GPT2 | LanguageModel,
+    source: ModelSource | GPT2 | LanguageModel,
     data: PathLike,
     rule: str = "lm-eval",
     limit: int | None = None,

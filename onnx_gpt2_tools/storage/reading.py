@@ -18,6 +18,7 @@ from ..protos.census import Census
 from . import wire
 from .datafile import DataFile, Range, Spill, spill
 from .hub import blob_folders, fetch, is_hub_path
+from .skeleton import skeleton_of
 from .snapshot import LARGE_BYTES, Origin, Snapshot, belongs_on_disk, external_entries, inline, point_at, raw_bytes
 
 MAX_SUBGRAPH_DEPTH = 24
@@ -93,20 +94,25 @@ def adopt(proto: onnx.ModelProto, folders: dict[str, Path] | None = None) -> Sna
     if not proto.HasField("graph"):
         raise InputError("The model has no graph.")
     opened: dict[str, DataFile] = {}
+    moved = _unnameable_location()
+    skeleton, spilt = skeleton_of(proto, moved)
 
     def find(tensor: onnx.TensorProto) -> Range:
         location = external_entries(tensor).get("location", "")
+        if spilt and location == moved:
+            return _external_range(tensor, spilt)
         if not folders or location not in folders:
             raise _without_folder(location)
         if location not in opened:
             opened[location] = open_file(_data_path(folders[location] / "model", location))
         return _external_range(tensor, opened[location])
 
-    copy = Snapshot(proto).copy()
+    copy = Snapshot(skeleton)
     for problem in _attach(copy.census, find, "The model"):
         raise InputError(problem)
     origin = Origin(data_paths=frozenset(file.path for file in opened.values()))
-    return _settle(copy.stored_in({file.location: file for file in opened.values()}, origin), "The model")
+    files = {file.location: file for file in (*opened.values(), spilt) if file}
+    return _settle(copy.stored_in(files, origin), "The model")
 
 
 def adopt_bytes(data: bytes | bytearray | memoryview) -> Snapshot:
@@ -127,6 +133,11 @@ def adopt_bytes(data: bytes | bytearray | memoryview) -> Snapshot:
     for problem in _attach(snapshot.census, find, label):
         raise InputError(problem)
     return _settle(snapshot.stored_in({file.location: file}, Origin()), label)
+
+
+def _unnameable_location() -> str:
+    """One that no model can hold already."""
+    return os.urandom(8).hex()
 
 
 def _without_folder(location: str) -> InputError:
@@ -156,7 +167,7 @@ def _parse(file: DataFile, path: Path | str) -> tuple[onnx.ModelProto, str]:
     data = file.data
     if not file.size:
         raise InputError(f"{path} is empty.")
-    embedded = os.urandom(8).hex()  # no file can name it
+    embedded = _unnameable_location()
 
     def refer(tensor: wire.Field) -> list[wire.Chunk]:
         parts = list(wire.fields(data, tensor.payload, tensor.end))

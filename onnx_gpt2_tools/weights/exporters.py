@@ -15,6 +15,7 @@ _FOLDED_FROM = "pkg.onnxscript.optimizer.folded_from"
 _SCOPES = "pkg.torch.onnx.name_scopes"  # the modules that a node lies in, and then its own name
 _CLASSES = "pkg.torch.onnx.class_hierarchy"  # likewise their classes, and then its op
 _PLAIN_LINEAR = ["torch.nn.modules.linear.Linear", "aten.linear.default"]
+_PLAIN_NORMS = ("torch.nn.modules.normalization.LayerNorm", "torch.nn.modules.normalization.RMSNorm")
 _TORCHSCRIPT_NAME = re.compile(r"onnx::\w+_\d+")
 _EXPORT_NAME = re.compile(r"val_\d+")
 
@@ -46,16 +47,35 @@ class Provenance:
 
     @cached_property
     def aliases(self) -> dict[str, str]:
-        """TorchScript stores equal weights once, and an Identity gives each of the others its name."""
+        """Both exporters store equal weights once. For each name that lost its tensor, the one that it shares."""
         graph = self._model.graph
         stored = {tensor.name for tensor in graph.initializer}
-        identities = (node for node in graph.node if node.op_type == "Identity" and node.input and node.output)
-        outputs = {info.name for info in graph.output}
-        return {
-            node.output[0]: node.input[0]
-            for node in identities
-            if node.input[0] in stored and node.output[0] not in outputs
-        }
+        taken = stored | {info.name for info in graph.output}
+        found: dict[str, str] = {}
+        for node in graph.node:
+            if node.op_type == "Identity":  # by which TorchScript keeps the name
+                pairs = list(zip(node.output, node.input))
+            else:
+                pairs = [pair for pair in zip(_norm_weights(node), node.input[1:]) if not self.is_anonymous(pair[1])]
+            found |= {alias: kept for alias, kept in pairs if kept in stored and alias not in taken}
+        return found
+
+    def unshare(self, alias: str) -> None:
+        """Edit the model, so that `alias` has an initializer of its own, as yet with the values that it shared."""
+        graph = self._model.graph
+        kept = next(tensor for tensor in graph.initializer if tensor.name == self.aliases[alias])
+        graph.initializer.append(kept)
+        graph.initializer[-1].name = alias
+        for place, node in reversed(list(enumerate(graph.node))):
+            if node.output[:] == [alias]:
+                del graph.node[place]
+            elif alias in (own := _norm_weights(node)):
+                node.input[1 + own.index(alias)] = alias
+
+    def may_be_a_constant_too(self, name: str) -> bool:
+        """torch.export's optimiser also merges a weight with any constant that equals it, and leaves no record."""
+        readers = [node for node in self._readers[name] if _listed(node, _CLASSES)]
+        return len(readers) > 1 and not all(map(_norm_weights, readers))
 
     def is_anonymous(self, name: str) -> bool:
         return is_folded_by_torchscript(name) or bool(_EXPORT_NAME.fullmatch(name)) or name in self.folded_from
@@ -76,6 +96,14 @@ class Provenance:
         """torch.export's optimiser folds a BatchNorm into the layer before it, whose weights keep their names."""
         layers = (node for node in self._readers[name] if node.op_type in ("Conv", "ConvTranspose", "Gemm"))
         return any("batch_norm" in op for node in layers for op in _listed(node, _CLASSES)[-1:])
+
+
+def _norm_weights(node: onnx.NodeProto) -> list[str]:
+    """The names that a plain norm of torch.export's has for its inputs after the first. Empty for any other node."""
+    if node.op_type not in ("LayerNormalization", "RMSNormalization"):
+        return []
+    is_plain = any(name in _PLAIN_NORMS for name in _listed(node, _CLASSES)[-2:])
+    return [f"{_scope(node)}.{part}".lstrip(".") for part in ("weight", "bias")] if is_plain else []
 
 
 def _listed(holder: Described, key: str) -> list[str]:

@@ -29,7 +29,6 @@ _BOOKKEEPING = ("num_batches_tracked", "_extra_state")  # no export computes wit
 @dataclass
 class Placement:
     values: dict[str, np.ndarray] = field(default_factory=dict)  # by the model's names
-    shared: dict[str, str] = field(default_factory=dict)  # those of them that need an initializer, each like another
     unplaced: list[str] = field(default_factory=list)
     doubts: list[str] = field(default_factory=list)
 
@@ -37,7 +36,10 @@ class Placement:
 def place(
     weights: Mapping[str, Any], model: onnx.ModelProto, old: Mapping[str, ir.TensorProtocol], may_guess: bool
 ) -> Placement:
-    """With `may_guess`, a likely place will do, since the caller checks the result."""
+    """With `may_guess`, a likely place will do, since the caller checks the result.
+
+    Weights that the exporter stored as one, and that now differ, get initializers of their own in `model`.
+    """
     return _Placer(weights, model, old, may_guess).run()
 
 
@@ -64,7 +66,7 @@ class _Placer:
     def run(self) -> Placement:
         named = [name for name in self._values if not self._origins.is_anonymous(name)]
         for name in self._old:
-            if name not in self._values and self._origins.is_anonymous(name):
+            if name not in self._values and (self._is_whole or self._origins.is_anonymous(name)):
                 self._place_in(name, named)
         unplaced = [name for name in self._given if name not in self._used and not self._is_tied(name)]
         placement = Placement(dict(self._values), unplaced=unplaced, doubts=list(self._doubts()))
@@ -74,12 +76,12 @@ class _Placer:
             if _are_equal(self._values[alias], self._values.get(kept, self._old_array(kept))):
                 del placement.values[alias]
             else:
-                placement.shared[alias] = kept
+                self._origins.unshare(alias)
         placement.values |= {name: self._given[name] for name in unplaced if not self._may_guess}
         return placement
 
     def _place_in(self, name: str, named: list[str]) -> None:
-        """For a tensor that the exporter named."""
+        """For a tensor that an exporter or a pass named."""
         layers = self._origins.linear_weights(name)
         is_trusted = self._may_guess or self._origins.is_surely_transposed(name)
         if layers and is_trusted and layers <= self._given.keys():
@@ -113,11 +115,19 @@ class _Placer:
         array = self._given[name]
         return _is_telling(array) and any(_are_equal(array, self._given[other]) for other in self._used)
 
+    def _would_change_a_constant(self, name: str) -> bool:
+        if not self._origins.may_be_a_constant_too(name):
+            return False
+        old = self._old_array(name)
+        return not _is_telling(old) and not _are_equal(self._values[name], old)
+
     def _doubts(self) -> Iterator[str]:
         for name, tensor in self._old.items():
             if name in self._values:
                 if self._is_from_pytorch and self._origins.holds_batch_norm(name):
                     yield f"{name!r} has a BatchNorm folded into it."
+                if self._is_from_pytorch and self._would_change_a_constant(name):
+                    yield f"{name!r} was exported with one value throughout, and may stand for an equal constant too."
             elif sources := self._given.keys() & set(self._origins.folded_from.get(name, ())):
                 given = listing(map(repr, sorted(sources)))
                 yield f"{name!r} was computed from {given}, and would keep its old values."

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, Unpack, cast
+from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
 import onnx
@@ -151,18 +151,9 @@ def _inject_module(result: Snapshot, module: Any, options: Options) -> Injection
 
 
 def _placed(result: Snapshot, weights: Mapping[str, Any], may_guess: bool) -> Placement:
-    """Weights that the exporter stored as one, and that now differ, get initializers of their own in `result`."""
     initializers = _initializers(result.proto)
     old = _tensors(result, initializers)
-    placement = place(weights, result.proto, old | MergedWeights(initializers, old).gone(), may_guess)
-    graph = result.proto.graph
-    for index in reversed(range(len(graph.node))):
-        name = "".join(graph.node[index].output)
-        if name in placement.shared:
-            del graph.node[index]
-            graph.initializer.append(cast(onnx.TensorProto, initializers[placement.shared[name]]))
-            graph.initializer[-1].name = name
-    return placement
+    return place(weights, result.proto, old | MergedWeights(initializers, old).gone(), may_guess)
 
 
 def _as_tensors(arrays: Mapping[str, np.ndarray], _expected: object) -> Iterator[tuple[str, ir.TensorProtocol]]:

@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 from builders import run, saved
 from decoders import decoder
+from gpt2 import tiny
 
 from onnx_gpt2_tools import InputError, transform
-from onnx_gpt2_tools.gpt2 import generate
+from onnx_gpt2_tools.gpt2 import convert, generate
 
 WORDS = ["<s>", *(f"▁{letter}" for letter in "abcdefghijklmnopqrs")]
 
@@ -46,3 +47,13 @@ def test_greedy_tokens_follow_the_opening_token(folder, passes, prompt, ids):
 def test_a_vocabulary_that_is_merely_near_gpt2s_gets_no_tokenizer(tmp_path):
     with pytest.raises(InputError, match="no tokenizer beside it"):
         generate(saved(decoder("rotary", vocabulary=50304), tmp_path / "model.onnx"), "a")
+
+
+def test_a_model_in_memory(folder, graphs, hf, tmp_path):
+    path = saved(decoder("rotary"), folder / "model.onnx")
+    expected = generate(path, "b c", 4).token_ids
+    assert generate(transform(path, "add-cache", verify=False), "b c", 4).token_ids == expected
+    assert generate(path.read_bytes(), "b c", 4, tokenizer=folder).token_ids == expected
+    with pytest.raises(InputError, match="The model has no tokenizer"):
+        generate(path.read_bytes(), "b c")
+    assert tiny.bits(convert(graphs["plain"].read_bytes(), "hf", tmp_path / "out").path) == tiny.bits(hf)

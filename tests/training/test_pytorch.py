@@ -216,3 +216,22 @@ def test_half_precision_modules(torch):
     module = torch.nn.Linear(4, 3).half()
     exported = traced(torch, module, torch.randn(2, 5, 4).half())
     assert np.isfinite(assert_equivalent(module, exported).steps[0].largest_error)
+
+
+def test_an_export_from_before_training_whose_weights_were_merged(torch):
+    class Fresh(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norms = torch.nn.Sequential(torch.nn.LayerNorm(4), torch.nn.Tanh(), torch.nn.LayerNorm(4))
+            self.gain = torch.nn.Parameter(torch.tensor(2.0))
+
+        def forward(self, x):
+            return self.norms(x * self.gain + 2.0)
+
+    module = Fresh().eval()
+    exported = torch.onnx.export(module, (torch.randn(2, 4),), verbose=False)
+    later = trained(torch, module)
+    with pytest.raises(RefusedError, match="an equal constant too"):
+        inject(exported, later.state_dict())
+    later.gain.data.fill_(2.0)
+    assert_equivalent(later, inject(exported, later.state_dict()))

@@ -16,6 +16,7 @@ import onnx
 import onnx_ir as ir
 
 from ... import protos
+from ...adapters.sources import ModelSource, label, open_model
 from ...errors import RefusedError
 from ...promise import Values
 from ...protos.functions import flattened
@@ -23,7 +24,6 @@ from ...protos.inference import declared_types, infer
 from ...runtime.process import RunFailure
 from ...runtime.session import Runtime
 from ...signature.convention import Convention
-from ...storage import reading
 from ...storage.snapshot import Snapshot
 from ...text import listing
 from ...verification.randomness import repeatable
@@ -46,8 +46,9 @@ _SCALES: list[dict[str, Any]] = [  # GPT-2's own comes first
 ]
 
 
-def read(source: reading.PathLike) -> GPT2:
-    snapshot = _flat(reading.load(source))
+def read(given: ModelSource) -> GPT2:
+    snapshot = _flat(open_model(given))
+    source = label(given)
     try:
         convention = Convention.of_onnx(snapshot.proto, source)
     except RefusedError as error:

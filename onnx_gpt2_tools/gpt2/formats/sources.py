@@ -6,12 +6,14 @@ import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from ...adapters.sources import ModelSource, open_model
 from ...errors import InputError
 from ...inputs import tokenizer
 from ...storage import repositories
 from ...storage.hub import is_hub_path, parse
 from ...storage.manifests import read_object
-from ...storage.reading import PathLike, open_file
+from ...storage.reading import open_file
+from ...storage.snapshot import Snapshot
 from ...text import listing
 from ..model import GPT2, declared_stops
 from . import hf, openai, tfjs
@@ -21,35 +23,45 @@ from .registry import FORMATS, HF, ONNX, OPENAI, TFJS, Format
 @dataclass(frozen=True)
 class Source:
     format: Format
-    place: Path | str  # a str is the hf:// address of an ONNX file
+    place: Path | str | Snapshot  # a str is the hf:// address of an ONNX file
+
+    @property
+    def home(self) -> Path | str | None:
+        """Where it lies. For a model in memory, where the one that it was made from does, if anywhere."""
+        if isinstance(self.place, Snapshot):
+            return self.place.origin.address or self.place.origin.path
+        return self.place
 
     def weights(self) -> GPT2:
         return self.format.read(self.place)
 
     def tokenizer(self) -> tokenizer.Files:
         """The tokenizer beside it."""
-        return tokenizer.beside(self.place)
+        return tokenizer.beside(self.home) if self.home else {}
 
     def declared_stops(self) -> list[int]:
         """The end-of-text ids in the Hugging Face settings that an exporter left beside the file."""
         names = (hf.GENERATION, hf.CONFIG)
-        folders = repositories.folders_beside(self.place, names)
+        folders = repositories.folders_beside(self.home, names) if self.home else []
         paths = [folder / name for name in names for folder in folders]
         return declared_stops(*(read_object(path) for path in paths if path.is_file()))
 
     def read(self) -> GPT2:
         model, files = self.weights(), self.tokenizer()
         # A single file may share its folder with another model's tokenizer.
-        stray = files and not Path(self.place).is_dir() and tokenizer.size(files) > model.config.vocabulary
+        is_folder = isinstance(self.place, Path) and self.place.is_dir()
+        stray = files and not is_folder and tokenizer.size(files) > model.config.vocabulary
         return model if stray else replace(model, tokenizer=files)
 
 
-def read(source: PathLike) -> GPT2:
+def read(source: ModelSource) -> GPT2:
     """GPT-2's config, weights and tokenizer, from any format that `convert` reads."""
     return recognise(source).read()
 
 
-def recognise(source: PathLike) -> Source:
+def recognise(source: ModelSource) -> Source:
+    if not isinstance(source, str | os.PathLike):
+        return Source(ONNX, open_model(source))
     text = os.fspath(source)
     if is_hub_path(text) and "/" in text.removeprefix("hf://").strip("/") and parse(text).path_in_repo:
         return Source(ONNX, text)
