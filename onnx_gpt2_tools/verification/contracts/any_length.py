@@ -122,6 +122,8 @@ class AnyLengthContract(FreedDimsContract, promise=AnyLength):
         names = list(self.freed.outputs)
         if self.promise.mask or self._has_padding_id:
             return names
+        if self._length(self._short_feed) == self._traced:  # it takes no shorter text by which to tell
+            return []
         try:
             changed = self._changed_by_padding(self._short_feed)
         except RunFailure:

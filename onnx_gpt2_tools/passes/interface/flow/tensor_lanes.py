@@ -135,10 +135,7 @@ def _slice(traced: TracedNode) -> list[Lane]:
 
 @lanes_of("Pad")
 def _pad(traced: TracedNode) -> list[Lane]:
-    axes = traced.axes(3) or range(traced.rank())
-    pads = traced.numbers("pads", 1)  # all the fronts, and then all the backs
-    padded = [axis for axis, front, back in zip(axes, pads, pads[len(axes) :]) if front or back]
-    return straight(traced, axes_but(traced, *padded))
+    return straight(traced, axes_but(traced, *traced.paddings()))
 
 
 @lanes_of("Tile")

@@ -82,6 +82,12 @@ class TracedNode:
             return named
         return [] if self.attribute("noop_with_empty_axes") else list(range(self.rank()))
 
+    def paddings(self) -> dict[int, tuple[int, int]]:
+        """Of a Pad: what it adds at the front and at the back, for each axis that it changes."""
+        axes = self.axes(3) or range(self.rank())
+        pads = self.numbers("pads", 1)  # all the fronts, and then all the backs
+        return {axis: (front, back) for axis, front, back in zip(axes, pads, pads[len(axes) :]) if front or back}
+
     def sliced_axes(self) -> list[int]:
         """Of a Slice. By default they are the first ones, as many as it has starts."""
         if named := self.axes(3):

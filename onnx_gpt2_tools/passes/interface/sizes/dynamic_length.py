@@ -14,10 +14,9 @@ from ....rewriting.base import Log, Pass
 from ....signature.names import suggests_decoder, suggests_encoder, suggests_token_types
 from ....signature.roles import Input, Role, find_mask, token_input, with_role
 from ..flow.named_axes import named_axes
-from ..flow.preparing import prepare
 from ..flow.tracer import require_tracer
 from .findings import Policy
-from .freeing import LEAST_OPSET, Freeing, InputAxes, check_dim_names, check_it_runs_at, described, traced_subject
+from .freeing import Freeing, InputAxes, check_dim_names, check_it_runs_at, described, prepared, traced_subject
 
 _TRIED_LENGTHS = (5, 8)  # if the inputs declare any length. No model is traced at both
 
@@ -44,7 +43,7 @@ class DynamicLength(Pass):
         check_dim_names(self.name, [self.dim])
 
     def apply(self, model: ir.Model, log: Log) -> AnyLength | None:
-        prepare(model, log, LEAST_OPSET)
+        branching = prepared(model, log)
         with require_tracer(model) as tracer:
             ports = {port.name: port for port in tracer.inputs}
             axes = self._axes(tracer.inputs)
@@ -55,7 +54,8 @@ class DynamicLength(Pass):
                 return None
             if len(fixed) < len(axes):
                 raise RefusedError("only some of its inputs fix the length. Pin the others with static-shapes first.")
-            freeing = Freeing(traced_subject(tracer, Policy(cuts_tables=True, extends_masks=self.extend_masks)), axes)
+            policy = Policy(cuts_tables=True, extends_masks=self.extend_masks)
+            freeing = Freeing(traced_subject(tracer, policy), axes, branching)
             try:
                 found = freeing.plan()
             except RefusedError as refusal:

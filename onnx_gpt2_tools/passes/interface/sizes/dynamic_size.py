@@ -12,10 +12,9 @@ from ....rewriting.base import Log, Pass
 from ....signature.names import suggests_state
 from ....signature.roles import Input, Role
 from ..flow.named_axes import named_axes
-from ..flow.preparing import prepare
 from ..flow.tracer import require_tracer
 from .findings import Policy
-from .freeing import LEAST_OPSET, Freeing, InputAxes, check_dim_names, check_it_runs_at, described, traced_subject
+from .freeing import Freeing, InputAxes, check_dim_names, check_it_runs_at, described, prepared, traced_subject
 
 _USUAL_NAMES = {1: ("length",), 2: ("height", "width"), 3: ("depth", "height", "width")}
 _MOST_COLOURS = 4  # of a picture: a dim up to this is taken for its channels
@@ -47,7 +46,7 @@ class DynamicSize(Pass):
         check_dim_names(self.name, self.dims)
 
     def apply(self, model: ir.Model, log: Log) -> AnySize | None:
-        prepare(model, log, LEAST_OPSET)
+        branching = prepared(model, log)
         with require_tracer(model) as tracer:
             ports = {port.name: port for port in tracer.inputs}
             readings = [self._named_reading(tracer.inputs)] if self.inputs else _readings(tracer.inputs)
@@ -62,7 +61,7 @@ class DynamicSize(Pass):
             subject = traced_subject(tracer, Policy(cuts_tables=False))
             dead_ends = []
             for axes in choices:
-                freeing = Freeing(subject, axes)
+                freeing = Freeing(subject, axes, branching)
                 try:
                     found = freeing.plan()
                 except RefusedError as refusal:

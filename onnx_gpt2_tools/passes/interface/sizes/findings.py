@@ -14,7 +14,7 @@ from ....graph.values import constant_tensor, describe, is_random
 from ..flow.operands import operands
 from ..flow.trace import Trace
 from .extents import Extent, largest_size
-from .makeups import Free, Makeup, product
+from .makeups import Doubt, Free, Makeup, product
 from .measured import Measured
 from .sizer import Sizer
 
@@ -73,13 +73,16 @@ class Findings:
     subject: Subject
     measured: Measured
     makeups: dict[Axis, Makeup]  # of the free axes
+    fixed_resizes: set[ir.Node]  # those whose sizes have turned out to be meant as numbers; kept from sweep to sweep
     mixed: set[ir.Value] = field(default_factory=set)  # tensors in which any entry may depend on any place
     met: list[tuple[Free, Free]] = field(default_factory=list)  # these must be equal
     extents: dict[Extent, None] = field(default_factory=dict)  # of every free axis, in order
     filled: set[Extent] = field(default_factory=set)  # further ones that must not be 0
-    doubts: dict[str, None] = field(default_factory=dict)
+    guarded: set[str] = field(default_factory=set)  # the dims that no node would stop at a size off their steps
+    doubts: dict[Doubt, None] = field(default_factory=dict)
     limits: list[Limit] = field(default_factory=list)
     edits: list[Edit] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
     sees_padding: list[str] = field(default_factory=list)  # nodes that average all places, or take the last
 
     def makeup(self, value: ir.Value, axis: int) -> Makeup:

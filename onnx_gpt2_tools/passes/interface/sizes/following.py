@@ -25,16 +25,23 @@ from .visit import SIZE_RULES, WEIGHT_FOR_EACH_PLACE, Demand, Slot, Visit
 class Follower:
     def __init__(self, subject: Subject, freed: dict[Axis, Makeup]) -> None:
         self.subject = subject
+        self._freed = freed
         self.stated = dict(freed)  # the free axes of the inputs, and of the nodes that state a size
         self.tables: dict[ir.Node, dict[Slot, Makeup]] = {}  # by reader, since two may mean other things by one
+        self.fixed_resizes: set[ir.Node] = set()
         self.progress = 0  # how many nodes the longest sweep got through
 
     def follow(self) -> Findings:
         while True:
             sweep = _Sweep(self)
+            fixed_count = len(self.fixed_resizes)
             try:
                 sweep.run()
             except RefusedError:
+                if len(self.fixed_resizes) > fixed_count:  # what was learnt may rest on a wrong guess
+                    self.stated = dict(self._freed)
+                    self.tables = {}
+                    continue
                 if not sweep.has_learnt:  # otherwise it may be only for want of what it has learnt
                     raise
             if not sweep.has_learnt:
@@ -52,7 +59,7 @@ class _Sweep:
         self._unmet: RefusedError | None = None
         self.has_learnt = False
         freed = {axis: makeup for axis, makeup in self._stated.items() if axis[0].is_graph_input()}
-        self.found = Findings(subject, Measured(subject.model), freed)
+        self.found = Findings(subject, Measured(subject.model), freed, follower.fixed_resizes)
         self.found.extents = {free.extent: None for makeup in freed.values() for free in free_factors(makeup)}
 
     def run(self) -> None:
@@ -165,7 +172,7 @@ class _Sweep:
         confirmed = {doubt for ours, theirs in self.found.met for doubt in ours.doubts ^ theirs.doubts}
         for doubt in self.found.doubts:
             if doubt not in confirmed:
-                raise RefusedError(doubt)
+                raise refusal(*doubt)
 
 
 def _may_be_fed(value: ir.Value, makeup: Makeup) -> bool:

@@ -7,6 +7,8 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 
+import onnx_ir as ir
+
 from ....errors import InputError, RefusedError
 from ....promise import FreedDim, FreedDims, Overlap
 from ....rewriting.base import Log
@@ -14,8 +16,10 @@ from ....signature.feeds import make_feed
 from ....signature.sizes import shapes_along
 from ....text import listing
 from ..flow.building import declare_dim
+from ..flow.preparing import prepare
 from ..flow.trace import Trace
 from ..flow.tracer import Tracer, does_not_run
+from .branches import Branching, branching_dims, check_no_branch_is_lost
 from .extents import Extent, smallest_size, smallest_step
 from .findings import Axis, Edit, Findings, Policy, Subject
 from .following import Follower
@@ -23,11 +27,18 @@ from .makeups import Free, Makeup, overlap, product, traced_size
 from .sizer import Sizer
 from .tables import Recipe, recipe_for
 
-LEAST_OPSET = 9  # for Expand and ConstantOfShape
+_LEAST_OPSET = 9  # for Expand and ConstantOfShape
 InputAxes = dict[str, dict[int, str]]  # by input: the axes to free, each with the name of its dim
 
 # What is tried for the dims that are free already. A batch of 3 is seldom another dim's size, and is cheap to run.
 _OTHER_SIZES = (3, 1, 64, 224)
+
+
+def prepared(model: ir.Model, log: Log) -> Branching:
+    """Simplify the model, and give what `Freeing` must know of the branches that this has dropped."""
+    branching = branching_dims(model)
+    prepare(model, log, _LEAST_OPSET)
+    return branching
 
 
 def check_dim_names(pass_name: str, names: Sequence[str]) -> None:
@@ -66,7 +77,8 @@ def traced_subject(tracer: Tracer, policy: Policy) -> Subject:
 class Freeing:
     """`plan` refuses or succeeds without an edit, so that other axes can be tried after it."""
 
-    def __init__(self, subject: Subject, axes: InputAxes) -> None:
+    def __init__(self, subject: Subject, axes: InputAxes, branching: Branching) -> None:
+        check_no_branch_is_lost(branching, axes)
         self._subject = subject
         self._graph = subject.model.graph
         self._sources: dict[str, Axis] = {}  # where each freed dim is measured
@@ -115,10 +127,14 @@ class Freeing:
             sizer.node = edit.node
             edit.carry_out(sizer)
             log.changed(edit.change)
+        for name in sorted(found.guarded):
+            sizer.guard(name, freed.dims[name])
         for (value, axis), makeup in found.makeups.items():
             declare_dim(value, axis, _dim_name(makeup))
         log.changed("input freed", len(freed.inputs))
         sizer.finish()
+        for note in found.notes:
+            log.note(note)
         for name, dim in freed.dims.items():
             if needs := _needs(dim):
                 log.note(f"the {name} must be {needs}")
@@ -178,4 +194,4 @@ def _needs(dim: FreedDim) -> str:
 
 
 def described(axes: InputAxes) -> str:
-    return listing(f"axis {axis} of {name!r}" for name, dims in axes.items() for axis in dims)
+    return listing(f"axis {' and '.join(map(str, dims))} of {name!r}" for name, dims in axes.items())

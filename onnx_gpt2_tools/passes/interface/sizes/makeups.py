@@ -9,11 +9,20 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
+import onnx_ir as ir
 
 from ....promise import Overlap
 from .extents import Extent
+
+
+class Doubt(NamedTuple):
+    """A number in this node was taken for a size on a guess. If nothing bears that out, it is refused."""
+
+    node: ir.Node
+    reason: str
 
 
 @dataclass(frozen=True)
@@ -22,15 +31,14 @@ class Free:
 
     extent: Extent
     steady: int  # so many of its first entries do not see the input's far edge, and so stay when the input grows
-    # Where a number had to be taken for a size on a guess: the refusals, unless it meets a size that was not guessed.
-    doubts: frozenset[str] = frozenset()
+    doubts: frozenset[Doubt] = frozenset()  # each is settled if this meets a size that does not rest on it
 
     def scaled(self, times: int = 1, plus: int = 0, over: int = 1, *, steady: int) -> Free:
         extent = self.extent.scaled(times, plus, over)
         return Free(extent, min(max(steady, 0), extent.traced), self.doubts)
 
-    def doubted(self, refusal: str) -> Free:
-        return replace(self, doubts=self.doubts | {refusal})
+    def doubted(self, node: ir.Node, reason: str) -> Free:
+        return replace(self, doubts=self.doubts | {Doubt(node, reason)})
 
 
 @dataclass(frozen=True)
@@ -72,6 +80,12 @@ def parts_of(makeup: Makeup) -> tuple[Makeup, ...]:
 
 def is_free(makeup: Makeup) -> bool:
     return not all(isinstance(factor, int) for factor in makeup)
+
+
+def has_numbers(makeup: Makeup) -> bool:
+    """Whether any part of it is fixed."""
+    parts = [part for factor in makeup if isinstance(factor, Joined) for part in factor.parts]
+    return not makeup or any(isinstance(factor, int) for factor in makeup) or any(map(has_numbers, parts))
 
 
 def free_factors(makeup: Makeup) -> Iterator[Free]:

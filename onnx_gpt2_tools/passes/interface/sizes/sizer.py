@@ -6,7 +6,9 @@ from collections.abc import Mapping
 
 import onnx_ir as ir
 
+from ....promise import FreedDim
 from ..flow.building import Building, Size
+from ..flow.resizing import LAST_ENTRY
 from .extents import Extent
 from .makeups import Factor, Free, Makeup
 
@@ -40,6 +42,19 @@ class Sizer(Building):
         for value in values[1:]:
             total = self.op.Add(total, value)
         return self.op.Add(total, [number]) if number else total
+
+    def guard(self, name: str, dim: FreedDim) -> None:
+        """Make a run fail unless the dim is on one of its steps. The input passes a Slice whose end is looked up."""
+        source, axis = self._sources[name]
+        readers = [use for use in source.uses() if use.node.op_type != "Shape"]
+        self.node = self.model.graph[0]
+        off_step = self.op.Mod(self.op.Add(self.dim(source, axis), [-dim.traced % dim.step]), [dim.step])
+        end = self.op.Gather([LAST_ENTRY.end], off_step)
+        lookup = end.producer()
+        lookup.name = self.editor.fresh_name(f"{name}_must_be_{dim.traced}_plus_a_multiple_of_{dim.step}")
+        whole = self.op.Slice(source, [0], end, [axis])
+        for reader, index in readers:
+            reader.replace_input_with(index, whole)
 
     def _size_of_factor(self, factor: Factor) -> Size:
         if isinstance(factor, int):

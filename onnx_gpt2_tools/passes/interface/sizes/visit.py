@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple, NoReturn
 
-from ....graph.values import describe, input_at, is_used
+from ....graph.values import input_at, is_used
 from ..flow.traced_node import TracedNode
 from .findings import Axis, Edit, Findings, refusal
 from .makeups import Free, Makeup, as_one_factor, common, free_factors, is_free, product, traced_size
@@ -140,8 +140,12 @@ class Visit:
     def weigh(self, inputs: Sequence[Slot], outputs: Sequence[Slot] = (), broadcasts: bool = False) -> None:
         """A mix in which a constant would be a weight, and no table."""
         known = len(self.demands)
-        self.mix(inputs, outputs, broadcasts)
-        if any(self.is_static(demand.input) for demand in self.demands[known:]):
+        shared = self.mix(inputs, outputs, broadcasts)
+        if shared and any(self.is_static(demand.input) for demand in self.demands[known:]):
+            # If a Resize leads here, it is there to bring any size to the one that the weights are for.
+            guessed = {doubt.node for free in free_factors(shared) for doubt in free.doubts}
+            if len(guessed) == 1:
+                self.found.fixed_resizes |= {node for node in guessed if node.op_type == "Resize"}
             self.refuse(WEIGHT_FOR_EACH_PLACE)
 
     def stated(self, axis: int, is_awaited: bool = False) -> Makeup:
@@ -151,9 +155,6 @@ class Visit:
         if demanded is None and is_awaited:
             self.awaits.add(axis)
         return demanded or product([self.traced.result_dims[axis]])
-
-    def doubt(self, free: Free, reason: str) -> Free:
-        return free.doubted(f"{describe(self.node)} {reason}.")
 
     def edit(self, carry_out: Callable[[Sizer], None], change: str = "") -> None:
         self.found.edits.append(Edit(self.node, change or f"{self.node.op_type} freed", carry_out))

@@ -183,7 +183,7 @@ def _slice_row(at: Visit, axis: int, row: Free, old: _OldBounds) -> _NewBounds:
         lost = size - places.stop + places.start
         steady = (min(row.steady, places.stop) - places.start + places.step - 1) // places.step
         result = row.scaled(plus=places.step - 1 - lost, over=places.step, steady=steady)
-        at.give(axis, (result if is_sure else at.doubt(result, doubt),))
+        at.give(axis, (result if is_sure else result.doubted(at.node, doubt),))
     elif start_is_at_back == end_is_at_back and is_sure:
         reach = size - places.start if start_is_at_back else places.stop
         at.found.filled.add(row.extent.scaled(plus=1 - reach))

@@ -46,7 +46,8 @@ def _gather(at: Visit) -> None:
     makeup = at.take(_DATA, axis)
     indices = _known_indices(at)
     is_in_order = indices is not None and indices.size == size > 1 and (indices.ravel() == np.arange(size)).all()
-    if is_in_order and not at.is_static(_DATA):
+    is_so_by_chance = at.is_static(_INDICES) and at.subject.was_free(at.traced.input(_DATA), axis)
+    if is_in_order and not is_so_by_chance and not at.is_static(_DATA):
         _become_reshape(at, _DATA)
     elif not is_free(makeup):
         _note_limit(at, indices, size)

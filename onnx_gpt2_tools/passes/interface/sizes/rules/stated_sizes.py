@@ -9,10 +9,11 @@ from fractions import Fraction
 import onnx_ir as ir
 
 from ..... import ops
+from .....graph.values import describe
 from ...flow.building import Size
 from ...flow.operands import stated_sizes
 from ..extents import Extent
-from ..makeups import Free, Makeup, as_one_factor, is_free, product, traced_size
+from ..makeups import Free, Makeup, as_one_factor, has_numbers, is_free, product, traced_size
 from ..measured import Entry, Unknown
 from ..regrouping import regrouped
 from ..sizer import Sizer
@@ -90,8 +91,7 @@ def _restate_reshape(at: Visit, index: int, source: list[Makeup], target: list[M
 
 def _known_size(at: Visit, value: ir.Value, axis: int, makeup: Makeup, sizer: Sizer) -> Size | None:
     """None if a number in the makeup may stand for a dim that was free already, such as the batch."""
-    has_numbers = not is_free(makeup) or any(isinstance(factor, int) for factor in makeup)
-    return None if has_numbers and at.subject.was_free(value, axis) else sizer.size(makeup)
+    return None if has_numbers(makeup) and at.subject.was_free(value, axis) else sizer.size(makeup)
 
 
 # Repeats
@@ -105,11 +105,11 @@ def _asked_for(at: Visit, axis: int, entry: Entry) -> Makeup:
 
 
 def _restate(at: Visit, index: int, makeups: Mapping[int, Makeup]) -> None:
-    """Put these sizes in the input at `index`, by their place in it. Its other entries stay."""
+    """Put these sizes in the input at `index`, by their place in it. Its other entries stay, as do measured ones."""
     entries = at.entries(index)
+    makeups = {place: makeup for place, makeup in makeups.items() if not isinstance(entries[place], tuple)}
     for place, makeup in makeups.items():
-        is_merged = len(makeup) > 1 and any(isinstance(factor, int) for factor in makeup)
-        if is_merged and isinstance(entries[place], Unknown):
+        if is_free(makeup) and has_numbers(makeup) and isinstance(entries[place], Unknown):
             at.refuse("merges the freed dim with another free one in a way that cannot be restated")
 
     def carry_out(sizer: Sizer) -> None:
@@ -180,6 +180,10 @@ def _range(at: Visit) -> None:
     if row and step == 1 and first == int(first):
         at.give(0, (row.scaled(plus=-int(first), steady=row.extent.traced),))
         return
+    if isinstance(entry, tuple) and step == 1 and first == 0:  # it numbers the places of merged dims
+        at.give(0, entry)
+        at.mixes = True
+        return
     makeup = at.stated(0, is_awaited=limit in measured and not at.subject.was_free(at.node.outputs[0], 0))
     at.give(0, makeup)
 
@@ -225,11 +229,13 @@ def _resize_to_sizes(at: Visit, axes: list[int]) -> None:
             at.mixes |= is_free(makeup)
         elif asked:
             makeup = (_resampled(at, row, asked.extent),)
-        elif guess := _likely_target(at, row, size):
+        elif at.node not in at.found.fixed_resizes and (guess := _likely_target(at, row, size)):
             makeup = (guess,)
         else:
             makeup = at.stated(axis, is_awaited=entry is Unknown.MEASURED)
             at.mixes = True
+            if not is_free(makeup):
+                at.found.notes.append(f"{describe(at.node)} goes on resizing to a fixed size")
         at.give(axis, makeup)
         if is_free(makeup):
             restated[place] = makeup
@@ -255,7 +261,9 @@ def _likely_target(at: Visit, row: Free, size: int) -> Free | None:
     # A decoder enlarges its maps. But a picture may be brought to a fixed size as it comes in, and so may a map.
     if size > old.traced and old.slope < 1:
         return guess
-    return at.doubt(guess, f"resizes {old.traced:,} places to {size:,}, which may or may not be meant to be fixed")
+    return guess.doubted(
+        at.node, f"resizes {old.traced:,} places to {size:,}, which may or may not be meant to be fixed"
+    )
 
 
 def _resampled(at: Visit, row: Free, target: Extent) -> Free:

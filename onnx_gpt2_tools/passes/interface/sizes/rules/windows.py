@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from typing import NamedTuple
 
 from ..... import ops
-from .....graph.values import describe, is_used
+from .....graph.values import describe, is_used, producer
+from ...flow.traced_node import TracedNode
 from ..extents import Extent
 from ..makeups import Free, as_one_factor, is_free
 from ..visit import WEIGHT_FOR_EACH_PLACE, Demand, Visit, size_rule
 
 # A window of up to this many places is an ordinary one, even where the map has become as small as that.
 _ORDINARY_WINDOW = 3
+_ADAPTIVE_POOL = re.compile("adaptive_?(avg|max)_?pool", re.IGNORECASE)  # as torch.export records its source
 _GLOBAL_POOLS = {"AveragePool": "GlobalAveragePool", "MaxPool": "GlobalMaxPool"}
 
 
@@ -75,6 +78,22 @@ def _slide(at: Visit, axis: int, window: _Window) -> None:
         return row.scaled(plus=last_start + stride, over=stride, steady=(row.steady + front - span) // stride + 1)
 
     _map(at, axis, mapped)
+    if stride > 1 and _is_padded_for_its_size(at, axis, window) and (row := at.take_row(axis)):
+        remainder = row.extent.traced % stride
+        strides = row.scaled(plus=-remainder, over=stride, steady=0)
+        at.found.met.append((row, strides.scaled(times=stride, plus=remainder, steady=0)))
+        at.found.guarded.add(row.extent.dim)
+
+
+def _is_padded_for_its_size(at: Visit, axis: int, window: _Window) -> bool:
+    """Uneven padding is mostly TensorFlow's "same", written out. That differs where a stride leaves another remainder."""
+    front = window.front
+    back = window.back
+    if pad := producer(at.traced.input(), "Pad"):
+        more_front, more_back = TracedNode(pad, at.traced.trace).paddings().get(axis, (0, 0))
+        front += more_front
+        back += more_back
+    return back == front + 1 and not _pads_itself(at)
 
 
 def _covered_axes(at: Visit, windows: dict[int, _Window]) -> list[int]:
@@ -104,11 +123,18 @@ def _pool(at: Visit) -> None:
     if _covered_axes(at, windows):
         _make_global(at, windows)
         return
-    is_adaptive = "aten.adaptive_" in at.node.metadata_props.get("pkg.torch.onnx.fx_node", "")
     for axis, window in windows.items():
-        if is_adaptive and at.take_row(axis):
-            at.refuse("was an adaptive pool, whose windows were worked out for the traced size")
+        if _may_be_adaptive(at, axis, window) and at.take_row(axis):
+            at.refuse(f"has windows of {window.span:,}, which may have been worked out from the traced size")
         _slide(at, axis, window)
+
+
+def _may_be_adaptive(at: Visit, axis: int, window: _Window) -> bool:
+    """Exporters write a pool into a fixed number of bins as windows that tile the map. Such bins are few and large."""
+    if window != _Window(window.span, window.span, 0, 0):
+        return False
+    is_said_to_be = any(_ADAPTIVE_POOL.search(text) for text in at.node.metadata_props.values())
+    return is_said_to_be or window.span > max(at.traced.result_dims[axis], _ORDINARY_WINDOW)
 
 
 def _make_global(at: Visit, windows: dict[int, _Window]) -> None:
@@ -179,11 +205,8 @@ def _pad(at: Visit) -> None:
         if traced.input(1) in at.subject.from_data:
             at.settled.update(range(traced.rank()))
             return
-    axes = traced.axes(3) or range(traced.rank())
-    pads = traced.numbers("pads", 1)  # all the fronts, and then all the backs
-    for axis, front, back in zip(axes, pads, pads[len(axes) :]):
-        if front or back:
-            _pad_axis(at, axis, front, back)
+    for axis, (front, back) in traced.paddings().items():
+        _pad_axis(at, axis, front, back)
 
 
 def _pad_axis(at: Visit, axis: int, front: int, back: int) -> None:
