@@ -86,7 +86,7 @@ def _slide(at: Visit, axis: int, window: _Window) -> None:
 
 
 def _is_padded_for_its_size(at: Visit, axis: int, window: _Window) -> bool:
-    """Uneven padding is mostly TensorFlow's "same", written out. That differs where a stride leaves another remainder."""
+    """Uneven padding is mostly TensorFlow's "same", written out, which holds only at the same remainder."""
     front = window.front
     back = window.back
     if pad := producer(at.traced.input(), "Pad"):
