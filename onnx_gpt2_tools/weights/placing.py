@@ -24,6 +24,7 @@ from .arrays import cast_exactly, shape_of
 from .exporters import Provenance, is_folded_by_torchscript
 
 _BOOKKEEPING = ("num_batches_tracked", "_extra_state")  # no export computes with these
+_MARKS_OF_OUR_FOLDS = ("_folded", "_fused")  # in the names of the constants that `cleanup` and `fuse` work out
 
 
 @dataclass
@@ -121,6 +122,13 @@ class _Placer:
         old = self._old_array(name)
         return not _is_telling(old) and not _are_equal(self._values[name], old)
 
+    def _may_come_from_a_weight(self, name: str) -> bool:
+        """Our own passes fold plain constants too, so there it takes a weight of the same size to raise a doubt."""
+        if is_folded_by_torchscript(name):
+            return True
+        is_our_own = any(mark in name for mark in _MARKS_OF_OUR_FOLDS)
+        return is_our_own and any(array.size == self._old[name].size for array in self._given.values())
+
     def _doubts(self) -> Iterator[str]:
         for name, tensor in self._old.items():
             if name in self._values:
@@ -131,8 +139,8 @@ class _Placer:
             elif sources := self._given.keys() & set(self._origins.folded_from.get(name, ())):
                 given = listing(map(repr, sorted(sources)))
                 yield f"{name!r} was computed from {given}, and would keep its old values."
-            elif self._is_whole and is_folded_by_torchscript(name) and tensor.dtype.is_floating_point():
-                yield f"{name!r} was computed from some weight, and would keep its old values."
+            elif self._is_whole and tensor.dtype.is_floating_point() and self._may_come_from_a_weight(name):
+                yield f"{name!r} may have been computed from some weight, and would keep its old values."
             elif self._is_from_pytorch and self._aliases.get(name) in self._values:
                 yield f"{name!r} is stored as {self._aliases[name]!r}, and would change with it. Give both."
 

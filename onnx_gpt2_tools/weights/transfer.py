@@ -43,9 +43,9 @@ Reader = Callable[[Mapping[str, ir.TensorProtocol]], Iterable[tuple[str, ir.Tens
 
 MAX_DENSE_VALUES = 2**31  # of a sparse initializer
 _MAX_SUGGESTIONS = 20
-_EXPORTERS_FOLD = "Exporters rename, merge, fold and drop weights."
+_EXPORTERS_FOLD = "Exporters and passes rename, merge, fold and drop weights."
 _GIVE_MODULE = "Give the module itself, with which likely places can be tried and the result checked."
-_EXPORT_UNFOLDED = "An export with optimize=False keeps every weight under its name."
+_EXPORT_UNFOLDED = "An export with optimize=False keeps every weight under its name, until it is transformed."
 _WRITERS: dict[str, ModuleType] = {".jsonl": jsonl_writing, ".npz": npz, ".safetensors": safetensors}
 
 

@@ -1,6 +1,7 @@
 import io
 import json
 import zipfile
+from collections import OrderedDict
 
 import builders
 import ml_dtypes
@@ -11,7 +12,7 @@ import safetensors.numpy
 from click.testing import CliRunner
 from onnx import helper, numpy_helper
 
-from onnx_gpt2_tools import InputError, RefusedError
+from onnx_gpt2_tools import InputError, RefusedError, transform
 from onnx_gpt2_tools.cli import cli
 from onnx_gpt2_tools.weights import extract, inject, jsonl_reading, jsonl_writing
 
@@ -330,3 +331,13 @@ def test_a_constant_that_was_folded_from_a_given_weight():
 def test_a_dict_that_does_not_fit(weights, says):
     with pytest.raises(InputError, match=says):
         inject(tied_head()[0], weights)
+
+
+def test_a_state_dict_is_refused_where_a_pass_has_folded_a_weight_that_is_still_there():
+    text = "(float[4] x) => (float[4] y) { rest = Neg(gate) gated = Mul(x, gate) y = Add(gated, rest) }"
+    proto = builders.model(text, gate=builders.floats(4))
+    state = OrderedDict(gate=builders.floats(4, seed=1))
+    state._metadata = {}  # as PyTorch marks one
+    assert inject(proto, state).replaced == ["gate"]
+    with pytest.raises(RefusedError, match="'rest_folded' may have been computed"):
+        inject(transform(proto, "fold-constants", verify=False), state)
