@@ -31,8 +31,8 @@ class LastToken(Pass):
     """Compute an output for the last token only, which is all that generation reads.
 
     The tokens may be on the output's `axis` 0 or 1. By default two runs of the model show which: a change to one token
-    reaches other tokens, but no other row. If that shows nothing, the dims' names decide, and failing those it takes
-    axis 1, with a note.
+    reaches other tokens, but no other row. If that shows nothing, the dims' names decide. Failing those it takes
+    axis 1 where tokens do not mix, and otherwise refuses.
 
     The cut is a Slice, which moves up as in `skip-unread`, through quantised heads too. If it cannot move, a note says
     so. On a graph that has not been cleaned it may stop early, and a later `optimize` takes it further.
