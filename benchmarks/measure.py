@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -55,7 +55,8 @@ def _peak_kilobytes(process: subprocess.Popen) -> int:
     return peak
 
 
-def measure(command: Command) -> Measurement:
+def measure(command: Command, statuses: Container[int] = (0,)) -> Measurement:
+    """It must end with one of these `statuses`."""
     with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:
         start = time.perf_counter()
         process = subprocess.Popen([str(word) for word in command], stdout=out, stderr=err)
@@ -65,18 +66,25 @@ def measure(command: Command) -> Measurement:
             seconds = time.perf_counter() - start
         out.seek(0)
         err.seek(0)
-        if process.returncode:
+        if process.returncode not in statuses:
             sys.exit(f"{command} failed:\n{err.read()[-2000:]}")
         return Measurement(seconds, peak.result() * 1024 / 1e6, out.read())
 
 
-def side_by_side(commands: Mapping[str, Callable[[Path], Command]], rounds: int = 3) -> dict[str, Measurement]:
-    """Run the commands in turn, each given an empty folder, and print their fastest times as ratios to the first's."""
+def side_by_side(
+    commands: Mapping[str, Callable[[Path], Command]],
+    rounds: int = 3,
+    statuses: Mapping[str, Container[int]] | None = None,
+) -> dict[str, Measurement]:
+    """Run the commands in turn, each given an empty folder, and print their fastest times as ratios to the first's.
+
+    `statuses` has, by their labels, the right exit statuses of the commands that are to fail.
+    """
     runs: dict[str, list[Measurement]] = {label: [] for label in commands}
     for _ in range(rounds):
         for label, command in commands.items():
             with tempfile.TemporaryDirectory() as folder:
-                runs[label].append(measure(command(Path(folder))))
+                runs[label].append(measure(command(Path(folder)), (statuses or {}).get(label, (0,))))
     results = {
         label: Measurement(min(run.seconds for run in own), max(run.megabytes for run in own), own[-1].stdout)
         for label, own in runs.items()

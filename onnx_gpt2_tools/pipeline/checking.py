@@ -26,7 +26,7 @@ from ..verification.stages.runs import compare_optimised
 from ..verification.validity import without_stale_shapes
 from ..verification.verifier import Candidate, Verifier
 from .applying import Edit
-from .editing import named_in_refusals
+from .editing import named_in_refusals, without_cycle_collection
 from .failures import WAY_ON, fail
 
 
@@ -115,6 +115,7 @@ class Checks:
         if self._waiting:
             self.catch_up()
 
+    @without_cycle_collection()
     def _check_waiting(self) -> None:
         claims = self._waiting
         self._waiting = []

@@ -58,6 +58,7 @@ class Case:
     asked: Values  # the feed from which the reference worked out the answers
     about: str = ""  # what sets it apart
     source: Snapshot | None = None  # a model that gives these very answers
+    is_excused: bool = False  # then some answers are the source's own, and it gives the others only within tolerance
 
     @property
     def feed(self) -> Values:

@@ -145,7 +145,7 @@ class Check:
         if not is_excused:
             return replace(case, runs=tuple(runs))
         self.drift = 1.0
-        return replace(case, runs=tuple(runs), source=self.contract.candidate.source)
+        return replace(case, runs=tuple(runs), source=self.contract.candidate.source, is_excused=True)
 
     def _record(self, case: Case, found: dict[str, Deviation]) -> None:
         for name, deviation in found.items():
@@ -197,8 +197,9 @@ class Check:
                 yield from islice(self._nudged_where_changed.answers(ask), 1)
             yield from self._nudged.answers(ask)
 
+        is_from_old_model = case.source is self.contract.old.source and not case.is_excused
         with suppress(RunFailure):
-            exact = case.expected if case.source is self.contract.old.source else ask(self.contract.old.run)
+            exact = case.expected if is_from_old_model else ask(self.contract.old.run)
             for other in other_answers():
                 yield {name: moved(value, exact.get(name), other.get(name)) for name, value in case.expected.items()}
 

@@ -7,7 +7,9 @@ fault, so the caller then checks them one by one.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
+from .background import Background
 from .check import Check
 from .stages.changes import examine_changes
 from .stages.drift import compare_with_origin
@@ -17,16 +19,14 @@ from .stages.runs import compare_outputs, compare_put_off_runs
 
 def check_in_a_row(passes: Sequence[Check], whole: Check) -> None:
     """`whole` goes from the first pass's old model to the last one's candidate. Raises Difference or Unchecked."""
-    for check in passes:
-        with check.step.timed():
-            check_form(check)
-            check_random_ops(check)
     with whole.step.timed():
-        for check in passes:
-            check.start_matching()
-        compare_outputs(whole)
-        for check in passes:
-            check.matcher()  # while a thread lines graphs up, each of the regions' many short runs would wait for it
+        reading = Background(partial(_read_graphs, passes))
+        try:
+            compare_outputs(whole)
+        except Exception:
+            reading.result()  # a malformed graph may make anything go wrong, and its own Difference says more
+            raise
+        reading.result()
     for check in passes:
         with check.step.timed():
             check.accepted = whole.accepted
@@ -35,3 +35,11 @@ def check_in_a_row(passes: Sequence[Check], whole: Check) -> None:
     with whole.step.timed():
         compare_put_off_runs(whole)
         compare_with_origin(whole)
+
+
+def _read_graphs(passes: Sequence[Check]) -> None:
+    """All that takes no run."""
+    for check in passes:
+        check_form(check)
+        check_random_ops(check)
+        check.matcher()

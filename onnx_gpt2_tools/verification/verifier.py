@@ -171,15 +171,16 @@ class Verifier:
 
         The steps and the list of feeds get the findings only if all pass.
         """
-        tried = list(self._tried)
+        tried = list(self._tried)  # a copy, by which further feeds are numbered
         known = len(tried)
         checks = []
         before = baseline
         for model, declared, step in candidates:
-            check = self.prepare(before, model, SameOutputs(), Step(step.name), declared=declared)
+            with step.timed():
+                check = self.prepare(before, model, SameOutputs(), Step(step.name), declared=declared)
             check.contract.tried = tried
             check.step.coverage = check.coverage
-            checks.append(replace(check, put_off=tuple))
+            checks.append(replace(check, put_off=tuple))  # those feeds are for the whole model
             before = replace(baseline, model=model, program=check.contract.candidate)
         whole = replace(check, contract=replace(check.contract, baseline=baseline))
         check_in_a_row(checks, whole)

@@ -151,11 +151,12 @@ class _Aiming:
 
     def at_limits(self) -> _Aims:
         """At each integer that only this side sets against some values, and at its two neighbours."""
-        shared = {(meeting.node.op, meeting.size) for meeting in meetings(self.other.circuit, self.other.nodes)}
+        shared = {(meeting.node.op, meeting.size) for meeting in self.other.meetings}
+        changed = set(self.side.changed)
         own = dict.fromkeys(
             (meeting.subject, meeting.size)
-            for meeting in meetings(self.side.circuit, self.side.changed)
-            if not meeting.limits_dims and (meeting.node.op, meeting.size) not in shared
+            for meeting in self.side.meetings
+            if meeting.node in changed and not meeting.limits_dims and (meeting.node.op, meeting.size) not in shared
         )
         for subject, size in list(own)[:_MAX_TARGETS]:
             for value in (size - 1, size, size + 1):

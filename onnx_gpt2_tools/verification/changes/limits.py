@@ -18,7 +18,7 @@ import numpy as np
 from ...runtime.session import Runtime
 from ..circuit import Circuit, Node
 from ..feeds.pullback import GATES, pull_back
-from .integers import Meeting, Use, is_count, meetings
+from .integers import Meeting, Use, is_count
 from .meters import Meter, Meters
 from .parts import RegionInputs
 from .regions import Region, Side
@@ -86,7 +86,7 @@ def _needs_of(side: Side, own: list[Meeting], others: list[Meeting], old: list[M
 
 def _open_meetings(side: Side) -> list[Meeting]:
     """Those whose value could be brought to the limit by a feed of other sizes."""
-    return [meeting for meeting in meetings(side.circuit, side.nodes) if _may_vary_with_sizes(side, meeting)]
+    return [meeting for meeting in side.meetings if _may_vary_with_sizes(side, meeting)]
 
 
 def _may_vary_with_sizes(side: Side, meeting: Meeting) -> bool:

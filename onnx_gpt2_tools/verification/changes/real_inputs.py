@@ -10,11 +10,14 @@ from typing import NamedTuple
 
 from ...runtime.process import RunFailure
 from ...runtime.session import Runtime
+from ...storage.snapshot import parked
 from ..program import tap
 from .conditions import Sample
 from .matching import Match
 from .parts import RegionInputs
 from .regions import Region
+
+_MAX_HELD_BYTES = 16 << 20  # for one feed. More go to a file, since they are kept until the last region has been tried
 
 
 class RealInputs(NamedTuple):
@@ -45,6 +48,8 @@ class InputReader:
             inner = self._run_to_cuts(sample.new)
         except RunFailure:
             return None
+        if sum(getattr(value, "nbytes", 0) for value in inner.values()) > _MAX_HELD_BYTES:
+            inner = parked(inner)
         inputs = {}
         for graph, feed in ((self._match.old, sample.old), (self._match.new, sample.new)):
             for name, value in (graph.circuit.defaults | feed).items():

@@ -15,6 +15,7 @@ from functools import cache, cached_property
 
 from ... import ops
 from ..circuit import Circuit, Node
+from .integers import Meeting, meetings
 from .matching import Match, Numbered
 
 _MAX_DISTANCE = 8  # in nodes, at which one input of a region is still seen to follow from another
@@ -41,6 +42,11 @@ class Side:
         """Their numbers, by name."""
         names = (name for node in self.nodes for name in node.reads if name in self.circuit.constants)
         return {name: self.numbered.values[name] for name in names}
+
+    @cached_property
+    def meetings(self) -> list[Meeting]:
+        """Each integer that a node holds, with a value that it may limit."""
+        return list(meetings(self.circuit, self.nodes))
 
 
 @dataclass(frozen=True, eq=False)
