@@ -96,6 +96,8 @@ class Checks:
 
     def finish(self) -> None:
         """The last check is under the default optimiser, as that of a lossy pass was already."""
+        if self.closeness:
+            self.catch_up()
         self._check_waiting()
         check = self._last
         if check is None:
@@ -119,10 +121,11 @@ class Checks:
     def _check_waiting(self) -> None:
         claims = self._waiting
         self._waiting = []
-        if len(claims) > 1:
+        optimised_first = self._verifier.favours_one_load  # only at the end, since `catch_up` leaves no feed put off
+        if len(claims) > 1 or (claims and optimised_first):
             candidates = [Candidate(edit.corrected, edit.edited, step) for edit, step, _ in claims]
             with suppress(Difference, Unchecked, RefusedError):
-                self._last, self._after_last = self._verifier.run_in_a_row(self.baseline, candidates)
+                self._last, self._after_last = self._verifier.run_in_a_row(self.baseline, candidates, optimised_first)
                 return
             self._verifier.put_off_cases()  # or a fault that only those show would be laid on a later pass
         for claim in claims:

@@ -194,7 +194,8 @@ def _errors(report: Record) -> str:
             ]
             for comparison in step.comparisons
         ]
-        title = f"{step.name}: {len(rows)} comparisons, largest error {_number(step.largest_error)}"
+        largest = max(comparison.largest_error for comparison in step.comparisons)
+        title = f"{step.name}: {len(rows)} comparisons, largest error {_number(largest)}"
         parts.append(
             _details(title, _table(["feed", "output", "error", "tolerance", ""], rows), step.verdict == "different")
         )

@@ -141,7 +141,7 @@ class Step:
     changes: dict[str, int] = field(default_factory=dict)
     declined: dict[str, list[str]] = field(default_factory=dict)  # reason -> nodes
     notes: list[str] = field(default_factory=list)
-    largest_error: float | None = None  # at the outputs; or in its regions, if only a later model was run whole
+    largest_error: float | None = None  # at the outputs; or in its regions, if its model was not run whole as written
     seconds: float = 0.0
     comparisons: list[Comparison] = field(default_factory=list)
     after: Summary | None = None

@@ -65,6 +65,7 @@ class Check:
     gauge: Gauge | None = None  # for a promise of closeness
     drift: float = 0.0  # the largest share of its tolerance that a region used; 1 if an output was excused
     largest_error_in_regions: float = 0.0  # on their real values
+    agrees_when_optimised: bool = False  # known already, so that the last check has nothing left to do
     put_off: Callable[[], Sequence[Case]] = tuple  # gives, once, the cases that the baseline lacks so far
     _matching: Background[Matcher] | None = None
 
@@ -130,7 +131,7 @@ class Check:
             for name, expected in run.expected.items():
                 if _same(expected, outputs[name]):
                     continue
-                seen = Observation(feed, name, expected, outputs[name], self._yardstick(name))
+                seen = Observation(feed, name, expected, outputs[name], self.yardstick(name))
                 if not runs:  # the nudged answers are those of the first run
                     seen = replace(seen, nudged=partial(_column, nudged, name))
                 found[name] = judge(view(seen) if view else seen, judges())
@@ -152,9 +153,9 @@ class Check:
             self.step.comparisons.append(
                 Comparison(case.name, str(name), deviation.error, deviation.tolerance, deviation.largest)
             )
+            self.step.largest_error = max(deviation.largest, self.step.largest_error or 0.0)
             if deviation.note and deviation.note not in self.step.notes:
                 self.step.notes.append(deviation.note)
-        self.step.largest_error = max((done.largest_error for done in self.step.comparisons), default=None)
 
     def _run(self, case: Case, feed: Values, optimise: bool) -> Values:
         try:
@@ -164,7 +165,7 @@ class Check:
         except RunFailure as failure:
             raise Difference(f"it fails on {where(case)}, where the original ran: {failure}", case) from None
 
-    def _yardstick(self, output: str) -> Yardstick:
+    def yardstick(self, output: str) -> Yardstick:
         # A renamed output could be any of them.
         coarse = self._precisions.get(output, coarsest("", *self._precisions.values()))
         coarse = coarsest(coarse, self.contract.rounding)

@@ -22,6 +22,7 @@ from .feeds.maker import CannotGenerate, FeedMaker
 from .in_a_row import check_in_a_row
 from .program import Program
 from .quality.gauge import Gauge
+from .randomness import has_generators
 from .settings import Settings
 from .stages import STAGES
 from .unknown_ops import WAY_ON, UnknownOps
@@ -56,7 +57,7 @@ class Verifier:
         self._pinned = pinned
         self._unknown: UnknownOps | None = None
         self._so_far: Baseline | None = None
-        self._put_off: Iterator[Case] = iter(())
+        self._put_off: Iterator[Case] | None = None
 
     def restarted(self, model: Snapshot) -> Verifier:
         """For the passes after one that gave up exactness: they must keep exactly what that one made."""
@@ -81,10 +82,16 @@ class Verifier:
     def put_off_cases(self) -> tuple[Case, ...]:
         """Run the original on the feeds that it has yet to answer. Returns those, so a second call returns none."""
         so_far = self.original_so_far
-        cases = tuple(self._put_off)
+        cases = tuple(self._put_off or ())
+        self._put_off = None
         if cases:
             self._so_far = replace(so_far, cases=so_far.cases + cases)
         return cases
+
+    @property
+    def favours_one_load(self) -> bool:
+        """Whether runs are few and loads are dear. A model that draws random values is loaded for each run anyway."""
+        return self._put_off is not None and not has_generators(self._model)
 
     def _first_baseline(self) -> Baseline:
         try:
@@ -104,10 +111,11 @@ class Verifier:
         finder = CaseFinder.asking(program.run, self._tried, program.source)
         maker = FeedMaker(program.source)
         cases = list(finder.given(self._settings.inputs))
+        generated: Iterator[Case] = iter(())
         if not self._settings.only_inputs:
             try:
-                self._put_off = finder.generating(maker, required=not cases)
-                cases += islice(self._put_off, _FIRST_FEEDS if _can_put_off(maker) else None)
+                generated = finder.generating(maker, required=not cases)
+                cases += islice(generated, _FIRST_FEEDS if _can_put_off(maker) else None)
             except CannotGenerate:
                 pinned = self._pinned()
                 if pinned is None:
@@ -115,7 +123,9 @@ class Verifier:
                 maker = FeedMaker(self._runnable(pinned))
                 cases += finder.generated(maker, required=True, where=" at the sizes given")
         if always_nan(cases):
-            cases += self._put_off
+            cases += generated
+        elif not self._settings.only_inputs and _can_put_off(maker):
+            self._put_off = generated
         check_informative(cases)
         return Baseline(self._model, program, tuple(cases), maker)
 
@@ -166,7 +176,9 @@ class Verifier:
         """On the user's feeds alone no region is tried, so nothing but whole runs would judge a pass."""
         return promise == SameOutputs() and not self._settings.only_inputs
 
-    def run_in_a_row(self, baseline: Baseline, candidates: Sequence[Candidate]) -> tuple[Check, Baseline]:
+    def run_in_a_row(
+        self, baseline: Baseline, candidates: Sequence[Candidate], optimised_first: bool
+    ) -> tuple[Check, Baseline]:
         """The check of the last candidate's outputs, and the next baseline. Raises Difference or Unchecked.
 
         The steps and the list of feeds get the findings only if all pass.
@@ -183,7 +195,7 @@ class Verifier:
             checks.append(replace(check, put_off=tuple))  # those feeds are for the whole model
             before = replace(baseline, model=model, program=check.contract.candidate)
         whole = replace(check, contract=replace(check.contract, baseline=baseline))
-        check_in_a_row(checks, whole)
+        check_in_a_row(checks, whole, optimised_first)
 
         self._tried += tried[known:]
         for candidate, check in zip(candidates, checks):

@@ -8,6 +8,7 @@ import pytest
 from builders import Edit, floats, model, swap_op
 
 from onnx_gpt2_tools import MismatchError, NewInterface, RefusedError, transform
+from onnx_gpt2_tools.passes.dropout import Dropout
 from onnx_gpt2_tools.runtime.session import Runtime
 from onnx_gpt2_tools.verification.feeds import maker
 
@@ -61,8 +62,36 @@ def test_of_passes_in_a_row_only_the_last_result_runs_whole_and_each_has_its_reg
 def test_a_heavy_model_that_agrees_bit_for_bit_runs_on_few_feeds_and_all_of_the_users(heavy, whole_runs, passes):
     given = [{"input_ids": np.full((1, length), 7)} for length in range(2, 8)]
     report = transform(text_model(), passes, inputs=given).report
-    assert whole_runs[11, False] == whole_runs[18, False] == len(report.feeds) == len(given) + 3
-    assert [found.feed for found in report.steps[-1].comparisons] == [feed.name for feed in report.feeds]
+    assert len(report.feeds) == len(given) + 3
+    assert whole_runs == {(11, False): len(report.feeds), (18, True): len(report.feeds)}
+    compared = [found.feed for found in report.steps[-1].comparisons]
+    assert compared == [f"{feed.name}, optimised" for feed in report.feeds]
+    assert {step.largest_error for step in report.steps} == {0}
+
+
+@pytest.mark.parametrize(("error", "verdict"), [(1e-4, "verified"), (0.1, "different")])
+def test_it_runs_as_written_too_if_the_optimiser_moves_its_outputs(heavy, whole_runs, monkeypatch, error, verdict):
+    run = Runtime.run
+
+    def moving(self, snapshot, feed, afresh=False, optimise=False, *rest):
+        outputs = run(self, snapshot, feed, afresh, optimise, *rest)
+        is_moved = optimise and snapshot.proto.opset_import[0].version == 18
+        return {"y": outputs["y"] * np.float32(1 + error)} if is_moved else outputs
+
+    monkeypatch.setattr(Runtime, "run", moving)
+    try:
+        report = transform(text_model(), "opset18").report
+    except MismatchError as mismatch:
+        report = mismatch.report
+    assert report.verdict == verdict
+    assert whole_runs[18, False] == len(report.feeds) == 3
+
+
+def test_a_fault_in_a_pass_that_chains_is_named_in_a_heavy_model(heavy, monkeypatch):
+    monkeypatch.setattr(Dropout, "apply", lambda self, editable, log: swap_op("Tanh", "Erf").apply(editable, log))
+    with pytest.raises(MismatchError, match=r"^dropout broke the model") as caught:
+        transform(text_model(), "opset13,dropout,opset18")
+    assert [step.verdict for step in caught.value.report.steps] == ["verified", "different"]
 
 
 @pytest.mark.parametrize("later", [[], ["opset18"]])
@@ -77,7 +106,8 @@ def test_a_pass_that_chains_and_rounds_otherwise_has_the_feeds_that_were_put_off
     folded = "(int64[B, S] input_ids) => (float[B, S, 8] y) { e = Gather(t, input_ids) a = MatMul(e, w) y = Mul(a, k) }"
     report = transform(model(folded, t=floats(50, 8), w=floats(8, 8), k=np.float32(0.3)), "fuse").report
     assert report.steps[0].largest_error > 0
-    assert len(report.steps[0].comparisons) == len(report.feeds) == 5
+    assert len(report.feeds) == 5
+    assert {found.feed for found in report.steps[0].comparisons} >= {feed.name for feed in report.feeds}
 
 
 @pytest.mark.parametrize("place", range(3))

@@ -30,7 +30,7 @@ from .trial import Parting
 _MAX_THRESHOLDS = 12  # the last ones in the graph, which decide what it returns; each takes about ten runs
 _MAX_CATEGORIES = 4096  # their one-hot rows then take 64 MiB
 _MAX_BASES = 4  # feeds whose dims are filled with hard values; they share what is left of the budget
-_HEAVY_ID_FEEDS = 2  # each costs as much as ten others, and no affordable number would get through a real vocabulary
+_HEAVY_ID_FEEDS = 8  # the most that a table may take; over a real vocabulary, each costs as much as ten other feeds
 _GAINS = (1, 4, 32, 1 / 32)  # working back through a layer keeps the direction, more or less, but not the size
 _GENTLE = 10.0  # the largest scale where nothing is in doubt; louder values would mostly test overflow
 _OVERSHOOT = 0.8  # of a threshold's magnitude: well past it, yet short of zero
@@ -60,8 +60,8 @@ def candidate_feeds(
         bases += roomy
     bases += reversed(samples)
     blind = [search.blindly(base) for base in bases[:_MAX_BASES]]
-    by_id = search.every_id(roomy[0] if roomy else samples[0])
-    yield from _in_turn([itertools.islice(by_id, None if maker.is_light else _HEAVY_ID_FEEDS), *blind])
+    by_id = search.every_id(roomy[0] if roomy else samples[0], math.inf if maker.is_light else _HEAVY_ID_FEEDS)
+    yield from _in_turn([by_id, *blind])
 
 
 def _in_turn(sources: list[Iterator[Feed]]) -> Iterator[Feed]:
@@ -154,8 +154,11 @@ class _Search:
                 return None if input_name == layer_input else (input_name, layer_input)
         return None
 
-    def every_id(self, base: Values) -> Iterator[Feed]:
-        """Of the largest table, in turn, since a rare id may be the only way to some weights."""
+    def every_id(self, base: Values, max_feeds: float) -> Iterator[Feed]:
+        """Of the largest table, in turn, since a rare id may be the only way to some weights.
+
+        A table that would take more than `max_feeds` gets one.
+        """
         rows_by_input = {
             name: int(slot.high) + 1 for name, slot in self._slots.items() if 1 < slot.high < UNKNOWN_TABLE_ROWS - 1
         }
@@ -164,7 +167,8 @@ class _Search:
         name = max(rows_by_input, key=lambda name: rows_by_input[name])
         rows = rows_by_input[name]
         real = base[name]
-        for start in range(0, rows, max(1, real.size)):
+        starts = range(0, rows, max(1, real.size))
+        for start in starts if len(starts) <= max_feeds else starts[:1]:
             ids = (start + np.arange(real.size)) % rows
             yield Feed(base | {name: ids.reshape(real.shape).astype(real.dtype)}, f"the ids from {start} on")
 

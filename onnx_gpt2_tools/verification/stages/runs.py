@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from enum import IntEnum
 
+from ...report.record import Comparison
 from ...runtime.process import RunFailure
 from ..cases import Baseline, Case
 from ..check import Check, Difference
@@ -38,8 +39,35 @@ def compare_put_off_runs(check: Check) -> None:
         check.accepted += map(check.compare, check.put_off())
 
 
+def try_optimised(check: Check) -> None:
+    """Accept the cases if the candidate passes them under the default optimiser, in the usual tolerance and unexcused.
+
+    Any other outcome says nothing, since fused kernels may round otherwise by far more than that.
+    """
+    contract = check.contract
+    if any(True for _ in aimed_groups(contract.old.source, contract.candidate.source, contract.maker)):
+        return
+    comparisons = []
+    for case in check.cases:
+        try:
+            outputs = contract.candidate.run(case.feed, optimise=True)
+        except RunFailure:
+            return
+        for name, expected in case.expected.items():
+            found = compare(expected, outputs.get(name), check.yardstick(name))
+            if not found.passes:
+                return
+            feed = f"{case.name}, optimised"
+            comparisons.append(Comparison(feed, str(name), found.error, found.tolerance, found.largest))
+    check.accepted += check.cases
+    check.agrees_when_optimised = True
+    check.step.comparisons += comparisons
+
+
 def compare_optimised(check: Check, original: Baseline) -> None:
     """The final model must load and agree under ONNX Runtime's default optimiser, wherever the original does."""
+    if check.agrees_when_optimised:
+        return
     candidate = check.contract.candidate
     candidate.runtime.release()  # an optimised session may copy weights
     for case in _telling(check):
