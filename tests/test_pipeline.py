@@ -165,7 +165,7 @@ def test_a_pass_that_raises_or_returns_a_model_gets_a_clear_error():
 def test_the_json_report_has_the_fields_of_format_1(tmp_path):
     failure(chain(), swap_op("Tanh", "Log")).report.save(tmp_path / "report.json")
     report = json.loads((tmp_path / "report.json").read_text(), parse_constant=pytest.fail)
-    assert report.keys() == {"format_version", "model", "before", "verdict", "steps", "feeds", "failure", "targets"}
+    assert " ".join(report) == "format_version model before verdict steps feeds failure targets reservation"
     [step] = report["steps"]
     assert (report["format_version"], report["verdict"], step["largest_error"]) == (1, "different", "inf")
     assert (

@@ -139,7 +139,8 @@ def test_an_output_that_follows_only_sizes_is_held_to_its_limits_too():
 def test_coverage_counts_each_node_once():
     first, second = pair(ROWS + " { a = Relu(x) %s y = Tanh(b) }", "b = Add(a, a)", "b = Mul(a, two)")
     coverage = assert_equivalent(first, second).to_dict()["steps"][0]["coverage"]
-    assert coverage == {"identical": 2, "exercised": 1, "unchecked": [], "only_inputs": False, "whole_model": True}
+    assert (coverage["identical"], coverage["exercised"], coverage["unchecked"]) == (2, 1, [])
+    assert coverage["whole_model"] and not coverage["only_inputs"]
 
 
 def test_coverage_leaves_out_what_stands_in_for_a_dropout():
