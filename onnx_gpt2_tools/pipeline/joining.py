@@ -13,7 +13,7 @@ import onnx_ir as ir
 
 from ..adapters import bridge
 from ..adapters.sources import ModelSource, label, open_model
-from ..errors import InputError, RefusedError, ToolError
+from ..errors import RefusedError, ToolError
 from ..graph.editor import require_ir_version
 from ..passes.joining import Part
 from ..passes.joining.fitting import fit
@@ -37,7 +37,7 @@ from .applying import logged
 from .comparing import assert_equivalent
 from .editing import without_cycle_collection
 from .failures import WAY_ON, fail, reported
-from .transforming import Result, transform
+from .transforming import Result, check_targets_are_verified, transform
 
 
 def join(
@@ -65,8 +65,6 @@ def join(
         bridge.check_editable(model)
         if output is not None:
             writing.check_target(Path(output), model.origin)
-    if options.get("targets") and not verify:
-        raise InputError("--for verifies the result in its target, so it cannot go with --no-verify.")
     step = Step("join")
     report = Report(" + ".join(label(model.origin.path or model) for model in models), summarise(models[0]))
     report.steps.append(step)
@@ -78,6 +76,7 @@ def join(
         result = joined.model
         step.after = summarise(result)
         settings = Settings.read(result, **options)
+        check_targets_are_verified(settings, verify)
         step.notes[:0] = settings.data.notes
         file = stack.enter_context(writing.Output(Path(output), external_data)) if output is not None else None
         if file and not settings.targets:
@@ -107,7 +106,7 @@ class _Joined:
     model: Snapshot
     wiring: InTurn
     parts: list[Snapshot]  # just before they were merged
-    rewritten: tuple[int, Snapshot] | None  # the one whose nodes the change of opset rewrote, right after that
+    converted: tuple[int, Snapshot] | None  # which of the two changed its opset, and that one right afterwards
 
 
 def _join(models: list[Snapshot], labels: list[str], links: Links, log: Log, keep_parts: bool) -> _Joined:
@@ -115,12 +114,12 @@ def _join(models: list[Snapshot], labels: list[str], links: Links, log: Log, kee
     for part in parts:
         require_ir_version(part.model, 4)  # before it, every weight is listed as an input
     wiring = wire(parts[0], parts[1], links, log)
-    rewritten = None
+    converted = None
     if conversion := to_one_opset(parts):
         _log_conversion(conversion, log)
         parts[conversion.which] = conversion.part
-        if conversion.rewrote_nodes and keep_parts:
-            rewritten = conversion.which, bridge.from_ir(conversion.part.model)
+        if keep_parts:
+            converted = conversion.which, bridge.from_ir(conversion.part.model)
     first, second = parts
     align_other_domains(first, second, log)
     fit(first, second, wiring, log)
@@ -129,9 +128,8 @@ def _join(models: list[Snapshot], labels: list[str], links: Links, log: Log, kee
     merged = bridge.from_ir(first.model)
     # Where the second model declared inner dims wrongly, the first may now let inference see that.
     merged, _ = without_stale_shapes(merged, merged)
-    return _Joined(
-        merged.stored_in(merged.files, models[0].origin.joined(models[1].origin)), wiring, snapshots, rewritten
-    )
+    origin = models[0].origin.joined(models[1].origin)
+    return _Joined(merged.stored_in(merged.files, origin), wiring, snapshots, converted)
 
 
 def _log_conversion(conversion: Conversion, log: Log) -> None:
@@ -153,9 +151,9 @@ def _verify(
             fail(report, "The joined model differs from the two in turn", difference, check)
         except Unchecked as unchecked:
             raise RefusedError(f"The join cannot be verified: {unchecked}\n{WAY_ON}") from None
-        if joined.rewritten is None or settings.only_inputs:
+        if joined.converted is None or settings.only_inputs:
             return
-        index, converted = joined.rewritten
+        index, converted = joined.converted
         # The user's feeds, and one more: the model may run on none that are generated for it alone.
         feeds = [both.feed_of(index, case.feed) for case in check.cases[: len(settings.inputs) + 1]]
     tell(f"Checking the change of opset in {originals[index].label}")

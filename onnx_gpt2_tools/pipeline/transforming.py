@@ -64,8 +64,7 @@ def transform(
     settings = Settings.read(original, **options)
     source = model if isinstance(model, HeldModel) else original.origin.path or model
     report = Report(label(source), summarise(original))
-    if settings.targets and not verify:
-        raise InputError("--for verifies the result in its target, so it cannot go with --no-verify.")
+    check_targets_are_verified(settings, verify)
     numbers = itertools.count(1)
 
     def announce(pass_: Pass) -> None:
@@ -104,6 +103,11 @@ def transform(
         report.steps[-1].notes.append(needs)
     report.verdict = "verified" if verify else "unverified"
     return Result(result, report)
+
+
+def check_targets_are_verified(settings: Settings, verify: bool) -> None:
+    if settings.targets and not verify:
+        raise InputError("--for verifies the result in its target, so it cannot go with --no-verify.")
 
 
 def _pinned(original: Snapshot, pipeline: Sequence[Pass]) -> Snapshot | None:

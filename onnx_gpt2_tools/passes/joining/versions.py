@@ -22,10 +22,6 @@ class Conversion(NamedTuple):
     part: Part  # its converted copy
     log: Log
 
-    @property
-    def rewrote_nodes(self) -> bool:
-        return len(self.log.changes) > 1  # the first entry is the opset itself
-
 
 def to_one_opset(parts: list[Part]) -> Conversion | None:
     """The older model goes up, or if it cannot, the newer one goes down. None if there is no need."""
