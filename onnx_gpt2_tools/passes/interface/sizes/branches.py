@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import onnx_ir as ir
 
+from .... import ops
 from ....errors import RefusedError
 from ....graph.inferred import Inferred
 from ....graph.shapes import Shapes
@@ -15,23 +16,38 @@ Branching = dict[tuple[str, int], str]  # by an input and one of its axes, an If
 
 
 def branching_dims(model: ir.Model) -> Branching:
-    candidates = [node for node in model.graph if is_op(node, "If")]
     as_declared = Shapes(model)
-    settled = [node for node in candidates if _is_settled(node, as_declared)]
+    deciding = {
+        value: node for node in model.graph if is_op(node, "If") for value in _numbers_behind(node, as_declared)
+    }
     found: Branching = {}
-    for value in model.graph.inputs if settled else ():
-        dims = as_declared.dims(value) or ()
-        for axis in range(0 if value.is_initializer() else len(dims)):
+    if not deciding:
+        return found
+    for fed in (value for value in model.graph.inputs if not value.is_initializer()):
+        for axis in range(as_declared.rank(fed) or 0):
             shapes = Shapes(model)
-            own = shapes.dims(value) or ()
-            shapes.assume(value, Inferred(value.dtype, (*own[:axis], shapes.symbols.of("freed"), *own[axis + 1 :])))
-            if unsettled := [node for node in settled if not _is_settled(node, shapes)]:
-                found[str(value.name), axis] = describe(unsettled[0])
+            dims = list(shapes.dims(fed) or ())
+            dims[axis] = shapes.symbols.of("freed")
+            shapes.assume(fed, Inferred(fed.dtype, tuple(dims)))
+            for value, node in deciding.items():
+                if shapes[value].as_array() is None:
+                    found.setdefault((str(fed.name), axis), describe(node))
     return found
 
 
-def _is_settled(node: ir.Node, shapes: Shapes) -> bool:
-    return shapes[node.inputs[0]].as_array() is not None
+def _numbers_behind(branch: ir.Node, shapes: Shapes) -> Iterator[ir.Value]:
+    """The nearest values that its condition is computed from, and whose contents the declared dims settle."""
+    pending = list(branch.inputs)
+    seen = set()
+    while pending:
+        value = pending.pop()
+        if value is None or value in seen:
+            continue
+        seen.add(value)
+        if shapes[value].as_array() is not None:
+            yield value
+        elif (maker := value.producer()) and not is_op(maker, *ops.MEASURES):
+            pending += maker.inputs
 
 
 def check_no_branch_is_lost(branching: Branching, freed: Mapping[str, Mapping[int, str]]) -> None:
