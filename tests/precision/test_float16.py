@@ -148,6 +148,17 @@ def test_a_masking_constant_survives_a_row_that_is_masked_whole(masking, low):
     )
 
 
+@pytest.mark.parametrize("between", ["Div(t, two)", "Mul(two, t)"])
+def test_a_transpose_of_the_batch_before_a_layer_does_not_crash_the_optimiser(between):
+    text = f"""(float[S, B, 32] x) => (float[B, S, 32] y) {{
+        [first] a = MatMul(x, w)   r = Reshape(a, dims)   t = Transpose<perm = [1, 0, 2]>(r)
+        u = {between}   [second] y = MatMul(u, w)
+    }}"""
+    original = model(text, w=weight(32, 32), dims=[0, 0, -1], two=np.float32(2))
+    result = assert_right_in_true_float16(original, {"x": floats(5, 3, 32)})
+    assert halved(result.model) >= {"first", "second"}
+
+
 def test_positions_stay_exact_past_any_length_that_was_tried():
     text = """(float[1, S, 32] x, int64[1, S] position_ids) => (float[1, S, 32] y) {
         counts = Cast<to = 1>(position_ids)   column = Unsqueeze(counts, last)   angles = MatMul(column, rates)

@@ -53,6 +53,7 @@ class Halving:
         self.nodes: dict[ir.Node, list[ir.Value]] = {}  # those to halve, each with its inputs and outputs that change
         for node in space.nodes(*halvable_ops):
             self._consider(node)
+        self._drop_moves_of_the_batch()
         self._drop_last_transposes()
 
     def computed_values(self) -> Iterator[tuple[ir.Node, ir.Value]]:
@@ -116,6 +117,24 @@ class Halving:
             return False
         return True
 
+    def _drop_moves_of_the_batch(self) -> None:
+        """A float16 Transpose of the first axis before a MatMul, as behind an RNN, crashes ONNX Runtime's optimiser."""
+        for product in [node for node in self.nodes if is_op(node, "MatMul")]:
+            for operand in product.inputs:
+                folded = list(self._folded_into_product(operand))
+                if any(map(_moves_the_batch, folded)):
+                    for node in folded:
+                        self.nodes.pop(node, None)
+
+    def _folded_into_product(self, operand: ir.Value | None) -> Iterator[ir.Node]:
+        """The transposes and scalings that end in a MatMul's operand, which the optimiser makes part of it."""
+        while operand is not None and (maker := operand.producer()):
+            computed = [value for value in maker.inputs if not self._is_constant(value)]
+            if len(computed) != 1 or not (is_transpose_or_copy(maker) or is_op(maker, "Mul", "Div")):
+                return
+            yield maker
+            [operand] = computed
+
     def _drop_last_transposes(self) -> None:
         """A float16 Transpose, a Cast and a float32 MatMul crash ONNX Runtime's optimiser. So the Cast comes first."""
         for node in reversed(list(self.nodes)):
@@ -140,6 +159,11 @@ class Halving:
 def is_transpose_or_copy(node: ir.Node) -> bool:
     """The optimiser removes an Identity, so one may hide a Transpose from us, but not from it."""
     return is_op(node, "Transpose", "Identity")
+
+
+def _moves_the_batch(node: ir.Node) -> bool:
+    order = node.attributes.get_ints("perm", ())
+    return len(order) > 2 and order[0] != 0  # a matrix has no batch
 
 
 def _last_layers(model: ir.Model, layers: set[ir.Node]) -> set[ir.Node]:
