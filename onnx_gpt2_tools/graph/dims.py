@@ -230,6 +230,9 @@ class Symbols:
             return len(range(numbers[0])[slice(*numbers[1:])])
         if step == 1 and start == 0 and isinstance(end, int) and end >= _END:
             return size
+        is_reversal = step == start == -1 and never_negative(-_END - end)  # as in the amounts of PyTorch's Pad
+        if is_reversal and isinstance(size, int):
+            return size
         if step == 1 and never_negative(start) and never_negative(end - start):
             if never_negative(size - end):
                 return end - start

@@ -79,6 +79,7 @@ def test_quotients_and_slices():
         n,
     )
     assert symbols.may_vanish(symbols.sliced(n, 1, 5, 1)) and not symbols.may_vanish(n)
+    assert symbols.sliced(4, -1, 1 - 2**63, -1) == 4 != symbols.sliced(4, -1, -3, -1)
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import onnx_ir as ir
 import pytest
 from builders import Edit, floats, model, swap_op
 
-from onnx_gpt2_tools import MismatchError, NewInterface, RefusedError, transform
+from onnx_gpt2_tools import MismatchError, NewInterface, RefusedError, assert_equivalent, transform
 from onnx_gpt2_tools.passes.dropout import Dropout
 from onnx_gpt2_tools.runtime.session import Runtime
 from onnx_gpt2_tools.verification.feeds import maker
@@ -140,3 +140,31 @@ def test_a_new_interface_is_judged_on_every_feed(heavy):
 
     report = transform(text_model(), ["opset13", Edit(rename)]).report
     assert len(report.steps[1].comparisons) == len(report.feeds) == 5
+
+
+def test_a_cut_that_has_moved_up_starts_no_search(heavy, whole_runs):
+    """The values before it keep their names, but not their dims."""
+    text = "(int64[B, 6] input_ids) => (float[B, 1, 8] y) { e = Gather(table, input_ids) %s }"
+    weights = {"table": floats(50, 8), "first": np.array([0])}
+    late = model(text % "a = Tanh(e) b = Neg(a) y = Gather<axis=1>(b, first)", **weights)
+    early = model(text % "c = Gather<axis=1>(e, first) a = Tanh(c) b = Neg(a) y = Identity(b)", **weights)
+    report = assert_equivalent(late, early)
+    assert whole_runs[17, False] == 2 * len(report.feeds)
+
+
+def test_a_limit_is_passed_with_a_small_batch_where_rows_are_costly(monkeypatch):
+    monkeypatch.setattr(maker, "_COSTLY_WORK", 0)
+    text = "(float[N, 16] x) => (float[N, 16] y) { n = Shape<end=1>(x) m = %s k = Cast<to=1>(m) y = Mul(x, k) }"
+    free, capped = (model(text % count, cap=np.array([11])) for count in ("Identity(n)", "Min(n, cap)"))
+    with pytest.raises(MismatchError, match=r"x: float32\[12, 16\]"):
+        assert_equivalent(free, capped)
+
+
+def test_in_a_heavy_model_rounding_that_is_amplified_passes_and_a_fault_does_not(heavy):
+    text = "(float[N, 64] x) => (float[N, 64] y) { s = Add(x, big) a = %s y = Sub(a, shift) }"
+    weights = {"big": np.float32(3000), "shift": np.float32(1000), "three": np.float32(3)}
+    divided = model(text % "Div(s, three)", **weights)
+    [step] = assert_equivalent(divided, model(text % "Mul(s, third)", third=np.float32(1 / 3), **weights)).steps
+    assert "rounding alone" in step.notes[0]
+    with pytest.raises(MismatchError):
+        assert_equivalent(divided, model(text % "Mul(s, third)", third=np.float32(0.33335), **weights))
