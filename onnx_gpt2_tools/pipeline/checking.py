@@ -58,7 +58,7 @@ class Checks:
     @property
     def baseline(self) -> Baseline:
         """The model that was last accepted, with the answers that it is held to. It lies before the waiting edits."""
-        return self._after_last or self._verifier.original_so_far
+        return self._after_last or self._verifier.start.so_far()
 
     @property
     def closeness(self) -> Promise | None:
@@ -83,7 +83,7 @@ class Checks:
 
     def catch_up(self) -> None:
         """Check the waiting edits on every feed, so that `baseline` is the latest model and has all the answers."""
-        self._verifier.put_off_cases()
+        self._verifier.start.put_off_cases()
         self._check_waiting()
 
     def accept(self, edit: Edit) -> None:
@@ -108,7 +108,7 @@ class Checks:
                 check = self._verifier.prepare(self.baseline, check.model, self.closeness, Step(""))
                 self._verifier.run(check)
             else:
-                compare_optimised(check, self._verifier.original_so_far)
+                compare_optimised(check, self._verifier.start.so_far())
         except Difference as difference:
             fail(self._report, "The passes broke the model", difference, check)
 
@@ -127,7 +127,7 @@ class Checks:
             with suppress(Difference, Unchecked, RefusedError):
                 self._last, self._after_last = self._verifier.run_in_a_row(self.baseline, candidates, optimised_first)
                 return
-            self._verifier.put_off_cases()  # or a fault that only those show would be laid on a later pass
+            self._verifier.start.put_off_cases()  # or a fault that only those show would be laid on a later pass
         for claim in claims:
             try:
                 self._check_alone(claim)

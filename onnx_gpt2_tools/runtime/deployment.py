@@ -64,7 +64,6 @@ def load_file(
 class Deployment(Runtime):
     """`external_data` is how the user's file will be written, since not every runtime reads both forms."""
 
-    always_optimises = True
     _max_sessions = 1
 
     def __init__(

@@ -73,7 +73,6 @@ class Runtime:
 
     title = "ONNX Runtime"
     target: Target = INSTALLED
-    always_optimises = False
     _max_sessions = 4  # two models, and a part of each
 
     def __init__(self, libraries: Libraries = (), timeout: float | None = None) -> None:

@@ -16,8 +16,6 @@ from .circuit import Circuit
 from .interface import honours_dim_names
 from .randomness import choose_seeds, has_generators, repeatable
 
-_MISPLANNED = "attempting to re-use buffer"  # in ONNX Runtime's message
-
 
 class Program:
     def __init__(
@@ -40,11 +38,9 @@ class Program:
             return self.runtime.run(self.repeatable, feed, self._stateful, optimise, limit)
         except (Aborted, LoadFailure):
             raise
-        except RunFailure as failure:
+        except RunFailure:
             # ONNX Runtime plans its buffers by dim names, which a feed that tests for mislabelled dims contradicts.
-            # An optimiser may rely on them in any other way too.
-            may_be_by_names = optimise or self.runtime.always_optimises or _MISPLANNED in str(failure)
-            if not may_be_by_names or honours_dim_names(self.source.proto, feed):
+            if honours_dim_names(self.source.proto, feed):
                 raise
         return self.runtime.run(self._without_dim_names, feed, self._stateful, optimise, limit)
 
