@@ -129,7 +129,10 @@ class CaseFinder:
             except LoadFailure:
                 raise
             except RunFailure as failure:
-                raise RefusedError(f"The input model does not run on {name}: {failure}\n{_GIVE_FEED}") from None
+                raise RefusedError(
+                    f"The input model does not run on {name}: {failure}\n"
+                    f"Feeds must have its sizes and layout, even where the result takes others. {_GIVE_FEED}"
+                ) from None
             self.record(case)
             yield case
 

@@ -57,6 +57,17 @@ def test_feeds_of_the_original_serve_later_passes():
     np.testing.assert_allclose(actual, run(convolving(), {"image": NORMALISED})[0], atol=0.6)
 
 
+def test_pixels_as_feeds_are_an_error_unless_the_original_takes_them():
+    with pytest.raises(InputError, match="holds pixels, up to 255.* at most 2.64. Feeds are for the original"):
+        transform(convolving(), f"take-pixels:{IMAGENET},int8", inputs={"image": PIXELS})
+    assert transform(convolving(), "take-pixels:divide-by=1", inputs={"image": PIXELS}).report.verdict == "verified"
+
+
+def test_a_feed_that_suits_only_the_result_is_told_so():
+    with pytest.raises(RefusedError, match="even where the result takes others"):
+        transform(convolving(), "take-pixels:channels-last=true", inputs={"image": PIXELS.transpose(0, 2, 3, 1)})
+
+
 def test_feeds_that_contradict_the_options_are_noted():
     [step] = transform(copying(), "take-pixels", inputs={"image": NORMALISED}).report.steps
     assert any("check mean, std and divide-by" in note for note in step.notes)

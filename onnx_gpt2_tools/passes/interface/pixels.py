@@ -130,7 +130,8 @@ class TakePixels(Pass):
         order = list(range(rank))
         along_channels = [1] * rank
         axis = None
-        if self.bgr or self.channels_last is not None or len(self.mean) > 1 or len(self.std) > 1:
+        needs_channels = self.bgr or self.channels_last is not None or len(self.mean) > 1 or len(self.std) > 1
+        if needs_channels or self.channel_axis is not None:
             axis = self._channel_axis(picture)
             along_channels[axis] = -1
             is_last = axis == rank - 1

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from ...errors import InputError
 from ...promise import TakesPixels, Values
 from ...runtime.process import RunFailure
 from ..cases import Case, Run
@@ -15,6 +16,7 @@ from ..stages import Stage
 from .new_interface import NewInterfaceContract
 
 _BRIGHTEST = 255
+_PLAINLY_PIXELS = 32  # scaled pictures stay far below this, and only a nearly black one does unscaled
 _MAX_STRAY = 0.02  # of the floats' span, or five levels: more than resizing or float16 puts beyond the pixels' range
 
 
@@ -56,8 +58,20 @@ class TakesPixelsContract(NewInterfaceContract, promise=TakesPixels):
             floats = case.feed[name].astype(np.float64)
             nearest = self.promise.old_feed(self.candidate_feed(case.feed))[name]
             if floats.size and np.abs(floats - nearest).max() > _MAX_STRAY * np.ptp(floats):
+                _reject_pixels(case.name, floats, nearest)
                 check.step.notes.append(
                     f"No picture gives the values of {case.name}, which are from {floats.min():.3g} to "
                     f"{floats.max():.3g}, so the nearest was used. If the feed is real, check mean, std and divide-by."
                 )
                 return
+
+
+def _reject_pixels(feed_name: str, floats: np.ndarray, nearest: np.ndarray) -> None:
+    """Taken for the original's floats, pixels would all turn white, and a later pass would measure its loss on that."""
+    are_pixels = np.isin(floats, np.arange(_BRIGHTEST + 1)).all()
+    if are_pixels and floats.max() > _PLAINLY_PIXELS > nearest.max():
+        raise InputError(
+            f"take-pixels: {feed_name} holds pixels, up to {floats.max():g}, but these options give the model at most "
+            f"{nearest.max():.3g}. Feeds are for the original, so scale them as it takes them. "
+            "If it does take 0 to 255, add divide-by=1."
+        )
