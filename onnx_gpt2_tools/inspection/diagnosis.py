@@ -23,6 +23,7 @@ from ..verification.randomness import inventory
 from .architecture import embedding_tables, has_attention
 
 _SAMPLED_ROWS = 32
+_PICTURE_RANK = 4  # batch, channels, height and width
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,10 @@ def limitations(model: onnx.ModelProto) -> Iterator[Finding]:
     main = token_input(inputs) or next((port for port in inputs if len(port.sizes) > 1), None)
     if main and (size := main.sizes[0]):
         yield Finding("fixed-batch", f"It takes only a batch of {size:,}, and could take any.", ("dynamic-batch",))
+    if main and main.role is Role.TOKENS and (length := main.sizes[1]) and length > 1:
+        yield Finding("fixed-length", f"It takes only {length:,} tokens, and could take fewer.", ("dynamic-length",))
+    if main and len(main.sizes) == _PICTURE_RANK and all(main.sizes[1:]):
+        yield Finding("fixed-size", "It takes only one size of picture, and could take others.", ("dynamic-size",))
     if has_attention(model) and not with_role(inputs, Role.CACHE):
         yield Finding("no-cache", "It reads the whole text for each new token, and could keep a cache.", ("add-cache",))
     if has_attention(model) and find_mask(inputs) and not with_role(inputs, Role.CACHE):

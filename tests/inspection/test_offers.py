@@ -24,8 +24,11 @@ def test_an_offer_comes_after_the_repairs_that_it_needs():
 
 def test_each_offer_works_and_is_then_not_made_again():
     static = transform(inference_gpt2(), "static-shapes:batch=1:sequence=6,optimize", verify=False).model
-    assert offered(static) == ["dynamic-batch", "add-cache", "skip-padding"]
-    assert offered(transform(static, "dynamic-batch", verify=False).model) == ["add-cache", "skip-padding"]
+    assert offered(static) == ["dynamic-batch", "dynamic-length", "add-cache", "skip-padding"]
+    assert offered(transform(static, "dynamic-batch,dynamic-length", verify=False).model) == [
+        "add-cache",
+        "skip-padding",
+    ]
     assert offered(transform(static, "add-cache", verify=False).model) == ["dynamic-batch"]
     assert offered(transform(static, "add-cache,dynamic-batch", verify=False).model) == []
 
@@ -37,6 +40,12 @@ def test_each_offer_works_and_is_then_not_made_again():
 )
 def test_what_would_be_refused_is_not_offered(proto):
     assert offered(proto) == []
+
+
+def test_other_sizes_of_picture_are_offered():
+    fixed = model("(float[N, 3, 8, 8] x) => (float[N, 3, 1, 1] y) { y = GlobalAveragePool(x) }")
+    assert offered(fixed) == ["dynamic-size"]
+    assert offered(transform(fixed, "dynamic-size", verify=False).model) == []
 
 
 def test_skipping_padding_is_offered_if_the_mask_keeps_it_from_the_outputs():

@@ -130,6 +130,20 @@ def test_the_last_real_token_by_a_flat_index():
     assert_fails_at(freed, TRACED + 1)
 
 
+def test_tokens_that_are_written_one_place_on():
+    def shifting(length):
+        text = f"""(int64[1, {length}] input_ids) => (float[1, {length}, 4] y) {{
+            early = Slice(input_ids, nought, minus_one, one)  shifted = ScatterND(blank, places, early)
+            y = Gather(wte, shifted) }}"""
+        places = np.moveaxis(np.indices((1, length - 1)), 0, -1) + np.array([0, 1])
+        blank = np.zeros((1, length), np.int64)
+        return model(text, wte=floats(20, 4), places=places, blank=blank, nought=[0], minus_one=[-1], one=[1])
+
+    freed = transform(shifting(TRACED), "dynamic-length").model
+    for length in (2, 20):
+        assert_same_outputs(shifting(length), freed, feed(length, mask=False, batch=1))
+
+
 def test_without_a_mask_an_encoder_is_only_run():
     parts = {"mask": None, "end": "y = Gather<axis=1>(out, last)"}
     result = transform(text_model(**parts), "dynamic-length")

@@ -35,6 +35,10 @@ def unet(h, w):
     return net(body, h, w, size=[1, SIDE, h, w])
 
 
+def enlarged(h, w):
+    return net("y = Resize(m, , , size)", h, w, size=[1, SIDE, 3 * h, 3 * w])
+
+
 def detector(h, w):
     """Two scales are joined, and each place has its centre and its stride."""
     maps = [(h, w, 1), (halved(h), halved(w), 2)]
@@ -85,6 +89,12 @@ def resized_for_its_weights(h, w):
     return net(body, h, w, 2, size=[1, SIDE, 4, 4], head=floats(SIDE * 16, 2) / 16)
 
 
+def framed(h, w):
+    """Only the weights tell that the rows are cut into two frames of 8, and not into two halves."""
+    body = "frames = Reshape(m, size)  y = MatMul(frames, head)"
+    return net(body, h, w, 5, size=[1, SIDE, h, w // 8, 8], head=floats(8, 2))
+
+
 def written_in_place(h, w):
     body = "part = Slice(m, nought, two, one)  new = Neg(part)  y = ScatterND(m, places, new)"
     return net(body, h, w, nought=[0], one=[1], two=[2], places=np.moveaxis(np.indices((1, 2, h, w)), 0, -1))
@@ -94,6 +104,7 @@ def written_in_place(h, w):
     ("build", "other_sizes"),
     [
         (unet, "compared"),
+        (enlarged, "compared"),
         (detector, "compared"),
         (shuffled, "compared"),
         (cropped, "compared"),
@@ -111,6 +122,10 @@ def test_it_is_right_at_other_sizes(build, other_sizes):
     assert protos.dims(result.model.graph.input[0].type) == [1, 3, "height", "width"]
     for size in [(6, 10), (22, 18)] + [(7, 21)] * (build is not shuffled):
         assert_same_outputs(build(*size), result.model, picture(*size))
+
+
+def test_frames_of_a_fixed_size():
+    assert_same_outputs(framed(5, 40), transform(framed(SIDE, SIDE), "dynamic-size").model, picture(5, 40))
 
 
 def random_chain(seed, length):

@@ -74,12 +74,14 @@ class Findings:
     measured: Measured
     makeups: dict[Axis, Makeup]  # of the free axes
     fixed_resizes: set[ir.Node]  # those whose sizes have turned out to be meant as numbers; kept from sweep to sweep
+    makes_pieces: ir.Node | None  # a Reshape that is taken to do so, on trial
     mixed: set[ir.Value] = field(default_factory=set)  # tensors in which any entry may depend on any place
     met: list[tuple[Free, Free]] = field(default_factory=list)  # these must be equal
     extents: dict[Extent, None] = field(default_factory=dict)  # of every free axis, in order
     filled: set[Extent] = field(default_factory=set)  # further ones that must not be 0
     guarded: set[str] = field(default_factory=set)  # the dims that no node would stop at a size off their steps
     doubts: dict[Doubt, None] = field(default_factory=dict)
+    unclear_splits: list[Doubt] = field(default_factory=list)  # Reshapes that were guessed to make windows
     limits: list[Limit] = field(default_factory=list)
     edits: list[Edit] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -96,6 +98,11 @@ class Findings:
 
     def limit(self, extent: Extent, most: int, node: ir.Node) -> None:
         self.limits.append(Limit(largest_size(extent, most), describe(node)))
+
+
+class WeightForEachPlace(RefusedError):
+    def __init__(self, node: ir.Node, advice: str = "") -> None:
+        super().__init__(f"{describe(node)} has a weight for each place, so it takes no other size.{advice}")
 
 
 def refusal(node: ir.Node, reason: str) -> RefusedError:

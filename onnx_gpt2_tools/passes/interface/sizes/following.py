@@ -16,14 +16,15 @@ from ..flow.lanes import lanes
 from ..flow.operands import operands
 from ..flow.traced_node import TracedNode
 from . import rules as rules  # importing them registers them
-from .findings import Axis, Findings, Subject, refusal
+from .findings import Axis, Findings, Subject, WeightForEachPlace, refusal
 from .makeups import Free, Makeup, free_factors, is_free
 from .measured import Measured
-from .visit import SIZE_RULES, WEIGHT_FOR_EACH_PLACE, Demand, Slot, Visit
+from .visit import SIZE_RULES, Demand, Slot, Visit
 
 
 class Follower:
-    def __init__(self, subject: Subject, freed: dict[Axis, Makeup]) -> None:
+    def __init__(self, subject: Subject, freed: dict[Axis, Makeup], makes_pieces: ir.Node | None = None) -> None:
+        self.makes_pieces = makes_pieces
         self.subject = subject
         self._freed = freed
         self.stated = dict(freed)  # the free axes of the inputs, and of the nodes that state a size
@@ -32,6 +33,21 @@ class Follower:
         self.progress = 0  # how many nodes the longest sweep got through
 
     def follow(self) -> Findings:
+        found = self._sweep_until_settled()
+        for split in found.unclear_splits:
+            if not self._pieces_meet_weights(split.node):
+                raise refusal(*split)
+        return found
+
+    def _pieces_meet_weights(self, reshape: ir.Node) -> bool:
+        """Then they cannot grow, which shows that the Reshape makes windows."""
+        try:
+            Follower(self.subject, self._freed, reshape)._sweep_until_settled()
+        except RefusedError as refused:
+            return isinstance(refused, WeightForEachPlace)
+        return False
+
+    def _sweep_until_settled(self) -> Findings:
         while True:
             sweep = _Sweep(self)
             fixed_count = len(self.fixed_resizes)
@@ -59,7 +75,7 @@ class _Sweep:
         self._unmet: RefusedError | None = None
         self.has_learnt = False
         freed = {axis: makeup for axis, makeup in self._stated.items() if axis[0].is_graph_input()}
-        self.found = Findings(subject, Measured(subject.model), freed, follower.fixed_resizes)
+        self.found = Findings(subject, Measured(subject.model), freed, follower.fixed_resizes, follower.makes_pieces)
         self.found.extents = {free.extent: None for makeup in freed.values() for free in free_factors(makeup)}
 
     def run(self) -> None:
@@ -185,7 +201,7 @@ def _may_be_fed(value: ir.Value, makeup: Makeup) -> bool:
 
 def _cannot_follow(meeting: ir.Node, value: ir.Value) -> RefusedError:
     if value.is_initializer():
-        return refusal(meeting, f"{WEIGHT_FOR_EACH_PLACE}. If {value.name!r} is a table, put freeze-weights first")
+        return WeightForEachPlace(meeting, f" If the input {value.name!r} is a table, put freeze-weights first.")
     maker = value.producer()
     source = f"the input {value.name!r}" if maker is None else describe(maker)
     return refusal(meeting, f"needs the freed dim to equal a fixed size, which comes from {source}")

@@ -1,66 +1,74 @@
-"""What a Reshape makes of its input's makeups. Factors keep their order, so a number that only equals one is not it."""
+"""What a Reshape makes of its input's makeups. Factors keep their order, so a number that only equals one is not it.
+
+A Reshape may also split a free factor in two. It then makes windows, which have a fixed size, or else pieces, of which
+there is a fixed number.
+"""
 
 from __future__ import annotations
 
 from collections import deque
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
 
 from .makeups import Factor, Free, Makeup, product, traced_size
 
 
-def regrouped(
-    source: Sequence[Makeup], target: Sequence[int], open_axes: Collection[int], pairs: list[tuple[Free, Free]]
-) -> list[Makeup] | None:
-    """The makeup of each axis of the `target`. None if that cannot be told.
+@dataclass
+class Regrouping:
+    target: Sequence[int]
+    open_axes: Collection[int] = ()  # those whose size the Reshape does not state as a number
+    guesses_pieces: bool = False  # and not windows, where the numbers leave that open
+    has_guessed: bool = False
+    equal: list[tuple[Free, Free]] = field(default_factory=list)  # for each split to leave no remainder
 
-    `open_axes` are those whose size the Reshape does not state as a number. What must be equal is added to `pairs`.
-    """
-    pending = deque(product(factor for makeup in source for factor in makeup))
-    if 0 in target or any(traced_size((factor,)) == 1 for factor in pending):  # a free 1 would fit on any axis
-        return None
-    makeups = []
-    for axis, room in enumerate(target):
-        factors: list[Factor] = []
-        while room > 1:
-            factor = pending.popleft()
-            size = traced_size((factor,))
-            if room % size:
-                halves = _split(factor, room, axis, target, open_axes, pairs) if size % room == 0 else None
-                if halves is None:
-                    return None
-                factor, inner = halves
-                pending.appendleft(inner)
-            factors.append(factor)
-            room //= traced_size((factor,))
-        makeups.append(product(factors))
-    return makeups
+    def of(self, source: Sequence[Makeup]) -> list[Makeup] | None:
+        """The makeup of each axis of the target. None if that cannot be told."""
+        pending = deque(product(factor for makeup in source for factor in makeup))
+        has_free_one = any(traced_size((factor,)) == 1 for factor in pending)  # which would fit on any axis
+        if has_free_one or 0 in self.target:
+            return None
+        makeups = []
+        for axis, room in enumerate(self.target):
+            factors: list[Factor] = []
+            while room > 1:
+                factor = pending.popleft()
+                if room % traced_size((factor,)):
+                    halves = self._split(factor, room, axis)
+                    if halves is None:
+                        return None
+                    factor, inner = halves
+                    pending.appendleft(inner)
+                factors.append(factor)
+                room //= traced_size((factor,))
+            makeups.append(product(factors))
+        return makeups
 
+    def _split(self, factor: Factor, outer: int, axis: int) -> tuple[Factor, Factor] | None:
+        """A factor as two, of which the `outer` one ends this axis."""
+        size = traced_size((factor,))
+        inner, remainder = divmod(size, outer)
+        if remainder:
+            return None
+        if isinstance(factor, int):
+            return outer, inner
+        later = self.target[axis + 1 :]
+        may_only_be_moved = size in later and later[0] != inner  # as from [tokens, width] to [width, tokens]
+        if not isinstance(factor, Free) or (may_only_be_moved and axis not in self.open_axes):
+            return None
+        if self._makes_pieces(axis, outer, inner):
+            length = factor.scaled(over=outer, steady=0)
+            self.equal.append((factor, length.scaled(times=outer, steady=0)))
+            return outer, length
+        count = factor.scaled(over=inner, steady=factor.steady // inner)
+        self.equal.append((factor, count.scaled(times=inner, steady=0)))
+        return count, inner
 
-def _split(
-    factor: Factor,
-    outer: int,
-    axis: int,
-    target: Sequence[int],
-    open_axes: Collection[int],
-    pairs: list[tuple[Free, Free]],
-) -> tuple[Factor, Factor] | None:
-    """A factor as two, of which the `outer` one ends this axis. One of them stays free, and the numbers tell which."""
-    size = traced_size((factor,))
-    inner = size // outer
-    if isinstance(factor, int):
-        return outer, inner
-    if not isinstance(factor, Free):
-        return None
-    later = target[axis + 1 :]
-    has_own_axis = later[0] == inner
-    if has_own_axis and axis + 1 in open_axes and axis not in open_axes:  # a fixed number of pieces
-        length = factor.scaled(over=outer, steady=0)
-        pairs.append((factor, length.scaled(times=outer, steady=0)))
-        return outer, length
-    # Else it is cut into windows. They are taken to have a fixed size only if there are more of them than that.
-    are_small_windows = (inner < outer or inner == 2) and (has_own_axis or size not in later)
-    if not are_small_windows and axis not in open_axes:
-        return None
-    count = factor.scaled(over=inner, steady=factor.steady // inner)
-    pairs.append((factor, count.scaled(times=inner, steady=0)))
-    return count, inner
+    def _makes_pieces(self, axis: int, outer: int, inner: int) -> bool:
+        if axis in self.open_axes:
+            return False
+        if axis + 1 in self.open_axes and self.target[axis + 1] == inner:
+            return True
+        if inner < outer or inner == 2:  # many small windows are usual, and so many pieces are not
+            return False
+        self.has_guessed = True
+        return self.guesses_pieces

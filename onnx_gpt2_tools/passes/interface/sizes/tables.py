@@ -15,10 +15,9 @@ import onnx_ir as ir
 
 from ..flow.comparing import equal_but_for_rounding
 from .extents import Extent
-from .findings import Findings, refusal
+from .findings import Findings, WeightForEachPlace
 from .makeups import Free, Joined, Makeup, product, traced_size
 from .sizer import Sizer
-from .visit import WEIGHT_FOR_EACH_PLACE
 
 Recipe = Callable[[Sizer], ir.Value]
 _COUNTING_TYPES = ("int32", "int64", "float16", "float32", "float64")  # those that every opset can add and multiply
@@ -70,7 +69,7 @@ class _Planner:
         if is_of_pairs and self._policy.extends_masks and _is_causal(array, list(extents)):
             return partial(_causal, array, extents)
         if not self._policy.cuts_tables:
-            raise refusal(self._reader, WEIGHT_FOR_EACH_PLACE)
+            raise WeightForEachPlace(self._reader)
         for extent in extents.values():
             self._found.limit(extent, extent.traced, self._reader)
         return partial(_cut, array if stored is None else stored, extents)

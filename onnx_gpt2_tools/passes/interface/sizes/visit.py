@@ -12,13 +12,12 @@ from typing import NamedTuple, NoReturn
 
 from ....graph.values import input_at, is_used
 from ..flow.traced_node import TracedNode
-from .findings import Axis, Edit, Findings, refusal
+from .findings import Axis, Edit, Findings, WeightForEachPlace, refusal
 from .makeups import Free, Makeup, as_one_factor, common, free_factors, is_free, product, traced_size
 from .measured import Entry
 from .sizer import Sizer
 
 Slot = tuple[int, int]  # the index of an input or an output, and an axis of it
-WEIGHT_FOR_EACH_PLACE = "has a weight for each place, so it takes no other size"
 
 
 class Demand(NamedTuple):
@@ -146,7 +145,7 @@ class Visit:
             guessed = {doubt.node for free in free_factors(shared) for doubt in free.doubts}
             if len(guessed) == 1:
                 self.found.fixed_resizes |= {node for node in guessed if node.op_type == "Resize"}
-            self.refuse(WEIGHT_FOR_EACH_PLACE)
+            raise WeightForEachPlace(self.node)
 
     def stated(self, axis: int, is_awaited: bool = False) -> Makeup:
         """For an axis whose size the node states: the makeup that was demanded of it, or else its old size."""

@@ -123,8 +123,14 @@ def _by_element(at: Visit) -> None:
     if not is_free(makeup):
         return
     at.mixes = True
-    is_computed = at.traced.input(_INDICES) in at.subject.from_data or _follows_the_size(at)
-    if not (is_computed and _are_places(at, makeup)):
+    _check_indices(at, makeup, _known_indices(at))
+
+
+def _check_indices(at: Visit, makeup: Makeup, known: np.ndarray | None) -> None:
+    """Into a free axis, they must be computed for its size, or else all name its first place."""
+    is_computed = known is None or _follows_the_size(at)
+    is_first = known is not None and not known.any()
+    if not (is_first or (is_computed and _are_places(at, makeup))):
         at.refuse("takes indices that were worked out for the traced size")
 
 
@@ -142,30 +148,31 @@ def _by_coordinates(at: Visit) -> None:
             _become_reshape(at, _UPDATES if is_scatter else _DATA)
             return
 
-    counted = {} if indices is None else _counted_axes(indices, [traced.dims()[axis] for axis in indexed])
+    counted = {} if indices is None else _counted_axes(indices)
     for coordinate, axis in enumerate(indexed):
-        inputs: list[Slot] = [(_DATA, axis)]
-        outputs: list[Slot] = [(0, axis)] if is_scatter else []
-        if coordinate in counted:  # each place reads or writes its own
-            own = counted[coordinate]
-            inputs += [(_INDICES, own), (_UPDATES, own)]
-            at.tie(inputs, outputs or [(0, own)])
-        elif makeup := at.mix(inputs, outputs):
-            is_first = indices is not None and not indices[..., coordinate].any()
-            is_computed = indices is None or _follows_the_size(at)
-            if not (is_first or (is_computed and _are_places(at, makeup))):
-                at.refuse("takes indices that were worked out for the traced size")
-    if is_scatter:
-        for axis in set(range(traced.rank(_INDICES) - 1)) - set(counted.values()):
+        data: list[Slot] = [(_DATA, axis)]
+        result: list[Slot] = [(0, axis)] if is_scatter else []
+        own = counted.get(coordinate)
+        gap = None if own is None else traced.dims()[axis] - traced.dims(_INDICES)[own]
+        if own is not None and gap == 0:  # each place reads or writes its own
+            at.tie([*data, (_INDICES, own), (_UPDATES, own)], result or [(0, own)])
+        elif own is not None and gap and is_scatter and (row := as_one_factor(at.makeup(_UPDATES, own))):
+            at.mix([(_INDICES, own), (_UPDATES, own)])  # as in y[1:] = x[:-1]
+            at.give(axis, at.meet(data, also=(row.scaled(plus=gap, steady=0),)) or ())
+        elif makeup := at.mix(data, result):
+            _check_indices(at, makeup, None if indices is None else indices[..., coordinate])
+    if is_scatter and indices is None:
+        for axis in range(traced.rank(_INDICES) - 1):
             at.mix([(_INDICES, axis), (_UPDATES, axis)])
 
 
-def _counted_axes(indices: np.ndarray, dims: list[int]) -> dict[int, int]:
-    """For each coordinate that counts through all of its dim, the axis of the indices along which it does."""
+def _counted_axes(indices: np.ndarray) -> dict[int, int]:
+    """For each coordinate that counts up by one from a fixed start, the axis of the indices along which it does."""
     counted = {}
-    for coordinate, dim in enumerate(dims):
+    for coordinate in range(indices.shape[-1] if indices.size else 0):
         for axis in range(indices.ndim - 1):
             along = np.moveaxis(indices[..., coordinate], axis, -1)
-            if dim > 1 and along.shape[-1] == dim and (along == np.arange(dim)).all():
+            start = along.flat[0]
+            if along.shape[-1] > 1 and start >= 0 and (along == start + np.arange(along.shape[-1])).all():
                 counted[coordinate] = axis
     return counted

@@ -9,17 +9,18 @@ from fractions import Fraction
 import onnx_ir as ir
 
 from ..... import ops
-from .....graph.values import describe
+from .....graph.values import describe, producer, upstream
 from ...flow.building import Size
 from ...flow.operands import stated_sizes
 from ..extents import Extent
-from ..makeups import Free, Makeup, as_one_factor, has_numbers, is_free, product, traced_size
+from ..makeups import Doubt, Free, Makeup, as_one_factor, has_numbers, is_free, product, traced_size
 from ..measured import Entry, Unknown
-from ..regrouping import regrouped
+from ..regrouping import Regrouping
 from ..sizer import Sizer
 from ..visit import Demand, Visit, size_rule
 
 _LARGEST_DENOMINATOR = 1000  # of a scale, which is stored as a float
+_SEARCH_LIMIT = 32  # of the values between a Resize and the layer before it
 
 # Reshapes
 
@@ -45,13 +46,15 @@ def follow_as_reshape(at: Visit, index: int = 0, entries: list[Entry] | None = N
     at.settled.update(range(traced.result_rank))
     if any(map(is_free, source)):
         open_axes = [axis for axis, entry in enumerate(entries or ()) if not isinstance(entry, int) or entry == -1]
-        regrouping = regrouped(source, traced.result_dims, open_axes, at.found.met)
-        if regrouping is None:
-            at.refuse(
-                f"turns {list(traced.dims(index))} into {list(traced.result_dims)}, "
-                "and it cannot be told where the freed dim goes"
-            )
-        target = regrouping
+        regrouping = Regrouping(traced.result_dims, open_axes, at.node is at.found.makes_pieces)
+        unclear = (
+            f"turns {list(traced.dims(index))} into {list(traced.result_dims)}, "
+            "and it cannot be told where the freed dim goes"
+        )
+        target = regrouping.of(source) or at.refuse(unclear)
+        at.found.met += regrouping.equal
+        if regrouping.has_guessed:
+            at.found.unclear_splits.append(Doubt(at.node, unclear))
         if is_edited:
             at.edit(lambda sizer: _restate_reshape(at, index, source, target, sizer), "Reshape freed")
 
@@ -59,7 +62,7 @@ def follow_as_reshape(at: Visit, index: int = 0, entries: list[Entry] | None = N
         at.give(axis, makeup)
 
         def route(demanded: Makeup, axis: int = axis) -> list[Demand]:
-            wanted = regrouped([*target[:axis], demanded, *target[axis + 1 :]], traced.dims(index), (), [])
+            wanted = Regrouping(traced.dims(index)).of([*target[:axis], demanded, *target[axis + 1 :]])
             return [Demand(index, *each) for each in enumerate(wanted or ()) if not is_free(source[each[0]])]
 
         at.routes[0, axis] = route
@@ -259,11 +262,16 @@ def _likely_target(at: Visit, row: Free, size: int) -> Free | None:
         return None
     guess = _resampled(at, row, target)
     # A decoder enlarges its maps. But a picture may be brought to a fixed size as it comes in, and so may a map.
-    if size > old.traced and old.slope < 1:
+    if size > old.traced and (old.slope < 1 or _follows_a_layer(at.traced.input())):
         return guess
     return guess.doubted(
         at.node, f"resizes {old.traced:,} places to {size:,}, which may or may not be meant to be fixed"
     )
+
+
+def _follows_a_layer(value: ir.Value) -> bool:
+    sources = upstream(value, ops.ELEMENTWISE | ops.MOVES | ops.NORMS, _SEARCH_LIMIT)
+    return any(producer(source, *ops.LAYERS) for source in sources)
 
 
 def _resampled(at: Visit, row: Free, target: Extent) -> Free:

@@ -10,8 +10,9 @@ from ..... import ops
 from .....graph.values import describe, is_used, producer
 from ...flow.traced_node import TracedNode
 from ..extents import Extent
+from ..findings import WeightForEachPlace
 from ..makeups import Free, as_one_factor, is_free
-from ..visit import WEIGHT_FOR_EACH_PLACE, Demand, Visit, size_rule
+from ..visit import Demand, Visit, size_rule
 
 # A window of up to this many places is an ordinary one, even where the map has become as small as that.
 _ORDINARY_WINDOW = 3
@@ -110,7 +111,7 @@ def _covered_axes(at: Visit, windows: dict[int, _Window]) -> list[int]:
 def _convolution(at: Visit) -> None:
     windows = _windows(at)
     if is_free(at.take(0, 1)) or _covered_axes(at, windows):
-        at.refuse(WEIGHT_FOR_EACH_PLACE)
+        raise WeightForEachPlace(at.node)
     for axis, window in windows.items():
         _slide(at, axis, window)
 
