@@ -23,7 +23,7 @@ def test_an_offer_comes_after_the_repairs_that_it_needs():
 
 
 def test_each_offer_works_and_is_then_not_made_again():
-    static = transform(inference_gpt2(), "static-shapes:batch=1:sequence=6,optimize", verify=False).model
+    static = transform(inference_gpt2(), "static-shapes:batch=1:sequence=8,optimize", verify=False).model
     assert offered(static) == ["dynamic-batch", "dynamic-length", "add-cache", "skip-padding"]
     assert offered(transform(static, "dynamic-batch,dynamic-length", verify=False).model) == [
         "add-cache",

@@ -188,6 +188,11 @@ def test_from_one_fixed_size_to_another():
     assert_same_outputs(detector(8, 12), changed, picture(8, 12))
 
 
+def test_a_fixed_size_that_is_no_multiple_is_refused():
+    with pytest.raises(RefusedError, match="at the new sizes"):
+        transform(shuffled(SIDE, SIDE), "dynamic-size,static-shapes:height=7:width=12")
+
+
 @pytest.mark.parametrize("passes", ["dynamic-batch,dynamic-size", "dynamic-size,dynamic-batch"])
 def test_with_any_batch(passes):
     pictures = floats(2, 3, 6, 10)
@@ -260,6 +265,7 @@ BRANCHES = """size = Shape<start=3>(x)  is_large = Greater(size, c)  y = If(is_l
         ("y, z = Split<axis=3>(m)", 0, "Split node 'y' splits the freed dim"),
         ("y = Gather<axis=3>(m, c)", [8], "Gather node 'y' reads fixed places"),
         ("y = Reshape(m, c)", [SIDE, SIDE, 4, 4], "Reshape node 'y' .* where the freed dim goes"),
+        ("y = Identity(c)", np.arange(SIDE, dtype=np.float32), "output 'y' is a constant"),
         (BRANCHES, [10], "If node 'y' chooses its branch by the width"),
     ],
 )

@@ -50,6 +50,8 @@ class NewInputDimsContract(Contract, promise=NewInputDims):
         return cases + self.finder.generated(self.maker, required, " at the new sizes")
 
     def on_difference(self, problem: str, case: Case) -> None:
+        if not self.promise.row_by_row and case is self.baseline.cases[0]:
+            self.cases()  # which refuses if the old model does not take the new sizes either, as with a wrong multiple
         is_at_new_sizes = case.name not in {old.name for old in self.baseline.cases}
         if self.promise.row_by_row and is_at_new_sizes:
             raise RefusedError(

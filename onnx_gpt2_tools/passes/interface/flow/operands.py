@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 import onnx_ir as ir
 
 from .... import ops
@@ -21,6 +23,15 @@ def operands(node: ir.Node) -> dict[int, ir.Value]:
         for inner in walk(body):
             values.extend(inner.inputs)
     return {index: value for index, value in enumerate(values) if value is not None}
+
+
+def made_from(sources: Iterable[ir.Value], graph: ir.Graph) -> set[ir.Value]:
+    """These values, and all that depend on their contents."""
+    found = set(sources)
+    for node in graph:
+        if not found.isdisjoint(operands(node).values()):
+            found.update(node.outputs)
+    return found
 
 
 def stated_sizes(node: ir.Node) -> ir.Value | None:

@@ -14,7 +14,7 @@ import onnx_ir as ir
 from ....graph.values import is_random
 from ....signature.roles import Input
 from ....signature.sizes import Plan
-from ..flow.operands import operands
+from ..flow.operands import made_from
 from ..flow.trace import Trace
 from ..flow.tracer import Tracer
 from .text import masked_text
@@ -67,15 +67,6 @@ class Probes:
         if masked:
             known |= zip(masked, self.trace.contents_if(masked, {self.mask: mask}))
         return known
-
-
-def made_from(sources: Iterable[ir.Value], graph: ir.Graph) -> set[ir.Value]:
-    """These values, and all that depend on their contents."""
-    found = set(sources)
-    for node in graph:
-        if not found.isdisjoint(operands(node).values()):
-            found.update(node.outputs)
-    return found
 
 
 def _probe_masks(batch: int, length: int) -> list[np.ndarray]:

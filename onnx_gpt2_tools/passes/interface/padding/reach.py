@@ -13,12 +13,12 @@ import onnx_ir as ir
 
 from .... import ops
 from ....graph.values import is_op
-from ..flow.operands import operands
+from ..flow.operands import made_from, operands
 from ..flow.traced_node import TracedNode
 from .entries import Entries, compact
 from .outcomes import outcome, telling_operands
 from .packing import Packing
-from .probes import Probes, made_from
+from .probes import Probes
 
 
 class Reach:

@@ -112,7 +112,7 @@ def _readings(ports: list[Input]) -> list[Reading]:
             # A mask may lack the channels, so axes are lined up at the last.
             own = [axis + len(port.sizes) - len(main.sizes) for axis in axes]
             is_alike = min(own) > 0 and [port.sizes[axis] for axis in own] == [main.sizes[axis] for axis in axes]
-            if is_alike and len(axes) > 1:  # a single dim is too often equal by chance
+            if is_alike and (len(axes) > 1 or port.role is Role.MASK):  # a single dim is too often equal by chance
                 reading[port.name] = own
         readings.append(reading)
     return readings

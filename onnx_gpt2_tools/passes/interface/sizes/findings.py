@@ -11,7 +11,7 @@ import onnx_ir as ir
 from ....errors import RefusedError
 from ....graph.shapes import Shapes
 from ....graph.values import constant_tensor, describe, is_random
-from ..flow.operands import operands
+from ..flow.operands import made_from
 from ..flow.trace import Trace
 from .extents import Extent, largest_size
 from .makeups import Doubt, Free, Makeup, product
@@ -51,13 +51,13 @@ class Subject:
         self.model = trace.tracer.model
         self.shapes = Shapes(self.model)  # tells which dims were free already
         graph = self.model.graph
+        random = [value for node in graph if is_random(node) for value in node.outputs]
+        self.from_data = made_from([*graph.inputs, *random], graph)  # and not from the inputs' dims alone
+        # What is computed from constants alone.
         self.static = {value for value in graph.initializers.values() if constant_tensor(value) is not None}
-        self.from_data = set(graph.inputs)  # what depends on the inputs' contents, and not only on their dims
         for node in graph:
-            read = operands(node).values()
-            if is_random(node) or not self.from_data.isdisjoint(read):
-                self.from_data.update(node.outputs)
-            elif self.static.issuperset([*read, *filter(None, node.inputs)]):
+            self.shapes.dims(node.outputs[0])  # it analyses on demand, and will be asked while the graph is edited
+            if self.static.issuperset(filter(None, node.inputs)) and self.from_data.isdisjoint(node.outputs):
                 self.static.update(node.outputs)
 
     def was_free(self, value: ir.Value, axis: int) -> bool:

@@ -107,6 +107,7 @@ class Freeing:
 
     def plan(self) -> Findings:
         found = self.follower.follow()
+        self._check_constant_outputs(found)
         recipes: dict[object, Recipe] = {}  # each layer may read the same table
         for reader, slots in self.follower.tables.items():
             for index in dict.fromkeys(index for index, _ in slots):
@@ -119,10 +120,18 @@ class Freeing:
                 found.edits.append(Edit(reader, "constant remade", partial(_replace_input, index, recipes[key])))
         return found
 
+    def _check_constant_outputs(self, found: Findings) -> None:
+        """A detector may hand out its grid. That meets no free axis, so nothing shows whether it should follow one."""
+        free_sizes = {traced_size(makeup) for makeup in found.makeups.values()} - {1}
+        for value in self._graph.outputs:
+            is_constant = value in self._subject.static and not found.free_axes(value)
+            if is_constant and not free_sizes.isdisjoint(self._subject.trace.dims(value)):
+                raise RefusedError(f"its output {value.name!r} is a constant, which may have an entry for each place.")
+
     def carry_out(self, found: Findings, log: Log) -> FreedDims:
         freed = self._promise(found)
         sizer = Sizer(self._subject.model, self._sources)
-        # A rule's edit reads the node's old inputs, so the tables come last. The result is sorted afterwards.
+        # Those of the tables come last, since a rule's edit reads the node's old inputs.
         for edit in found.edits:
             sizer.node = edit.node
             edit.carry_out(sizer)

@@ -72,15 +72,16 @@ def _gather_at_fixed_places(at: Visit, makeup: Makeup, indices: np.ndarray) -> N
     at.mixes = True
     if (from_front == 0).all():
         return
-    at.found.sees_padding += [describe(at.node)] if (from_front == size - 1).any() else []
     if (from_front == size - 1).all():
+        at.found.sees_padding.append(describe(at.node))
         at.edit(lambda sizer: sizer.set_input(at.node, _INDICES, np.full_like(indices, -1)))
         return
     row = as_one_factor(makeup) if len(makeup) == 1 else None
     reach = int(np.abs(indices).max())
     if row is None or not is_near_the_front(reach, size):
         at.refuse("reads fixed places of the freed dim, and it cannot be told which at another size")
-    at.found.filled.add(row.extent.scaled(plus=-int(np.where(indices < 0, -indices - 1, indices).max())))
+    skipped = np.where(indices < 0, -indices - 1, indices)  # places between each index and the end that it counts from
+    at.found.filled.add(row.extent.scaled(plus=-int(skipped.max())))
 
 
 def _gather_by_computed_indices(at: Visit, makeup: Makeup) -> None:

@@ -6,6 +6,7 @@ import math
 
 from ..... import ops
 from .....graph.values import describe, full_op_type, is_op, is_used, scalar
+from ...flow.lanes import lanes
 from ...flow.layer_lanes import einsum_labels
 from ..makeups import free_factors, is_free, traced_size
 from ..visit import Slot, Visit, size_rule
@@ -19,7 +20,9 @@ _COUNT_ROUNDING = 1e-3  # the reciprocal of a count may be stored in float16
 def _reduction(at: Visit) -> None:
     is_pool = at.node.op_type in ops.GLOBAL_POOLS
     axes = list(range(2, at.traced.rank())) if is_pool else at.traced.reduced_axes()
-    if not [axis for axis in axes if at.mix([(0, axis)])]:
+    for axis in axes:
+        at.mix([(0, axis)])
+    if not at.mixes:
         return
     if at.node.op_type in ops.ARG_REDUCTIONS:
         _check_indices_are_not_decoded(at, axes[0], output=0)
@@ -82,21 +85,31 @@ def _non_zero(at: Visit) -> None:
         at.mix([(0, axis)])
 
 
-@size_rule(*ops.SOFTMAXES, "LpNormalization", "InstanceNormalization", "GroupNormalization", "LRN")
-def _normalization(at: Visit) -> None:
-    """Softmaxes before opset 13 mix all later axes too. The others have weights for the channels only."""
-    op_type = at.node.op_type
-    is_of_channels = op_type not in (*ops.SOFTMAXES, "LpNormalization")
-    first = 2 if is_of_channels else at.traced.axis()
-    is_on_one_axis = not is_of_channels and (at.traced.trace.opset >= 13 or op_type == "LpNormalization")
-    for axis in [first] if is_on_one_axis else range(first, at.traced.rank()):
-        (at.tie if op_type == "LRN" else at.mix)([(0, axis)], [(0, axis)])
+@size_rule(*ops.SOFTMAXES, "LpNormalization")
+def _normalization_along_an_axis(at: Visit) -> None:
+    """It mixes whichever axes are no lanes: one, or in an old Softmax all from that one on."""
+    apart = {lane.result_axis for lane in lanes(at.traced) or ()}
+    for axis in set(range(at.traced.rank())) - apart:
+        at.mix([(0, axis)], [(0, axis)])
+
+
+@size_rule("InstanceNormalization", "GroupNormalization")
+def _normalization_of_maps(at: Visit) -> None:
+    for axis in range(2, at.traced.rank()):
+        at.mix([(0, axis)], [(0, axis)])
+
+
+@size_rule("LRN")
+def _normalization_across_channels(at: Visit) -> None:
+    for axis in range(2, at.traced.rank()):
+        at.tie([(0, axis)], [(0, axis)])
 
 
 @size_rule(*ops.SCALED_AS_A_WHOLE - ops.RECURRENT, "MeanVarianceNormalization")
 def _scaled_as_a_whole(at: Visit) -> None:
     is_product = full_op_type(at.node) in ops.MATMULS
-    for axis in range(at.traced.rank() - is_product):
+    rank = at.traced.rank()
+    for axis in range(rank - 1 if is_product else rank):
         at.mix([(0, axis)], [(0, axis)])
     if at.mixes:
         at.found.sees_padding.append(describe(at.node))
@@ -115,7 +128,8 @@ def _cumulative(at: Visit) -> None:
     [axis] = at.traced.axes(1) or [at.traced.axis()]
     is_plain_row = len(at.makeup(0, axis)) == 1
     looks_back_only = is_plain_row and not at.traced.attribute("reverse")
-    (at.tie if looks_back_only else at.mix)([(0, axis)], [(0, axis)])
+    if at.tie([(0, axis)], [(0, axis)]):
+        at.mixes = not looks_back_only
 
 
 @size_rule("Trilu")
@@ -152,9 +166,12 @@ def _recurrent(at: Visit) -> None:
     axis = 1 if at.traced.attribute("layout") else 0
     gives_last_states = any(map(is_used, at.node.outputs[1:]))
     looks_back_only = at.traced.attribute("direction", "forward") == "forward" and not gives_last_states
-    steps = (at.tie if looks_back_only else at.mix)([(0, axis)], [(0, axis)])
+    steps = at.tie([(0, axis)], [(0, axis)])
+    if not steps:
+        return
+    at.mixes = not looks_back_only
     lengths = 4
-    if not steps or not at.traced.has_input(lengths):
+    if not at.traced.has_input(lengths):
         return
     value = at.traced.input(lengths)
     if value in at.subject.from_data or value in at.found.measured.values:

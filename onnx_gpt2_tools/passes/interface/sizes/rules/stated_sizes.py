@@ -63,7 +63,7 @@ def follow_as_reshape(at: Visit, index: int = 0, entries: list[Entry] | None = N
 
         def route(demanded: Makeup, axis: int = axis) -> list[Demand]:
             wanted = Regrouping(traced.dims(index)).of([*target[:axis], demanded, *target[axis + 1 :]])
-            return [Demand(index, *each) for each in enumerate(wanted or ()) if not is_free(source[each[0]])]
+            return [Demand(index, own, makeup) for own, makeup in enumerate(wanted or ()) if not is_free(source[own])]
 
         at.routes[0, axis] = route
 
@@ -71,7 +71,7 @@ def follow_as_reshape(at: Visit, index: int = 0, entries: list[Entry] | None = N
 def _restate_reshape(at: Visit, index: int, source: list[Makeup], target: list[Makeup], sizer: Sizer) -> None:
     data = at.traced.input(index)
     result = at.node.outputs[0]
-    old_target = stated_sizes(at.node)
+    old_target = stated_sizes(at.node)  # a size that is not known here is copied, or taken from this, or else left open
     old_dims = at.subject.shapes.dims(data) or ()
     old_result_dims = at.subject.shapes.dims(result) or ()
     source_sizes = [_known_size(at, data, axis, makeup, sizer) for axis, makeup in enumerate(source)]
@@ -248,8 +248,9 @@ def _resize_to_sizes(at: Visit, axes: list[int]) -> None:
 def _likely_target(at: Visit, row: Free, size: int) -> Free | None:
     """What a fixed `size` stands for: that of an earlier map, or a whole multiple or part of the input's own."""
     old = row.extent
+    target: Extent | None
     if size == old.traced:
-        target: Extent | None = old
+        target = old
     else:
         in_proportion = old.slope * size / old.traced
         earlier = [extent for extent in at.found.extents if extent.dim == old.dim and extent.traced == size]
