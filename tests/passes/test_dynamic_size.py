@@ -319,3 +319,12 @@ def test_exports_of_a_detector(dynamo, tmp_path):
     given = picture(21, 50)
     expected = call(layers, torch.from_numpy(given["x"])).detach().numpy()
     np.testing.assert_allclose(run(transform(path, "dynamic-size").model, given)[0], expected, atol=1e-4)
+
+
+def test_a_table_that_is_resized_to_its_own_channels_is_read():
+    """TorchScript writes `interpolate` so, as for a vision transformer's positions."""
+    body = """dims = Shape(table)  channels = Slice(dims, zero, two, zero)  size = Concat<axis=0>(channels, sides)
+        positions = Resize(table, , , size)  y = Add(m, positions)"""
+    original = net(body, table=floats(1, SIDE, 5, 5), zero=[0], two=[2], sides=[SIDE, SIDE])
+    with pytest.raises(RefusedError, match="has a weight for each place"):
+        transform(original, "dynamic-size")

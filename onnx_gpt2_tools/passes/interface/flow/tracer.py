@@ -61,7 +61,9 @@ class Tracer:
         part = self._part(needed - feed.keys(), probes)
         for name, array in feed.items():
             element_type = helper.np_dtype_to_tensor_dtype(array.dtype)
-            part.graph.input.append(helper.make_tensor_value_info(name, element_type, None))
+            # Shape inference takes a Slice of a list of unknown length to be empty, and then rejects a Resize to it.
+            dims = array.shape if array.ndim == 1 else None
+            part.graph.input.append(helper.make_tensor_value_info(name, element_type, dims))
         part.graph.output.extend(onnx.ValueInfoProto(name=name) for name in dict.fromkeys(wanted))
         self._runtime.release()  # each session maps the weights anew
         results = self._runtime.run(Snapshot(part, self._snapshot.files), feed)
