@@ -19,6 +19,8 @@ POSITIONS = {
 MASKS = {
     "unsqueezed": "keys = Unsqueeze(attention_mask, one_two)",
     "expanded": "row = Unsqueeze(attention_mask, one_two)  keys = Expand(row, square)",
+    "of queries too": """row = Unsqueeze(attention_mask, one_two)  column = Transpose<perm=[0, 1, 3, 2]>(row)
+        keys = Mul(row, column)""",
     "by coordinates": "keys = GatherND(attention_mask, coordinates)",
     "by flat indices": "flat = Reshape(attention_mask, any)  keys = Gather(flat, flat_indices)",
 }
@@ -106,6 +108,11 @@ def test_it_takes_what_its_tables_hold_and_no_more(positions, mask, longest):
 
 def test_a_constant_that_is_the_same_for_all_tokens_sets_no_limit():
     assert_right_at(transform(text_model(positions="none"), "dynamic-length").model, [2, 40], positions="none")
+
+
+def test_padded_tokens_that_see_no_token_raise_no_alarm():
+    freed = transform(text_model(mask="of queries too"), "dynamic-length,optimize").model
+    assert_right_at(freed, [1, 5, ROWS], mask="of queries too")
 
 
 def test_a_stored_mask_may_be_the_start_of_a_sliding_window():

@@ -22,6 +22,8 @@ from ..check import Check, Difference
 from ..feeds.maker import CannotGenerate, Feed, Group
 from ..feeds.ordinary import UNPADDED_STYLE
 from ..judges.compare import Yardstick, compare
+from ..judges.padding import at_tokens, padding_mask
+from ..references import Reference
 from .freed_dims import FreedDimsContract
 
 _STYLES = (replace(UNPADDED_STYLE, padding="right"), UNPADDED_STYLE)
@@ -60,6 +62,25 @@ class AnyLengthContract(FreedDimsContract, promise=AnyLength):
             if is_real[..., self._traced :].any():
                 raise RunFailure("the old model has no answer for so many real tokens")
         return self._padded(feed, self._padding)
+
+    def answer(self, feed: Values, reference: Reference) -> tuple[Run, ...]:
+        """At another length, the old model has no answer for a padded token, and the candidate's own will do.
+
+        DeBERTa lets such a token see none, and so gives it the mean of all places, however many there are.
+        """
+        [run] = super().answer(feed, reference)
+        mask = padding_mask(self.maker.inputs, feed)
+        per_token = [name for name in run.expected if self.freed.outputs[name]]
+        if mask is None or mask.all() or not per_token or self._length(feed) == self._traced:
+            return (run,)
+        expected = dict(run.expected)
+        with suppress(RunFailure):  # which the comparison then reports
+            own = self.candidate.run(feed)
+            for name in per_token:
+                if own[name].shape == expected[name].shape:
+                    is_padded = at_tokens(mask == 0, own[name], self.maker.inputs, feed)
+                    expected[name] = np.where(is_padded, own[name], expected[name])
+        return (Run(feed, expected),)
 
     def _real_tokens(self, feed: Values) -> np.ndarray:
         """With the tokens on the last axis."""
