@@ -50,7 +50,7 @@ def transform(
     progress: Callable[[str], None] = lambda message: None,
     **options: Unpack[Options],
 ) -> Result:
-    """Apply `passes` to a copy of `model`, and check after each one that the model still behaves as it did.
+    """Apply `passes` to a copy of `model`, and check that each one leaves the model behaving as it did.
 
     With `output`, the result is saved as by `Result.save`, but sooner: it is written while the checks run.
     Raises MismatchError if a pass broke the model, InputError for bad usage or a bad file, and RefusedError if the
