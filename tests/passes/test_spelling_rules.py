@@ -219,6 +219,14 @@ def test_positions_and_masks_fit_int32():
     assert {types[nodes(after, op_type)[0].output[0]] for op_type in ("Add", "Mul")} == {onnx.TensorProto.INT32}
 
 
+def test_counts_of_a_mask_fit_int32():
+    text = "kept = Cast <to = 7> (mask)   rows = ReduceSum(kept, last)   y = CumSum(rows, zero)"
+    before = single(text, weights={"last": [1], "zero": 0}, mask="bool[B, N]")
+    after = spelled_out(before, "int64", {"mask": floats(3, 5) > 0})
+    assert value(after, nodes(after, "CumSum")[0].input[1]).dtype == np.int32
+    assert "fit int32" in reason_against(single("y = CumSum(x, zero)", weights={"zero": 0}, x="int64[N]"), "int64")
+
+
 def test_dims_that_no_arithmetic_proves_equal_are_cut_to_fit():
     feed = {"a": floats(2, 1, 3), "b": floats(2, 1, 3, seed=1)}
     inputs = {"a": "float[A, B, 3]", "b": "float[C, D, 3]"}

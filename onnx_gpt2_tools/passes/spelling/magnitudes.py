@@ -54,7 +54,11 @@ def _new_bound(site: Site, value: ir.Value, depth: int) -> Dim | None:
         return 2**width
 
     node = value.producer()
-    if node is None or not depth or not is_op(node, "Mul", *_AT_MOST_THE_SUM, *MOVES_OF_FIRST_INPUT):
+    if node is None or not depth:
+        return None
+    if is_op(node, "CumSum", "ReduceSum"):
+        return _bound_of_total(site, node.inputs[0], depth - 1)
+    if not is_op(node, "Mul", *_AT_MOST_THE_SUM, *MOVES_OF_FIRST_INPUT):
         return None
     sources = node.inputs[:1] if node.op_type in MOVES_OF_FIRST_INPUT else node.inputs
     bounds = []
@@ -63,6 +67,16 @@ def _new_bound(site: Site, value: ir.Value, depth: int) -> Dim | None:
             return None
         bounds.append(bound)
     return _absolute(math.prod(bounds) if node.op_type == "Mul" else sum(bounds))
+
+
+def _bound_of_total(site: Site, summed: ir.Value | None, depth: int) -> Dim | None:
+    """Of a sum of any of its entries, such as a count of a mask's tokens."""
+    assert summed is not None
+    bound = _bound(site, summed, depth)
+    dims = site.dims(summed)
+    if bound is None or dims is None:
+        return None
+    return _absolute(bound * math.prod(dims))
 
 
 def _absolute(dim: Dim) -> Dim:

@@ -35,7 +35,7 @@ def without_short_integers(site: Site) -> Replacement:
     return _computed_in(site, T.INT32, instead_of=[T.INT8, T.UINT8, T.INT16, T.UINT16])
 
 
-@spelling("int64 computed in int32", *sorted(_INTEGER_OPS), form="int64")
+@spelling("int64 computed in int32", "CumSum", *sorted(_INTEGER_OPS), form="int64")
 def without_int64(site: Site) -> Replacement:
     for value in filter(None, (*site.inputs, *site.node.outputs)):
         if site.has_type(value, T.INT64):
