@@ -262,6 +262,8 @@ BRANCHES = """size = Shape<start=3>(x)  is_large = Greater(size, c)  y = If(is_l
         ("y = Resize(m, , , c)", [1, SIDE, 8, 8], "Resize node 'y' .* may or may not be meant to be fixed"),
         ("y = AveragePool<kernel_shape=[8, 8], strides=[8, 8]>(m)", 0, "AveragePool node 'y' has windows of 8"),
         ("s = ReduceSum(x)  y = Div(s, c)", np.float32(3 * SIDE * SIDE), "Div node 'y' then applies 768"),
+        ("t = Transpose<perm=[0, 1, 3, 2]>(x)  s = MatMul(x, t)  y = Div(s, c)", np.float32(3 * SIDE), "applies 48"),
+        ('s = Einsum<equation="bchw,bdhw->bcd">(x, x)  y = Mul(s, c)', np.float32(1 / 768), "combines 256 entries"),
         ("y, z = Split<axis=3>(m)", 0, "Split node 'y' splits the freed dim"),
         ("y = Gather<axis=3>(m, c)", [8], "Gather node 'y' reads fixed places"),
         ("y = Reshape(m, c)", [SIDE, SIDE, 4, 4], "Reshape node 'y' .* where the freed dim goes"),

@@ -58,7 +58,7 @@ def test_feeds_of_the_original_serve_later_passes():
 
 
 def test_pixels_as_feeds_are_an_error_unless_the_original_takes_them():
-    with pytest.raises(InputError, match="holds pixels, up to 255.* at most 2.64. Feeds are for the original"):
+    with pytest.raises(InputError, match=r"holds pixels, up to 255.* at most 2.64. Feeds are for the original"):
         transform(convolving(), f"take-pixels:{IMAGENET},int8", inputs={"image": PIXELS})
     assert transform(convolving(), "take-pixels:divide-by=1", inputs={"image": PIXELS}).report.verdict == "verified"
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 from ..... import ops
 from .....graph.values import describe, full_op_type, is_op, is_used, scalar
@@ -27,19 +28,29 @@ def _reduction(at: Visit) -> None:
     if at.node.op_type in ops.ARG_REDUCTIONS:
         _check_indices_are_not_decoded(at, axes[0], output=0)
     else:
-        _check_no_count_is_applied(at, math.prod(at.traced.dims()[axis] for axis in axes))
+        _check_no_count_is_applied(at, axes)
     if at.node.op_type in ("ReduceMean", "GlobalAveragePool"):
         at.found.sees_padding.append(describe(at.node))
 
 
-def _check_no_count_is_applied(at: Visit, count: int) -> None:
-    """As in a mean that is written as a sum, or in an unbiased variance."""
+def _check_no_count_is_applied(at: Visit, axes: Sequence[int]) -> None:
+    """As in a mean that is written as a sum along these axes of the first input, or in an unbiased variance.
+
+    The count may take in other axes too, as a Gram matrix is divided by the channels times the places.
+    """
+    dims = at.traced.dims()
+    count = math.prod(dims[axis] for axis in axes)
+    counts: set[float] = {count}
+    for axis, dim in enumerate(dims):
+        if axis not in axes:
+            counts |= {each * dim for each in counts}
+    if count > 2:
+        counts |= {count - 1, count / (count - 1)}
     for reader in at.node.outputs[0].consumers():
         if not is_op(reader, "Div", "Mul"):
             continue
         for number in filter(None, map(scalar, reader.inputs)):
             magnitude = max(abs(number), 1 / abs(number))
-            counts = [count, count - 1, count / (count - 1)] if count > 2 else [count]
             if magnitude != 1 and any(math.isclose(magnitude, each, rel_tol=_COUNT_ROUNDING) for each in counts):
                 at.refuse(
                     f"combines {count:,} entries, and {describe(reader)} then applies {number:g}, "
@@ -148,6 +159,8 @@ def _product(at: Visit) -> None:
     of_left = traced.rank() - (2 if traced.attribute("transA") else 1)
     of_right = traced.rank(right) - (1 if traced.attribute("transB") else 2)
     at.weigh([(0, max(of_left, 0)), (right, max(of_right, 0))])
+    if at.mixes:
+        _check_no_count_is_applied(at, [max(of_left, 0)])
 
 
 @size_rule("Einsum")
@@ -156,6 +169,8 @@ def _einsum(at: Visit) -> None:
     summed = dict.fromkeys(label for labels in inputs.values() for label in labels if label not in result)
     for label in summed:
         at.weigh([(index, labels.index(label)) for index, labels in inputs.items() if label in labels], broadcasts=True)
+    if at.mixes and (axes := [axis for axis, label in enumerate(inputs[0]) if label in summed]):
+        _check_no_count_is_applied(at, axes)
 
 
 # Sequences
