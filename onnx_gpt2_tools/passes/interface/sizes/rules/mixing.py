@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+
+import onnx_ir as ir
 
 from ..... import ops
-from .....graph.values import describe, full_op_type, is_op, is_used, scalar
+from .....graph.values import describe, full_op_type, is_op, is_used
 from ...flow.lanes import lanes
 from ...flow.layer_lanes import einsum_labels
 from ..makeups import free_factors, is_free, traced_size
@@ -27,8 +29,7 @@ def _reduction(at: Visit) -> None:
         return
     if at.node.op_type in ops.ARG_REDUCTIONS:
         _check_indices_are_not_decoded(at, axes[0], output=0)
-    else:
-        _check_no_count_is_applied(at, axes)
+    _check_no_count_is_applied(at, axes)
     if at.node.op_type in ("ReduceMean", "GlobalAveragePool"):
         at.found.sees_padding.append(describe(at.node))
 
@@ -46,29 +47,46 @@ def _check_no_count_is_applied(at: Visit, axes: Sequence[int]) -> None:
             counts |= {each * dim for each in counts}
     if count > 2:
         counts |= {count - 1, count / (count - 1)}
-    for reader in at.node.outputs[0].consumers():
-        if not is_op(reader, "Div", "Mul"):
+    neighbours = list(_final_readers(at.node.outputs[0]))
+    if is_op(at.node, "ReduceSum", "ReduceL2"):  # a mean may divide first, and a root mean square by the root
+        neighbours += filter(None, [at.traced.input(0).producer()])
+        counts.add(math.sqrt(count))
+    for node in neighbours:
+        if not is_op(node, "Div", "Mul"):
             continue
-        for number in filter(None, map(scalar, reader.inputs)):
+        for number in filter(None, _fixed_numbers(at, node)):
             magnitude = max(abs(number), 1 / abs(number))
             if magnitude != 1 and any(math.isclose(magnitude, each, rel_tol=_COUNT_ROUNDING) for each in counts):
                 at.refuse(
-                    f"combines {count:,} entries, and {describe(reader)} then applies {number:g}, "
+                    f"combines {count:,} entries, and {describe(node)} applies {number:g}, "
                     "which may or may not stand for their number"
                 )
+
+
+def _fixed_numbers(at: Visit, node: ir.Node) -> list[float]:
+    """Its inputs of one value, also those that TorchScript leaves to be computed from constants."""
+    trace = at.traced.trace
+    fixed = [value for value in node.inputs if value is not None and value in at.subject.static]
+    return [trace.content(value).item() for value in fixed if math.prod(trace.dims(value)) == 1]
+
+
+def _final_readers(value: ir.Value) -> Iterator[ir.Node]:
+    """Those behind any nodes that only hand its entries on."""
+    for reader in value.consumers():
+        if is_op(reader, *ops.CASTS, *ops.RESHAPES, *ops.REPEATS, *ops.CUTS, "Identity", "Transpose"):
+            for result in reader.outputs:
+                yield from _final_readers(result)
+        else:
+            yield reader
 
 
 def _check_indices_are_not_decoded(at: Visit, axis: int, output: int) -> None:
     """A flat index is taken apart into a row and a column by the old width, which is stored as any other number."""
     if not is_free(at.makeup(0, axis)[1:]):
         return
-    pending = [at.node.outputs[output]]
-    while pending:
-        for reader in pending.pop().consumers():
-            if is_op(reader, "Div", "Mod") and reader.inputs[1] in at.subject.static:
-                at.refuse(f"gives indices that {describe(reader)} takes apart by a fixed size")
-            if is_op(reader, *ops.CASTS, *ops.RESHAPES, *ops.REPEATS, *ops.CUTS, "Identity"):
-                pending += reader.outputs
+    for reader in _final_readers(at.node.outputs[output]):
+        if is_op(reader, "Div", "Mod") and reader.inputs[1] in at.subject.static:
+            at.refuse(f"gives indices that {describe(reader)} takes apart by a fixed size")
 
 
 @size_rule("TopK")
