@@ -54,7 +54,7 @@ def test_the_manuals_examples_load_and_work(tmp_path, command):
         "(float[N, 4] x) => (float[N, 4] y) { a = Pow(x, two) b = Sum(a, x) c = Neg(b) d = Neg(c) y = LeakyRelu<alpha = 0.0>(d) }",
         two=np.float32(2),
     )
-    passes = "square-by-mul,sum-to-add,double-negation,leaky-to-relu,take-pixels:input=x"
+    passes = "square-by-mul,sum-to-add,double-negation,leaky-to-relu,take-bytes:input=x"
     result = command(
         "transform",
         saved(source, tmp_path / "in.onnx"),
