@@ -168,6 +168,14 @@ def test_a_default_can_be_fed_and_an_input_can_be_an_output():
     np.testing.assert_array_equal([y, gain], [-(X[0] ** 2), -X[0]])
 
 
+def test_an_output_whose_dim_is_mislabelled_does_not_mislead_the_runtime():
+    first = model("(float[N] x) => (float[N] y) { a = Neg(x) b = Abs(a) c = Tanh(b) y = Concat<axis = 0>(c, x) }")
+    second = model("(float[M] u) => (float[M] v) { p = Neg(u) q = Exp(p) v = Neg(q) }")
+    x = floats(3)
+    [joined] = run(join(first, second).model, {"x": x})
+    np.testing.assert_allclose(joined, -np.exp(-np.concatenate([np.tanh(abs(x)), x])), rtol=1e-5)
+
+
 def test_other_domains():
     def scaler(version):
         text = "(float[N, 4] x) => (float[N, 4] y) { y = ai.onnx.ml.Scaler<scale=[2.0], offset=[1.0]>(x) }"

@@ -1,6 +1,7 @@
 """dynamic-batch, against the original on the rows in groups of its own size."""
 
 import itertools
+from collections import Counter
 from dataclasses import dataclass
 
 import numpy as np
@@ -381,6 +382,14 @@ class Careless(DynamicBatch):
         promise = super().apply(model, log)
         next(node for node in model.graph if node.op_type == "ReduceSum").resize_inputs(1)
         return promise
+
+
+def test_each_given_row_is_tried_in_other_company_and_few_twice():
+    old = traced("(float[B, 4] x) => (float[B, 4] y) { y = Tanh(x) }", 1)
+    feeds = [{"x": np.full((1, 4), row, np.float32)} for row in range(20)]
+    tried = transform(old, "dynamic-batch", inputs=feeds, only_inputs=True).report.feeds
+    shapes = Counter(feed.inputs["x"] for feed in tried)
+    assert shapes == {"float32[1, 4]": 20, "float32[3, 4]": 4, "float32[2, 4]": 4}
 
 
 def test_verification_runs_other_batch_sizes():

@@ -32,12 +32,20 @@ def merge(first: ir.Model, second: ir.Model, wiring: InTurn, log: Log) -> None:
     graph.extend(nodes)
     graph.inputs.extend(ends[name] for name in wiring.inputs)
     graph.outputs.extend(ends[name] for name in wiring.outputs)
+    for name in wiring.first.outputs.values():
+        _forget_dims_if_inner(ends[name])
 
     first.functions.update(second.functions)
     first.opset_imports.update(second.opset_imports)
     first.ir_version = max(first.ir_version, second.ir_version)
     for ours, theirs in ((first, second), (graph, second.graph)):
         _add_metadata(ours, theirs, log)
+
+
+def _forget_dims_if_inner(value: ir.Value) -> None:
+    """An output's declared dims may be wrong and do no harm, but a runtime plans its memory by an inner value's."""
+    if value.producer() and not value.is_graph_output() and value.shape is not None:
+        value.shape = ir.Shape([None] * len(value.shape))
 
 
 def _separate_functions(model: ir.Model, other: ir.Model, log: Log) -> None:

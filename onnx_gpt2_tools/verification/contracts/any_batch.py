@@ -20,8 +20,8 @@ from ..feeds.ordinary import TAME_STYLES, style_of_turn
 from ..references import Reference
 from .other_sizes import OtherSizesContract, differ_plainly
 
-# How many of the row counts are tried where each costs more: for each of the user's feeds, and on a heavy model.
-_COUNTS_PER_GIVEN_FEED = 2
+# How many of the row counts are tried where each costs more: on the user's rows, and on a heavy model.
+_COUNTS_FOR_GIVEN_ROWS = 2
 _COUNTS_IF_HEAVY = 3
 
 
@@ -87,21 +87,29 @@ class AnyBatchContract(OtherSizesContract, promise=AnyBatch):
         return [count for count in dict.fromkeys([3, size + 1, 1, 2, 2 * size + 3]) if count != size]
 
     def _groups_from_given(self, cases: Sequence[Case]) -> Iterator[Group]:
-        """The rows of the user's feeds, in other company."""
+        """Each row of the user's feeds, in other company."""
+        alike: dict[tuple[tuple[int, ...], ...], list[Values]] = {}
         for case in cases:
-            if not self._row_count(case.feed):
-                continue
-            pool = self._pooled(case.feed, [other.feed for other in cases])
-            pool_size = self._row_count(pool) or 1
-            for count in self._row_counts()[:_COUNTS_PER_GIVEN_FEED]:
-                backwards = np.arange(count)[::-1] % pool_size
-                yield iter([Feed(self._with_rows(pool, backwards))])
+            if self._row_count(case.feed):
+                shapes = tuple(case.feed[name].shape for name in self.promise.inputs)
+                alike.setdefault(shapes, []).append(case.feed)
+        for feeds in alike.values():
+            for feed in self._dealt_out(feeds):
+                yield iter([Feed(feed)])
 
-    def _pooled(self, feed: Values, feeds: list[Values]) -> Values:
-        """`feed`, with the rows of all the `feeds` that are shaped like it."""
+    def _dealt_out(self, feeds: list[Values]) -> Iterator[Values]:
+        """The rows of feeds of one shape, backwards and in batches of other sizes. The last starts over if need be."""
         axes = self.promise.inputs
-        alike = [other for other in feeds if all(other[name].shape == feed[name].shape for name in axes)]
-        return feed | {name: np.concatenate([other[name] for other in alike], axis) for name, axis in axes.items()}
+        pool = {name: np.concatenate([feed[name] for feed in feeds], axis) for name, axis in axes.items()}
+        rows_per_feed = self._row_count(feeds[0]) or 1
+        total = rows_per_feed * len(feeds)
+        start = 0
+        while start < total:
+            for count in self._row_counts()[:_COUNTS_FOR_GIVEN_ROWS]:
+                rows = np.arange(start, start + count) % total
+                owner = feeds[rows[0] // rows_per_feed]  # for the inputs that all rows share
+                yield owner | self._with_rows(pool, rows[::-1])
+                start += count
 
     def _groups_like(self, cases: Sequence[Case]) -> Iterator[Group]:
         """New feeds, whose other dims are those of feeds that the old model has run on."""
