@@ -1,7 +1,7 @@
 """Every command and library call beside a peer that does the same job, and checks nothing.
 
 python benchmarks/commands.py graph MODEL.onnx [JOB]...      (a text encoder or a decoder without a cache)
-python benchmarks/commands.py picture MODEL.onnx
+python benchmarks/commands.py picture MODEL.onnx [JOB]...    (of a fixed size)
 python benchmarks/commands.py gpt2 HUB_ID --data HELLASWAG.jsonl [JOB]...
 
 A command is timed as a whole process. A call is timed in a loop, without the imports; both count their fastest run.
@@ -42,11 +42,21 @@ class Job(NamedTuple):
     call: str | None
     peer: Peer | None = None
     setup: str = ""
-    preparation: str = ""  # a call of edits.py that writes a further model
+    preparation: str = ""  # code that writes a further model, and may use edits.py
 
 
 def passes(names, peer=None):
     return Job(["transform", "{model}", "-p", names, "-o", "{out}"], f"transform(model, {names!r}, output=out)", peer)
+
+
+def freeing(names, sizes):
+    """On a copy of the model that is pinned to these sizes, and has them folded in."""
+    pinning = f"static-shapes:{sizes},cleanup"
+    return Job(
+        ["transform", "{weights}.static.onnx", "-p", names, "-o", "{out}"],
+        f"transform(weights + '.static.onnx', {names!r}, output=out)",
+        preparation=f"{OURS}; transform(model, {pinning!r}, verify=False, output=weights + '.static.onnx')",
+    )
 
 
 def convert(to, peer=None, **options):
@@ -118,6 +128,13 @@ GRAPH = {
         Peer("onnx, numpy", EDITS, "edits.float32(weights + '.half.onnx', out)"),
         preparation="edits.write_in_float16(model, weights + '.half.onnx')",
     ),
+    "skip-padding": passes("skip-padding"),
+    "spell-out": passes("spell-out:ops=Softmax"),
+    "dynamic-length": freeing("dynamic-length", "batch=1:sequence=64"),
+    "optimize --for": Job(
+        ["transform", "{model}", "-p", "optimize", "--for", "openvino", "-o", "{out}"],
+        "transform(model, 'optimize', targets=['openvino'], output=out)",
+    ),
     "verify": Job(
         ["verify", "{model}", "{weights}.onnx"],
         "assert_equivalent(model, weights + '.onnx')",
@@ -144,6 +161,7 @@ GRAPH = {
     ),
 }
 PICTURE = {"take-pixels": passes("take-pixels", Peer("onnx.helper", EDITS, "edits.take_pixels(model, out)"))}
+PICTURE["dynamic-size"] = passes("dynamic-size")
 
 TRANSFORMERS = f"""
 import json, torch, transformers
