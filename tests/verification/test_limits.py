@@ -109,6 +109,25 @@ def test_a_slice_of_channels_is_no_limit_on_the_tokens():
     assert assert_equivalent(*(model(text % body, **constants) for body in bodies)).verdict == "verified"
 
 
+JOINED_ENDS = """(float[B, S, 9010] x) => (float[B, ?, 9000] y) {
+    rows = Shape<end = 1>(x)   %s   y = Slice(x, starts, ends, axes)
+}"""
+
+
+def joined_ends(body):
+    constants = {"starts": [0, 0, 0], "axes": [0, 1, 2], "far": [10**9], "width": [9000], "window": [40]}
+    return model(JOINED_ENDS % body, fixed=[10**9, 10**9, 9000], **constants)
+
+
+def test_an_end_that_is_joined_to_a_size_limits_only_its_own_axis():
+    original = joined_ends("ends = Identity(fixed)")
+    joined = joined_ends("ends = Concat<axis = 0>(rows, far, width)")
+    assert assert_equivalent(original, joined).verdict == "verified"
+    cut_short = joined_ends("ends = Concat<axis = 0>(rows, window, width)")
+    with pytest.raises(MismatchError, match="a dim of 41"):
+        assert_equivalent(original, cut_short)
+
+
 def test_one_feed_among_many_may_be_the_one_that_reaches_a_change():
     def gated(body):
         text = f"""(float[N, 4] x) => (float[M, 4] y) <int64[1] axis = {{1}}> {{

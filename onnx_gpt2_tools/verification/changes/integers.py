@@ -90,9 +90,8 @@ def _meetings_of(integer: _Integer, circuit: Circuit, node: Node) -> Iterator[Me
     def meeting(subject: str, limits_dims: bool) -> Meeting:
         return Meeting(node, integer.size, integer.use, subject, limits_dims, integer.axes)
 
-    looked_at = node.inputs[1:] if node.op in ops.MOVES else node.inputs  # not what is only moved
     casts_to_integers = node.op in ops.CASTS and "int" in circuit.dtype_name(node.outputs[0])
-    for name in looked_at:
+    for name in _set_against(integer, circuit, node):
         if name in circuit.dependent and (casts_to_integers or is_count(circuit, name)):
             yield meeting(name, limits_dims=False)
     if integer.use in (Use.SETTING, Use.ROWS):
@@ -102,6 +101,18 @@ def _meetings_of(integer: _Integer, circuit: Circuit, node: Node) -> Iterator[Me
                 yield meeting(name, limits_dims=True)
 
 
+def _set_against(integer: _Integer, circuit: Circuit, node: Node) -> list[str]:
+    """The values whose contents the node looks at, less those that are about other axes than the integer is."""
+    if node.op not in ops.MOVES:
+        return node.inputs
+    settings = node.inputs[1:]  # the first input is only moved
+    if node.op != "Slice" or integer.axes is None:
+        return settings
+    axes = _working_axes(circuit, node, _schema_of(circuit, node))
+    parts = [part for setting in settings for part in _parts_by_axis(circuit, node, setting, axes)]
+    return [name for name, its_axes in parts if its_axes is None or set(its_axes) & set(integer.axes)]
+
+
 # --- Where a node holds integers. ---
 
 
@@ -109,13 +120,29 @@ def _integers(circuit: Circuit, node: Node) -> Iterator[_Integer]:
     if node.op in ops.CASTS:
         yield _Integer(_last_whole_number(circuit.dtype_name(node.outputs[0])), Use.OPERAND)
         return
-    schema = _read_schema(node.op, node.proto.domain, circuit.versions.get(node.proto.domain, 0))
+    schema = _schema_of(circuit, node)
     axes = _working_axes(circuit, node, schema)
     yield from _in_attributes(node, axes)
     for index, name in enumerate(node.inputs):
         is_a_shape_on_test = node.op == "Equal" and name in circuit.dependent  # for a -1 or a 0, as exporters do
-        if name and index != schema.axes_input and not is_a_shape_on_test:
-            yield from _in_input(circuit, node, name, index in schema.setting_inputs, axes)
+        if not name or index == schema.axes_input or is_a_shape_on_test:
+            continue
+        if index in schema.setting_inputs:
+            for part, its_axes in _parts_by_axis(circuit, node, name, axes):
+                yield from _in_input(circuit, node, part, is_setting=True, axes=its_axes)
+        else:
+            yield from _in_input(circuit, node, name, is_setting=False, axes=axes)
+
+
+def _parts_by_axis(circuit: Circuit, node: Node, setting: str, axes: Axes) -> list[tuple[str, Axes]]:
+    """A Slice's list has one entry for each axis. Where a Concat joins those entries, each is about its axis alone."""
+    maker = circuit.maker.get(setting)
+    if node.op != "Slice" or axes is None or maker is None or maker.op != "Concat":
+        return [(setting, axes)]
+    lengths = [circuit.outline(part).dims for part in maker.inputs]
+    if lengths != [(1,)] * len(axes):
+        return [(setting, axes)]
+    return [(part, (axis,)) for part, axis in zip(maker.inputs, axes)]
 
 
 def _last_whole_number(dtype: str) -> int:
@@ -237,6 +264,10 @@ class _Schema(NamedTuple):
     setting_inputs: frozenset[int] = frozenset()  # those of another type than the values that it works on
     axes_input: int | None = None
     default_axis: int | None = None
+
+
+def _schema_of(circuit: Circuit, node: Node) -> _Schema:
+    return _read_schema(node.op, node.proto.domain, circuit.versions.get(node.proto.domain, 0))
 
 
 @cache
