@@ -90,6 +90,8 @@ def _pairs_behind(old: Circuit, new: Circuit, old_name: str, name: str) -> list[
         return pairs
     if node.op in _VIEWS and _op_that_makes(new, node.inputs[0]) != _op_that_makes(old, old_node.inputs[0]):
         return pairs
+    if node.op == "Transpose" and node.proto.attribute != old_node.proto.attribute:
+        return pairs  # its input is then in another layout
     return [*pairs, *zip(_ordered_inputs(new, node), _ordered_inputs(old, old_node))]
 
 
