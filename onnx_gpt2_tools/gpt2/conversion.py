@@ -17,7 +17,7 @@ from ..storage.reading import PathLike
 from ..text import listing, suggestion
 from . import checks, placing
 from .formats import onnx_writing, sources
-from .formats.registry import FORMATS, Format, Options
+from .formats.registry import FORMATS, Format, FormatOptions
 from .model import GPT2, Config
 
 
@@ -49,7 +49,7 @@ def convert(
         onnx_writing.check(opset)
     if not format_.folder and str(output).endswith(("/", os.sep)):
         raise InputError(f"Cannot write {output}: --to {to} writes a file, so name one.")
-    options = Options(cache, opset or onnx_writing.OPSET, length or 0, int8)
+    options = FormatOptions(cache, opset or onnx_writing.OPSET, length or 0, int8)
     target = Path(output).resolve() if format_.folder else Path(output)
     placing.check_target(target, format_.folder, [])
     model, inputs = _read(source, tokenizer, notify)
@@ -132,7 +132,7 @@ def _write_tokenizer(model: GPT2, format_: Format, folder: Path, notes: list[str
         notes.append("A single file has no place for the tokenizer. Keep it beside the file, or use --tokenizer.")
 
 
-def _check_result(model: GPT2, format_: Format, draft: Path, options: Options, result: Conversion) -> None:
+def _check_result(model: GPT2, format_: Format, draft: Path, options: FormatOptions, result: Conversion) -> None:
     if options.int8:
         result.checks.append(checks.int8_weights(model, draft))
         result.int8_agreement, finding = checks.int8_agreement(model, draft, options.length)

@@ -13,7 +13,7 @@ from ..adapters.sources import ModelSource, label, open_model
 from ..errors import InputError, RefusedError
 from ..promise import Values
 from ..protos.functions import flattened
-from ..protos.random_ops import Dropout
+from ..protos.random_ops import DropoutSettings
 from ..runtime.process import RunFailure, import_here
 from ..runtime.session import Runtime, serialise, time_limit
 from ..signature.convention import Convention
@@ -102,7 +102,7 @@ def open_onnx(given: ModelSource) -> FileEngine:
     snapshot = open_model(given)
     source = label(given)
     convention = Convention.of_onnx(snapshot.proto, source)
-    dropouts = [op for op in inventory(snapshot) if isinstance(op, Dropout) and op.ratio != 0]
+    dropouts = [op for op in inventory(snapshot) if isinstance(op, DropoutSettings) and op.ratio != 0]
     if dropouts and not convention.has_training_switch:
         raise RefusedError(
             f"{source} is still in training mode: its dropout would make every run differ. Remove it with "

@@ -11,7 +11,7 @@ import onnx
 
 from .. import protos
 from ..protos.inference import contradictions
-from ..protos.random_ops import Dropout
+from ..protos.random_ops import DropoutSettings
 from ..runtime.session import Runtime
 from ..signature.mask_dims import mended_dims
 from ..signature.names import suggests_mask
@@ -99,7 +99,7 @@ def _domain(name: str) -> str:
 
 
 def _training_dropout(snapshot: Snapshot) -> Iterator[Finding]:
-    if count := sum(isinstance(op, Dropout) and not op.switchable for op in inventory(snapshot).elements()):
+    if count := sum(isinstance(op, DropoutSettings) and not op.switchable for op in inventory(snapshot).elements()):
         text = f"{count} x dropout in training mode, so outputs are random. To keep training, leave out strip-dropout."
         yield Finding("training-dropout", text, ("strip-dropout",))
 

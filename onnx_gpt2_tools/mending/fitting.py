@@ -24,7 +24,7 @@ from ..verification.judges.compare import arrays_in
 from ..verification.targets.crosscheck import Fault
 from ..verification.targets.large_integers import LARGE_INTEGERS
 from ..verification.targets.standards import Exact, Standard
-from .search import Candidate, Mender, Unmendable
+from .search import Mender, MendingCandidate, Unmendable
 
 _MAX_ROUNDS = 4  # over all targets: what mends a model for one may need mending for another
 _IF_INTEGERS_ARE_SMALL = (
@@ -43,7 +43,7 @@ class Fitting:
     path: str  # of the user's model, for a command that a refusal offers
     verifies: Callable[[Snapshot], bool]  # whether the verifier would accept a mended model
 
-    def fit(self, model: Snapshot) -> tuple[Candidate, list[TargetRun]]:
+    def fit(self, model: Snapshot) -> tuple[MendingCandidate, list[TargetRun]]:
         """Verifying each remedy is dear, so that is done only after a result has failed.
 
         If no other is found then, the failed one is returned, for its check to say what is wrong with it.
@@ -55,8 +55,8 @@ class Fitting:
                 return self._fit(model, self.verifies)
         return mended, runs
 
-    def _fit(self, model: Snapshot, admits: Callable[[Snapshot], bool]) -> tuple[Candidate, list[TargetRun]]:
-        candidate = Candidate(model)
+    def _fit(self, model: Snapshot, admits: Callable[[Snapshot], bool]) -> tuple[MendingCandidate, list[TargetRun]]:
+        candidate = MendingCandidate(model)
         runs: dict[Deployment, TargetRun] = {}  # of this very candidate
         for _ in range(_MAX_ROUNDS * len(self.deployments)):
             pending = [deployment for deployment in self.deployments if deployment not in runs]
@@ -72,8 +72,8 @@ class Fitting:
         return candidate, [runs[deployment] for deployment in self.deployments]
 
     def _mend(
-        self, candidate: Candidate, deployment: Deployment, admits: Callable[[Snapshot], bool]
-    ) -> tuple[Candidate, TargetRun]:
+        self, candidate: MendingCandidate, deployment: Deployment, admits: Callable[[Snapshot], bool]
+    ) -> tuple[MendingCandidate, TargetRun]:
         self.tell(f"Running it in {deployment.title}")
         try:
             return Mender(self.standard, deployment, self.to_editable, self.tell, admits).mend(candidate)
@@ -105,7 +105,7 @@ class Fitting:
             pinned = self.to_editable(model)
             for pass_ in passes:
                 pass_.apply(pinned, Log())
-            mender.mend(Candidate(bridge.from_ir(pinned)))
+            mender.mend(MendingCandidate(bridge.from_ir(pinned)))
             words = ["--passes", ",".join(map(str, passes))]
             words += [word for each in self.deployments for word in ("--for", str(each.target))]
             command = shlex.join(["onnx-gpt2", "transform", self.path, *words])

@@ -41,7 +41,7 @@ class _Declined(Exception):
 
 
 @dataclass(frozen=True, eq=False)
-class Candidate:
+class MendingCandidate:
     """A model, and how it was mended."""
 
     model: Snapshot
@@ -53,7 +53,7 @@ class Candidate:
 
 
 class _Attempt(NamedTuple):
-    candidate: Candidate
+    candidate: MendingCandidate
     changes_every_node: bool = False  # so that no value is known to be right in it
 
 
@@ -84,7 +84,7 @@ class Mender:
         self._tries = 0
         self._run: TargetRun | None = None
 
-    def mend(self, candidate: Candidate) -> tuple[Candidate, TargetRun]:
+    def mend(self, candidate: MendingCandidate) -> tuple[MendingCandidate, TargetRun]:
         """The same candidate, if it is right as it is. Raises Unmendable."""
         for precaution in precautions(candidate.model):
             with suppress(_Declined):
@@ -93,7 +93,7 @@ class Mender:
         assert self._run is not None
         return mended, self._run
 
-    def _fault(self, candidate: Candidate, goal: Culprit | None) -> Fault | None:
+    def _fault(self, candidate: MendingCandidate, goal: Culprit | None) -> Fault | None:
         """That of the goal's part, or else of the whole model."""
         try:
             if goal and _has_part(candidate, goal):
@@ -105,7 +105,9 @@ class Mender:
             return fault
         return None
 
-    def _until_right(self, candidate: Candidate, goal: Culprit | None, fault: Fault | None, depth: int) -> Candidate:
+    def _until_right(
+        self, candidate: MendingCandidate, goal: Culprit | None, fault: Fault | None, depth: int
+    ) -> MendingCandidate:
         """Mend one node after another, in the goal's part or else in the whole model. Raises Unmendable."""
         while fault is not None:
             values = goal.values if goal and _has_part(candidate, goal) else candidate.circuit.outputs
@@ -114,7 +116,7 @@ class Mender:
             fault = self._fault(candidate, goal)
         return candidate
 
-    def _past_any(self, candidate: Candidate, culprits: Iterator[Culprit], depth: int) -> Candidate:
+    def _past_any(self, candidate: MendingCandidate, culprits: Iterator[Culprit], depth: int) -> MendingCandidate:
         unmended = []
         for culprit in culprits:
             if depth == _MAX_DEPTH:
@@ -124,7 +126,7 @@ class Mender:
             unmended.append(culprit)
         raise Unmendable(unmended[0])
 
-    def _past(self, candidate: Candidate, culprit: Culprit, depth: int) -> Candidate | None:
+    def _past(self, candidate: MendingCandidate, culprit: Culprit, depth: int) -> MendingCandidate | None:
         """The candidate with the culprit's part made right.
 
         A remedy that does not help may still clear the way for one that declined, as when a node must be respelt
@@ -139,7 +141,7 @@ class Mender:
 
     def _first_to_help(
         self, choices: Iterable[tuple[_Attempt, Remedy]], culprit: Culprit, depth: int, setbacks: _Setbacks
-    ) -> Candidate | None:
+    ) -> MendingCandidate | None:
         """One that makes the part right at once, or else one from which further remedies do."""
         promising = []
         for start, remedy in choices:
@@ -170,7 +172,7 @@ class Mender:
             self._bisection.right.clear()
         return None
 
-    def _remedied(self, candidate: Candidate, remedy: Remedy) -> Candidate | None:
+    def _remedied(self, candidate: MendingCandidate, remedy: Remedy) -> MendingCandidate | None:
         """None if the remedy finds nothing to change. Raises _Declined."""
         if self._tries >= _MAX_TRIES:
             return None
@@ -186,10 +188,10 @@ class Mender:
             return None
         self._tries += 1
         remedied, _ = without_stale_shapes(candidate.model, bridge.from_ir(model))
-        return Candidate(remedied, candidate.changes + log.changes)
+        return MendingCandidate(remedied, candidate.changes + log.changes)
 
 
-def _has_part(candidate: Candidate, culprit: Culprit) -> bool:
+def _has_part(candidate: MendingCandidate, culprit: Culprit) -> bool:
     """A remedy for the whole model may have renamed the culprit's values."""
     return culprit.node is not None and all(name in candidate.circuit.maker for name in culprit.values)
 

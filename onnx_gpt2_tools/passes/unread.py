@@ -20,7 +20,7 @@ from ..graph.values import full_op_type, is_dequantised, is_op, opset
 from ..rewriting.base import Log, Pass
 from .interface.flow.building import Building
 from .interface.flow.hoisting import Cuts, Route, find_route, hoist
-from .interface.flow.outline import Outline
+from .interface.flow.outline import OutlineTrace
 from .interface.flow.selections import Picks, Selection, selections_of
 
 # A moved selection copies what it keeps, at several places. So it must drop much: half of a fixed length, and of a
@@ -74,7 +74,7 @@ def _move_one_selection(model: ir.Model) -> int:
         return 0
     shapes = Shapes(model)
     shapes.analyse_all()
-    outline = Outline(shapes)
+    outline = OutlineTrace(shapes)
     barred = _between_quantisation_pairs(model.graph)
     for selection, cuts in groups:
         thrifty = {cut: axis for cut, axis in cuts.items() if _keeps_little(selection, _length(cut, axis, outline))}
@@ -134,7 +134,7 @@ def _may_reach_a_layer(cuts: Cuts) -> bool:
     return False
 
 
-def _length(cut: ir.Node, axis: int, outline: Outline) -> Dim | None:
+def _length(cut: ir.Node, axis: int, outline: OutlineTrace) -> Dim | None:
     dims = outline.symbolic_dims(cut.inputs[0])
     return dims[axis] if -len(dims) <= axis < len(dims) else None
 

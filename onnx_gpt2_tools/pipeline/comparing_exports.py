@@ -13,7 +13,7 @@ from ..adapters.pytorch import random_state_kept
 from ..closeness import WAY_TO_MEASURE
 from ..errors import InputError, MismatchError, RefusedError
 from ..promise import Promise
-from ..protos.random_ops import Dropout
+from ..protos.random_ops import DropoutSettings
 from ..report import Report
 from ..report.record import Coverage, Step, TriedFeed
 from ..report.summary import summarise
@@ -140,7 +140,7 @@ def _generated_cases(reference: FunctionReference, maker: FeedMaker, report: Rep
 
 def _likely_causes(export: Snapshot, failed: Case, check: ExportCheck) -> list[str]:
     causes = list(_pinned_dims(export, failed))
-    if any(isinstance(op, Dropout) and not op.switchable for op in inventory(export)):
+    if any(isinstance(op, DropoutSettings) and not op.switchable for op in inventory(export)):
         causes.append("It has dropout in training mode. Export the module after `.eval()`.")
     if check.has_lower_precision:
         causes.append("It computes in a lower precision. To measure how close it is, give `approximate=True`.")

@@ -18,7 +18,7 @@ from ..graph.editor import require_ir_version
 from ..passes.joining import Part
 from ..passes.joining.fitting import fit
 from ..passes.joining.merging import merge
-from ..passes.joining.versions import Conversion, align_other_domains, to_one_opset
+from ..passes.joining.versions import OpsetConversion, align_other_domains, to_one_opset
 from ..passes.joining.wiring import Connect, Links, read_links, wire
 from ..promise import InTurn, Values
 from ..report import Report
@@ -83,7 +83,7 @@ def join(
             file.begin(result)
         if verify:
             ends = (joined.wiring.first, joined.wiring.second)
-            _verify(joined, list(map(in_turn.Original, labels, models, ends)), settings, report, progress)
+            _verify(joined, list(map(in_turn.OriginalPart, labels, models, ends)), settings, report, progress)
         step.verdict = "verified" if verify else "unverified"
         step.seconds = time.perf_counter() - start - sum(other.seconds for other in report.steps[:-1])
         if settings.targets:
@@ -132,14 +132,18 @@ def _join(models: list[Snapshot], labels: list[str], links: Links, log: Log, kee
     return _Joined(merged.stored_in(merged.files, origin), wiring, snapshots, converted)
 
 
-def _log_conversion(conversion: Conversion, log: Log) -> None:
+def _log_conversion(conversion: OpsetConversion, log: Log) -> None:
     for what, count in conversion.log.changes.items():
         log.changed(f"{what} in {conversion.part.label}", count)
     log.notes += conversion.log.notes
 
 
 def _verify(
-    joined: _Joined, originals: list[in_turn.Original], settings: Settings, report: Report, tell: Callable[[str], None]
+    joined: _Joined,
+    originals: list[in_turn.OriginalPart],
+    settings: Settings,
+    report: Report,
+    tell: Callable[[str], None],
 ) -> None:
     tell("Running the two in turn")
     with Runtime(settings.custom_ops, settings.timeout) as runtime:
@@ -161,7 +165,7 @@ def _verify(
 
 
 def _verify_conversion(
-    original: in_turn.Original, converted: Snapshot, feeds: list[Values], settings: Settings, report: Report
+    original: in_turn.OriginalPart, converted: Snapshot, feeds: list[Values], settings: Settings, report: Report
 ) -> None:
     """Runs of the whole may not reach a rewritten node, so each is also tried as after any pass."""
     name = f"opset{summarise(converted).opset} of {original.label}"

@@ -28,7 +28,7 @@ class Generator:
 
 
 @dataclass(frozen=True)
-class Dropout:
+class DropoutSettings:
     seed: int | None
     ratio: float | None  # None if it is computed
     switchable: bool  # its mode is computed; otherwise it is always training
@@ -38,7 +38,7 @@ class Dropout:
         return f"{'switchable' if self.switchable else 'training'} Dropout({_describe_seed(self.seed)}, ratio {ratio})"
 
 
-RandomOp = Generator | Dropout
+RandomOp = Generator | DropoutSettings
 
 
 def _describe_seed(seed: float | None) -> str:
@@ -88,5 +88,5 @@ def random_ops(model: onnx.ModelProto) -> Counter[RandomOp]:
             mode = number(protos.input_at(node, 2), 0) if node.op_type == "Dropout" else 1
             if mode != 0:
                 ratio = number(protos.input_at(node, 1), 0.5)
-                found[Dropout(protos.attributes(node).get("seed"), ratio, switchable=mode is None)] += 1
+                found[DropoutSettings(protos.attributes(node).get("seed"), ratio, switchable=mode is None)] += 1
     return found

@@ -31,7 +31,7 @@ from .validity import new_errors
 
 
 @dataclass(frozen=True)
-class Original:
+class OriginalPart:
     """One of the two models."""
 
     label: str
@@ -46,7 +46,7 @@ class Original:
 class TwoInTurn(Program):
     """It has the joined model's interface, and runs the originals."""
 
-    def __init__(self, joined: Snapshot, originals: Sequence[Original], wiring: InTurn, runtime: Runtime) -> None:
+    def __init__(self, joined: Snapshot, originals: Sequence[OriginalPart], wiring: InTurn, runtime: Runtime) -> None:
         super().__init__(joined, runtime)
         self.originals = originals
         self.programs = list(_programs(originals, runtime))
@@ -67,7 +67,7 @@ class TwoInTurn(Program):
         return self.originals[index].feed(feed | earlier)
 
 
-def _programs(originals: Sequence[Original], runtime: Runtime) -> Iterator[Program]:
+def _programs(originals: Sequence[OriginalPart], runtime: Runtime) -> Iterator[Program]:
     """Their generators are seeded in one count, as the joined model's are."""
     earlier = 0
     for original in originals:
@@ -76,7 +76,7 @@ def _programs(originals: Sequence[Original], runtime: Runtime) -> Iterator[Progr
         yield Program(repeatable(original.model, seeds), runtime, made_repeatable=True)
 
 
-def _outputs_of(original: Original, runner: Reference, values: Values) -> Values:
+def _outputs_of(original: OriginalPart, runner: Reference, values: Values) -> Values:
     try:
         outputs = runner(original.feed(values))
     except RunFailure as failure:
@@ -138,7 +138,7 @@ def verify(check: Check, merged: Sequence[Snapshot]) -> None:
     check.step.coverage = check.coverage
 
 
-def _form_problem(joined: Snapshot, wiring: InTurn, originals: Sequence[Original]) -> str | None:
+def _form_problem(joined: Snapshot, wiring: InTurn, originals: Sequence[OriginalPart]) -> str | None:
     """An error of onnx's checks is new if neither original has one of its kind."""
     graph = joined.proto.graph
     for kind, promised, infos in (("input", wiring.inputs, graph.input), ("output", wiring.outputs, graph.output)):
@@ -148,7 +148,7 @@ def _form_problem(joined: Snapshot, wiring: InTurn, originals: Sequence[Original
     return next((error for error in errors if error in new_errors(originals[1].model, joined)), None)
 
 
-def _require_the_same_nodes(joined: Snapshot, merged: Sequence[Snapshot], originals: Sequence[Original]) -> None:
+def _require_the_same_nodes(joined: Snapshot, merged: Sequence[Snapshot], originals: Sequence[OriginalPart]) -> None:
     """Each output of each model is computed in the joined graph just as it was. So is a branch that no feed takes."""
     numbering = Numbering()
     inputs = {info.name: numbering.of("input", info.name) for info in protos.feedable_inputs(joined.proto)}

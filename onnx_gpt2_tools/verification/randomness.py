@@ -14,7 +14,7 @@ from onnx import helper
 from .. import protos
 from ..ops import DROPOUTS, RANDOM_GENERATORS
 from ..protos.functions import flattened
-from ..protos.random_ops import Dropout, RandomOp, live_nodes, random_ops, standard_nodes
+from ..protos.random_ops import DropoutSettings, RandomOp, live_nodes, random_ops, standard_nodes
 from ..storage.snapshot import Snapshot, once_per_snapshot
 from ..text import listing
 from .stand_ins import replace_dropouts
@@ -47,12 +47,12 @@ def inventory_difference(before: Counter[RandomOp], after: Counter[RandomOp]) ->
 def _cancel_folded_dropouts(ours: Counter[RandomOp], theirs: Counter[RandomOp]) -> None:
     """Folding can turn a computed ratio or mode into a constant, or switch a dropout off. The stand-in judges that."""
     for op in list(ours.elements()):
-        if not isinstance(op, Dropout):
+        if not isinstance(op, DropoutSettings):
             continue
         if op.ratio is not None and not op.switchable:  # nothing about it is computed
             continue
         twin = next(
-            (other for other in theirs.elements() if isinstance(other, Dropout) and other.seed == op.seed), None
+            (other for other in theirs.elements() if isinstance(other, DropoutSettings) and other.seed == op.seed), None
         )
         if twin is not None:
             theirs[twin] -= 1

@@ -18,7 +18,7 @@ TOKENIZER_FILES = "|".join(map(re.escape, tokenizer.NAMES))
 
 
 @dataclass(frozen=True)
-class Options:
+class FormatOptions:
     """Those of `convert` that belong to one format."""
 
     cache: bool
@@ -38,9 +38,9 @@ class Folder:
 class Format:
     name: str
     read: Callable[[Any], GPT2]
-    write: Callable[[GPT2, Path, Options], None]
-    check: Callable[[GPT2, Options], None] = lambda model, options: None  # refuses what it cannot express
-    check_logits: Callable[[GPT2, Path, Options], str] | None = None  # runs what was written
+    write: Callable[[GPT2, Path, FormatOptions], None]
+    check: Callable[[GPT2, FormatOptions], None] = lambda model, options: None  # refuses what it cannot express
+    check_logits: Callable[[GPT2, Path, FormatOptions], str] | None = None  # runs what was written
     open: Callable[[Any], FileEngine] | None = None  # for `generate` to run the file itself
     flags: tuple[str, ...] = ()
     folder: Folder | None = None  # None for a single file

@@ -16,7 +16,7 @@ from ...runtime.process import RunFailure
 from ..fuse.groups import groups_unfolded
 from .flow.building import Building, declare_dim
 from .flow.hoisting import find_route, hoist
-from .flow.outline import Outline
+from .flow.outline import OutlineTrace
 from .flow.resizing import LAST_ENTRY, SLICE_INPUTS_OPSET, set_slice_bounds
 from .flow.selections import LastOfText
 from .flow.trace import Trace
@@ -67,7 +67,7 @@ class LastToken(Pass):
             axis = self._token_axis(tracer, feed, logits, log)
         build = Building(model)
         cuts = {_end_in_cut(logits, axis, build): axis}
-        route = find_route(model.graph, cuts, LastOfText(), Outline(shapes))
+        route = find_route(model.graph, cuts, LastOfText(), OutlineTrace(shapes))
         if not route.passages:
             log.note("the cut cannot be moved up, so every token is still computed, and only the output is cut")
         hoist(route, cuts, build)

@@ -17,13 +17,13 @@ from . import Part
 _PLAIN_OPSET = 11  # old enough for any runtime
 
 
-class Conversion(NamedTuple):
+class OpsetConversion(NamedTuple):
     which: int  # of the parts was converted
     part: Part  # its converted copy
     log: Log
 
 
-def to_one_opset(parts: list[Part]) -> Conversion | None:
+def to_one_opset(parts: list[Part]) -> OpsetConversion | None:
     """The older model goes up, or if it cannot, the newer one goes down. None if there is no need."""
     for part in parts:  # one may have only ops of other domains, and joining may add standard ones
         part.model.opset_imports.setdefault("", max(opset(each.model) for each in parts) or _PLAIN_OPSET)
@@ -41,7 +41,7 @@ def to_one_opset(parts: list[Part]) -> Conversion | None:
         except RefusedError as refusal:
             refusals.append(f"{label}: {refusal}")
         else:
-            return Conversion(index, Part(label, copy), log)
+            return OpsetConversion(index, Part(label, copy), log)
     raise RefusedError("\n".join(["Neither model can be converted to the other's opset.", *refusals]))
 
 

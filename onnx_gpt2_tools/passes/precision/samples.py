@@ -23,14 +23,14 @@ from ..opset.container import ir_version_for
 from .casting import convert_to_float16
 from .forms import Form, Recurrent, Static
 from .forms.base import KERNEL_BITS
-from .kernels.ranges import Range
+from .kernels.ranges import QuantisedRange
 from .kernels.writing import write_region
 from .weights import find_weights
 
 _WIDTH = 768  # of a product, as in BERT and GPT-2
 _MANY_ROWS = 128
 _CHANNELS = 64  # of a convolution, on a picture of as many rows and columns
-_RANGE = Range.between(-4, 4)  # of every value around such a convolution
+_RANGE = QuantisedRange.between(-4, 4)  # of every value around such a convolution
 _HIDDEN = 256  # the width of an LSTM
 _STEPS = 32
 _LAYER_WORDS = ("MatMul", "Conv", "LSTM")  # one is in the name of the op that a sample is about

@@ -37,7 +37,7 @@ _NAMING_ATTRIBUTES = {*_AXIS_NAMES, "dtype", "output_datatype", "perm", "seed", 
 _WIDTH_ATTRIBUTES = {"group", "hidden_size", "kv_num_heads", "num_heads", "q_num_heads", "rotary_embedding_dim"}
 
 
-class Use(Enum):
+class IntegerUse(Enum):
     """What an integer is to its node."""
 
     OPERAND = auto()  # values are compared with it or divided by it; or it is the end of a narrow type
@@ -52,7 +52,7 @@ class Meeting:
 
     node: Node
     size: int  # the integer's magnitude
-    use: Use
+    use: IntegerUse
     subject: str
     limits_dims: bool  # the subject's dims, and not its contents
     axes: Axes = None
@@ -60,7 +60,7 @@ class Meeting:
 
 class _Integer(NamedTuple):
     size: int
-    use: Use
+    use: IntegerUse
     axes: Axes = None
     least_limit: int = 2  # a count of 0 or 1 is on every ordinary feed's way
 
@@ -94,7 +94,7 @@ def _meetings_of(integer: _Integer, circuit: Circuit, node: Node) -> Iterator[Me
     for name in _set_against(integer, circuit, node):
         if name in circuit.dependent and (casts_to_integers or is_count(circuit, name)):
             yield meeting(name, limits_dims=False)
-    if integer.use in (Use.SETTING, Use.ROWS):
+    if integer.use in (IntegerUse.SETTING, IntegerUse.ROWS):
         measured = node.reads if integer.axes is None else node.inputs[:1]
         for name in measured:
             if name in circuit.dependent:
@@ -118,7 +118,7 @@ def _set_against(integer: _Integer, circuit: Circuit, node: Node) -> list[str]:
 
 def _integers(circuit: Circuit, node: Node) -> Iterator[_Integer]:
     if node.op in ops.CASTS:
-        yield _Integer(_last_whole_number(circuit.dtype_name(node.outputs[0])), Use.OPERAND)
+        yield _Integer(_last_whole_number(circuit.dtype_name(node.outputs[0])), IntegerUse.OPERAND)
         return
     schema = _schema_of(circuit, node)
     axes = _working_axes(circuit, node, schema)
@@ -179,14 +179,14 @@ def _in_input(circuit: Circuit, node: Node, name: str, is_setting: bool, axes: A
 def _as_settings(array: np.ndarray, axes: Axes) -> Iterator[_Integer]:
     sizes = [abs(value) for value in array.ravel().tolist()]
     if axes is not None and len(axes) == len(sizes):  # one for each axis
-        return (_Integer(size, Use.SETTING, (axis,)) for size, axis in zip(sizes, axes))
-    return (_Integer(size, Use.SETTING, axes) for size in sizes)
+        return (_Integer(size, IntegerUse.SETTING, (axis,)) for size, axis in zip(sizes, axes))
+    return (_Integer(size, IntegerUse.SETTING, axes) for size in sizes)
 
 
 def _as_thresholds(array: np.ndarray) -> Iterator[_Integer]:
     """A position may have been scaled down, so a float of 1 or less counts too."""
     for size in _magnitudes(array[array != 0]):
-        yield _Integer(max(1, size), Use.OPERAND, least_limit=1)
+        yield _Integer(max(1, size), IntegerUse.OPERAND, least_limit=1)
 
 
 def _as_operands(circuit: Circuit, node: Node, array: np.ndarray) -> Iterator[_Integer]:
@@ -195,14 +195,14 @@ def _as_operands(circuit: Circuit, node: Node, array: np.ndarray) -> Iterator[_I
     if not is_float(array.dtype):
         if node.op != "Mul":  # a whole factor stretches, and sets no limit
             operands = 2.0**array if node.op == "BitShift" else array
-            yield from (_Integer(size, Use.OPERAND) for size in _magnitudes(operands))
+            yield from (_Integer(size, IntegerUse.OPERAND) for size in _magnitudes(operands))
     elif _is_masking(circuit, node, array):
         return
     elif node.op in GATES or node.op == "Mod":
         yield from _as_thresholds(array)
     elif array.size == 1 and array.any():
         divisor = np.round(1 / array.astype(float)) if node.op == "Mul" else array
-        yield from (_Integer(size, Use.SCALE) for size in _magnitudes(divisor))
+        yield from (_Integer(size, IntegerUse.SCALE) for size in _magnitudes(divisor))
 
 
 def _is_masking(circuit: Circuit, node: Node, constant: np.ndarray) -> bool:
@@ -220,7 +220,7 @@ def _magnitudes(array: np.ndarray) -> list[int]:
 def _in_weight_dims(node: Node, dims: tuple[int | None, ...], axes: Axes) -> Iterator[_Integer]:
     """Those that need not fit another input's: a kernel's extent, and a table's rows."""
     if "Conv" in node.op:
-        return (_Integer(size, Use.SETTING) for size in dims[2:] if size)
+        return (_Integer(size, IntegerUse.SETTING) for size in dims[2:] if size)
     if axes is not None:
         lengths = [dims[axis] for axis in axes if -len(dims) <= axis < len(dims)]
     elif node.op in ops.MOVES:
@@ -229,7 +229,7 @@ def _in_weight_dims(node: Node, dims: tuple[int | None, ...], axes: Axes) -> Ite
         lengths = [dims[0]]
     else:
         lengths = []
-    return (_Integer(length, Use.ROWS, axes) for length in lengths if length)
+    return (_Integer(length, IntegerUse.ROWS, axes) for length in lengths if length)
 
 
 def _short_constants_in(circuit: Circuit, name: str) -> Iterator[np.ndarray]:

@@ -18,7 +18,7 @@ import numpy as np
 from ...runtime.session import Runtime
 from ..circuit import Circuit, Node
 from ..feeds.pullback import GATES, pull_back
-from .integers import Meeting, Use, is_count
+from .integers import IntegerUse, Meeting, is_count
 from .meters import Meter, Meters
 from .parts import RegionInputs
 from .regions import Region, Side
@@ -103,25 +103,25 @@ def _may_vary_with_sizes(side: Side, meeting: Meeting) -> bool:
 
 def _identity(meeting: Meeting) -> tuple[str, int]:
     """Equal for one limit on two sides. A table ends where it ends, whatever op reads it."""
-    op = "" if meeting.use is Use.ROWS else meeting.node.op
+    op = "" if meeting.use is IntegerUse.ROWS else meeting.node.op
     return op, meeting.size
 
 
 def _surely_limits(circuit: Circuit, meeting: Meeting) -> bool:
     """Whether the node surely acts otherwise past it, on what grows with the feed's sizes."""
     if meeting.limits_dims:
-        return meeting.use is Use.SETTING
-    if meeting.use is Use.SCALE or meeting.subject in circuit.data:
+        return meeting.use is IntegerUse.SETTING
+    if meeting.use is IntegerUse.SCALE or meeting.subject in circuit.data:
         return False
     follows_only_sizes = meeting.subject not in circuit.varying
-    return follows_only_sizes or meeting.use is Use.ROWS or meeting.node.op in GATES
+    return follows_only_sizes or meeting.use is IntegerUse.ROWS or meeting.node.op in GATES
 
 
 def _lies_past_an_old_table(meeting: Meeting, old: list[Meeting]) -> bool:
     """The original itself fails past the end of its own table, so the end of a longer one does not matter."""
-    if meeting.use is not Use.ROWS:
+    if meeting.use is not IntegerUse.ROWS:
         return False
-    return any(other.use is Use.ROWS and not other.limits_dims and other.size <= meeting.size for other in old)
+    return any(other.use is IntegerUse.ROWS and not other.limits_dims and other.size <= meeting.size for other in old)
 
 
 def _limited_axes(meeting: Meeting, rank: int) -> list[int]:
@@ -149,7 +149,7 @@ def _measured(
 
     for meeting, need in needs.items():
         is_a_width = _may_be_a_width(meeting) and meters.has_fixed_dim(tensors_around[meeting.node], meeting.size)
-        if is_a_width and meeting.use is Use.ROWS:
+        if is_a_width and meeting.use is IntegerUse.ROWS:
             continue
         if is_a_width:
             need = min(need, Need.IF_POSSIBLE)
@@ -167,7 +167,7 @@ def _meters_for(meeting: Meeting, meters: Meters) -> list[Meter]:
 
 def _may_be_a_width(meeting: Meeting) -> bool:
     """Such as a layer's number of outputs. What is said of one axis, or set against a value, is not."""
-    return meeting.axes is None and (meeting.limits_dims or meeting.use is Use.ROWS)
+    return meeting.axes is None and (meeting.limits_dims or meeting.use is IntegerUse.ROWS)
 
 
 def _tensors_around(circuit: Circuit, node: Node) -> list[str]:

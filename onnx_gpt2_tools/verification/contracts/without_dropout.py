@@ -6,7 +6,7 @@ from collections import Counter
 from functools import cached_property
 
 from ...promise import WithoutDropout
-from ...protos.random_ops import Dropout, RandomOp
+from ...protos.random_ops import DropoutSettings, RandomOp
 from ..cases import Case
 from ..feeds.maker import Feed
 from ..program import Program
@@ -29,4 +29,4 @@ class WithoutDropoutContract(Contract, promise=WithoutDropout):
         return [self.finder.case(case.name, Feed(case.feed, case.about)) for case in self.baseline.cases]
 
     def random_ops(self, before: Counter[RandomOp], after: Counter[RandomOp]) -> Counter[RandomOp]:
-        return Counter(op for op in before.elements() if not isinstance(op, Dropout))
+        return Counter(op for op in before.elements() if not isinstance(op, DropoutSettings))

@@ -14,7 +14,7 @@ from ....rewriting.driver import Rewrite
 from ....rewriting.workspace import Workspace
 from .moving import move
 from .nodes import Order, inverse
-from .regions import Region
+from .regions import LayoutRegion
 
 _BOUND_TO_AXES = ("Attention", "LayerNormalization", "RMSNormalization", "RotaryEmbedding")
 
@@ -53,7 +53,7 @@ def _move_regions(space: Workspace, staying: set[ir.Node]) -> bool:
         for start, order in ((transpose.outputs[0], inverse(perm)), (transpose.inputs[0], perm)):
             if start is None or not order or (start, order) in tried:
                 continue
-            region = Region(space, start, order, staying)
+            region = LayoutRegion(space, start, order, staying)
             tried.update(region.orders.items())
             if chosen := region.worth_moving():
                 move(space, chosen)

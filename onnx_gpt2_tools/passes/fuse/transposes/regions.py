@@ -25,7 +25,7 @@ _OLD = "the old layout"
 _NEW = "the new layout"
 
 
-class Region:
+class LayoutRegion:
     def __init__(self, space: Workspace, start: ir.Value, order: Order, staying: Collection[ir.Node]) -> None:
         """The region in which `start` is transposed by `order`. It holds none of the nodes that are `staying`."""
         self._shapes = space.shapes

@@ -16,7 +16,7 @@ from ....graph.editor import Editor
 from ....graph.values import attribute, describe, is_op, subgraphs
 from ..flow.places import Place
 from ..flow.trace import Trace
-from .plans import Route, RowPlan
+from .plans import RowPlan, RowRoute
 from .refusals import not_independent
 
 _SCAN_OPSET = 9  # before it, Scan has other inputs, and a batch axis of its own
@@ -47,7 +47,7 @@ class SubgraphFollower:
             inputs = self._follow_turns()
         if any(value in self.places for value in self._deciding_values()):
             raise RefusedError(f"its rows are not independent: they decide together what {describe(node)} does.")
-        self.adopt(node, RowPlan(Route.SUBGRAPH, inputs, []))
+        self.adopt(node, RowPlan(RowRoute.SUBGRAPH, inputs, []))
 
     def _cannot_follow(self) -> RefusedError:
         return RefusedError(f"the batch goes into a subgraph of {describe(self.node)}, where it cannot be followed.")
@@ -77,7 +77,7 @@ class SubgraphFollower:
         must_move = self.places.get(result, place) != place
         if identity is None or (must_move and self.size > 1):
             raise self._cannot_follow()
-        self.adopt(identity, RowPlan(Route.LANE, {0: place}, [place]))
+        self.adopt(identity, RowPlan(RowRoute.LANE, {0: place}, [place]))
 
     def _follow_branches(self) -> None:
         branches = subgraphs(self.node)

@@ -8,7 +8,7 @@ from enum import Enum, auto
 from ..flow.places import Place
 
 
-class Route(Enum):
+class RowRoute(Enum):
     """How the rows get through a node without meeting each other."""
 
     LANE = auto()  # it works on each row by itself
@@ -20,7 +20,7 @@ class Route(Enum):
 
 @dataclass
 class RowPlan:
-    route: Route
+    route: RowRoute
     inputs: dict[int, Place]  # by index, where each must have the batch
     outputs: list[Place]  # empty for a node with subgraphs, whose outputs need not all have the batch
     broadcasts: bool = False  # an input that is the same for all rows needs no copy for each

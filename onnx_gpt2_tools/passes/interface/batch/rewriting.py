@@ -26,7 +26,7 @@ from ..flow.places import EXTRA_AXIS
 from ..flow.resizing import SliceBounds, is_an_end_of_any_axis, resize, set_slice_bounds, slice_bounds
 from ..flow.traced_node import TracedNode
 from .moving import Mover
-from .plans import Route, RowPlan
+from .plans import RowPlan, RowRoute
 from .rows import Rows
 from .sizes import BatchSizes
 
@@ -83,17 +83,17 @@ class RowRewriter:
         """The new inputs are set last, since the trace knows only the old ones."""
         node = traced.node
         inputs = {index: self._arranged_input(traced, plan, index) for index in plan.inputs}
-        if plan.route is Route.INDEX:
+        if plan.route is RowRoute.INDEX:
             inputs[1] = self._offset_indices(traced, plan, inputs[1])
-        elif plan.route is Route.STACK:
+        elif plan.route is RowRoute.STACK:
             self._rescale_parts(traced, plan)
-        elif plan.route is Route.RESHAPE or stated_sizes(node) is not None:
+        elif plan.route is RowRoute.RESHAPE or stated_sizes(node) is not None:
             self._restate_sizes(traced, plan)
         elif node.op_type == "Slice" and plan.outputs[0].axis in traced.sliced_axes():  # it keeps all the old rows
             bounds = slice_bounds(self._build, traced)
             del bounds[plan.outputs[0].axis]
             set_slice_bounds(self._build, node, bounds)
-        elif plan.route is Route.LANE and plan.outputs[0].axis == EXTRA_AXIS and 0 in plan.inputs:
+        elif plan.route is RowRoute.LANE and plan.outputs[0].axis == EXTRA_AXIS and 0 in plan.inputs:
             self._shift_axes(traced)
         for index, value in inputs.items():
             if index < len(node.inputs):
@@ -123,7 +123,7 @@ class RowRewriter:
             return self._rows.size
         traced_extent = place.outer * self._rows.size * place.inner
         # It is read off the input itself if that can be. Along a lane, any other input is as long.
-        candidates = [index, *plan.inputs] if plan.route is Route.LANE else [index]
+        candidates = [index, *plan.inputs] if plan.route is RowRoute.LANE else [index]
         for candidate in candidates:
             axis = plan.inputs[candidate].axis
             if axis >= 0 and traced.dims(candidate)[axis] == traced_extent:

@@ -23,7 +23,7 @@ from ..flow.lanes import Lane, lanes
 from ..flow.operands import operands
 from ..flow.places import EXTRA_AXIS, Place, Sizes, flattened_axis, places_after_reshape
 from ..flow.traced_node import TracedNode
-from .plans import Route, RowPlan
+from .plans import RowPlan, RowRoute
 from .refusals import no_route, not_independent
 
 # Ops that sum or rank along an axis. If that is surely the batch, the model was meant to see all rows together.
@@ -89,7 +89,7 @@ class RouteFinder:
         place = filling[0] if filling else Place(lane.result_axis, 1, length)
         given = operands(self._node)
         return RowPlan(
-            Route.LANE,
+            RowRoute.LANE,
             inputs={index: place.on(axis) for index, axis in lane.inputs.items() if index in given},
             outputs=[place.on(axis) for axis in lane.outputs],
             broadcasts=lane.broadcasts,
@@ -148,7 +148,7 @@ class RouteFinder:
         else:
             result = _likeliest(options, self._traced.result_dims)
         is_certain = 0 in self._certain and len(alone) == 1 and source == given
-        return RowPlan(Route.RESHAPE, {0: source}, [result], is_certain=is_certain)
+        return RowPlan(RowRoute.RESHAPE, {0: source}, [result], is_certain=is_certain)
 
     def _picks_the_only_row(self, place: Place) -> bool:
         """x[0], of a batch of 1, which is a reshape."""
@@ -198,7 +198,7 @@ class RouteFinder:
             return None
         if node.op_type == "Slice" and not self._slices_from_start_of_a_block(first.axis, block):
             return None
-        return RowPlan(Route.STACK, inputs, places[len(stacked_inputs) :])
+        return RowPlan(RowRoute.STACK, inputs, places[len(stacked_inputs) :])
 
     def _slices_from_start_of_a_block(self, axis: int, block: int) -> bool:
         stated_start = self._traced.slice_starts()[axis]
@@ -207,7 +207,7 @@ class RouteFinder:
 
     def _indexed(self) -> RowPlan | None:
         own = indexing.own_rows(self._traced, self._batched, self._size)
-        return None if own is None else RowPlan(Route.INDEX, own.inputs, [own.output])
+        return None if own is None else RowPlan(RowRoute.INDEX, own.inputs, [own.output])
 
 
 def _likeliest(options: list[Place], dims: Sizes) -> Place:

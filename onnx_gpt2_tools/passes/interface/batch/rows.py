@@ -21,7 +21,7 @@ from ..flow.places import Place, Sizes, followed_axis_first
 from ..flow.trace import Trace
 from ..flow.traced_node import TracedNode
 from .bodies import SubgraphFollower
-from .plans import Route, RowPlan
+from .plans import RowPlan, RowRoute
 from .refusals import told_apart
 from .routes import RouteFinder
 
@@ -87,7 +87,7 @@ class Rows:
     def _check_rows_are_treated_alike(self, node: ir.Node, plan: RowPlan) -> None:
         """What the rows meet must be the same for each. Only their numbers may differ, on the way to being indices."""
         for index, value in operands(node).items():
-            if plan.route is Route.INDEX and index == 1:  # these indices were found to stay in their rows
+            if plan.route is RowRoute.INDEX and index == 1:  # these indices were found to stay in their rows
                 continue
             numberer = self._numbered.get(value)
             if self._differs_by_row(value, plan.inputs.get(index)):

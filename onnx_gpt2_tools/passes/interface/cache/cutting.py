@@ -20,7 +20,7 @@ from ..flow.operands import operands
 from ..flow.places import Place, places_after_reshape
 from ..flow.resizing import slice_bounds
 from ..flow.traced_node import TracedNode
-from .marks import UNMARKED, Marks, Span
+from .marks import UNMARKED, Marks, TokenSpan
 from .pieces import Pieces
 from .routes import token_lanes
 from .text import LENGTH
@@ -67,7 +67,7 @@ class Cutter:
         parts = {index: self.part(traced.input(index), wanted, depth + 1) for index, wanted in inputs.items()}
         if is_op(traced.node, "Slice") and marks.new and not inputs:  # as table[start : start + length]
             axis = marks.new.axis
-            new_indices = self._pieces.indices(Span.NEW)
+            new_indices = self._pieces.indices(TokenSpan.NEW)
             start = build.vector([slice_bounds(build, traced)[axis].start])
             parts[0] = build.op.Gather(traced.input(), build.op.Add(new_indices, start), axis=axis)
         copy = build.copy(traced.node)

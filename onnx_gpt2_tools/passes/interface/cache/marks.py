@@ -15,7 +15,7 @@ import onnx_ir as ir
 from ..flow.places import Place, Sizes
 
 
-class Span(Enum):
+class TokenSpan(Enum):
     """Which tokens an axis is to hold."""
 
     NEW = auto()  # those of the piece that is fed
@@ -27,15 +27,15 @@ class Marks:
     new: Place | None = None
     whole: Place | None = None
 
-    def place(self, span: Span) -> Place | None:
-        return self.new if span is Span.NEW else self.whole
+    def place(self, span: TokenSpan) -> Place | None:
+        return self.new if span is TokenSpan.NEW else self.whole
 
-    def with_place(self, span: Span, place: Place) -> Marks:
-        return replace(self, new=place) if span is Span.NEW else replace(self, whole=place)
+    def with_place(self, span: TokenSpan, place: Place) -> Marks:
+        return replace(self, new=place) if span is TokenSpan.NEW else replace(self, whole=place)
 
-    def places(self) -> dict[Span, Place]:
+    def places(self) -> dict[TokenSpan, Place]:
         """Those that it has, the new tokens' first."""
-        both = {Span.NEW: self.new, Span.WHOLE: self.whole}
+        both = {TokenSpan.NEW: self.new, TokenSpan.WHOLE: self.whole}
         return {span: place for span, place in both.items() if place is not None}
 
     def axes(self) -> list[int]:

@@ -17,7 +17,7 @@ from ..flow.building import Building, Size
 from ..flow.operands import stated_sizes
 from ..flow.resizing import resize, set_slice_bounds, slice_bounds
 from ..flow.traced_node import TracedNode
-from .marks import UNMARKED, Marks, Span
+from .marks import UNMARKED, Marks, TokenSpan
 from .measures import Measures
 from .text import LENGTH
 
@@ -43,9 +43,9 @@ class Pieces:
         self.total = build.op.Add(self.past, self.new)
         self.symbols[LENGTH] = text.fixed_length or self.total
 
-    def indices(self, span: Span) -> ir.Value:
+    def indices(self, span: TokenSpan) -> ir.Value:
         """Those of the span's tokens in the whole text."""
-        if span is Span.WHOLE:
+        if span is TokenSpan.WHOLE:
             return self._build.arange(self.total)
         return self._build.op.Add(self._build.arange(self.new), self.past)
 
@@ -69,7 +69,7 @@ class Pieces:
                     symbols.remove(LENGTH)
                 else:
                     return None
-            lengths = [self.new if span is Span.NEW else self.total for span in spans]
+            lengths = [self.new if span is TokenSpan.NEW else self.total for span in spans]
             sizes.append(self._build.times(factor, *(self.symbols[symbol] for symbol in symbols), *lengths))
         return sizes
 

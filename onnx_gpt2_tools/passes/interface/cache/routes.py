@@ -25,7 +25,7 @@ from ..flow.places import Place, places_after_reshape
 from ..flow.resizing import is_an_end_of_any_axis
 from ..flow.traced_node import TracedNode
 from .fused import FUSED_OPS, KEYS, QUERIES, VALUES
-from .marks import UNMARKED, CachedOperand, FoundAttention, Marks, Span, SpeltAttention, TokenPlan
+from .marks import UNMARKED, CachedOperand, FoundAttention, Marks, SpeltAttention, TokenPlan, TokenSpan
 from .measures import Measures
 
 _ATTENDING_PRODUCTS = ("MatMul", "Einsum", "com.microsoft.FusedMatMul")  # those in which attention is looked for
@@ -75,7 +75,7 @@ class TokenRouter:
         if found is None:
             raise _cannot_follow(traced.node)
         multiplies_tokens = full_op_type(traced.node) in _ATTENDING_PRODUCTS and marked.keys() == {0, 1}
-        if not multiplies_tokens or _shared_lane(found, marked, Span.NEW):
+        if not multiplies_tokens or _shared_lane(found, marked, TokenSpan.NEW):
             return self._along_lanes(traced, found, marked) or self._indexed(traced, marked)
         if marked[0].whole or marked[1].whole:
             return self._weighted_sum(traced, found, marked)
@@ -85,12 +85,12 @@ class TokenRouter:
         """The new tokens need one lane, and the whole text another. None if there is none through all its inputs."""
         inputs: MarkedInputs = {}
         output = UNMARKED
-        for span in Span:
+        for span in TokenSpan:
             places = list(_places(marked, span).values())
             if not places:
                 continue
             lane = _shared_lane(found, marked, span)
-            if lane is None and span is Span.WHOLE and is_op(traced.node, *_SOFTMAX_PARTS):
+            if lane is None and span is TokenSpan.WHOLE and is_op(traced.node, *_SOFTMAX_PARTS):
                 return TokenPlan(inputs, self._along_whole_text(traced, marked[0], output))
             are_merged_alike = len({(place.outer, place.inner) for place in places}) == 1
             if lane is None or not are_merged_alike:
@@ -105,7 +105,7 @@ class TokenRouter:
         has_only_new_tokens = all(marks.new and not marks.whole for marks in marked.values())
         if input_at(traced.node, 1) in self.fed or not has_only_new_tokens:
             raise mixes_tokens(traced.node)
-        own = indexing.own_rows(traced, _places(marked, Span.NEW), self.measures.length)
+        own = indexing.own_rows(traced, _places(marked, TokenSpan.NEW), self.measures.length)
         if own is None:
             raise mixes_tokens(traced.node)
         inputs = {index: Marks(new=place) for index, place in own.inputs.items()}
@@ -133,7 +133,7 @@ class TokenRouter:
             return plan
         if plan.output.whole or len(grown) > 1 or traced.result_dims[grown[0]] != self.measures.length:
             raise mixes_tokens(traced.node)
-        return replace(plan, output=plan.output.with_place(Span.WHOLE, Place(grown[0])))
+        return replace(plan, output=plan.output.with_place(TokenSpan.WHOLE, Place(grown[0])))
 
     # Attention
 
@@ -258,12 +258,12 @@ def token_lanes(traced: TracedNode) -> list[Lane] | None:
     return lanes(traced)
 
 
-def _places(marked: MarkedInputs, span: Span) -> dict[int, Place]:
+def _places(marked: MarkedInputs, span: TokenSpan) -> dict[int, Place]:
     """By index, for the inputs that have this span."""
     return {index: marks.places()[span] for index, marks in marked.items() if marks.place(span)}
 
 
-def _shared_lane(found: list[Lane], marked: MarkedInputs, span: Span) -> Lane | None:
+def _shared_lane(found: list[Lane], marked: MarkedInputs, span: TokenSpan) -> Lane | None:
     """The lane on which all inputs that have this span have it."""
     axes = {index: place.axis for index, place in _places(marked, span).items()}
     return next((lane for lane in found if axes.items() <= lane.inputs.items()), None)

@@ -17,7 +17,7 @@ import onnx_ir as ir
 from .... import ops
 from ....graph.values import attribute, full_op_type, is_op
 from .building import Building
-from .outline import Outline
+from .outline import OutlineTrace
 from .passages import Passage, SelectedAxis, Wanted, passage
 from .queries import spelt_out_attention
 from .selections import Selection, drop_selection
@@ -46,7 +46,7 @@ class Route:
 
 
 def find_route(
-    graph: ir.Graph, cuts: Cuts, selection: Selection, outline: Outline, barred: Iterable[ir.Node] = ()
+    graph: ir.Graph, cuts: Cuts, selection: Selection, outline: OutlineTrace, barred: Iterable[ir.Node] = ()
 ) -> Route:
     """Goes as far up as it can, and again without the nodes where that would end badly. It passes no `barred` node."""
     starts = {}

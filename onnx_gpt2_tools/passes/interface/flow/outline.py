@@ -23,7 +23,7 @@ class DependsOnFeed(Exception):
     """What a tensor holds was asked for, and may differ from feed to feed."""
 
 
-class Outline(Trace):
+class OutlineTrace(Trace):
     """It has no feed and no tracer. It answers for the model as it was when the outline was made."""
 
     def __init__(self, shapes: Shapes) -> None:

@@ -19,7 +19,7 @@ from ....graph.values import attribute, constant_tensor, full_op_type, is_op, is
 from .building import Building, Size
 from .lanes import Lane, lanes
 from .operands import operands, stated_sizes
-from .outline import DependsOnFeed, Outline
+from .outline import DependsOnFeed, OutlineTrace
 from .queries import query_lane, see_every_key
 from .selections import Selection, Span
 from .traced_node import TracedNode
@@ -54,7 +54,7 @@ class Passage:
         """Change what else the node needs, once its inputs hold only the selection."""
 
 
-def passage(node: ir.Node, wanted: Wanted, selection: Selection, outline: Outline) -> Passage | None:
+def passage(node: ir.Node, wanted: Wanted, selection: Selection, outline: OutlineTrace) -> Passage | None:
     tensors = (*operands(node).values(), *node.outputs[:1])
     if is_random(node) or not all(map(outline.has_dims, tensors)):
         return None
@@ -92,7 +92,7 @@ def _is_weight(value: ir.Value | None) -> bool:
 # Lanes
 
 
-def _along_lane(traced: TracedNode, wanted: Wanted, selection: Selection, outline: Outline) -> Passage | None:
+def _along_lane(traced: TracedNode, wanted: Wanted, selection: Selection, outline: OutlineTrace) -> Passage | None:
     node = traced.node
     used = {index for index, value in enumerate(node.outputs) if is_used(value)}
     mergings = {replace(selected, axis=0) for selected in wanted.values()}
@@ -114,7 +114,7 @@ def _lane_to(traced: TracedNode, wanted: Wanted) -> Lane | None:
 
 
 def _inputs_on(
-    lane: Lane, node: ir.Node, result: SelectedAxis, selection: Selection, outline: Outline
+    lane: Lane, node: ir.Node, result: SelectedAxis, selection: Selection, outline: OutlineTrace
 ) -> dict[int, SelectedAxis] | None:
     """Those that are not always broadcast along the lane. None if the selection does not suit one of them."""
     result_dim = outline.symbolic_dims(node.outputs[0])[lane.result_axis]
@@ -139,7 +139,7 @@ class _QueryPassage(Passage):
         see_every_key(node)
 
 
-def _by_queries(traced: TracedNode, wanted: Wanted, selection: Selection, outline: Outline) -> Passage | None:
+def _by_queries(traced: TracedNode, wanted: Wanted, selection: Selection, outline: OutlineTrace) -> Passage | None:
     result = wanted.get(0)
     if result is None or not result.is_alone:
         return None
@@ -172,7 +172,7 @@ class _ReshapePassage(Passage):
         build.set_input(node, 1, build.vector(sizes))
 
 
-def _through_reshape(node: ir.Node, after: SelectedAxis, selection: Selection, outline: Outline) -> Passage | None:
+def _through_reshape(node: ir.Node, after: SelectedAxis, selection: Selection, outline: OutlineTrace) -> Passage | None:
     before = _before_reshape(node, after, outline)
     if before is None:
         return None
@@ -185,7 +185,7 @@ def _through_reshape(node: ir.Node, after: SelectedAxis, selection: Selection, o
     return _ReshapePassage({0: before}, outputs, new_entries=new_entries, rank=len(outline.dims(node.outputs[0])))
 
 
-def _before_reshape(node: ir.Node, after: SelectedAxis, outline: Outline) -> SelectedAxis | None:
+def _before_reshape(node: ir.Node, after: SelectedAxis, outline: OutlineTrace) -> SelectedAxis | None:
     """A reshape keeps the entries in order, so the axis has as many in front of it, and behind it, on both sides."""
     source = outline.symbolic_dims(node.inputs[0])
     result = outline.symbolic_dims(node.outputs[0])
@@ -208,7 +208,7 @@ def _before_reshape(node: ir.Node, after: SelectedAxis, outline: Outline) -> Sel
 
 
 def _new_entries(
-    reshape: ir.Node, before: SelectedAxis, after: SelectedAxis, selection: Selection, outline: Outline
+    reshape: ir.Node, before: SelectedAxis, after: SelectedAxis, selection: Selection, outline: OutlineTrace
 ) -> dict[int, int | None] | None:
     """What must change in a Reshape's target. None if no target is sure to serve at every size."""
     target = outline.entries(reshape.inputs[1])  # type: ignore[arg-type]

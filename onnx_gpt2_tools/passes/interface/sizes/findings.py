@@ -14,7 +14,7 @@ from ....graph.values import constant_tensor, describe, is_random
 from ..flow.operands import made_from
 from ..flow.trace import Trace
 from .extents import Extent, largest_size
-from .makeups import Doubt, Free, Makeup, product
+from .makeups import Free, Makeup, SizeDoubt, product
 from .measured import Measured
 from .sizer import Sizer
 
@@ -29,13 +29,13 @@ class Policy(NamedTuple):
     extends_masks: bool = False  # the user vouches that a stored mask goes on as it began
 
 
-class Edit(NamedTuple):
+class NodeEdit(NamedTuple):
     node: ir.Node
     change: str  # for the log
     carry_out: Callable[[Sizer], None]
 
 
-class Limit(NamedTuple):
+class DimLimit(NamedTuple):
     """The greatest size of a freed dim that a node can take."""
 
     size: int
@@ -80,10 +80,10 @@ class Findings:
     extents: dict[Extent, None] = field(default_factory=dict)  # of every free axis, in order
     filled: set[Extent] = field(default_factory=set)  # further ones that must not be 0
     guarded: set[str] = field(default_factory=set)  # the dims that no node would stop at a size off their steps
-    doubts: dict[Doubt, None] = field(default_factory=dict)
-    unclear_splits: list[Doubt] = field(default_factory=list)  # Reshapes that were guessed to make windows
-    limits: list[Limit] = field(default_factory=list)
-    edits: list[Edit] = field(default_factory=list)
+    doubts: dict[SizeDoubt, None] = field(default_factory=dict)
+    unclear_splits: list[SizeDoubt] = field(default_factory=list)  # Reshapes that were guessed to make windows
+    limits: list[DimLimit] = field(default_factory=list)
+    edits: list[NodeEdit] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     sees_padding: list[str] = field(default_factory=list)  # nodes that average all places, or take the last
 
@@ -97,7 +97,7 @@ class Findings:
         return {axis: self.makeups[value, axis] for axis in axes if (value, axis) in self.makeups}
 
     def limit(self, extent: Extent, most: int, node: ir.Node) -> None:
-        self.limits.append(Limit(largest_size(extent, most), describe(node)))
+        self.limits.append(DimLimit(largest_size(extent, most), describe(node)))
 
 
 class WeightForEachPlace(RefusedError):

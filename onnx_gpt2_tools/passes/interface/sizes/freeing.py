@@ -21,7 +21,7 @@ from ..flow.trace import Trace
 from ..flow.tracer import Tracer, does_not_run
 from .branches import Branching, branching_dims, check_no_branch_is_lost
 from .extents import Extent, smallest_size, smallest_step
-from .findings import Axis, Edit, Findings, Policy, Subject
+from .findings import Axis, Findings, NodeEdit, Policy, Subject
 from .following import Follower
 from .makeups import Free, Makeup, overlap, product, traced_size
 from .sizer import Sizer
@@ -117,7 +117,7 @@ class Freeing:
                 key = (table, *sorted(free.items()))
                 if key not in recipes:
                     recipes[key] = recipe_for(reader, table, free, found)
-                found.edits.append(Edit(reader, "constant remade", partial(_replace_input, index, recipes[key])))
+                found.edits.append(NodeEdit(reader, "constant remade", partial(_replace_input, index, recipes[key])))
         return found
 
     def _check_constant_outputs(self, found: Findings) -> None:

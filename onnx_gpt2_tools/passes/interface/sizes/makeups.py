@@ -18,7 +18,7 @@ from ....promise import Overlap
 from .extents import Extent
 
 
-class Doubt(NamedTuple):
+class SizeDoubt(NamedTuple):
     """A number in this node was taken for a size on a guess. If nothing bears that out, it is refused."""
 
     node: ir.Node
@@ -31,14 +31,14 @@ class Free:
 
     extent: Extent
     steady: int  # so many of its first entries do not see the input's far edge, and so stay when the input grows
-    doubts: frozenset[Doubt] = frozenset()  # each is settled if this meets a size that does not rest on it
+    doubts: frozenset[SizeDoubt] = frozenset()  # each is settled if this meets a size that does not rest on it
 
     def scaled(self, times: int = 1, plus: int = 0, over: int = 1, *, steady: int) -> Free:
         extent = self.extent.scaled(times, plus, over)
         return Free(extent, min(max(steady, 0), extent.traced), self.doubts)
 
     def doubted(self, node: ir.Node, reason: str) -> Free:
-        return replace(self, doubts=self.doubts | {Doubt(node, reason)})
+        return replace(self, doubts=self.doubts | {SizeDoubt(node, reason)})
 
 
 @dataclass(frozen=True)

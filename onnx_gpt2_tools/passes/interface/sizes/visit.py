@@ -12,7 +12,7 @@ from typing import NamedTuple, NoReturn
 
 from ....graph.values import input_at, is_used
 from ..flow.traced_node import TracedNode
-from .findings import Axis, Edit, Findings, WeightForEachPlace, refusal
+from .findings import Axis, Findings, NodeEdit, WeightForEachPlace, refusal
 from .makeups import Free, Makeup, as_one_factor, common, free_factors, is_free, product, traced_size
 from .measured import Entry
 from .sizer import Sizer
@@ -156,7 +156,7 @@ class Visit:
         return demanded or product([self.traced.result_dims[axis]])
 
     def edit(self, carry_out: Callable[[Sizer], None], change: str = "") -> None:
-        self.found.edits.append(Edit(self.node, change or f"{self.node.op_type} freed", carry_out))
+        self.found.edits.append(NodeEdit(self.node, change or f"{self.node.op_type} freed", carry_out))
 
 
 SizeRule = Callable[[Visit], None]

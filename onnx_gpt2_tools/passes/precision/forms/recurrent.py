@@ -20,7 +20,7 @@ from ....protos.noise import relative_error
 from ....rewriting.site import Site
 from ....rewriting.workspace import Workspace
 from ..arrays import FLOAT, thinned
-from ..kernels.ranges import Range
+from ..kernels.ranges import QuantisedRange
 from ..rounding import Grid, quantise
 from ..storing import Stored
 from ..weights import Weight
@@ -103,4 +103,4 @@ def _error(samples: np.ndarray | None, exact: np.ndarray, rounded: np.ndarray) -
     if samples is None:
         return relative_error(exact.T, rounded.T)
     x = thinned(samples, _SAMPLE_ROWS)
-    return relative_error(x @ exact, Range.between(x.min(), x.max()).rounded(x) @ rounded)
+    return relative_error(x @ exact, QuantisedRange.between(x.min(), x.max()).rounded(x) @ rounded)

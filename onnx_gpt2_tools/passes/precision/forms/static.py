@@ -19,7 +19,7 @@ from ....protos.noise import TINY
 from ....rewriting.site import Site
 from ....rewriting.workspace import Workspace
 from ..arrays import FLOAT, thinned
-from ..kernels.ranges import Range
+from ..kernels.ranges import QuantisedRange
 from ..rounding import Grid, quantise
 from ..storing import Stored
 from ..weights import Weight
@@ -33,8 +33,8 @@ _POOLED_PATCHES = 1 << 14  # of single channels: plenty for so short a row
 
 @dataclass(frozen=True)
 class Static(Form):
-    inputs: tuple[Range, ...]  # for each use of the weight
-    result: Range  # of its main use
+    inputs: tuple[QuantisedRange, ...]  # for each use of the weight
+    result: QuantisedRange  # of its main use
     OPSET = 13  # from which DequantizeLinear takes a scale for each channel
 
     @staticmethod

@@ -10,14 +10,14 @@ _STEPS = 255
 _NARROWEST = 1e-12  # for a tensor that is always 0: kernels divide by its step, and multiply it with other steps
 
 
-class Range(NamedTuple):
+class QuantisedRange(NamedTuple):
     """value = (byte - zero) * step"""
 
     step: float
     zero: int
 
     @classmethod
-    def between(cls, low: float, high: float) -> Range:
+    def between(cls, low: float, high: float) -> QuantisedRange:
         """It always holds 0 exactly, since that is what a convolution pads with."""
         low = min(float(low), 0.0)
         high = max(float(high), 0.0)

@@ -23,7 +23,7 @@ from ....storage.snapshot import parked
 from ..gauge import Gauge
 from ..taps import WHOLE, Tap, View, observe
 from ..weights import Weight
-from .ranges import Range
+from .ranges import QuantisedRange
 from .region import absorbed_clip, bounds, keeps_range, lowest_that_matters, operands, region, results
 
 Name = str | None
@@ -39,7 +39,7 @@ _COARSE = 512  # times fewer places than the finest map has
 _WIDENING = 0.3  # the further share by which its range is extended
 
 
-class Extent(NamedTuple):
+class ValueExtent(NamedTuple):
     """How far a value reaches, as [feeds, channels]."""
 
     low: np.ndarray
@@ -56,7 +56,7 @@ class Survey:
         self._gauge = gauge
         self._region = region(model.graph, {use.node for weight in weights for use in weight.uses})
         self._values = {value.name: value for node in self._region for value in (*operands(node), *results(node))}
-        self.extents: dict[Name, Extent] = {}
+        self.extents: dict[Name, ValueExtent] = {}
         self.patches: dict[int, list[np.ndarray]] = defaultdict(list)  # by the weight's number
 
         counts = list(self._observe(list(self._values), _count))
@@ -65,7 +65,7 @@ class Survey:
 
     def look(self, with_patches: bool) -> None:
         """At the model as it now is."""
-        by_feed: dict[Name, list[Extent]] = defaultdict(list)
+        by_feed: dict[Name, list[ValueExtent]] = defaultdict(list)
         random = np.random.default_rng(0)
         for names in self._batches():
             for seen in self._observe(names):
@@ -77,7 +77,7 @@ class Survey:
         seen_extents = {name: _stacked(extents) for name, extents in by_feed.items()}
         self.extents = {name: _that_matters(value, seen_extents) for name, value in self._values.items()}
 
-    def ranges(self) -> dict[Name, Range]:
+    def ranges(self) -> dict[Name, QuantisedRange]:
         ranges = {}
         for name, value in self._values.items():
             widening = 1 + _WIDENING * self.coarseness(name)
@@ -124,27 +124,29 @@ class Survey:
             self.patches[number].append(rows)
 
 
-def _extent(array: np.ndarray) -> Extent:
+def _extent(array: np.ndarray) -> ValueExtent:
     """On one feed. It includes 0, as every range does."""
     if not np.isfinite(array.sum()):  # no range holds a NaN or an infinity; the trials will show what that costs
         array = np.nan_to_num(array, posinf=0, neginf=0)
     other_axes = tuple(axis for axis in range(array.ndim) if axis != 1)
     low = array.min(axis=other_axes, initial=0)
     high = array.max(axis=other_axes, initial=0)
-    return Extent(np.reshape(low, (1, -1)), np.reshape(high, (1, -1)))
+    return ValueExtent(np.reshape(low, (1, -1)), np.reshape(high, (1, -1)))
 
 
-def _stacked(extents: list[Extent]) -> Extent:
+def _stacked(extents: list[ValueExtent]) -> ValueExtent:
     if len({extent.low.shape for extent in extents}) > 1:  # its second axis varies, and so holds no channels
         extents = list(map(_over_all_channels, extents))
-    return Extent(*map(np.concatenate, zip(*extents)))
+    return ValueExtent(*map(np.concatenate, zip(*extents)))
 
 
-def _over_all_channels(extent: Extent) -> Extent:
-    return Extent(extent.low.min(axis=1, keepdims=True, initial=0), extent.high.max(axis=1, keepdims=True, initial=0))
+def _over_all_channels(extent: ValueExtent) -> ValueExtent:
+    return ValueExtent(
+        extent.low.min(axis=1, keepdims=True, initial=0), extent.high.max(axis=1, keepdims=True, initial=0)
+    )
 
 
-def _that_matters(value: ir.Value, extents: dict[Name, Extent]) -> Extent:
+def _that_matters(value: ir.Value, extents: dict[Name, ValueExtent]) -> ValueExtent:
     """Before a sum and a Relu, all values that the other term cannot lift above 0 give the same result."""
     own = extents[value.name]
     reader = only_reader(value)
@@ -156,15 +158,15 @@ def _that_matters(value: ir.Value, extents: dict[Name, Extent]) -> Extent:
     other = others[0]
     if other.high.shape != own.low.shape:  # the sum broadcasts
         other = _over_all_channels(other)
-    return Extent(np.maximum(own.low, -other.high), own.high)
+    return ValueExtent(np.maximum(own.low, -other.high), own.high)
 
 
-def _range(value: ir.Value, extent: Extent, widening: float) -> Range:
+def _range(value: ir.Value, extent: ValueExtent, widening: float) -> QuantisedRange:
     lows, highs = _over_all_channels(extent)
     low = widening * (lows.min() + _HEADROOM * (lows.min() - lows.mean()))
     high = widening * (highs.max() + _HEADROOM * (highs.max() - highs.mean()))
     least, most = bounds(value.producer())  # the range may have to do that node's clipping
-    return Range.between(max(low, least, lowest_that_matters(value)), min(high, most))
+    return QuantisedRange.between(max(low, least, lowest_that_matters(value)), min(high, most))
 
 
 def _count(op: Builder, value: ir.Value) -> ir.Value:

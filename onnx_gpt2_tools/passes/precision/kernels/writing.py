@@ -15,12 +15,12 @@ from .... import ops
 from ....graph.values import constant, is_dequantised, is_op, producer
 from ....rewriting.site import Site
 from ....rewriting.workspace import Workspace
-from .ranges import Range
+from .ranges import QuantisedRange
 from .region import absorbed_clip, gate_of, is_clip, keeps_range, operands, region, results
 
-Ranges = Mapping[str | None, Range]  # by the name of the value
+Ranges = Mapping[str | None, QuantisedRange]  # by the name of the value
 
-_GATE = Range.between(0, 1)
+_GATE = QuantisedRange.between(0, 1)
 _LOWEST_FLOAT = np.finfo(np.float32).min
 
 
@@ -83,7 +83,7 @@ class _Writer:
         x = self._read(site, site.x)
         if alpha != 1:
             step, zero = self._ranges[site.x.name]
-            x = site.op.DequantizeLinear(self._bytes[site.x.name], *Range(alpha * step, zero).operands)
+            x = site.op.DequantizeLinear(self._bytes[site.x.name], *QuantisedRange(alpha * step, zero).operands)
         return site.op.Add(x, _number(site, np.array(beta, np.float32)))
 
     def _read(self, site: Site, value: ir.Value) -> ir.Value:
@@ -102,7 +102,7 @@ class _Writer:
 
 def _number(site: Site, number: np.ndarray) -> ir.Value:
     """A constant as a byte. It is an end of its own range, so it stays as it is."""
-    own = Range.between(number.item(), number.item()) if number.any() else _GATE
+    own = QuantisedRange.between(number.item(), number.item()) if number.any() else _GATE
     return site.op.DequantizeLinear(np.asarray(own.codes(number)), *own.operands)
 
 

@@ -13,7 +13,7 @@ from .....graph.values import describe, producer, upstream
 from ...flow.building import Size
 from ...flow.operands import stated_sizes
 from ..extents import Extent
-from ..makeups import Doubt, Free, Makeup, as_one_factor, has_numbers, is_free, product, traced_size
+from ..makeups import Free, Makeup, SizeDoubt, as_one_factor, has_numbers, is_free, product, traced_size
 from ..measured import Entry, Unknown
 from ..regrouping import Regrouping
 from ..sizer import Sizer
@@ -54,7 +54,7 @@ def follow_as_reshape(at: Visit, index: int = 0, entries: list[Entry] | None = N
         target = regrouping.of(source) or at.refuse(unclear)
         at.found.met += regrouping.equal
         if regrouping.has_guessed:
-            at.found.unclear_splits.append(Doubt(at.node, unclear))
+            at.found.unclear_splits.append(SizeDoubt(at.node, unclear))
         if is_edited:
             at.edit(lambda sizer: _restate_reshape(at, index, source, target, sizer), "Reshape freed")
 
